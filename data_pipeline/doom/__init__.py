@@ -1,0 +1,1 @@
+"""Multiplayer ViZDoom matches, recorded in the OpenCS2 layout."""

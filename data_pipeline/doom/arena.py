@@ -1,0 +1,117 @@
+"""The arena: a walled square with four pillars, written as a Doom WAD and as a mesh."""
+
+import dataclasses
+import io
+import struct
+
+import numpy as np
+import trimesh
+from PIL import Image
+
+HALF = 320  # The floor spans -HALF..HALF on both axes.
+CEILING = 128
+PILLARS = {(-144, 144): "COMPBLUE", (144, 144): "WOOD1", (144, -144): "SHAWN2", (-144, -144): "COMPSPAN"}
+PILLAR_HALF = 32
+
+# Red and green belong to the players' suits, so no wall has them.
+PAINTS = {"blue": (83, 83, 255), "yellow": (215, 187, 67), "white": (219, 219, 219)}
+PANELS = ("north", "east", "south")
+
+Point = tuple[int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Wall:
+    """Seen from the right of the line from `start` to `end`. `surface` is a Freedoom texture or one of PANELS."""
+
+    start: Point
+    end: Point
+    surface: str
+
+
+def _ring(corners: list[tuple[Point, str]]) -> list[Wall]:
+    ends = corners[1:] + corners[:1]
+    return [Wall(start, end, surface) for (start, surface), (end, _) in zip(corners, ends, strict=True)]
+
+
+def _pillar(centre: Point, texture: str) -> list[Wall]:
+    signs = (-1, -1), (1, -1), (1, 1), (-1, 1)
+    return _ring([((centre[0] + a * PILLAR_HALF, centre[1] + b * PILLAR_HALF), texture) for a, b in signs])
+
+
+# Every stretch of wall looks different, so that a view tells where it was taken.
+WALLS = _ring([
+    ((-HALF, HALF), "STARTAN2"), ((-48, HALF), "north"), ((48, HALF), "STONE2"),
+    ((HALF, HALF), "GRAY5"), ((HALF, 48), "east"), ((HALF, -48), "BROWN1"),
+    ((HALF, -HALF), "COMPBLUE"), ((48, -HALF), "south"), ((-48, -HALF), "GRAY1"),
+    ((-HALF, -HALF), "WOOD1"), ((-HALF, -48), "LITEBLU4"), ((-HALF, 48), "SHAWN2"),
+]) + [wall for centre, texture in PILLARS.items() for wall in _pillar(centre, texture)]  # fmt: skip
+
+
+def free_point(rng: np.random.Generator) -> np.ndarray:
+    """A place on the floor, clear of walls and pillars."""
+    while True:
+        point = rng.uniform(48 - HALF, HALF - 48, 2)
+        if np.abs(point - np.array(list(PILLARS))).max(axis=1).min() > PILLAR_HALF + 24:
+            return point
+
+
+def draw_starts(rng: np.random.Generator, players: int) -> np.ndarray:
+    """Starts [P, 3] as x, y and yaw, no two of which touch."""
+    points: list[np.ndarray] = []
+    while len(points) < players:
+        point = free_point(rng)
+        if all(np.abs(point - other).max() > 64 for other in points):
+            points.append(point)
+    return np.column_stack([points, rng.integers(0, 8, players) * 45]).round()
+
+
+def draw_paints(rng: np.random.Generator) -> dict[str, str]:
+    """A paint for each panel. A model can learn the rest of the map by heart, but has to see these."""
+    return {panel: str(rng.choice(list(PAINTS))) for panel in PANELS}
+
+
+def _paint_texture(colour: tuple[int, int, int]) -> bytes:
+    image = Image.new("RGB", (96, CEILING), tuple(value // 2 for value in colour))
+    image.paste(colour, (6, 6, 90, CEILING - 6))
+    file = io.BytesIO()
+    image.save(file, "png")
+    return file.getvalue()
+
+
+def _text_map(starts: np.ndarray) -> bytes:
+    lines = [
+        'namespace = "zdoom";',
+        f"sector {{ heightfloor = 0; heightceiling = {CEILING}; lightlevel = 224;",
+        'texturefloor = "FLAT19"; textureceiling = "CEIL3_5"; }',
+    ]
+    vertices = [wall.start for wall in WALLS]
+    for index, wall in enumerate(WALLS):
+        lines += [
+            f"vertex {{ x = {wall.start[0]}.0; y = {wall.start[1]}.0; }}",
+            f'sidedef {{ sector = 0; texturemiddle = "{wall.surface.upper()}"; }}',
+            f"linedef {{ v1 = {index}; v2 = {vertices.index(wall.end)}; sidefront = {index}; blocking = true; }}",
+        ]
+    for player, (x, y, yaw) in enumerate(starts, 1):
+        lines.append(f"thing {{ x = {x:.1f}; y = {y:.1f}; angle = {yaw:.0f}; type = {player}; coop = true; }}")
+    return "\n".join(lines).encode()
+
+
+def wad(starts: np.ndarray, paints: dict[str, str]) -> bytes:
+    """The arena as a PWAD with one map, for up to four players."""
+    textures = {panel.upper(): _paint_texture(PAINTS[paint]) for panel, paint in paints.items()}
+    lumps = {"MAP01": b"", "TEXTMAP": _text_map(starts), "ENDMAP": b"", "TX_START": b"", **textures, "TX_END": b""}
+    body, directory = b"", b""
+    for name, data in lumps.items():
+        directory += struct.pack("<ii8s", 12 + len(body), len(data), name.encode())
+        body += data
+    return struct.pack("<4sii", b"PWAD", len(lumps), 12 + len(body)) + body + directory
+
+
+def mesh() -> trimesh.Trimesh:
+    """Walls, floor and ceiling, in the game's units."""
+    quads = [[(*w.start, 0), (*w.end, 0), (*w.end, CEILING), (*w.start, CEILING)] for w in WALLS]
+    square = (-HALF, -HALF), (HALF, -HALF), (HALF, HALF), (-HALF, HALF)
+    quads += [[(*corner, 0) for corner in square], [(*corner, CEILING) for corner in square[::-1]]]
+    triangles = np.array(quads, float)[:, [[0, 1, 2], [0, 2, 3]]].reshape(-1, 3, 3)
+    return trimesh.Trimesh(**trimesh.triangles.to_kwargs(triangles))

@@ -1,0 +1,56 @@
+"""Scripted players. They mostly keep each other in sight, and also roam, idle and walk into walls, as people do."""
+
+import numpy as np
+
+from data_pipeline.doom import arena
+
+_MOODS = {"face": 0.5, "circle": 0.17, "roam": 0.18, "idle": 0.09, "blunder": 0.06}
+
+
+class Bot:
+    """Chooses one player's keys and turn for each frame, in moods that last a few seconds."""
+
+    def __init__(self, slot: int, players: int, rng: np.random.Generator) -> None:
+        self.slot, self.rng = slot, rng
+        self.others = [other for other in range(players) if other != slot]
+        self.turn = 0.0
+        self._change_mood()
+
+    def _change_mood(self) -> None:
+        rng = self.rng
+        self.mood = rng.choice(list(_MOODS), p=list(_MOODS.values()))
+        self.frames_left = rng.integers(30, 90) if self.mood in ("face", "circle") else rng.integers(15, 45)
+        self.rival = rng.choice(self.others)
+        self.goal = arena.free_point(rng)
+        self.range = rng.uniform(70, 150)
+        self.aim = rng.normal(0, 12)
+        self.side = rng.choice(["move_left", "move_right"])
+        self.top_turn = rng.choice([2.5, 4.0, 9.0], p=[0.45, 0.45, 0.1])  # Degrees in a frame.
+        self.top_speed = rng.choice([5.0, 9.0, 20.0], p=[0.4, 0.4, 0.2])  # u in a frame; the keys are tapped to hold it.
+        self.drift = rng.choice([0.0, -2.0, 2.0])
+
+    def act(self, poses: np.ndarray, speed: float) -> tuple[set[str], float]:
+        """Keys to hold and degrees to turn left, given everyone's x, y, z and yaw [P, 4] and the own speed."""
+        self.frames_left -= 1
+        if self.frames_left < 0:
+            self._change_mood()
+        target = self.goal if self.mood == "roam" else poses[self.rival, :2]
+        offset = target - poses[self.slot, :2]
+        distance = np.hypot(*offset)
+        bearing = (np.degrees(np.arctan2(offset[1], offset[0])) + self.aim - poses[self.slot, 3] + 180) % 360 - 180
+        wanted = np.clip(0.25 * bearing, -self.top_turn, self.top_turn)
+
+        keys = set()
+        if self.mood == "idle":
+            wanted = self.drift
+        elif self.mood == "blunder":
+            wanted, keys = 0.0, {"forward"}
+        elif self.mood == "roam":
+            keys = {"forward"} if distance > 40 and abs(bearing) < 70 else set()
+        else:
+            if abs(bearing) < 60 and abs(distance - self.range) > 25:
+                keys.add("forward" if distance > self.range else "back")
+            if self.mood == "circle" or (keys and speed < 1):  # A sidestep gets round a pillar.
+                keys.add(self.side)
+        self.turn += 0.5 * (wanted - self.turn)
+        return keys if speed < self.top_speed else set(), self.turn

@@ -1,0 +1,104 @@
+"""One ViZDoom engine for each player, joined in a match and stepped together."""
+
+import contextlib
+import dataclasses
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import vizdoom
+
+from wc_jax.game import DOOM
+
+SIZE = (120, 160)
+_TICS = 2  # Of the engine, in one frame.
+_COLOUR_SETS = {"green": 0, "red": 3}
+_KEYS = {
+    "forward": vizdoom.Button.MOVE_FORWARD,
+    "back": vizdoom.Button.MOVE_BACKWARD,
+    "move_left": vizdoom.Button.MOVE_LEFT,
+    "move_right": vizdoom.Button.MOVE_RIGHT,
+}
+_POSE = ("POSITION_X", "POSITION_Y", "POSITION_Z", "ANGLE", "VELOCITY_X", "VELOCITY_Y")
+
+Action = tuple[set[str], float]  # Keys held, and degrees to turn left.
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """What all players see at one tic."""
+
+    screens: np.ndarray  # [P, height, width, 3]
+    poses: np.ndarray  # [P, 4]: x, y, z, yaw
+    velocities: np.ndarray  # [P, 2], u in a second
+    pixels: np.ndarray  # [P, P]: how many of an observer's pixels show each player
+
+
+def _configure(slot: int, wad: Path, port: int) -> vizdoom.DoomGame:
+    engine = vizdoom.DoomGame()
+    # Named explicitly, because the engine prefers a commercial doom2.wad if it finds one.
+    engine.set_doom_game_path(str(Path(vizdoom.__file__).with_name("freedoom2.wad")))
+    engine.set_doom_scenario_path(str(wad))
+    engine.set_doom_config_path(str(wad.with_name(f"player{slot}.ini")))
+    engine.set_window_visible(False)
+    engine.set_screen_resolution(vizdoom.ScreenResolution.RES_160X120)
+    engine.set_screen_format(vizdoom.ScreenFormat.RGB24)
+    engine.set_labels_buffer_enabled(True)
+    for part in ("hud", "weapon", "crosshair", "decals", "particles", "messages", "screen_flashes"):
+        getattr(engine, f"set_render_{part}")(False)
+    engine.set_available_buttons([*_KEYS.values(), vizdoom.Button.TURN_LEFT_RIGHT_DELTA])
+    engine.set_available_game_variables([getattr(vizdoom.GameVariable, name) for name in _POSE])
+    # Cooperative, because in a deathmatch players kill each other on spawning. Without prediction, every engine has
+    # exactly the same positions; without bobbing, the camera is a pinhole at a fixed height.
+    role = f"-join 127.0.0.1:{port}" if slot else f"-host {DOOM.players} -port {port} -nomonsters"
+    colours = _COLOUR_SETS[str(DOOM.teams[team_index(slot)].suit)]
+    engine.add_game_args(f"{role} +cl_noprediction 1 +movebob 0 +viz_connect_timeout 30 +colorset {colours}")
+    return engine
+
+
+def team_index(slot: int) -> int:
+    return slot * len(DOOM.teams) // DOOM.players
+
+
+def _observe(engines: Sequence[vizdoom.DoomGame]) -> Snapshot:
+    states = [engine.get_state() for engine in engines]
+    variables = np.array([state.game_variables for state in states])
+    pixels = np.zeros((len(states), len(states)), np.int32)
+    for observer, state in enumerate(states):
+        for label in state.labels:
+            # Object ids differ between engines, so a label is matched to a player by its position.
+            gaps = np.abs(variables[:, :2] - (label.object_position_x, label.object_position_y)).max(axis=1)
+            if label.object_name == "DoomPlayer" and gaps.argmin() != observer:
+                if gaps.min() > 0.01:
+                    raise RuntimeError("the engines disagree on where a player is")
+                pixels[observer, gaps.argmin()] = np.count_nonzero(state.labels_buffer == label.value)
+    screens = np.stack([state.screen_buffer for state in states])
+    return Snapshot(screens, variables[:, :4], variables[:, 4:] * DOOM.tick_rate * _TICS, pixels)
+
+
+@contextlib.contextmanager
+def running_match(wad: Path) -> Iterator[Callable[[Sequence[Action]], Snapshot]]:
+    """Starts the engines, and yields a function that advances all of them by one frame."""
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    Path("_vizdoom").mkdir(exist_ok=True)  # The engines race to make this folder, and the loser quits.
+    engines = [_configure(slot, wad, port) for slot in range(DOOM.players)]
+
+    def act(engine: vizdoom.DoomGame, action: Action) -> None:
+        keys, turn = action
+        engine.make_action([*(key in keys for key in _KEYS), -turn / _TICS], _TICS)
+
+    def step(actions: Sequence[Action]) -> Snapshot:
+        # An engine blocks until its peers have moved, hence the threads. Waiting for all keeps them on one tic.
+        list(threads.map(act, engines, actions))
+        return _observe(engines)
+
+    with ThreadPoolExecutor(len(engines)) as threads:
+        try:
+            list(threads.map(vizdoom.DoomGame.init, engines))
+            yield step
+        finally:
+            list(threads.map(vizdoom.DoomGame.close, engines))

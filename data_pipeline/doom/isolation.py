@@ -1,0 +1,27 @@
+"""A private network for the engine, which opens a UDP port on every interface and has no option to prevent it."""
+
+import fcntl
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+
+
+def isolated(command: list[str]) -> list[str]:
+    """The command that runs `command` in a new network namespace, which has loopback and nothing else."""
+    return ["unshare", "--user", "--map-root-user", "--net", sys.executable, "-m", __name__, *command]
+
+
+def available() -> bool:
+    """Whether this system hands out namespaces. macOS, most containers and some Linux distributions do not."""
+    return bool(shutil.which("unshare")) and subprocess.run(isolated(["true"]), capture_output=True).returncode == 0
+
+
+if __name__ == "__main__":
+    with socket.socket() as handle:  # Loopback starts switched off.
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    os.execvp(sys.argv[1], sys.argv[1:])

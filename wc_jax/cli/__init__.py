@@ -1,0 +1,1 @@
+"""Entry points. They only wire the library together."""

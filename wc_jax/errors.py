@@ -1,0 +1,5 @@
+"""The error that entry points print as one line."""
+
+
+class InputError(ValueError):
+    """Input that the user can fix. The message names the file or key, the cause and the remedy."""

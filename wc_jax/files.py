@@ -1,0 +1,116 @@
+"""Atomic outputs, output folders that belong to one job, and typed JSON."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+import pydantic
+
+from wc_jax.errors import InputError
+
+T = TypeVar("T")
+
+MAX_JSON_BYTES = 1 << 22
+_PARTIAL = ".partial-"
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yields a scratch path. The file or folder made there becomes `path` if the block ends without an error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=path.parent) as scratch:
+        draft = Path(scratch) / path.name
+        yield draft
+        draft.replace(path)
+
+
+def require_new(folder: Path) -> None:
+    """Refuses an output folder that already holds something."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: already holds other files; choose a new folder, or remove this one")
+
+
+@contextlib.contextmanager
+def claim(folder: Path, name: str, job: Mapping[str, Any]) -> Iterator[None]:
+    """Locks `folder` for a resumable job, whose settings are kept in the file `name`.
+
+    The folder must be new, empty, or hold the same job.
+    """
+    record = folder / name
+    if not record.exists() and not (folder / ".lock").exists():
+        require_new(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"{folder}: another process is writing here; wait for it, or choose a new folder") from None
+    with lock:
+        if record.exists():
+            if changes := differences(read_json(record, dict), json.loads(json.dumps(job))):
+                raise InputError(f"{folder}: holds another run ({changes}); choose a new folder, or repeat its settings")
+        elif any(not path.name.startswith((".lock", _PARTIAL)) for path in folder.iterdir()):
+            require_new(folder)
+        else:
+            write_json(record, job)
+        for leftover in folder.glob(f"{_PARTIAL}*"):
+            shutil.rmtree(leftover)
+        yield
+
+
+def differences(there: Mapping[str, Any], here: Mapping[str, Any]) -> str:
+    """The first few keys in which two nested dicts differ, in words; empty if they are equal."""
+    old, new = dict(_leaves(there)), dict(_leaves(here))
+    keys = [key for key in new | old if old.get(key) != new.get(key)]
+    shown = [f"{key} is {old.get(key)!r:.60}, not {new.get(key)!r:.60}" for key in keys[:3]]
+    return "; ".join(shown + [f"{len(keys) - 3} more"] * (len(keys) > 3))
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def parse(value: Any, kind: type[T], source: object) -> T:
+    """Builds the dataclass `kind` from plain values. Unknown, missing and mistyped keys are errors."""
+    # A standard dataclass takes its pydantic settings from an enclosing type.
+    config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+    adapter = pydantic.TypeAdapter(list[kind], config=config)  # type: ignore[valid-type]
+    try:
+        return adapter.validate_python([value])[0]
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"][1:]))
+        cause = first["msg"].removeprefix("Value error, ").replace("Unexpected keyword argument", "unknown key")
+        raise InputError(f"{source}: {key}{': ' * bool(key)}{cause}; correct it") from None
+
+
+def read_json(path: Path, kind: type[T], version: int | None = None) -> T:
+    """Reads a JSON file as `kind`. With `version`, the file's `format` key must have that value."""
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path}: larger than {MAX_JSON_BYTES >> 20} MB; check that it is the right file")
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON ({error}); correct or restore the file") from None
+    if version is not None and isinstance(value, dict) and (found := value.pop("format", None)) != version:
+        raise InputError(f"{path}: format is {found!r}, but this release reads {version}; correct it or upgrade wc_jax")
+    return parse(value, kind, path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with staged(path) as draft:
+        draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,159 @@
+"""The `Game` value: everything that differs between one game and another."""
+
+import dataclasses
+import math
+
+VIDEO_PER_LATENT = 4
+"""Video frames in a latent frame. Latent frame 0 is the exception: it is video frame 0 alone."""
+
+BLOCK = 4
+"""Latent frames in a block, the unit that a client generates."""
+
+FIELD_BUTTONS = 9
+"""Channels of the player state field that show held buttons."""
+
+TURN_UNIT = 5.0
+"""Degrees in one unit of a substep's turn columns."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Map:
+    name: str
+    centre: tuple[float, float, float] = (0.0, 0.0, 0.0)  # Where map-anchored rays are measured from.
+
+
+@dataclasses.dataclass(frozen=True)
+class Team:
+    id: int  # As in the tick table's `team_num`.
+    suit: str | None = None  # "green" or "red", if players can be found by that colour.
+
+
+@dataclasses.dataclass(frozen=True)
+class Game:
+    name: str
+    players: int  # Slots in a round.
+    teams: tuple[Team, ...]
+    maps: tuple[Map, ...]
+
+    tick_rate: float  # Rows of a tick table in a second.
+    ticks_per_source_frame: int  # A source frame is a frame of the recorded video.
+    frame_stride: int  # Source frames in one of the model's video frames.
+
+    tan_h: float  # Tangents of half the field of view.
+    tan_v: float
+    field_tan_v: float  # The released weights project players with a slightly different value.
+    eye_height: float
+    body_height: float
+    crouch_height: float
+    body_width: float
+    far: float  # Depths are scaled by this distance, and clipped to it.
+
+    buttons: tuple[str, ...]  # What the generator is given, in order.
+    field_buttons: tuple[str, ...]  # Those that show on other players.
+    other_buttons: tuple[str, ...] = ()  # Names that a tick table may hold besides.
+    crouch_button: str | None = None
+    recalled_jump: str | None = None  # A jump button that the recordings sometimes miss.
+    pitch_limit: float = 89.0
+
+    weapons: tuple[str, ...] = ("<none>", "<unk>")
+    weapon_aliases: tuple[tuple[str, str], ...] = ()
+    zooms: tuple[tuple[str, float, float], ...] = ()  # Weapon, and its field of view at zoom levels 1 and 2.
+
+    def __post_init__(self) -> None:
+        for key, value in vars(self).items():
+            if isinstance(value, int | float) and value <= 0:
+                raise ValueError(f"{key} must be positive, not {value}")
+        named = {*self.field_buttons, self.crouch_button, self.recalled_jump} - {None}
+        if unknown := named - set(self.buttons):
+            raise ValueError(f"buttons must list {', '.join(sorted(map(str, unknown)))}")
+        if len(self.field_buttons) > FIELD_BUTTONS:
+            raise ValueError(f"field_buttons may name at most {FIELD_BUTTONS} buttons")
+
+    @property
+    def substeps(self) -> int:
+        """Q, the ticks in a video frame."""
+        return self.ticks_per_source_frame * self.frame_stride
+
+    @property
+    def fps(self) -> float:
+        return self.tick_rate / self.substeps
+
+    @property
+    def block_seconds(self) -> float:
+        return BLOCK * VIDEO_PER_LATENT / self.fps
+
+    def blocks(self, seconds: float) -> int:
+        """The fewest blocks that last `seconds`."""
+        return math.ceil(round(seconds / self.block_seconds, 6))
+
+
+def video_frames(latent_frames: int) -> int:
+    return VIDEO_PER_LATENT * (latent_frames - 1) + 1
+
+
+# A tick is two of the engine's tics, so the table has one row for each frame. Doom's pixels are not square.
+DOOM = Game(
+    name="doom",
+    players=4,
+    teams=(Team(2, "green"), Team(3, "red")),
+    maps=(Map("arena", (0.0, 0.0, 41.0)),),
+    tick_rate=17.5,
+    ticks_per_source_frame=1,
+    frame_stride=1,
+    tan_h=1.0,
+    tan_v=0.625,
+    field_tan_v=0.625,
+    eye_height=41.0,
+    body_height=56.0,
+    crouch_height=56.0,
+    body_width=32.0,
+    far=1024.0,
+    buttons=("forward", "back", "move_left", "move_right"),
+    field_buttons=("forward", "back", "move_left", "move_right"),
+)
+
+_MOVES = ("forward", "back", "move_left", "move_right", "jump", "duck", "speed", "attack")
+_WEAPONS = """
+    <none> <unk> ak47 aug awp bayonet bizon c4 cz75a deagle decoy elite famas fiveseven flashbang g3sg1 galilar glock
+    hegrenade hkp2000 incgrenade inferno knife knife_butterfly knife_karambit knife_m9_bayonet knife_stiletto m249 m4a1
+    m4a1_silencer mac10 mag7 molotov mp5sd mp7 mp9 negev nova p250 p90 planted_c4 revolver sawedoff scar20 sg556
+    smokegrenade ssg08 taser tec9 ump45 usp_silencer xm1014
+"""
+
+COUNTER_STRIKE = Game(
+    name="counter-strike-2",
+    players=10,
+    teams=(Team(2), Team(3)),
+    maps=(Map("de_ancient"), Map("de_dust2"), Map("de_mirage"), Map("de_nuke")),
+    tick_rate=64.0,
+    ticks_per_source_frame=2,
+    frame_stride=2,
+    tan_h=math.tan(math.radians(53.13)),
+    tan_v=math.tan(math.radians(53.13)) * 9 / 16,
+    field_tan_v=math.tan(math.radians(36.87)),
+    eye_height=64.0,
+    body_height=72.0,
+    crouch_height=54.0,
+    body_width=32.0,
+    far=4096.0,
+    buttons=(*_MOVES, "attack2", "reload", "look_at_weapon"),
+    field_buttons=(*_MOVES, "reload"),
+    other_buttons=("score", "use", "turn_left", "turn_right"),
+    crouch_button="duck",
+    recalled_jump="jump",
+    weapons=tuple(_WEAPONS.split()),
+    weapon_aliases=(
+        ("c4explosive", "c4"),
+        ("highexplosivegrenade", "hegrenade"),
+        ("m9bayonet", "knife_m9_bayonet"),
+        ("shadowdaggers", "knife"),
+    ),
+    zooms=(
+        ("awp", 40.0, 10.0),
+        ("ssg08", 40.0, 15.0),
+        ("g3sg1", 40.0, 15.0),
+        ("scar20", 40.0, 15.0),
+        ("aug", 55.0, 55.0),
+        ("sg556", 55.0, 55.0),
+    ),
+)

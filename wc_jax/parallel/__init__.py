@@ -1,0 +1,1 @@
+"""The device mesh, the sharding rule and the attention kernel."""

@@ -1,0 +1,1 @@
+"""Bundles, and the importer for the authors' tensors."""

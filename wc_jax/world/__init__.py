@@ -1,0 +1,1 @@
+"""The state that clients share, and what a generator is told about it."""
