@@ -53,7 +53,9 @@ def claim(folder: Path, name: str, job: Mapping[str, Any]) -> Iterator[None]:
     with lock:
         if record.exists():
             if changes := differences(read_json(record, dict), json.loads(json.dumps(job))):
-                raise InputError(f"{folder}: holds another run ({changes}); choose a new folder, or repeat its settings")
+                raise InputError(
+                    f"{folder}: holds another run ({changes}); choose a new folder, or repeat its settings"
+                )
         elif any(not path.name.startswith((".lock", _PARTIAL)) for path in folder.iterdir()):
             require_new(folder)
         else:

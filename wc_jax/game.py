@@ -50,7 +50,8 @@ class Game:
 
     buttons: tuple[str, ...]  # What the generator is given, in order.
     field_buttons: tuple[str, ...]  # Those that show on other players.
-    other_buttons: tuple[str, ...] = ()  # Names that a tick table may hold besides.
+    other_buttons: tuple[str, ...] = ()  # Given to the state model only.
+    ignored_buttons: tuple[str, ...] = ()  # Any name in a tick table that is not listed somewhere is an error.
     crouch_button: str | None = None
     recalled_jump: str | None = None  # A jump button that the recordings sometimes miss.
     pitch_limit: float = 89.0
@@ -138,7 +139,8 @@ COUNTER_STRIKE = Game(
     far=4096.0,
     buttons=(*_MOVES, "attack2", "reload", "look_at_weapon"),
     field_buttons=(*_MOVES, "reload"),
-    other_buttons=("score", "use", "turn_left", "turn_right"),
+    other_buttons=("score", "use"),
+    ignored_buttons=("turn_left", "turn_right"),
     crouch_button="duck",
     recalled_jump="jump",
     weapons=tuple(_WEAPONS.split()),

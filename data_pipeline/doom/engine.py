@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -84,8 +85,12 @@ def running_match(wad: Path) -> Iterator[Callable[[Sequence[Action]], Snapshot]]
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    Path("_vizdoom").mkdir(exist_ok=True)  # The engines race to make this folder, and the loser quits.
+    Path("_vizdoom").mkdir(exist_ok=True)  # Or each engine tries to, and all but one may fail.
     engines = [_configure(slot, wad, port) for slot in range(DOOM.players)]
+
+    def launch(slot: int) -> None:
+        time.sleep(0.2 * slot)  # Engines that start at the same instant race, and the loser hangs.
+        engines[slot].init()
 
     def act(engine: vizdoom.DoomGame, action: Action) -> None:
         keys, turn = action
@@ -98,7 +103,7 @@ def running_match(wad: Path) -> Iterator[Callable[[Sequence[Action]], Snapshot]]
 
     with ThreadPoolExecutor(len(engines)) as threads:
         try:
-            list(threads.map(vizdoom.DoomGame.init, engines))
+            list(threads.map(launch, range(len(engines))))
             yield step
         finally:
             list(threads.map(vizdoom.DoomGame.close, engines))

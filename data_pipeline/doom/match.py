@@ -17,7 +17,7 @@ from wc_jax.game import DOOM
 from wc_jax.video import video_writer
 
 _WARM_UP = 40  # Frames dropped at the start, while the spawn fog clears.
-_PATIENCE = 60  # Seconds without a frame, after which an alarm ends the process: one stuck engine blocks the rest.
+_PATIENCE = 40  # Seconds without a frame, after which an alarm ends the process: one stuck engine blocks the rest.
 
 
 def _tick_table(slot: int, poses: np.ndarray, velocities: np.ndarray, keys: list[set[str]]) -> pa.Table:

@@ -17,6 +17,12 @@ from wc_jax.errors import InputError
 from wc_jax.files import claim, staged, write_json
 from wc_jax.game import BLOCK, DOOM, video_frames
 
+_ATTEMPTS = 3
+
+
+class _MatchError(Exception):
+    pass
+
 
 def _run_match(command: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -31,15 +37,26 @@ def _run_match(command: list[str]) -> None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
         if process.returncode == -signal.SIGALRM:
-            raise InputError("ViZDoom stopped answering; run the same command again to go on")
+            raise _MatchError("it stopped answering")
         if process.returncode:
             log.seek(0)
-            cause = (log.read().strip() or f"exit status {process.returncode}").splitlines()[-1]
-            raise InputError(f"ViZDoom failed ({cause}); run the same command again to go on")
+            raise _MatchError((log.read().strip() or f"exit status {process.returncode}").splitlines()[-1])
 
 
-def record(root: Path, matches: int, seconds: float, seed: int, allow_open_port: bool = False) -> None:
-    """Adds matches of one round each to `root` until it holds `matches`. A round is a whole number of blocks."""
+def _record_match(folder: Path, arguments: tuple[int, ...], private: bool) -> None:
+    for attempt in range(1, _ATTEMPTS + 1):
+        try:
+            with staged(folder) as draft:
+                command = [sys.executable, "-m", "data_pipeline.doom.match", *map(str, (draft, *arguments))]
+                return _run_match(isolation.isolated(command) if private else command)
+        except _MatchError as error:
+            if attempt == _ATTEMPTS:
+                raise InputError(f"{folder}: ViZDoom failed {attempt} times ({error}); run again to go on") from None
+            tqdm.write(f"ViZDoom failed ({error}); trying again", sys.stderr)
+
+
+def record(out: Path, matches: int, seconds: float = 60.0, seed: int = 0, allow_open_port: bool = False) -> None:
+    """Adds matches of one round each to `out` until it holds `matches`. A round is a whole number of blocks."""
     private = isolation.available()
     if not private and not allow_open_port:
         raise InputError(
@@ -47,14 +64,11 @@ def record(root: Path, matches: int, seconds: float, seed: int, allow_open_port:
             "pass --allow-open-port to accept that"
         )
     frames = video_frames(1 + BLOCK * DOOM.blocks(seconds))
-    with claim(root, "recorder.json", {"frames": frames, "seed": seed}):
-        write_json(root / layout.GAME, {"format": layout.FORMAT, **dataclasses.asdict(DOOM)})
-        with staged(layout.mesh_path(root, DOOM.maps[0].name)) as draft:
+    with claim(out, "recorder.json", {"frames": frames, "seed": seed}):
+        write_json(out / layout.GAME, {"format": layout.FORMAT, **dataclasses.asdict(DOOM)})
+        with staged(layout.mesh_path(out, DOOM.maps[0].name)) as draft:
             arena.mesh().export(draft)
         for match in tqdm(range(1, matches + 1), "Recording", unit="match"):
-            folder = layout.RoundId(match, DOOM.maps[0].name, 1).folder(root).resolve()
-            if folder.exists():
-                continue
-            with staged(folder) as draft:
-                command = [sys.executable, "-m", "data_pipeline.doom.match", *map(str, (draft, seed, match, frames))]
-                _run_match(isolation.isolated(command) if private else command)
+            folder = layout.RoundId(match, DOOM.maps[0].name, 1).folder(out).resolve()
+            if not folder.exists():
+                _record_match(folder, (seed, match, frames), private)

@@ -1,0 +1,28 @@
+"""Stage 2, from stage 1. Without `--config.init`, `doom` goes on from the shipped stage-2 bundle."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import presets
+from wc_jax.training.config import OptimizerConfig
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    presets.require(preset, "paper", "doom", "tiny")
+    if preset == "paper":
+        config = presets.base_config(2, "paper_noscene", data="", steps=25_000, batch_size=64, frames=41, seed=20260829)
+        config.optimizer.module_lrs.state_injector = 1.4e-3
+        config.ema.update(decay=0.999, start=300)
+        config.loss.foreground_gain = 2.0
+        return config
+
+    optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.7)
+    config = presets.base_config(
+        2, preset, data="shipped:rounds", steps=10_000, batch_size=8, frames=9, optimizer=optimizer
+    )
+    # Rays and the field explain most of a frame, so most steps can be spent on windows of one block.
+    config.update(init="shipped:stage2", short_share=0.92, detach_first=0.5, seed=2, log_every=50, sample_every=2000)
+    config.ema.update(decay=0.99, start=100)
+    config.loss.update(timestep_weight=False, foreground_gain=3.0)
+    if preset == "tiny":
+        config.update(init="", steps=400, batch_size=4, short_share=0.8)
+    return config

@@ -1,0 +1,36 @@
+"""Stage 3, from stage 2. Without `--config.init`, `doom` starts from the shipped stage-2 bundle.
+
+`paper` has the released model's modules, and trains them on ordinary windows only. `paper_noscene` is the paper's run
+without scene state.
+"""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import presets
+from wc_jax.training.config import OptimizerConfig
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    presets.require(preset, "paper", "paper_noscene", "doom", "tiny")
+    if preset.startswith("paper"):
+        config = presets.base_config(3, preset, data="", steps=5000, batch_size=64, frames=41, seed=20260901)
+        config.optimizer.clip = "per_group"
+        config.optimizer.module_lrs.update(state_injector=1.4e-3, observer_signals=1.98e-4, ray_embedding=1e-4)
+        config.ema.update(decay=0.999, start=300)
+        config.loss.foreground_gain = 2.0
+        if preset == "paper":
+            config.update(seed=20260902, checkpoint_every=125)
+            config.loss.context_levels = (16.0, 32.0)
+        return config
+
+    optimizer = OptimizerConfig(lr=1e-3, muon_lr=3e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.9)
+    config = presets.base_config(
+        3, preset, data="shipped:rounds", steps=1500, batch_size=8, frames=9, optimizer=optimizer
+    )
+    config.update(init="shipped:stage2", detach_first=0.5, seed=3, log_every=50)
+    config.ema.update(decay=0.99, start=100)
+    # Context is noised far more than in the paper, because a small model's own frames are far from recorded ones.
+    config.loss.update(timestep_weight=False, foreground_gain=3.0, context_levels=(50.0, 500.0))
+    if preset == "tiny":
+        config.update(init="", steps=100, batch_size=4)
+    return config

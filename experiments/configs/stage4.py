@@ -1,0 +1,24 @@
+"""Stage 4, from stage 3, with stage 2 as teacher and first critic. `doom` takes the shipped bundles by default."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import presets
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    presets.require(preset, "paper", "paper_noscene", "doom", "tiny")
+    if preset.startswith("paper"):
+        config = presets.base_config(4, preset, data="", steps=600, batch_size=64, frames=41, seed=20260912)
+        config.optimizer.lr, config.critic_optimizer.lr = 2e-6, 4e-7
+        config.ema.update(decay=0.99, start=200)
+        config.update(checkpoint_every=100, sample_every=100)
+        return config
+
+    config = presets.base_config(4, preset, data="shipped:rounds", steps=600, batch_size=4, frames=9, detach_first=0.5)
+    config.update(init="shipped:stage3", teacher="shipped:stage2", seed=4, checkpoint_every=100, sample_every=200)
+    config.optimizer.update(lr=5e-5, b2=0.99)
+    config.critic_optimizer.update(lr=2e-4, b2=0.99)
+    config.ema.update(decay=0.9, start=100)
+    if preset == "tiny":
+        config.update(init="", teacher="", steps=30)
+    return config

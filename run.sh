@@ -1,0 +1,92 @@
+#!/usr/bin/env bash
+# ./run.sh                         set up .venv, then run the demo
+# ./run.sh setup                   only set up .venv
+# ./run.sh test [pytest arguments]
+# ./run.sh train [doom|tiny] [--allow-open-port]
+#                                  record, prepare, train all stages and evaluate, in runs/PRESET; resumes
+set -eo pipefail
+cd "$(dirname "$0")"
+
+fail() {
+  echo "error: $1" >&2
+  exit 1
+}
+
+# Which build of JAX this machine can use: cuda12, tpu or cpu.
+accelerator() {
+  if nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then
+    echo cuda12
+  elif [ -e /dev/accel0 ] || { [ -e /dev/vfio/0 ] && grep -qs 0x1ae0 /sys/bus/pci/devices/*/vendor; }; then
+    echo tpu
+  else
+    echo cpu
+  fi
+}
+
+find_python() {
+  for candidate in ${PYTHON:+"$PYTHON"} python3 python3.12 python3.11 python3.13; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  fail "no Python 3.11 or later was found; install one, or name it in PYTHON"
+}
+
+setup() {
+  local build="${WC_JAX_BUILD:-$(accelerator)}" extras=dev python stamp
+  case "$build" in
+    cuda12 | tpu) extras="dev,$build" ;;
+    cpu) ;;
+    *) fail "WC_JAX_BUILD is $build; set it to cpu, cuda12 or tpu" ;;
+  esac
+  stamp="$build $PWD $(cksum <pyproject.toml)"
+  [ "$(cat .venv/installed 2>/dev/null)" != "$stamp" ] || return 0
+  echo "Installing the $build build into .venv ..."
+  if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
+    python="$(find_python)"
+    "$python" -m venv .venv || fail "$python cannot make a virtual environment; install its venv package"
+  fi
+  .venv/bin/python -m pip install --disable-pip-version-check --quiet --editable ".[$extras]"
+  echo "$stamp" >.venv/installed
+}
+
+stage() {
+  local script="$1" number="${1:5:1}"
+  shift
+  .venv/bin/python "experiments/$script.py" --config="experiments/configs/stage$number.py:$preset" \
+    --config.data="$run/data" --workdir="$run/stage$number" "$@"
+}
+
+train() {
+  preset=doom
+  case "$1" in "" | -*) ;; *) preset="$1" && shift ;; esac
+  case "$preset" in
+    doom) matches=32 seconds=60 ;;
+    tiny) matches=3 seconds=20 ;;
+    *) fail "train knows the presets doom and tiny, not $preset; docs/training.md has the commands for others" ;;
+  esac
+  setup
+  run="runs/$preset"
+  .venv/bin/wc-jax record --matches "$matches" --seconds "$seconds" --out "$run/recordings" "$@"
+  .venv/bin/wc-jax prepare "$run/recordings" --out "$run/data"
+  stage stage1_bidirectional
+  stage stage2_player_state --config.init="$run/stage1/model"
+  stage stage3_causal --config.init="$run/stage2/model"
+  stage stage4_distill --config.init="$run/stage3/model" --config.teacher="$run/stage2/model"
+  for job in evaluate rollout; do
+    [ -d "$run/$job" ] || .venv/bin/wc-jax "$job" --model "$run/stage4/model" --data "$run/recordings" --out "$run/$job"
+  done
+  echo "Done. Watch $run/rollout/views.mp4; the scores are in $run/evaluate/metrics.json."
+}
+
+command="${1:-demo}"
+[ $# -eq 0 ] || shift
+case "$command" in
+  demo) setup; exec .venv/bin/wc-jax demo "$@" ;;
+  setup) setup ;;
+  test) setup; exec .venv/bin/python -m pytest "$@" ;;
+  train) train "$@" ;;
+  -h | --help) sed -n '2,6s/^# //p' run.sh ;;
+  *) fail "there is no command $command; see ./run.sh --help" ;;
+esac

@@ -1,0 +1,61 @@
+"""Golden cases: seeded inputs with the outputs of the authors' PyTorch release. See golden/README.md."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+GOLDEN = Path(os.environ.get("WC_GOLDEN_DIR") or Path(__file__).with_name("golden"))
+
+
+class Case:
+    def __init__(self, path):
+        self.path, self.meta = path, json.loads(path.read_text())
+        self.config = SimpleNamespace(**self.meta["config"])
+
+    def __contains__(self, name):
+        return name in self.names()
+
+    def names(self):
+        with np.load(self.path.with_suffix(".npz")) as stored:
+            return [*self.meta["drawn"], *stored]
+
+    def __getitem__(self, name):
+        if drawn := self.meta["drawn"].get(name):
+            rng = np.random.RandomState((zlib.crc32(name.encode()) + self.meta["seed"]) % 2**32)
+            return (drawn["mean"] + drawn["std"] * rng.standard_normal(drawn["shape"])).astype(np.float32)
+        with np.load(self.path.with_suffix(".npz")) as stored:
+            return stored[name]
+
+    def get(self, name, default=None):
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def weights(self):
+        return {name: self[name] for name in self.meta["drawn"] if not name.startswith("in_")}
+
+    def latents(self, name):
+        """An array [..., C, H, W] with its channels last."""
+        return np.moveaxis(self[name], -3, -1)
+
+    def check(self, name, got):
+        got, want = np.asarray(got), self[name]
+        assert got.shape == want.shape, name
+        if want.dtype.kind == "f":
+            np.testing.assert_allclose(got, want, **self.meta["tolerance"], err_msg=name)
+        else:
+            np.testing.assert_array_equal(got, want, err_msg=name)
+
+    def check_latents(self, name, got):
+        self.check(name, np.moveaxis(np.asarray(got), -1, -3))
+
+
+def cases(*kinds, **config):
+    """Runs a test on each case of these kinds and settings, under the case's name."""
+    found = [case for case in map(Case, sorted(GOLDEN.glob("*.json"))) if case.meta["kind"] in kinds]
+    found = [case for case in found if config.items() <= case.meta["config"].items()]
+    assert found, f"{GOLDEN} has no case of kind {kinds}"
+    return pytest.mark.parametrize("case", found, ids=[case.path.stem for case in found])

@@ -1,0 +1,77 @@
+import numpy as np
+
+from data_pipeline import controls, jumps, labels
+from data_pipeline.ticks import LOOSE, STRICT, read_ticks, with_recalled_jumps
+from tests.parity.cases import cases
+from wc_jax.game import COUNTER_STRIKE as GAME
+from wc_jax.game import video_frames
+from wc_jax.world.frames import state_cameras
+from wc_jax.world.table import by_latent_frame
+
+
+@cases("ticks")
+def test_ticks(case):
+    c = case.config
+    recorded = read_ticks(case.path.with_name(c.parquet), GAME)
+    ticks = with_recalled_jumps(recorded, GAME) if c.jump_recall else recorded
+    frames = video_frames(c.latent_frames)
+    player = controls.player_frames(ticks, GAME, c.start_frame, frames, c.max_gap_ticks)
+    case.check("out_takeoffs", jumps.takeoffs(ticks.states[:, 2]))
+    case.check("out_jump", ticks.held["jump"])
+    case.check("out_covered", ticks.covered(controls.frame_ends(GAME, c.start_frame, frames, 4), c.max_gap_ticks))
+    case.check("out_team", ticks.team)
+    case.check("out_states", player.states)
+    case.check("out_buttons", player.buttons)
+    case.check("out_view_deltas", np.clip(player.turns, -1, 1) if c.camera_encoding == "clip" else player.turns)
+    case.check("out_weapon_ids", player.weapons)
+    case.check("out_substeps", player.substeps)
+    case.check("out_substep_valid", player.substep_valid)
+    case.check("out_c2w", state_cameras(GAME, player.states[::4]))
+    case.check("out_state_controls", controls.state_controls(recorded, GAME, c.start_frame, c.state_latent_frames))
+
+
+def succeeds(function, *arguments):
+    try:
+        function(*arguments)
+    except controls.MisalignedError:
+        return False
+    return True
+
+
+@cases("tick_gate")
+def test_tick_gate(case):
+    ticks, starts = read_ticks(case.path.with_name(case.config.parquet), GAME), case["in_start_frames"]
+    latent_frames, frames = case.config.latent_frames, video_frames(case.config.latent_frames)
+    ends = [controls.frame_ends(GAME, start, frames, 4) for start in starts]
+    case.check("out_aligned", [ticks.aligned(e, 4, LOOSE) for e in ends])
+    case.check("out_aligned_strict", [ticks.aligned(e, 4, STRICT) for e in ends])
+    case.check("out_covered", [ticks.covered(e, LOOSE) for e in ends])
+    case.check("out_player_ok", [succeeds(controls.player_frames, ticks, GAME, s, frames) for s in starts])
+    case.check("out_state_ok", [succeeds(controls.state_controls, ticks, GAME, s, latent_frames) for s in starts])
+
+
+@cases("turn_encoding")
+def test_turn_encoding(case):
+    encoded = controls.encode_turn(case["in_degrees"])
+    case.check("out_noclip", encoded)
+    case.check("out_clip", np.clip(encoded, -1, 1))
+
+
+@cases("labels")
+def test_labels(case):
+    def file(prefix):
+        return {name.removeprefix(prefix): case[name] for name in case.names() if name.startswith(prefix)}
+
+    c = case.config
+    frames = c.start_frame + 2 * np.arange(video_frames(c.latent_frames))
+    visible, valid = labels.visibility(file("in_vis_"), frames)
+    case.check("out_visible", visible.T)
+    case.check("out_valid", valid.T)
+    case.check("out_latent_visible", by_latent_frame(visible).any(1))
+    case.check("out_latent_valid", by_latent_frame(valid).all(1))
+    signals = labels.observer_signals(file("in_flash_"), file("in_scope_"), frames, c.source_frames)
+    for name, values in zip(
+        ("flash_flag", "flash_valid", "scope_on", "scope_level", "scope_valid"), signals.T, strict=True
+    ):
+        case.check(f"out_obs_{name}", values)
+    case.check("out_tans", labels.view_tangents(GAME, signals, case["in_weapon_ids"][::4]))

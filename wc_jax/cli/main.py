@@ -1,0 +1,88 @@
+"""The `wc-jax` command. Each subcommand imports what it needs, so that help and usage errors are instant."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from wc_jax.cli import process
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}; see `{self.prog} --help`\n")
+
+
+def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not (low <= (value := kind(text)) <= high and value < math.inf):
+            raise argparse.ArgumentTypeError(f"{text} is not between {low} and {high}")
+        return value
+
+    return number
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="wc-jax", description="WorldCast, a multiplayer video world model, in JAX.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    count, seed, seconds = _number(int, 1), _number(int, 0, 2**30), _number(float, 0.1, 86_400)
+
+    def command(name: str, text: str, out: str | None = None) -> Callable[..., argparse.Action]:
+        # An option that is not given is not passed on, so each default is stated once: in the function that it sets.
+        add = commands.add_parser(name, help=text, description=text, argument_default=argparse.SUPPRESS).add_argument
+        add("--out", type=_path, required=not out, default=None, metavar="DIR", help=out or "the output folder")
+        return add
+
+    command("demo", "Run the shipped model on a shipped held-out round.", "default: runs/demo, then runs/demo-2, ...")
+
+    rollout = command("rollout", "Generate each player's view of a recorded round.")
+    evaluate = command("evaluate", "Score a model on held-out rounds.")
+    for add in (rollout, evaluate):
+        add("--model", help="a bundle from stage 3 or 4 (default: shipped:stage4)")
+        add("--data", help="a folder of recordings (default: shipped:rounds)")
+        add("--seed", type=seed, help="of the noise (default: 0)")
+    rollout("--round", help="such as 1-arena-r01 (default: the first that is held out)")
+    rollout("--clients", type=count, help="how many players run a client (default: all)")
+    rollout("--seconds", type=seconds, help="rounded up to whole blocks (default: 20, or all of a shorter round)")
+    rollout("--states", choices=["recorded"], help="where the players' positions come from")
+    evaluate("--field", choices=["on", "off"], help="off drops the player state field (default: on)")
+    evaluate("--seconds", type=seconds, help="the length of each rollout (default: 10)")
+
+    record = command("record", "Record four-player ViZDoom matches. Running it again goes on where it stopped.")
+    record("--matches", type=count, required=True, help="how many the folder should hold; 1, 9, 17, ... are held out")
+    record("--seconds", type=_number(float, 0.1, 3600), help="the length of a match (default: 60)")
+    record("--seed", type=seed, help="of the starts, paints and scripted players (default: 0)")
+    record("--allow-open-port", action="store_true", help="run even if the engine's UDP port cannot be kept private")
+
+    prepare = command("prepare", "Make a training set from recordings. Running it again goes on where it stopped.")
+    prepare("data", help="a folder of recordings")
+    prepare("--autoencoder", metavar="BUNDLE", help="use this bundle's autoencoder (default: shipped:stage4)")
+    prepare("--fit-autoencoder", type=count, nargs="?", const=2000, metavar="STEPS", help="fit a new one instead")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    options = vars(_parser().parse_args(argv))
+    command = options.pop("command")
+    with process.one_line_errors():
+        if command == "record":
+            from data_pipeline.doom.record import record
+
+            return record(**options)
+        process.cache_compilations()
+        if command == "prepare":
+            from wc_jax.cli.prepare import prepare
+
+            return prepare(**options)
+        if command == "evaluate":
+            from wc_jax.cli.evaluate import evaluate
+
+            return evaluate(**options)
+        from wc_jax.cli.rollout import demo, rollout
+
+        return demo(**options) if command == "demo" else rollout(**options)

@@ -1,0 +1,77 @@
+"""What the configs in `experiments/configs/` start from: the model of each preset, as a `ConfigDict`."""
+
+import dataclasses
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from wc_jax.diffusion.schedule import Schedule
+from wc_jax.models.config import GeneratorConfig
+from wc_jax.spec import Conditioning, ModelConfig, Sampling
+from wc_jax.training.config import DistillConfig, FlowConfig
+
+PAPER = ModelConfig(schedule=Schedule(round_timesteps=True))
+"""The released model."""
+
+PAPER_NOSCENE = dataclasses.replace(
+    PAPER,
+    generator=GeneratorConfig(signal_hidden=0, ray_hidden=0),
+    conditioning=Conditioning(clip_turns=True, field_on_context=True),
+    sampling=Sampling(context_level=0.0),
+)
+"""The paper's model without the modules of scene state, as stages 1 and 2 train it."""
+
+DOOM = ModelConfig(
+    generator=GeneratorConfig(
+        dim=128,
+        heads=4,
+        ffn_dim=384,
+        layers=4,
+        patch=1,
+        freq_dim=64,
+        text_dim=0,
+        control_hidden=64,
+        control_history=2,
+        weapon_dim=1,
+        adaln_rank=16,
+        signal_hidden=0,
+        ray_hidden=256,
+        ray_features=64,
+        injector_hidden=64,
+        injector_block=0,
+        from_scratch=True,
+        dtype="float32",
+        remat=False,
+        unroll=True,
+    ),
+    # A model this small cannot tell where it is from the picture, so its rays say so.
+    conditioning=Conditioning(
+        ray_anchor="map",
+        ray_unit=160.0,
+        round_inputs=False,
+        field_on_context=True,
+        rays_in_distillation=True,
+        history_in_training=True,
+    ),
+    sampling=Sampling(recent=4, opening_blocks=0, context_level=200.0, solver_steps=8),
+)
+
+TINY = dataclasses.replace(
+    DOOM,
+    generator=dataclasses.replace(
+        DOOM.generator, dim=48, heads=2, ffn_dim=96, layers=2, ray_hidden=48, injector_hidden=16, unroll=False
+    ),
+)
+
+MODELS = {"paper": PAPER, "paper_noscene": PAPER_NOSCENE, "doom": DOOM, "tiny": TINY}
+
+
+def base_config(stage: int, preset: str, **settings: Any) -> ConfigDict:
+    """Every key of a run, with `settings` and the preset's model over the defaults."""
+    kind = DistillConfig if stage == 4 else FlowConfig
+    return ConfigDict(dataclasses.asdict(kind(**{"stage": stage, "model": MODELS[preset], **settings})))
+
+
+def require(preset: str, *known: str) -> None:
+    if preset not in known:
+        raise ValueError(f"--config: there is no preset {preset!r}, only {', '.join(known)}")

@@ -1,0 +1,137 @@
+"""`wc-jax rollout` and `wc-jax demo`: a session of clients on a recorded round, written as videos."""
+
+import contextlib
+import dataclasses
+import itertools
+import time
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from data_pipeline import layout, raycast
+from data_pipeline.recordings import Recordings, Round, Stretch
+from wc_jax.client.replay import Replay, generate
+from wc_jax.client.session import Session
+from wc_jax.errors import InputError
+from wc_jax.evaluation.mosaic import Mosaic
+from wc_jax.files import require_new, staged, write_json
+from wc_jax.game import BLOCK, video_frames
+from wc_jax.parallel.mesh import client_mesh
+from wc_jax.video import video_writer
+from wc_jax.weights import bundle
+from wc_jax.weights.bundle import Bundle
+from wc_jax.world.frames import take
+
+_DEFAULT_SECONDS = 20.0
+
+
+def open_inputs(model: str, data: str) -> tuple[Bundle, Recordings]:
+    """A model that clients can run, and recordings of its game."""
+    found, recordings = bundle.load(model), Recordings.open(bundle.locate(data))
+    if not found.spec.block_causal:
+        raise InputError(f"{model}: is from stage {found.spec.stage}, which is not causal; use one from stage 3 or 4")
+    found.require_game(model, recordings.game, data)
+    return found, recordings
+
+
+def _mosaic(round: Round, slots: list[int], stretch: Stretch, size: tuple[int, int]) -> Mosaic:
+    states, mesh = stretch.states, layout.mesh_path(round.root, round.id.map)
+    walls = np.zeros((0, 2, 2))
+    if mesh.exists():
+        walls = raycast.floor_plan(raycast.read_mesh(mesh), states[0, slots[0], 2] + round.game.eye_height)
+    reach = states[:, list(round.ticks), :2].reshape(-1, 2)
+    return Mosaic(round.game, slots, np.asarray(round.seat(slots[0]).teams), size, walls, reach)
+
+
+def _warm_up(session: Session, model: Bundle, replay: Replay) -> float:
+    """Runs every program once, and returns the seconds that took."""
+    frames, clock = 1 + BLOCK * (model.spec.sampling.opening_blocks + 1), time.perf_counter()
+    list(
+        generate(
+            session, model.autoencoder, dataclasses.replace(replay, players=take(replay.players, slice(frames))), 0
+        )
+    )
+    return time.perf_counter() - clock
+
+
+def _write_views(
+    out: Path, model: Bundle, session: Session, replay: Replay, mosaic: Mosaic, states: np.ndarray, seed: int
+) -> float:
+    """Generates and writes block by block. Returns the seconds spent generating and decoding."""
+    fps, shape = model.spec.game.fps, (1 + BLOCK * replay.blocks, *model.spec.latent_shape)
+    with contextlib.ExitStack() as stack:
+        append_tiled = stack.enter_context(video_writer(out / "views.mp4", fps, mosaic.size))
+        appends, stores = [], []
+        for slot in np.asarray(replay.seats.slot):
+            folder = out / f"client_{slot}"
+            folder.mkdir()
+            np.save(folder / "states.npy", states[:, slot])
+            appends.append(
+                stack.enter_context(video_writer(folder / "video.mp4", fps, model.autoencoder.config.size, 10))
+            )
+            stores.append(np.lib.format.open_memmap(folder / "latents.npy", "w+", np.float32, shape))
+
+        rows, done, seconds, clock = iter(states), 0, 0.0, time.perf_counter()
+        blocks = generate(session, model.autoencoder, replay, seed)
+        for latents, video in tqdm(blocks, "Generating", replay.blocks + 1, unit="block"):
+            seconds += time.perf_counter() - clock
+            if not np.isfinite(latents).all():
+                raise InputError(f"the model gave values that are not finite at latent frame {done}; use other weights")
+            for append, store, own_latents, own_video in zip(appends, stores, latents, video, strict=True):
+                store[done : done + len(own_latents)] = own_latents
+                append(own_video)
+            append_tiled(np.stack([mosaic.draw(views, next(rows)) for views in video.swapaxes(0, 1)]))
+            done, clock = done + latents.shape[1], time.perf_counter()
+    return seconds
+
+
+def rollout(
+    out: Path,
+    model: str = bundle.DEFAULT,
+    data: str = bundle.ROUNDS,
+    round: str | None = None,
+    clients: int | None = None,
+    seconds: float | None = None,
+    states: str = "recorded",
+    seed: int = 0,
+) -> None:
+    require_new(out)
+    found, recordings = open_inputs(model, data)
+    game, played = recordings.game, recordings.find(round)
+    slots = list(played.ticks)[:clients]
+    if clients and len(slots) < clients:
+        raise InputError(f"--clients: round {played.id} has {len(slots)} players; ask for no more than that")
+    available = min(map(played.latent_frames, slots)) // BLOCK
+    blocks = game.blocks(seconds) if seconds else max(1, min(game.blocks(_DEFAULT_SECONDS), available))
+    if blocks > available:
+        limit = int(10 * available * game.block_seconds) / 10
+        raise InputError(f"--seconds: round {played.id} lasts {limit} s; ask for no more, or record a longer round")
+
+    size, stretch = found.autoencoder.config.size, played.stretch(0, 1 + BLOCK * blocks)
+    replay, mosaic = played.replay(slots, stretch, size), _mosaic(played, slots, stretch, size)
+    mesh = client_mesh(len(slots))
+    session = Session(found.spec, found.params, found.prompt, mesh)
+    with staged(out) as draft:
+        draft.mkdir()
+        print(f"Compiling {len(slots)} client(s) for {mesh.size} x {mesh.devices[0].device_kind} ...", flush=True)
+        compile_seconds = _warm_up(session, found, replay)
+        spent = _write_views(draft, found, session, replay, mosaic, stretch.states, seed)
+        summary = {
+            "model": model,
+            "round": str(played.id),
+            "clients": len(slots),
+            "seconds": blocks * game.block_seconds,
+            "states": states,
+            "seed": seed,
+            "fps_per_client": video_frames(1 + BLOCK * blocks) / spent,
+            "compile_seconds": compile_seconds,
+            "retrieved_from_peers": 0,  # Clients share player state only.
+        }
+        write_json(draft / "summary.json", summary)
+    print(f"Wrote {out / 'views.mp4'} ({summary['fps_per_client']:.0f} frames a second for each client)")
+
+
+def demo(out: Path | None) -> None:
+    names = (Path("runs") / ("demo" if n == 1 else f"demo-{n}") for n in itertools.count(1))
+    rollout(out or next(name for name in names if not name.exists()))

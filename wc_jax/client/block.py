@@ -1,0 +1,92 @@
+"""One client: a pytree of fixed shapes, and the pure function that advances it by a block."""
+
+import functools
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+
+from wc_jax.client import window
+from wc_jax.client.conditions import bind
+from wc_jax.diffusion import samplers
+from wc_jax.game import BLOCK
+from wc_jax.models.layers import Params
+from wc_jax.spec import ModelSpec
+from wc_jax.world.frames import Controls, Frames, Seat, Window, concatenate, state_cameras, take
+from wc_jax.world.table import PlayerTable, with_history
+
+
+@flax.struct.dataclass
+class Client:
+    seat: Seat
+    key: jax.Array
+    blocks: jax.Array  # Generated so far.
+    first: Frames  # Frame 0.
+    recent: Frames  # The latest frames, oldest first. Copies of frame 0 fill the room that is not used yet.
+
+
+@flax.struct.dataclass
+class Inputs:
+    """What a client is told about its own next frames."""
+
+    controls: Controls
+    visible: jax.Array  # [F, P]
+
+
+def block_solver(spec: ModelSpec) -> samplers.BlockSolver:
+    if spec.distilled:
+        return functools.partial(samplers.few_steps, spec.schedule)
+    return functools.partial(samplers.many_steps, spec.schedule, steps=spec.sampling.solver_steps)
+
+
+def _room(spec: ModelSpec, opening: bool) -> int:
+    return max(spec.sampling.recent, BLOCK * (spec.sampling.opening_blocks - 1) * opening)
+
+
+def _frames(spec: ModelSpec, seat: Seat, latents: jax.Array, inputs: Inputs, players: PlayerTable) -> Frames:
+    cameras = state_cameras(spec.game, players.states[:, seat.slot])
+    return Frames(latents, inputs.controls, cameras, players, inputs.visible)
+
+
+def start(spec: ModelSpec, seed: int, seat: Seat, latent: jax.Array, inputs: Inputs, players: PlayerTable) -> Client:
+    """A client at frame 0. The last three arguments cover that one frame."""
+    first = _frames(spec, seat, latent, inputs, with_history(spec.game, players))
+    recent = take(first, jnp.zeros(_room(spec, opening=True), int))
+    return Client(seat, jax.random.fold_in(jax.random.key(seed), seat.slot), jnp.zeros((), int), first, recent)
+
+
+def step(
+    spec: ModelSpec,
+    params: Params,
+    prompt: jax.Array | None,
+    client: Client,
+    inputs: Inputs,
+    players: PlayerTable,
+    *,
+    opening: bool = False,
+    field: bool = True,
+) -> Client:
+    """Generates a block, given everyone's published states for it. The result is the end of `recent`.
+
+    An `opening` block sees the whole round so far, with the noise that each frame had when it was first context. That
+    equals the growing cache on which the released model starts a round.
+    """
+    shape, room = spec.latent_shape, _room(spec, opening)
+    players = with_history(spec.game, players, client.recent.players)
+    target = _frames(spec, client.seat, jnp.zeros((BLOCK, *shape)), inputs, players)
+    recent = take(client.recent, slice(-room, None))
+    frames, position = window.gather(client.first, recent, jnp.minimum(BLOCK * client.blocks, room), target)
+    if opening and not spec.conditioning.history_in_training:
+        frames = frames.replace(players=frames.players.replace(history=None))
+    batch = take(Window(client.seat, frames), None)
+    generator = bind(spec, params, prompt, batch, anchor=0 if opening else position, field=field)
+
+    context_key, step_key = jax.random.split(jax.random.fold_in(client.key, client.blocks))
+    clean = batch.frames.latents[:, :-BLOCK]
+    noise = jax.random.normal(client.key if opening else context_key, clean.shape)
+    cache = generator.prefill(*samplers.as_context(spec.schedule, clean, noise, spec.sampling.context_level))
+    flow = samplers.block_flow(generator, cache.replace(length=position))
+    latents, _ = block_solver(spec)(flow, jax.random.normal(step_key, (len(spec.schedule.steps), 1, BLOCK, *shape)))
+
+    recent = concatenate(take(client.recent, slice(BLOCK, None)), target.replace(latents=latents[0]))
+    return client.replace(blocks=client.blocks + 1, recent=recent)

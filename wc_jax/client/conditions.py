@@ -1,0 +1,51 @@
+"""From windows to a generator that is ready to denoise them. Training and clients both go through here."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from wc_jax import geometry
+from wc_jax.models.conditioner import Conditions
+from wc_jax.models.generator import Generator
+from wc_jax.models.layers import Params
+from wc_jax.spec import ModelSpec
+from wc_jax.world.field import player_field
+from wc_jax.world.frames import Window
+
+
+def round_floats(tree: Any) -> Any:
+    return jax.tree.map(lambda x: geometry.round_bf16(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
+
+
+def _conditions(spec: ModelSpec, params: Params, window: Window, anchor: jax.Array | int | None) -> Conditions:
+    options, seat = spec.conditioning, window.seat
+    frames = round_floats(window.frames) if options.round_inputs else window.frames
+    controls, rays, field = frames.controls, None, None
+    if anchor is not None:
+        if options.ray_anchor == "map":
+            origin = jnp.eye(4).at[:3, 3].set(jnp.array([m.centre for m in spec.game.maps])[seat.map_id])
+        else:
+            origin = frames.cameras[anchor]
+        rays = geometry.plucker_rays(frames.cameras, controls.tans, origin, spec.token_grid, options.ray_unit)
+    if spec.generator.injector_hidden:
+        build = functools.partial(player_field, grid=spec.token_grid, block_causal=spec.block_causal)
+        weapons = params["state_injector"]["weapon_embedding"]
+        field = build(spec.game, options.field, frames.players, frames.visible, seat.teams, seat.slot, weapons)
+    turns = jnp.clip(controls.turns, -1, 1) if options.clip_turns else controls.turns
+    return Conditions(controls.buttons, turns, controls.weapon, controls.signals, rays, field, prompt=None)
+
+
+def bind(
+    spec: ModelSpec,
+    params: Params,
+    prompt: jax.Array | None,
+    batch: Window,
+    anchor: jax.Array | int | None = 0,
+    field: bool = True,
+) -> Generator:
+    """The generator for a batch of windows. Rays are anchored at frame `anchor`, and left out if that is None."""
+    given = jax.vmap(lambda window: _conditions(spec, params, window, anchor))(batch)
+    given = given.replace(prompt=prompt, field=given.field if field else None)
+    return Generator.bind(spec.generator, len(spec.game.weapons), params, given, spec.conditioning.field_on_context)

@@ -1,0 +1,109 @@
+"""Sampling a block, a run of blocks or a whole window. The denoiser and every random draw are arguments."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from wc_jax.diffusion import unipc
+from wc_jax.diffusion.schedule import Schedule
+from wc_jax.diffusion.unipc import Flow
+from wc_jax.game import BLOCK
+
+
+class Denoiser(Protocol):
+    """A flow model bound to one window's conditions, such as `wc_jax.models.generator.Generator`."""
+
+    def bidirectional(self, x: jax.Array, t: jax.Array) -> jax.Array: ...
+    def teacher_forced(self, context: jax.Array, context_t: jax.Array, x: jax.Array, t: jax.Array) -> jax.Array: ...
+    def prefill(self, x: jax.Array, t: jax.Array, spare: int = 0) -> Any: ...
+    def cached(self, cache: Any, x: jax.Array, t: jax.Array) -> jax.Array: ...
+    def write(self, cache: Any, x: jax.Array, t: jax.Array) -> Any: ...
+
+
+BlockSolver = Callable[[Flow, jax.Array], tuple[jax.Array, jax.Array]]
+"""Turns a block's flow and noise [steps, B, 4, ...] into clean latents. Also returns the last step's input."""
+
+
+def as_context(schedule: Schedule, clean: jax.Array, noise: jax.Array, level: float) -> tuple[jax.Array, jax.Array]:
+    """Frames [B, F, ...] as they enter the cache, noised to timestep `level`, and their timesteps [B, F]."""
+    return schedule.mix(clean, noise, level) if level else clean, jnp.full(clean.shape[:2], schedule.seen(level))
+
+
+def block_flow(denoiser: Denoiser, cache: Any) -> Flow:
+    return lambda x, t: denoiser.cached(cache, x, jnp.full(x.shape[:2], t))
+
+
+def few_steps(
+    schedule: Schedule,
+    flow: Flow,
+    noise: jax.Array,
+    exit_step: jax.Array | int | None = None,
+    revise: Callable[[jax.Array], Flow] | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The distilled sampler, a `BlockSolver`: each step estimates the clean block, and the next noises it again.
+
+    It stops after `exit_step`, which may be traced. `revise` gives the later steps' flow from the first estimate.
+    """
+    timesteps = jnp.asarray(schedule.step_timesteps)
+    last = len(timesteps) - 1 if exit_step is None else exit_step
+
+    def step(flow: Flow, k: jax.Array | int, clean: jax.Array) -> tuple[jax.Array, jax.Array]:
+        t = timesteps[k]
+        x = jnp.where(k == 0, noise[0], schedule.mix(clean, noise[k], t))
+        return schedule.estimate(x, flow(x, schedule.seen(t)), t), x
+
+    first, carry = 0, (noise[0], noise[0])
+    if revise is not None:
+        first, carry = 1, step(flow, 0, noise[0])
+        flow = revise(carry[0])
+    return jax.lax.fori_loop(first, last + 1, lambda k, carry: step(flow, k, carry[0]), carry)
+
+
+def many_steps(schedule: Schedule, flow: Flow, noise: jax.Array, steps: int) -> tuple[jax.Array, jax.Array]:
+    """UniPC as a `BlockSolver`."""
+    samples = unipc.solve(flow, schedule, noise[0], steps)
+    return samples[-1], samples[-2]
+
+
+def rollout(
+    denoiser: Denoiser,
+    schedule: Schedule,
+    solve: BlockSolver,
+    first: tuple[jax.Array, jax.Array],
+    noise: jax.Array,
+    write_noise: jax.Array,
+    context_level: float,
+) -> tuple[jax.Array, jax.Array]:
+    """Generates frames 1 to F - 1 block by block on a growing cache. Returns both of `solve`'s results for them.
+
+    `first` is frame 0 with its timestep. `noise` is [steps, B, F - 1, ...] and `write_noise` is [B, F - 1, ...].
+    """
+    blocks = write_noise.shape[1] // BLOCK
+
+    def by_block(x: jax.Array, axis: int) -> jax.Array:
+        return jnp.stack(jnp.split(x, blocks, axis))
+
+    def advance(cache: Any, inputs: tuple) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+        is_last, block_noise, block_write_noise = inputs
+        clean, last_input = solve(block_flow(denoiser, cache), block_noise)
+        if blocks > 1:
+            context = as_context(schedule, clean, block_write_noise, context_level)
+            cache = jax.lax.cond(is_last, lambda: cache, lambda: denoiser.write(cache, *context))
+        return cache, (clean, last_input)
+
+    cache = denoiser.prefill(*first, spare=(blocks - 1) * BLOCK)
+    inputs = jnp.arange(blocks) == blocks - 1, by_block(noise, 2), by_block(write_noise, 1)
+    clean, last_inputs = (jnp.concatenate(list(x), 1) for x in jax.lax.scan(advance, cache, inputs)[1])
+    return clean, last_inputs
+
+
+def whole_window(denoiser: Denoiser, schedule: Schedule, first: jax.Array, noise: jax.Array, steps: int) -> jax.Array:
+    """Samples frames 1 to F - 1 of a bidirectional model together, from `noise` of their shape."""
+
+    def flow(x: jax.Array, t: jax.Array) -> jax.Array:
+        window = jnp.concatenate([first, x], 1)
+        return denoiser.bidirectional(window, jnp.full(window.shape[:2], t).at[:, 0].set(0))[:, 1:]
+
+    return unipc.solve(flow, schedule, noise, steps)[-1]

@@ -1,0 +1,59 @@
+"""UniPC (order 2, variant bh2), the many-step sampler of models that are not distilled."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from wc_jax.diffusion.schedule import Schedule
+
+Flow = Callable[[jax.Array, jax.Array], jax.Array]
+"""The flow of some latents at one timestep."""
+
+
+def levels(schedule: Schedule, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """The noise levels [steps + 1], which end at 0, and the whole timesteps [steps] that the network is given."""
+    sigmas = schedule.shifted(0.999 * (1 - np.arange(steps + 1) / steps))
+    return sigmas, np.floor(1000 * sigmas[:-1])
+
+
+def _coefficients(sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The corrector and predictor of step i, as weights [steps, 4] on (sample, m[i], m[i - 1], m[i - 2]).
+
+    m are the clean estimates. The corrector's sample is the one that the step before corrected.
+    """
+    steps = len(sigma) - 1
+    log_snr = np.log((1 - sigma[:-1]) / sigma[:-1])
+    sample, *m = np.eye(4)
+    correct, predict = np.zeros((steps, 4)), np.zeros((steps, 4))
+    correct[0], predict[-1] = sample, m[0]
+    for a in range(steps - 1):  # The interval from a to a + 1, which step a predicts and step a + 1 corrects.
+        eta = log_snr[a + 1] - log_snr[a]
+        gain = -np.expm1(-eta)
+        if a:
+            r = (log_snr[a - 1] - log_snr[a]) / eta
+            first = 1 / gain - 1 / eta
+            rho = (first - (1 / gain - 2 * first / eta)) / (1 - r)
+            ahead = (m[1] - m[0]) / (2 * r)
+            behind = rho * (m[2] - m[1]) / r + (first - rho) * (m[0] - m[1])
+        else:
+            ahead, behind = 0 * sample, (m[0] - m[1]) / 2
+        kept, drawn = sigma[a + 1] / sigma[a] * sample, (1 - sigma[a + 1]) * gain
+        predict[a], correct[a + 1] = kept + drawn * (m[0] + ahead), kept + drawn * (m[1] + behind)
+    return correct, predict
+
+
+def solve(flow: Flow, schedule: Schedule, noise: jax.Array, steps: int) -> jax.Array:
+    """The samples after each step, [steps, ...]. The last is the result."""
+    sigmas, timesteps = levels(schedule, steps)
+
+    def step(carry: tuple, row: tuple) -> tuple[tuple, jax.Array]:
+        (x, corrected, *earlier), (sigma, t, correct, predict) = carry, row
+        estimates = (x - sigma * flow(x, schedule.seen(t)), *earlier)
+        corrected = sum(w * y for w, y in zip(correct, (corrected, *estimates), strict=True))
+        x = sum(w * y for w, y in zip(predict, (corrected, *estimates), strict=True))
+        return (x, corrected, *estimates[:2]), x
+
+    rows = tuple(jnp.asarray(column, jnp.float32) for column in (sigmas[:-1], timesteps, *_coefficients(sigmas)))
+    return jax.lax.scan(step, (noise,) * 4, rows)[1]

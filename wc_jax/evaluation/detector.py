@@ -1,0 +1,77 @@
+"""Finds players by the colour of their suits, and matches them to where their states put them.
+
+A match says "the right colour in the right place". It is not comparable with the paper's person detector.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy import ndimage
+
+from wc_jax import geometry
+from wc_jax.game import Game
+from wc_jax.world.frames import state_cameras
+
+_SUITS = {
+    "green": lambda r, g, b: g - np.maximum(r, b) > 0.035,
+    "red": lambda r, g, b: r - g - 2 * np.abs(g - b) > 0.06,
+}
+_MIN_BLOB = 2  # Pixels.
+_MIN_HEIGHT, _MIN_FILL = 8, 0.3  # A player is scored if it is this many pixels tall, and fills this much of its box.
+
+
+class Counts(NamedTuple):
+    """For each frame, [T]."""
+
+    scored: np.ndarray
+    rendered: np.ndarray  # Scored players that a blob matches.
+    blobs: np.ndarray
+    unmatched: np.ndarray  # Blobs that match no visible player.
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _boxes(game: Game, states: jax.Array, slot: int, size: tuple[int, int]) -> jax.Array:
+    cameras, tans = state_cameras(game, states[:, slot]), (game.tan_h, game.tan_v)
+    bodies = geometry.project_bodies(cameras, states[..., :3], game.body_height, tans, size)
+    return bodies.boxes(game.body_width / game.body_height * (size[1] / game.tan_h) / (size[0] / game.tan_v))
+
+
+def body_boxes(game: Game, states: np.ndarray, slot: int, size: tuple[int, int]) -> np.ndarray:
+    """Left, top, right and bottom [T, P, 4] of each player in the pictures of `slot`, given `states` [T, P, 6]."""
+    return np.asarray(_boxes(game, states, slot, size))
+
+
+def _blob_centres(mask: np.ndarray) -> np.ndarray:
+    """Column and row [n, 2] of each blob."""
+    labels, count = ndimage.label(mask)
+    sizes, rows, columns = (
+        np.bincount(labels.ravel(), w, count + 1)[1:] for w in (None, *np.indices(mask.shape).reshape(2, -1))
+    )
+    return (np.stack([columns, rows], -1) / sizes[:, None] + 0.5)[sizes >= _MIN_BLOB]
+
+
+def count_players(
+    game: Game, video: np.ndarray, states: np.ndarray, teams: np.ndarray, slot: int, share: np.ndarray
+) -> Counts:
+    """Scores uint8 `video` [T, height, width, 3]. `share` [T, P] is how much of the recorded frame each player fills."""
+    size = video.shape[1], video.shape[2]
+    boxes = body_boxes(game, states, slot, size)
+    centres, extent = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+    scored = (extent[..., 1] >= _MIN_HEIGHT) & (share * np.prod(size) >= _MIN_FILL * extent.prod(-1))
+    colours = np.moveaxis(ndimage.uniform_filter(video / np.float32(255), (1, 3, 2, 1)), -1, 0)
+
+    counts = Counts(*np.zeros((4, len(video)), int))
+    for team in game.teams:
+        if team.suit is None:
+            continue
+        for t, mask in enumerate(_SUITS[team.suit](*colours)):
+            members = (teams == team.id) & (share[t] > 0)
+            gaps = np.abs(_blob_centres(mask)[:, None] - centres[t, members])
+            matches = (gaps <= extent[t, members] * (1, 0.5)).all(-1)  # A body's width across, half its height up.
+            counts.scored[t] += scored[t, members].sum()
+            counts.rendered[t] += (matches.any(0) & scored[t, members]).sum()
+            counts.blobs[t] += len(matches)
+            counts.unmatched[t] += (~matches.any(1)).sum()
+    return counts

@@ -1,0 +1,72 @@
+"""The picture of a session: every client's view, enlarged and tiled, beside a map of the players."""
+
+import math
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from wc_jax.game import Game
+
+_VIEW_HEIGHT, _GAP, _MARGIN = 240, 4, 20
+_SMOOTH = 2  # The map is drawn this much larger, and reduced.
+_BACKGROUND, _WALL = (22, 24, 28), (170, 175, 185)
+_SUITS = {"green": (70, 190, 80), "red": (225, 70, 65)}
+_OTHER_COLOURS = (235, 170, 50), (80, 150, 240)
+
+
+class Mosaic:
+    def __init__(
+        self,
+        game: Game,
+        slots: list[int],
+        teams: np.ndarray,
+        size: tuple[int, int],
+        walls: np.ndarray,
+        reach: np.ndarray,
+    ) -> None:
+        """`walls` [n, 2, 2] are line segments. The map also covers the points `reach` [m, 2]."""
+        self._game, self._slots = game, slots
+        self._view = 2 * round(_VIEW_HEIGHT * size[1] / size[0] / 2), _VIEW_HEIGHT
+        self._columns = math.ceil(math.sqrt(len(slots)))
+        self._side = math.ceil(len(slots) / self._columns) * (_VIEW_HEIGHT + _GAP) - _GAP
+        self.size = self._side, self._columns * (self._view[0] + _GAP) + self._side
+
+        colours = {t.id: _SUITS.get(t.suit or "", _OTHER_COLOURS[i % 2]) for i, t in enumerate(game.teams)}
+        self._colours = [colours.get(team, _WALL) for team in teams.tolist()]
+        self._label_font, self._map_font = ImageFont.load_default(16), ImageFont.load_default(15 * _SMOOTH)
+
+        points = np.concatenate([walls.reshape(-1, 2), reach])
+        self._centre = (points.min(0) + points.max(0)) / 2
+        self._scale = _SMOOTH * (self._side - 2 * _MARGIN) / max(np.ptp(points, axis=0).max(), game.body_width)
+        self._plan = Image.new("RGB", (_SMOOTH * self._side,) * 2, _BACKGROUND)
+        for wall in walls:
+            ImageDraw.Draw(self._plan).line(self._on_map(wall).ravel().tolist(), _WALL, 2 * _SMOOTH)
+
+    def _on_map(self, points: np.ndarray) -> np.ndarray:
+        return (points - self._centre) * (self._scale, -self._scale) + _SMOOTH * self._side / 2
+
+    def _map(self, states: np.ndarray) -> Image.Image:
+        plan = self._plan.copy()
+        pen, half_view = ImageDraw.Draw(plan, "RGBA"), math.degrees(math.atan(self._game.tan_h))
+        living = [(slot, *self._on_map(row[:2]), row[3]) for slot, row in enumerate(states) if row[5] > 0.5]
+        for slot, x, y, yaw in living:
+            r = _SMOOTH * self._side / 7
+            pen.pieslice((x - r, y - r, x + r, y + r), -yaw - half_view, half_view - yaw, (*self._colours[slot], 55))
+        for slot, x, y, _ in living:
+            r = 10 * _SMOOTH
+            pen.ellipse((x - r, y - r, x + r, y + r), self._colours[slot])
+            pen.text((x, y), str(slot), "white", self._map_font, "mm")
+        return plan.reduce(_SMOOTH)
+
+    def draw(self, views: np.ndarray, states: np.ndarray) -> np.ndarray:
+        """One frame, from the clients' `views` [N, height, width, 3] and all players' `states` [P, 6]."""
+        canvas = Image.new("RGB", self.size[::-1], _BACKGROUND)
+        pen = ImageDraw.Draw(canvas)
+        for index, (slot, view) in enumerate(zip(self._slots, views, strict=True)):
+            row, column = divmod(index, self._columns)
+            x, y = column * (self._view[0] + _GAP), row * (self._view[1] + _GAP)
+            canvas.paste(Image.fromarray(view).resize(self._view, Image.Resampling.BICUBIC), (x, y))
+            pen.ellipse((x + 6, y + 6, x + 28, y + 28), self._colours[slot])
+            pen.text((x + 17, y + 17), str(slot), "white", self._label_font, "mm")
+        canvas.paste(self._map(states), (self.size[1] - self._side, 0))
+        return np.asarray(canvas)

@@ -1,0 +1,57 @@
+"""Small pieces that the generator's modules share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Params = dict[str, Any]
+
+XAVIER = nn.initializers.xavier_uniform()
+FAN_IN = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+ZEROS = nn.initializers.zeros
+
+
+class Mlp(nn.Module):
+    hidden: int
+    features: int
+    dtype: Any = jnp.float32
+    activation: Callable[[jax.Array], jax.Array] = nn.silu
+    hidden_init: nn.initializers.Initializer = FAN_IN
+    out_init: nn.initializers.Initializer = FAN_IN
+    hidden_bias: bool = True
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nn.Dense(self.hidden, self.hidden_bias, self.dtype, kernel_init=self.hidden_init, name="hidden")(x)
+        return nn.Dense(self.features, dtype=self.dtype, kernel_init=self.out_init, name="out")(self.activation(x))
+
+
+def modulate(x: jax.Array, shift: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+    """Adaptive layer norm."""
+    x = x - x.mean(-1, keepdims=True)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * (1 + scale) + shift
+
+
+def frequencies(count: int) -> np.ndarray:
+    return (10000.0 ** (-np.arange(count) / count)).astype(np.float32)
+
+
+def rotary_table(frames: jax.Array, grid: tuple[int, int], head_dim: int) -> tuple[jax.Array, jax.Array]:
+    """Cosines and sines [F, S, d / 2] at frame positions `frames`. Channel pairs go to frame, row, then column."""
+    spatial = head_dim // 6
+    positions = jnp.meshgrid(frames, jnp.arange(grid[0]), jnp.arange(grid[1]), indexing="ij")
+    pairs = head_dim // 2 - 2 * spatial, spatial, spatial
+    angles = jnp.concatenate([p[..., None] * frequencies(n) for p, n in zip(positions, pairs, strict=True)], -1)
+    angles = angles.reshape(len(frames), -1, head_dim // 2)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def apply_rotary(x: jax.Array, table: tuple[jax.Array, jax.Array]) -> jax.Array:
+    """Turns adjacent channel pairs of `x` [..., F, S, d]."""
+    cos, sin = table
+    even, odd = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
+    return jnp.stack([even * cos - odd * sin, even * sin + odd * cos], -1).reshape(x.shape).astype(x.dtype)

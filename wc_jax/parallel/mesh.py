@@ -1,0 +1,51 @@
+"""The meshes, and the one rule that shards weights, optimizer state and EMA."""
+
+import math
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from wc_jax.errors import InputError
+
+DATA, FSDP, CLIENT = "data", "fsdp", "client"
+BATCH = P((DATA, FSDP))
+
+_MIN_SHARDED_SIZE = 1 << 18  # Gathering a smaller array costs more than its copies do.
+
+
+def training_mesh(batch_size: int, fsdp: int = 0) -> Mesh:
+    """All devices, in groups of `fsdp` that share one copy of the weights. With 0, all of them form one group."""
+    devices = jax.device_count()
+    fsdp = fsdp or devices
+    if devices % fsdp:
+        raise InputError(f"config.fsdp: {fsdp} does not divide the {devices} devices; choose a divisor, or 0 for all")
+    if batch_size % devices:
+        raise InputError(f"config.batch_size: {devices} devices cannot share {batch_size}; use a multiple of {devices}")
+    return jax.make_mesh((devices // fsdp, fsdp), (DATA, FSDP), axis_types=(AxisType.Auto,) * 2)
+
+
+def client_mesh(clients: int) -> Mesh:
+    """As many devices as can each take the same number of clients."""
+    size = max(count for count in range(1, jax.device_count() + 1) if clients % count == 0)
+    return Mesh(jax.devices()[:size], (CLIENT,))
+
+
+def shardings(tree: Any, mesh: Mesh) -> Any:
+    """Splits each large array of `tree` on its longest axis that divides evenly, but never on the layer axis."""
+    ways = mesh.shape[FSDP]
+
+    def rule(path: tuple, leaf: Any) -> NamedSharding:
+        first = int(jax.tree_util.DictKey("blocks") in path)
+        axes = [axis for axis in range(first, leaf.ndim) if leaf.shape[axis] % ways == 0]
+        if not axes or math.prod(leaf.shape) < _MIN_SHARDED_SIZE:
+            return NamedSharding(mesh, P())
+        return NamedSharding(mesh, P(*[None] * max(axes, key=leaf.shape.__getitem__), FSDP))
+
+    return jax.tree.map_with_path(rule, tree)
+
+
+def split_batch(x: jax.Array) -> jax.Array:
+    """Under a training mesh, keeps activations split by sample, so that it is the weights that get gathered."""
+    return jax.lax.with_sharding_constraint(x, BATCH) if FSDP in jax.sharding.get_abstract_mesh().axis_names else x

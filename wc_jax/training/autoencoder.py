@@ -1,0 +1,69 @@
+"""Fitting the small autoencoder: weighted principal components, then a few minutes on the refiner."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from tqdm import trange
+
+from wc_jax.models.autoencoder import Autoencoder, AutoencoderConfig, Refiner, patchify
+from wc_jax.models.layers import Params
+
+_COLOUR_POWER = -0.375  # Of the RGB covariance. Plain components spend nothing on the teams' colours.
+_PLAYER_WEIGHT = 11.0  # Of a patch that shows a player.
+_LATENT_NOISE = 0.15  # The most that the refiner trains on, since generated latents are never exact.
+_BATCH = 8
+
+
+def _colour_metric(clips: np.ndarray) -> np.ndarray:
+    variances, axes = np.linalg.eigh(np.cov(clips[:, -1, ::4, ::4].reshape(-1, 3).T / 255) + 1e-6 * np.eye(3))
+    return axes * (variances / variances.max()) ** _COLOUR_POWER @ axes.T
+
+
+def _fit_linear(config: AutoencoderConfig, clips: np.ndarray, players: np.ndarray, colour: np.ndarray) -> Params:
+    patches = patchify(clips[:, 1:], config.patch)
+    patches = patches.reshape(-1, patches.shape[-1]) / np.float32(255)
+    shows_player = patchify(players[..., None], config.patch).any(-1).ravel()
+    weight = np.where(shows_player, _PLAYER_WEIGHT, 1).astype(np.float32)
+    mean = patches.mean(0)
+    patches -= mean
+    metric = np.kron(np.eye(len(mean) // 3), colour)
+    basis = np.linalg.eigh(metric @ ((patches.T * weight) @ patches) @ metric)[1][:, : -config.channels - 1 : -1]
+    spread = (patches @ (metric @ basis).astype(np.float32)).std(0) + 1e-6
+    # Only partly whitened, so that the generator's loss still favours the components that carry the picture.
+    scale = spread**0.25 * np.sqrt(np.mean(spread**1.5))
+    linear = {"mean": mean, "encoder": metric @ basis / scale, "decoder": (np.linalg.solve(metric, basis) * scale).T}
+    return {name: jnp.asarray(value, jnp.float32) for name, value in linear.items()}
+
+
+def fit(config: AutoencoderConfig, clips: np.ndarray, players: np.ndarray, steps: int) -> Autoencoder:
+    """Fits to uint8 `clips` [N, 5, height, width, 3]: a frame, then a latent frame's four.
+
+    `players` [N, 4, height, width] marks the pixels of those four that lie in a player's box.
+    """
+    colour = _colour_metric(clips)
+    linear = Autoencoder(config, _fit_linear(config, clips, players, colour))
+    refiner = Refiner(config.hidden)
+    optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 20, steps + 1), b2=0.99)
+
+    def loss(params: Params, clip: jax.Array, marked: jax.Array, key: jax.Array) -> jax.Array:
+        latents = linear.encode(clip)
+        level = _LATENT_NOISE * jnp.linspace(0, 1, len(clip))[:, None, None, None, None]
+        frames = linear.linear_frames(latents + level * jax.random.normal(key, latents.shape))
+        error = (refiner.apply({"params": params}, frames[:, 1], frames[:, 0, -1]) - clip[:, 1:] / 255) @ colour
+        return jnp.mean((1 + marked[..., None]) * jnp.sqrt(jnp.square(error) + 0.05**2))
+
+    @jax.jit
+    def update(params: Params, state: optax.OptState, *batch: jax.Array) -> tuple[Params, optax.OptState]:
+        updates, state = optimizer.update(jax.grad(loss)(params, *batch), state)
+        return optax.apply_updates(params, updates), state
+
+    example = jnp.zeros((1, *clips.shape[1:]))
+    params = jax.jit(refiner.init)(jax.random.key(0), example[:, 1:], example[:, 0])["params"]
+    state, rng = optimizer.init(params), np.random.default_rng(0)
+    for step in trange(steps, desc="Fitting the decoder", unit="step"):
+        chosen = rng.integers(len(clips), size=_BATCH)
+        params, state = jax.block_until_ready(
+            update(params, state, clips[chosen], players[chosen], jax.random.key(step))
+        )
+    return Autoencoder(config, {**linear.params, "refiner": params})

@@ -1,0 +1,98 @@
+"""The settings of a training run. `experiments/configs/` fills them in; the defaults are the paper's."""
+
+import dataclasses
+from typing import Literal
+
+from wc_jax.game import BLOCK
+from wc_jax.spec import ModelConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class ModuleRates:
+    """Learning rates of the modules that later stages add. With 0, a module trains at the main rate."""
+
+    state_injector: float = 0.0
+    observer_signals: float = 0.0
+    ray_embedding: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    lr: float = 2.8e-5
+    module_lrs: ModuleRates = dataclasses.field(default_factory=ModuleRates)
+    muon_lr: float = 0.0  # If set, the layers' attention and feed-forward matrices train with Muon instead of AdamW.
+    b1: float = 0.0
+    b2: float = 0.999
+    weight_decay: float = 0.01
+    clip: Literal["global", "per_group"] = "global"  # To norm 1. A group is an added module, or all the rest.
+    warmup_steps: int = 0
+    decay_share: float = 0.0  # Of the run, at its end, over which all rates fall linearly to 0.
+
+
+@dataclasses.dataclass(frozen=True)
+class EmaConfig:
+    decay: float = 0.0  # With 0, no average is kept and the live weights are exported.
+    start: int = 0  # Until this many steps are done, the average is a copy of the weights.
+
+
+@dataclasses.dataclass(frozen=True)
+class LossConfig:
+    """Of stages 1 to 3."""
+
+    timestep_weight: bool = True
+    foreground_gain: float = 0.0  # How much more a near player's cells weigh. A far one's gain is three times this.
+    context_levels: tuple[float, float] = (0.0, 0.0)  # The range of timesteps to which teacher forcing noises context.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    stage: Literal[1, 2, 3, 4]
+    data: str  # A training set, or `shipped:rounds`.
+    init: str = ""  # A bundle to start from.
+    steps: int
+    batch_size: int
+    frames: int  # Latent frames in a window.
+    short_share: float = 0.0  # Of the run, at its start, whose windows are just frame 0 and one block.
+    detach_first: float = 0.0  # The share of full windows whose frame 0 is some earlier frame.
+    seed: int = 0
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    ema: EmaConfig = dataclasses.field(default_factory=EmaConfig)
+
+    # These may change when a run is resumed.
+    fsdp: int = 0  # Devices that share one copy of the weights; 0 for all.
+    log_every: int = 10
+    checkpoint_every: int = 500
+    sample_every: int = 1000  # With 0, no sample videos.
+
+    def __post_init__(self) -> None:
+        for key in ("steps", "batch_size", "log_every", "checkpoint_every"):
+            if getattr(self, key) < 1:
+                raise ValueError(f"{key} must be at least 1, not {getattr(self, key)}")
+        for key in ("seed", "fsdp", "sample_every"):
+            if getattr(self, key) < 0:
+                raise ValueError(f"{key} must not be negative")
+        if self.frames <= BLOCK or self.frames % BLOCK != 1:
+            raise ValueError(f"frames must be 1 plus whole blocks of {BLOCK}, not {self.frames}")
+        if not (0 <= self.short_share <= 1 and 0 <= self.detach_first <= 1):
+            raise ValueError("short_share and detach_first must be between 0 and 1")
+        if self.detach_first and not self.model.conditioning.history_in_training:
+            raise ValueError("detach_first needs model.conditioning.history_in_training")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FlowConfig(RunConfig):
+    loss: LossConfig = dataclasses.field(default_factory=LossConfig)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DistillConfig(RunConfig):
+    teacher: str = ""  # A stage-2 bundle.
+    critic: str = ""  # A stage-2 bundle to start the critic from; the teacher if empty.
+    critic_optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    generator_every: int = 5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.generator_every < 1:
+            raise ValueError("generator_every must be at least 1")

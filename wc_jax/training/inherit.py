@@ -1,0 +1,39 @@
+"""Starting weights: whether a bundle fits a run, and filling in the modules that the run adds."""
+
+import dataclasses
+
+import jax
+
+from wc_jax.errors import InputError
+from wc_jax.files import differences
+from wc_jax.models.layers import Params
+from wc_jax.spec import ModelSpec
+from wc_jax.weights.bundle import Bundle
+
+_ADDED = {
+    "injector_hidden": ("injector_block", "field_downsample"),
+    "signal_hidden": (),
+    "ray_hidden": ("ray_features", "ray_feature_std"),
+}
+"""The width of each module that a stage may add, and that module's other settings."""
+
+_FREE = ("from_scratch", "dtype", "remat", "unroll")
+
+
+def require_stage(name: str, found: Bundle, role: str, stages: tuple[int, ...]) -> None:
+    if found.spec.stage not in stages:
+        wanted = " or ".join(map(str, stages))
+        raise InputError(f"config.{role}: {name} is from stage {found.spec.stage}; name a bundle from stage {wanted}")
+
+
+def require_sizes(name: str, found: Bundle, spec: ModelSpec) -> None:
+    """A module may be new as a whole. Nothing else may differ."""
+    theirs, ours = dataclasses.asdict(found.spec.generator), dataclasses.asdict(spec.generator)
+    new = [key for width, settings in _ADDED.items() if not theirs[width] for key in (width, *settings)]
+    if changes := differences(theirs | {key: ours[key] for key in (*new, *_FREE)}, ours):
+        raise InputError(f"config.init: in {name}, {changes}; use its preset, or set config.model.generator to match")
+
+
+def fill(spec: ModelSpec, seed: int, inherited: Params) -> Params:
+    """The inherited modules, and fresh ones for the rest. Under `jit`, only those are initialised."""
+    return spec.init_params(jax.random.key(seed)) | inherited

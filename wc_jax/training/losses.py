@@ -1,0 +1,90 @@
+"""The flow-matching and distribution-matching losses. Latents are [B, F, H, W, C], and draws are arguments."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from wc_jax.diffusion.schedule import ENTRIES, Schedule, like
+from wc_jax.models.generator import block_index
+
+Score = Callable[[jax.Array, jax.Array], jax.Array]
+"""A bidirectional model: the flow of a window at timesteps [B, F]."""
+
+
+class Noised(NamedTuple):
+    latents: jax.Array
+    timestep: jax.Array  # [B, F]
+
+
+def draw_indices(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    """Table entries [B, groups]. Each is uniform, and a batch's are spread evenly over the table."""
+    order_key, offset_key = jax.random.split(key)
+    strata = jax.random.permutation(order_key, jnp.indices(shape)[0], axis=0, independent=True)
+    return (strata * ENTRIES + jax.random.randint(offset_key, shape, 0, ENTRIES)) // shape[0]
+
+
+def entries_between(schedule: Schedule, levels: tuple[float, float]) -> np.ndarray:
+    return np.flatnonzero((levels[0] <= schedule.timesteps) & (schedule.timesteps <= levels[1]))
+
+
+def noise_window(schedule: Schedule, clean: jax.Array, noise: jax.Array, index: jax.Array, pinned: int) -> Noised:
+    """Noises to the entries `index`, one for each window [B, 1] or block [B, blocks]. Pinned frames stay clean."""
+    frames = clean.shape[1]
+    groups = block_index(frames) if index.shape[1] > 1 else np.zeros(frames, int)
+    t = schedule.seen(jnp.asarray(schedule.timesteps)[index[:, groups]])
+    noisy = schedule.mix(clean, noise, t).at[:, :pinned].set(clean[:, :pinned])
+    return Noised(noisy, t.at[:, :pinned].set(0))
+
+
+def flow_weight(frame_weight: jax.Array, foreground: jax.Array) -> jax.Array:
+    """The loss weight [B, F, H, W] from `frame_weight` [B, F] and `foreground` [B, F, H, W]."""
+    # Normalised in each window, so that the loss depends on neither the crowd in view nor the sharding.
+    return frame_weight[..., None, None] * foreground / foreground.mean((1, 2, 3), keepdims=True)
+
+
+def flow_loss(prediction: jax.Array, target: jax.Array, weight: jax.Array) -> jax.Array:
+    chex.assert_equal_shape([prediction, target])
+    chex.assert_shape(weight, prediction.shape[:-1])
+    return jnp.mean(weight * jnp.square(prediction - target).mean(-1))
+
+
+def score_timestep(schedule: Schedule, draw: jax.Array) -> jax.Array:
+    """The timestep at which teacher and critic judge a sample, from a uniform `draw` in 0..999."""
+    table = np.clip(1000 * schedule.shifted(np.arange(ENTRIES) / ENTRIES), 20, 980)
+    return jnp.asarray(table, jnp.float32)[draw]
+
+
+def noise_sample(schedule: Schedule, sample: jax.Array, noise: jax.Array, draw: jax.Array) -> Noised:
+    """A generated window as teacher and critic see it: noised, but for frame 0."""
+    t = jnp.broadcast_to(score_timestep(schedule, draw)[:, None], sample.shape[:2])
+    return Noised(schedule.mix(sample, noise, t).at[:, 0].set(sample[:, 0]), t.at[:, 0].set(0))
+
+
+def matching_direction(
+    schedule: Schedule, teacher: Score, critic: Score, sample: jax.Array, noised: Noised
+) -> jax.Array:
+    """The gradient of the KL divergence from the generator's distribution to the teacher's, with respect to `sample`."""
+    x, t = noised
+    real, fake = (schedule.estimate(x, score(x, schedule.seen(t)), t) for score in (teacher, critic))
+    scale = jnp.abs(real - sample).reshape(len(sample), -1).mean(1)
+    return jnp.nan_to_num((fake - real) / like(jnp.maximum(scale, 1e-8), sample))
+
+
+def matching_loss(
+    schedule: Schedule, teacher: Score, critic: Score, sample: jax.Array, noise: jax.Array, draw: jax.Array
+) -> jax.Array:
+    """A loss whose gradient on the generated frames of `sample` is the matching direction."""
+    fixed = jax.lax.stop_gradient(sample)
+    direction = matching_direction(schedule, teacher, critic, fixed, noise_sample(schedule, fixed, noise, draw))
+    return jnp.square(sample - fixed + jax.lax.stop_gradient(direction))[:, 1:].mean() / 2
+
+
+def critic_loss(schedule: Schedule, critic: Score, sample: jax.Array, noise: jax.Array, draw: jax.Array) -> jax.Array:
+    """Flow matching on the generator's samples."""
+    x, t = noise_sample(schedule, sample, noise, draw)
+    flow = critic(x, schedule.seen(t)) * like(schedule.sigma(schedule.seen(t)) / schedule.sigma(t), x)
+    return jnp.square(flow - (noise - sample))[:, 1:].mean()

@@ -1,0 +1,74 @@
+"""The optimizer, and a model that is being trained."""
+
+import dataclasses
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import optax
+
+from wc_jax.models.layers import Params
+from wc_jax.training.config import EmaConfig, OptimizerConfig
+
+_BACKBONE, _MATRICES = "backbone", "matrices"
+
+
+def make_optimizer(config: OptimizerConfig, updates: int) -> optax.GradientTransformation:
+    """Clipping, then AdamW or Muon by group, for a run of `updates` updates."""
+    module_lrs = {name: lr or config.lr for name, lr in dataclasses.asdict(config.module_lrs).items()}
+
+    def group(path: tuple) -> str:
+        return path[0].key if path[0].key in module_lrs else _BACKBONE
+
+    def rule(path: tuple) -> str:
+        is_matrix = path[0].key == "blocks" and path[-1].key == "kernel" and path[1].key != "control_adaln"
+        return _MATRICES if config.muon_lr and is_matrix else group(path)
+
+    def descend(direction: optax.GradientTransformation, lr: float) -> optax.GradientTransformation:
+        def rate(count: jax.Array) -> jax.Array:
+            warmup = (count + 1) / max(config.warmup_steps, 1)
+            decay = (updates - count) / (config.decay_share * updates) if config.decay_share else 1.0
+            return lr * jnp.minimum(jnp.minimum(warmup, decay), 1.0)
+
+        decay = optax.add_decayed_weights(config.weight_decay)
+        return optax.chain(direction, decay, optax.scale_by_learning_rate(rate))
+
+    # Without momentum, Adam is RMSProp with bias correction, which stores one copy of the weights less.
+    rms = optax.scale_by_rms(config.b2, eps_in_sqrt=False, bias_correction=True)
+    adam = optax.scale_by_adam(config.b1, config.b2) if config.b1 else rms
+    by_layer = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    muon = optax.contrib.scale_by_muon(beta=0.9, weight_dimension_numbers=lambda p: jax.tree.map(lambda _: by_layer, p))
+    rates = {_BACKBONE: config.lr, **module_lrs}
+    steps = {name: descend(adam, lr) for name, lr in rates.items()} | {_MATRICES: descend(muon, config.muon_lr)}
+
+    clip = optax.clip_by_global_norm(1.0)
+    if config.clip == "per_group":
+        clip = optax.partition(dict.fromkeys(rates, clip), lambda p: jax.tree.map_with_path(lambda k, _: group(k), p))
+    return optax.chain(clip, optax.partition(steps, lambda p: jax.tree.map_with_path(lambda k, _: rule(k), p)))
+
+
+@flax.struct.dataclass
+class Learner:
+    params: Params
+    opt_state: optax.OptState
+    ema: Params | None
+
+    @classmethod
+    def create(cls, params: Params, optimizer: optax.GradientTransformation, ema: EmaConfig | None = None) -> "Learner":
+        # A copy, because a donated state cannot hold one buffer twice.
+        return cls(params, optimizer.init(params), jax.tree.map(jnp.copy, params) if ema and ema.decay else None)
+
+    @property
+    def exported(self) -> Params:
+        return self.params if self.ema is None else self.ema
+
+    def update(self, optimizer: optax.GradientTransformation, grads: Params) -> "Learner":
+        updates, opt_state = optimizer.update(grads, self.opt_state, self.params)
+        return self.replace(params=optax.apply_updates(self.params, updates), opt_state=opt_state)
+
+    def average(self, config: EmaConfig, step: jax.Array) -> "Learner":
+        """Moves the EMA after the update of `step`."""
+        if self.ema is None:
+            return self
+        rate = jnp.where(step < config.start, 1.0, 1 - config.decay)
+        return self.replace(ema=optax.incremental_update(self.params, self.ema, rate))

@@ -1,0 +1,90 @@
+"""A run's folder: checkpoints, `metrics.jsonl`, TensorBoard events and progress."""
+
+import collections
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from tensorboardX import SummaryWriter
+from tqdm import tqdm
+
+from wc_jax.errors import InputError
+from wc_jax.files import claim, staged
+from wc_jax.training.batches import Metrics
+from wc_jax.training.config import RunConfig
+
+FORMAT = 1
+_KEPT_CHECKPOINTS = 2
+
+
+class Run:
+    def __init__(self, folder: Path, config: RunConfig, checkpoints: ocp.CheckpointManager) -> None:
+        self.folder, self.config, self._checkpoints = folder, config, checkpoints
+        self.start = checkpoints.latest_step() or 0
+
+    def state(self, create: Callable[..., Any], arguments: tuple, shard: Callable[[Any], Any]) -> Any:
+        """The last checkpoint, or else `create(*arguments)`, laid out as `shard` says for a tree of its shapes."""
+        shapes = jax.eval_shape(create, *arguments)
+        if not self.start:
+            return jax.jit(create, out_shardings=shard(shapes))(*jax.device_put(arguments, shard(arguments)))
+        target = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shard(shapes))
+        return self._checkpoints.restore(self.start, args=ocp.args.StandardRestore(target))
+
+    def _forget_unsaved_steps(self, log: Path) -> None:
+        lines = log.read_text().splitlines(keepends=True) if log.exists() else []
+        with staged(log) as draft:
+            draft.write_text("".join(x for x in lines if x.endswith("\n") and json.loads(x)["step"] <= self.start))
+
+    def follow(self, state: Any, steps: Iterator[tuple[Any, Metrics]], sample: Callable[[Any, Path], None]) -> Any:
+        """Drives a loop to its end, logging, saving and sampling on the way. Returns the last state."""
+        config, log = self.config, self.folder / "metrics.jsonl"
+        self._forget_unsaved_steps(log)
+        pending: dict[str, list[jax.Array]] = collections.defaultdict(list)
+        with (
+            SummaryWriter(str(self.folder / "tensorboard"), purge_step=self.start + 1) as board,
+            tqdm(desc=f"Stage {config.stage}", total=config.steps, initial=self.start, unit="step") as progress,
+        ):
+            logged, clock, previous = self.start, time.perf_counter(), None
+            for done, (state, metrics) in enumerate(steps, self.start + 1):
+                jax.block_until_ready(previous)  # Stays one step ahead of the devices, so the progress is true.
+                previous = metrics
+                progress.update()
+                for name, value in metrics.items():
+                    pending[name].append(value)
+                to_log, to_save, to_sample = (
+                    every and (done % every == 0 or done == config.steps)
+                    for every in (config.log_every, config.checkpoint_every, config.sample_every)
+                )
+                if not (to_log or to_save or to_sample):
+                    continue
+                means = {name: float(np.mean(values)) for name, values in jax.device_get(dict(pending)).items()}
+                if not np.isfinite(list(means.values())).all():
+                    raise InputError(f"{self.folder}: the loss diverged by step {done}; lower config.optimizer's rates")
+                progress.set_postfix({name: value for name, value in means.items() if name.endswith("loss")})
+                means["step_seconds"] = (time.perf_counter() - clock) / (done - logged)
+                with log.open("a") as file:
+                    file.write(json.dumps({"step": done, **means}) + "\n")
+                for name, mean in means.items():
+                    board.add_scalar(name, mean, done)
+                if to_sample:
+                    sample(state, self.folder / "samples" / f"step_{done:06d}.mp4")
+                if to_save:
+                    self._checkpoints.save(done, args=ocp.args.StandardSave(state))
+                pending.clear()
+                logged, clock = done, time.perf_counter()
+        return state
+
+
+@contextlib.contextmanager
+def open_run(folder: Path, config: RunConfig, identity: dict[str, Any]) -> Iterator[Run]:
+    """Starts or resumes the run in `folder`. `identity` is what must not change between the two."""
+    with claim(folder, "config.json", {"format": FORMAT, **identity}):
+        options = ocp.CheckpointManagerOptions(max_to_keep=_KEPT_CHECKPOINTS, cleanup_tmp_directories=True)
+        with ocp.CheckpointManager((folder / "checkpoints").resolve(), options=options) as checkpoints:
+            yield Run(folder, config, checkpoints)

@@ -1,0 +1,85 @@
+"""A bundle: a folder of safetensors, and one JSON file that says how to run them."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from wc_jax.errors import InputError
+from wc_jax.files import differences, read_json, staged, write_json
+from wc_jax.game import Game
+from wc_jax.models.autoencoder import Autoencoder, AutoencoderConfig
+from wc_jax.models.layers import Params
+from wc_jax.spec import ModelSpec
+from wc_jax.weights import tensors
+
+FORMAT = 1
+SHIPPED = Path(__file__).parents[1] / "shipped"
+DEFAULT = "shipped:stage4"
+ROUNDS = "shipped:rounds"
+_MANIFEST = "bundle.json"
+AUTOENCODER = "autoencoder.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Manifest:
+    model: ModelSpec
+    autoencoder: AutoencoderConfig
+    provenance: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    spec: ModelSpec
+    params: Params
+    autoencoder: Autoencoder
+    prompt: np.ndarray | None = None  # [1, text_len, text_dim]
+    provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def require_game(self, name: object, game: Game, data: object) -> None:
+        if changes := differences(dataclasses.asdict(self.spec.game), dataclasses.asdict(game)):
+            raise InputError(f"{name}: is for another game than {data} ({changes}); use a bundle and data of one game")
+
+
+def locate(name: str | Path) -> Path:
+    """A path, or `shipped:NAME` for a folder inside the package."""
+    text = str(name)
+    return SHIPPED / text.removeprefix("shipped:") if text.startswith("shipped:") else Path(text).expanduser()
+
+
+def save_autoencoder(folder: Path, autoencoder: Autoencoder) -> None:
+    with staged(folder / AUTOENCODER) as draft:
+        tensors.save(draft, autoencoder.params)
+
+
+def load_autoencoder(folder: Path, config: AutoencoderConfig) -> Autoencoder:
+    return Autoencoder(config, tensors.load(folder / AUTOENCODER, config.param_shapes()))
+
+
+def save(folder: Path, bundle: Bundle) -> None:
+    """Writes a new folder, whole or not at all."""
+    with staged(folder) as draft:
+        manifest = _Manifest(bundle.spec, bundle.autoencoder.config, bundle.provenance)
+        write_json(draft / _MANIFEST, {"format": FORMAT, **dataclasses.asdict(manifest)})
+        tensors.save(draft / "generator.safetensors", bundle.params)
+        save_autoencoder(draft, bundle.autoencoder)
+        if bundle.prompt is not None:
+            tensors.save(draft / "prompt.safetensors", {"prompt": bundle.prompt})
+
+
+def load(name: str | Path) -> Bundle:
+    folder = locate(name)
+    if not (folder / _MANIFEST).is_file():
+        remedy = (
+            f"use {folder / 'model'}" if (folder / "model" / _MANIFEST).is_file() else "name a run's `model` folder"
+        )
+        raise InputError(f"{name}: not a bundle (no {_MANIFEST}); {remedy}")
+    manifest = read_json(folder / _MANIFEST, _Manifest, FORMAT)
+    spec, prompt = manifest.model, None
+    if spec.generator.text_dim:
+        shape = jax.ShapeDtypeStruct((1, spec.generator.text_len, spec.generator.text_dim), np.float32)
+        prompt = tensors.load(folder / "prompt.safetensors", {"prompt": shape})["prompt"]
+    params = tensors.load(folder / "generator.safetensors", spec.param_shapes())
+    return Bundle(spec, params, load_autoencoder(folder, manifest.autoencoder), prompt, manifest.provenance)
