@@ -67,7 +67,7 @@ train() {
     *) fail "train knows the presets doom and tiny, not $preset; docs/training.md has the commands for others" ;;
   esac
   setup
-  run="runs/$preset"
+  run="${WC_JAX_RUNS:-runs}/$preset"
   .venv/bin/wc-jax record --matches "$matches" --seconds "$seconds" --out "$run/recordings" "$@"
   .venv/bin/wc-jax prepare "$run/recordings" --out "$run/data"
   stage stage1_bidirectional
@@ -85,7 +85,7 @@ command="${1:-demo}"
 case "$command" in
   demo) setup; exec .venv/bin/wc-jax demo "$@" ;;
   setup) setup ;;
-  test) setup; exec .venv/bin/python -m pytest "$@" ;;
+  test) setup; exec .venv/bin/python -m pytest --numprocesses=auto --maxprocesses=4 "$@" ;;
   train) train "$@" ;;
   -h | --help) sed -n '2,6s/^# //p' run.sh ;;
   *) fail "there is no command $command; see ./run.sh --help" ;;

@@ -10,6 +10,7 @@ import numpy as np
 from data_pipeline import raycast
 from data_pipeline.controls import MisalignedError
 from data_pipeline.recordings import Round, Stretch
+from wc_jax.arrays import Array
 from wc_jax.game import VIDEO_PER_LATENT, video_frames
 from wc_jax.models.autoencoder import Autoencoder
 from wc_jax.world.frames import Frames, Seat, state_cameras
@@ -22,48 +23,47 @@ DEPTH_SCALE = 2  # Depth cells along the side of a latent cell.
 _cameras = jax.jit(state_cameras, static_argnums=0)
 
 
-@flax.struct.dataclass
-class Clip:
+class Clip(flax.struct.PyTreeNode):
     seat: Seat
     frames: Frames
-    stills: jax.Array  # [F, H, W, C]: each frame's last video frame encoded alone, for a window that starts there
-    depth: jax.Array  # [F, 4, rows, columns]: of the map without players
+    stills: Array  # [F, H, W, C]: each frame's last video frame encoded alone, for a window that starts there
+    depth: Array  # [F, 4, rows, columns]: of the map without players
 
 
 def _clip(
-    round: Round, slot: int, stretch: Stretch, video: np.ndarray, autoencoder: Autoencoder, mesh: np.ndarray
+    played: Round, slot: int, stretch: Stretch, video: np.ndarray, autoencoder: Autoencoder, mesh: np.ndarray
 ) -> Clip:
-    game, (height, width, _) = round.game, autoencoder.config.latent_shape
+    game, (height, width, _) = played.game, autoencoder.config.latent_shape
     cameras = _cameras(game, stretch.players[slot].states)
     grid = DEPTH_SCALE * height, DEPTH_SCALE * width
     depth = raycast.map_depth(mesh, cameras, (game.tan_h, game.tan_v), grid, game.far)
     frames = Frames(
         latents=np.asarray(autoencoder.encode(video), np.float16),
-        controls=round.controls(slot, stretch),
+        controls=played.controls(slot, stretch),
         cameras=np.asarray(cameras)[::VIDEO_PER_LATENT],
         players=jax.device_get(with_history(game, stretch.table)),
-        visible=by_latent_frame(round.visible(slot, stretch)).any(1),
+        visible=by_latent_frame(played.visible(slot, stretch)).any(1),
     )
     stills = np.asarray(autoencoder.encode(video[::VIDEO_PER_LATENT, None]), np.float16)[:, 0]
-    return Clip(round.seat(slot), frames, stills, by_latent_frame(np.asarray(depth, np.float16)))
+    return Clip(played.seat(slot), frames, stills, by_latent_frame(np.asarray(depth, np.float16)))
 
 
 def round_clips(
-    round: Round, autoencoder: Autoencoder, mesh: np.ndarray, skipped: collections.Counter[str]
+    played: Round, autoencoder: Autoencoder, mesh: np.ndarray, skipped: collections.Counter[str]
 ) -> Iterator[tuple[str, Clip]]:
     """Every player's clips, by name. Stretches that cannot be used are counted in `skipped`."""
-    for slot in round.ticks:
-        length = round.latent_frames(slot)
+    for slot in played.ticks:
+        length = played.latent_frames(slot)
         if length < CLIP_FRAMES:
             skipped[f"recordings shorter than {video_frames(CLIP_FRAMES)} frames"] += 1
             continue
-        video = round.video(slot, autoencoder.config.size, video_frames(length))
+        video = played.video(slot, autoencoder.config.size, video_frames(length))
         for start in [*range(0, length - CLIP_FRAMES, _STRIDE), length - CLIP_FRAMES]:
             first = VIDEO_PER_LATENT * start
             try:
-                stretch = round.stretch(first * round.game.frame_stride, CLIP_FRAMES)
+                stretch = played.stretch(first * played.game.frame_stride, CLIP_FRAMES)
             except MisalignedError:
                 skipped["clips with missing ticks"] += 1
                 continue
             frames = video[first : first + video_frames(CLIP_FRAMES)]
-            yield f"{round.id}-p{slot:02d}-f{start}", _clip(round, slot, stretch, frames, autoencoder, mesh)
+            yield f"{played.id}-p{slot:02d}-f{start}", _clip(played, slot, stretch, frames, autoencoder, mesh)

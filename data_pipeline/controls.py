@@ -62,7 +62,7 @@ def absent_player(game: Game, frames: int) -> PlayerFrames:
 def player_frames(ticks: Ticks, game: Game, start: int, frames: int, gap: float = LOOSE) -> PlayerFrames:
     """`frames` video frames from source frame `start` on."""
     ends = frame_ends(game, start, frames, game.substeps)
-    covered = ticks.covered(ends, gap)
+    covered = ticks.covered(ends, game.substeps, gap)
     rows, exists = _owned_rows(ticks, game, ends[:covered], game.substeps, gap)
     buttons, turns = (x[rows] * exists[..., None] for x in (ticks.buttons(game.buttons), ticks.turns))
 

@@ -48,7 +48,7 @@ def _rebuild(kind: Any, tree: Any) -> Any:
     return kind(**{field.name: _rebuild(field.type, tree[field.name]) for field in dataclasses.fields(kind)})
 
 
-class WorldcastClips(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class WorldcastClips(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Clips of multiplayer rounds: latents, controls, player states, visibility and map depth."""
 
     name = "worldcast_clips"

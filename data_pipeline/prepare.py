@@ -31,17 +31,17 @@ def _fit_autoencoder(recordings: Recordings, config: AutoencoderConfig, steps: i
     ids = ids[:: -(-len(ids) // _FIT_ROUNDS)]
     rng, videos, masks = np.random.default_rng(0), [], []
     rows, columns = np.indices(config.size) + 0.5
-    for round in map(recordings.round, tqdm(ids, "Sampling frames", unit="round")):
-        for slot in round.ticks:
-            length = round.latent_frames(slot)
-            stretch = round.stretch(0, length)
-            starts = rng.permutation(length - 1)[: _FIT_CLIPS // (len(ids) * len(round.ticks))]
+    for played in map(recordings.round, tqdm(ids, "Sampling frames", unit="round")):
+        for slot in played.ticks:
+            length = played.latent_frames(slot)
+            stretch = played.stretch(0, length)
+            starts = rng.permutation(length - 1)[: _FIT_CLIPS // (len(ids) * len(played.ticks))]
             frames = VIDEO_PER_LATENT * starts[:, None] + np.arange(VIDEO_PER_LATENT + 1)
-            videos.append(round.video(slot, config.size, video_frames(length))[frames])
-            boxes = body_boxes(round.game, stretch.states, slot, config.size)[frames[:, 1:], ..., None, None]
+            videos.append(played.video(slot, config.size, video_frames(length))[frames])
+            boxes = body_boxes(played.game, stretch.states, slot, config.size)[frames[:, 1:], ..., None, None]
             left, top, right, bottom = np.moveaxis(boxes, 3, 0)
             inside = (left < columns) & (columns < right) & (top < rows) & (rows < bottom)
-            masks.append((inside & round.visible(slot, stretch)[frames[:, 1:], :, None, None]).any(2))
+            masks.append((inside & played.visible(slot, stretch)[frames[:, 1:], :, None, None]).any(2))
     return fitting.fit(config, np.concatenate(videos), np.concatenate(masks), steps)
 
 
@@ -49,7 +49,7 @@ def _parts(recordings: Recordings) -> Iterator[tuple[str, str, list[layout.Round
     """Each part's split, folder name and rounds."""
     for split in (dataset.TRAIN, dataset.HELD_OUT):
         ids = recordings.split(held_out=split == dataset.HELD_OUT)
-        matches = [list(rounds) for _, rounds in itertools.groupby(ids, lambda id: id.match)]
+        matches = [list(rounds) for _, rounds in itertools.groupby(ids, lambda round_id: round_id.match)]
         for part, first in enumerate(range(0, len(matches), _MATCHES_IN_PART)):
             yield split, f"{split}-{part:05d}", list(itertools.chain(*matches[first : first + _MATCHES_IN_PART]))
 
@@ -77,8 +77,8 @@ def prepare(
         saved = bundle.load_autoencoder(out, config)
 
         def encode(ids: list[layout.RoundId], progress: tqdm) -> Iterator[tuple[str, clips.Clip]]:
-            for id in ids:
-                yield from clips.round_clips(recordings.round(id), saved, meshes[id.map], skipped)
+            for round_id in ids:
+                yield from clips.round_clips(recordings.round(round_id), saved, meshes[round_id.map], skipped)
                 progress.update()
 
         parts: dict[str, tuple[str, ...]] = {dataset.TRAIN: (), dataset.HELD_OUT: ()}

@@ -18,7 +18,7 @@ _TESTS_AT_ONCE = 1 << 18
 def read_mesh(path: Path) -> np.ndarray:
     """Triangles [n, 3, 3], in the game's units and axes."""
     try:
-        triangles = trimesh.load(path, force="mesh").triangles
+        triangles = trimesh.load_mesh(path).triangles
     except (OSError, ValueError, IndexError, KeyError):
         raise InputError(f"{path}: missing, or not a binary glTF mesh; put the map's mesh there") from None
     if not 0 < len(triangles) <= MAX_TRIANGLES:

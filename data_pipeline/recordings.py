@@ -68,8 +68,9 @@ class Round:
 
     def latent_frames(self, slot: int) -> int:
         """The length of a player's recording, cut to frame 0 and whole blocks."""
-        frames = int((self.ticks[slot].offsets[-1] + LOOSE * (self.game.substeps > LOOSE)) // self.game.substeps)
-        return 1 + frames // (VIDEO_PER_LATENT * BLOCK) * BLOCK
+        ticks, span = self.ticks[slot], self.game.substeps
+        frames = ticks.covered(np.arange(0, ticks.offsets[-1] + span, span), span, LOOSE)
+        return 1 + (frames - 1) // (VIDEO_PER_LATENT * BLOCK) * BLOCK
 
     def seat(self, slot: int) -> Seat:
         teams = [self.ticks[other].team if other in self.ticks else 0 for other in range(self.game.players)]
@@ -139,19 +140,23 @@ class Recordings:
         game, ids = read_json(root / layout.GAME, Game, layout.FORMAT), layout.find_rounds(root)
         if not ids:
             raise InputError(f"{root}: holds no rounds; add some with `wc-jax record`")
-        if unknown := {id.map for id in ids} - {m.name for m in game.maps}:
+        if unknown := {round_id.map for round_id in ids} - {m.name for m in game.maps}:
             raise InputError(f"{root / layout.GAME}: maps does not list {', '.join(sorted(unknown))}; add it")
         return cls(root, game, tuple(ids))
 
-    def round(self, id: RoundId) -> Round:
-        return Round(self.root, self.game, id)
+    def round(self, round_id: RoundId) -> Round:
+        return Round(self.root, self.game, round_id)
 
     def split(self, held_out: bool) -> list[RoundId]:
-        return [id for id in self.ids if is_held_out(id.match) == held_out]
+        return [round_id for round_id in self.ids if is_held_out(round_id.match) == held_out]
 
     def find(self, name: str | None) -> Round:
         """The round of this name, or the first one that is held out."""
-        ids = [id for id in self.ids if str(id) == name] if name else self.split(held_out=True) or self.ids
+        ids = (
+            [round_id for round_id in self.ids if str(round_id) == name]
+            if name
+            else self.split(held_out=True) or self.ids
+        )
         if not ids:
             raise InputError(
                 f"{self.root}: has no round {name!r}; name one such as {', '.join(map(str, self.ids[:4]))}"
@@ -160,5 +165,5 @@ class Recordings:
 
     def digest(self, ids: list[RoundId]) -> str:
         """Tells these rounds from others of the same names, by their tick tables."""
-        paths = (path for id in ids for path in sorted(id.folder(self.root).glob("player=*/ticks.parquet")))
+        paths = (path for round_id in ids for path in sorted(round_id.folder(self.root).glob("player=*/ticks.parquet")))
         return hashlib.sha256("".join(map(sha256, paths)).encode()).hexdigest()

@@ -13,7 +13,8 @@ from wc_jax.errors import InputError
 from wc_jax.files import sha256
 from wc_jax.game import Game
 
-MAX_ROWS = 1 << 22
+MAX_TICKS = 1 << 20
+_MAX_BUTTONS = 128
 LOOSE, STRICT = 2.5, 1.5  # The largest gap between rows, in ticks: single missing ticks are allowed, or none.
 
 _STATE, _TURN = ("x", "y", "z", "yaw", "pitch", "is_alive"), ("delta_pitch", "delta_yaw")
@@ -47,9 +48,9 @@ class Ticks:
         """The last row at or before each tick offset, or -1."""
         return np.searchsorted(self.offsets, offsets, side="right") - 1
 
-    def covered(self, ends: np.ndarray, gap: float) -> int:
-        """How many of the frames that end at these tick offsets the table reaches."""
-        return int(np.sum(ends <= self.offsets[-1] + gap))
+    def covered(self, ends: np.ndarray, span: int, gap: float) -> int:
+        """How many of the frames of `span` ticks that end at these offsets the table reaches."""
+        return int(np.sum(ends <= self.offsets[-1] + min(gap, span - 1)))
 
     def aligned(self, ends: np.ndarray, span: int, gap: float) -> bool:
         """Whether consecutive frames of `span` ticks each own a row, with no longer break than `gap`."""
@@ -71,8 +72,10 @@ def _weapon_ids(names: list[str | None], game: Game) -> np.ndarray:
     return ids
 
 
-def _held(active: pa.ChunkedArray) -> dict[str, np.ndarray]:
+def _held(path: Path, active: pa.ChunkedArray) -> dict[str, np.ndarray]:
     names = pc.list_flatten(active).combine_chunks().fill_null("null").dictionary_encode()
+    if len(names.dictionary) > _MAX_BUTTONS:
+        raise InputError(f"{path}: active holds {len(names.dictionary)} different names; it should list buttons")
     held = np.zeros((len(names.dictionary), len(active)), bool)
     held[names.indices.to_numpy(), pc.list_parent_indices(active).to_numpy()] = True
     return dict(zip(names.dictionary.to_pylist(), held, strict=True))
@@ -83,8 +86,8 @@ def _read_columns(path: Path) -> dict[str, pa.ChunkedArray]:
         with pq.ParquetFile(path) as file:
             if missing := [name for name in _COLUMNS if name not in file.schema_arrow.names]:
                 raise InputError(f"{path}: has no column {', '.join(missing)}; add it")
-            if not 0 < file.metadata.num_rows <= MAX_ROWS:
-                raise InputError(f"{path}: has {file.metadata.num_rows} rows; a round needs 1 to {MAX_ROWS}")
+            if not 0 < file.metadata.num_rows <= MAX_TICKS:
+                raise InputError(f"{path}: has {file.metadata.num_rows} rows; a round needs 1 to {MAX_TICKS}")
             table = file.read(list(_COLUMNS))
         return {name: table[name].cast(kind, safe=kind != pa.float32()) for name, kind in _COLUMNS.items()}
     except (pa.ArrowException, OSError) as error:
@@ -101,6 +104,8 @@ def read_ticks(path: Path, game: Game) -> Ticks:
     offsets = numbers["tick"] - numbers["tick"][0]
     if np.any(np.diff(offsets) <= 0):
         raise InputError(f"{path}: tick does not increase at row {np.argmax(np.diff(offsets) <= 0) + 1}; sort the rows")
+    if offsets[-1] > MAX_TICKS:
+        raise InputError(f"{path}: spans {offsets[-1]} ticks; split it into rounds of at most {MAX_TICKS}")
     if not np.allclose(numbers["t"], offsets / game.tick_rate, rtol=2**-23, atol=1e-6):
         raise InputError(f"{path}: t does not advance at {game.tick_rate} ticks a second; correct it or tick_rate")
     team = columns["team_num"][0].as_py()
@@ -108,7 +113,7 @@ def read_ticks(path: Path, game: Game) -> Ticks:
         raise InputError(f"{path}: team_num is {team}, which is none of the game's teams; correct it or the teams")
     states, turns = (np.stack([numbers[name] for name in names], -1) for names in (_STATE, _TURN))
     weapons = _weapon_ids(columns["input_weapon"].to_pylist(), game)
-    return Ticks(path, int(numbers["tick"][0]), team, offsets, states, turns, weapons, _held(columns["active"]))
+    return Ticks(path, int(numbers["tick"][0]), team, offsets, states, turns, weapons, _held(path, columns["active"]))
 
 
 def with_recalled_jumps(ticks: Ticks, game: Game) -> Ticks:

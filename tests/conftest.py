@@ -17,3 +17,13 @@ flags.FLAGS.mark_as_parsed()
 def private_cache(tmp_path_factory):
     """Keeps compiled programs out of the user's own cache, in subprocesses too."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def training_set(tmp_path_factory, private_cache):
+    """The shipped rounds, prepared."""
+    from wc_jax.cli.main import main
+
+    out = tmp_path_factory.mktemp("training_set")
+    main(["prepare", "shipped:rounds", "--out", str(out)])
+    return out

@@ -30,6 +30,20 @@ def staged(path: Path) -> Iterator[Path]:
         draft.replace(path)
 
 
+@contextlib.contextmanager
+def staged_folder(folder: Path) -> Iterator[Path]:
+    """Like `staged`, for a folder that may exist and be empty. That one stays in place, as it may be a mount."""
+    if not folder.is_dir():
+        with staged(folder) as draft:
+            draft.mkdir()
+            yield draft
+        return
+    with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder) as scratch:
+        yield Path(scratch)
+        for path in list(Path(scratch).iterdir()):
+            path.replace(folder / path.name)
+
+
 def require_new(folder: Path) -> None:
     """Refuses an output folder that already holds something."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -37,10 +51,10 @@ def require_new(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def claim(folder: Path, name: str, job: Mapping[str, Any]) -> Iterator[None]:
+def claim(folder: Path, name: str, job: Mapping[str, Any], free: tuple[str, ...] = ()) -> Iterator[None]:
     """Locks `folder` for a resumable job, whose settings are kept in the file `name`.
 
-    The folder must be new, empty, or hold the same job.
+    The folder must be new, empty, or hold the same job. Only the keys in `free` may differ.
     """
     record = folder / name
     if not record.exists() and not (folder / ".lock").exists():
@@ -52,7 +66,8 @@ def claim(folder: Path, name: str, job: Mapping[str, Any]) -> Iterator[None]:
         raise InputError(f"{folder}: another process is writing here; wait for it, or choose a new folder") from None
     with lock:
         if record.exists():
-            if changes := differences(read_json(record, dict), json.loads(json.dumps(job))):
+            ignored = dict.fromkeys(free)
+            if changes := differences(read_json(record, dict) | ignored, json.loads(json.dumps(job)) | ignored):
                 raise InputError(
                     f"{folder}: holds another run ({changes}); choose a new folder, or repeat its settings"
                 )

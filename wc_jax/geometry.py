@@ -43,7 +43,7 @@ def to_camera(cameras: jax.Array, points: jax.Array) -> jax.Array:
 
 
 def cell_rays(grid: tuple[int, int], tans: ArrayLike) -> jax.Array:
-    """Camera-space rays [..., rows, columns, 3] of unit depth through cell centres; `tans` [..., 2] is (tan_h, tan_v)."""
+    """Camera-space rays [..., rows, columns, 3] of depth 1 through cell centres, for (tan_h, tan_v) [..., 2]."""
     tans = jnp.asarray(tans)[..., None, None, :]
     y, x = ((2 * jnp.arange(size) + 1) / size - 1 for size in grid)
     return jnp.stack(jnp.broadcast_arrays(x * tans[..., 0], y[:, None] * tans[..., 1], 1.0), -1)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.diffusion.schedule import Schedule
+from wc_jax.errors import InputError
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
 from wc_jax.models import generator
 from wc_jax.models.conditioner import FIELD_CHANNELS, Conditions
@@ -58,6 +59,10 @@ class ModelSpec(ModelConfig):
     stage: Literal[1, 2, 3, 4]
     game: Game
     latent_shape: tuple[int, int, int]
+
+    def __post_init__(self) -> None:
+        if any(side % self.generator.patch for side in self.latent_shape[:2]):
+            raise InputError(f"generator.patch must divide the latent grid {self.latent_shape[:2]}; choose a divisor")
 
     @property
     def block_causal(self) -> bool:

@@ -68,7 +68,7 @@ def _observe(engines: Sequence[vizdoom.DoomGame]) -> Snapshot:
     variables = np.array([state.game_variables for state in states])
     pixels = np.zeros((len(states), len(states)), np.int32)
     for observer, state in enumerate(states):
-        for label in state.labels:
+        for label in state.labels or ():
             # Object ids differ between engines, so a label is matched to a player by its position.
             gaps = np.abs(variables[:, :2] - (label.object_position_x, label.object_position_y)).max(axis=1)
             if label.object_name == "DoomPlayer" and gaps.argmin() != observer:

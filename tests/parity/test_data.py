@@ -18,7 +18,7 @@ def test_ticks(case):
     player = controls.player_frames(ticks, GAME, c.start_frame, frames, c.max_gap_ticks)
     case.check("out_takeoffs", jumps.takeoffs(ticks.states[:, 2]))
     case.check("out_jump", ticks.held["jump"])
-    case.check("out_covered", ticks.covered(controls.frame_ends(GAME, c.start_frame, frames, 4), c.max_gap_ticks))
+    case.check("out_covered", ticks.covered(controls.frame_ends(GAME, c.start_frame, frames, 4), 4, c.max_gap_ticks))
     case.check("out_team", ticks.team)
     case.check("out_states", player.states)
     case.check("out_buttons", player.buttons)
@@ -45,7 +45,7 @@ def test_tick_gate(case):
     ends = [controls.frame_ends(GAME, start, frames, 4) for start in starts]
     case.check("out_aligned", [ticks.aligned(e, 4, LOOSE) for e in ends])
     case.check("out_aligned_strict", [ticks.aligned(e, 4, STRICT) for e in ends])
-    case.check("out_covered", [ticks.covered(e, LOOSE) for e in ends])
+    case.check("out_covered", [ticks.covered(e, 4, LOOSE) for e in ends])
     case.check("out_player_ok", [succeeds(controls.player_frames, ticks, GAME, s, frames) for s in starts])
     case.check("out_state_ok", [succeeds(controls.state_controls, ticks, GAME, s, latent_frames) for s in starts])
 

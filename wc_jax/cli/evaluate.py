@@ -13,19 +13,21 @@ from wc_jax.client.session import Session
 from wc_jax.errors import InputError
 from wc_jax.evaluation import scores
 from wc_jax.evaluation.detector import Counts, count_players
-from wc_jax.files import require_new, staged, write_json
+from wc_jax.files import require_new, write_json
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.weights import bundle
 
 
-def _score(round: Round, stretch: Stretch, video: np.ndarray, recorded: np.ndarray) -> scores.Scored:
+def _score(played: Round, stretch: Stretch, video: np.ndarray, recorded: np.ndarray) -> scores.Scored:
     """Frame 0 is given, so it is left out."""
     counts = []
     for slot, view in enumerate(video):
-        share = round.screen_share(slot, stretch)
+        share = played.screen_share(slot, stretch)
         counts.append(
-            count_players(round.game, view[1:], stretch.states[1:], np.asarray(round.seat(slot).teams), slot, share[1:])
+            count_players(
+                played.game, view[1:], stretch.states[1:], np.asarray(played.seat(slot).teams), slot, share[1:]
+            )
         )
     return scores.Scored(scores.frame_error(video, recorded)[:, 1:], Counts(*np.stack(counts, 1)))
 
@@ -52,21 +54,21 @@ def evaluate(
     game, autoencoder = recordings.game, found.autoencoder
     slots, size, length = list(range(game.players)), autoencoder.config.size, BLOCK * game.blocks(seconds)
     starts = [
-        (round, start)
-        for round in map(recordings.round, recordings.split(held_out=True))
-        if len(round.ticks) == game.players
-        for start in range(0, min(map(round.latent_frames, slots)) - length, length)
+        (played, start)
+        for played in map(recordings.round, recordings.split(held_out=True))
+        if len(played.ticks) == game.players
+        for start in range(0, min(map(played.latent_frames, slots)) - length, length)
     ]
     if not starts:
         raise InputError(f"{data}: no held-out match (1, 9, 17, ...) has all players for {seconds} s; lower --seconds")
 
     session = Session(found.spec, found.params, found.prompt, client_mesh(len(slots)), field=field == "on")
     scored = collections.defaultdict(list)
-    for index, (round, start) in enumerate(tqdm(starts, "Evaluating", unit="stretch")):
-        stretch = round.stretch(start * VIDEO_PER_LATENT * game.frame_stride, 1 + length)
+    for index, (played, start) in enumerate(tqdm(starts, "Evaluating", unit="stretch")):
+        stretch = played.stretch(start * VIDEO_PER_LATENT * game.frame_stride, 1 + length)
         frames = stretch.source_frames
-        recorded = np.stack([round.video(slot, size, len(frames), frames[0]) for slot in slots])
-        blocks = generate(session, autoencoder, round.replay(slots, stretch, size), seed + index)
+        recorded = np.stack([played.video(slot, size, len(frames), frames[0]) for slot in slots])
+        blocks = generate(session, autoencoder, played.replay(slots, stretch, size), seed + index)
         videos = {
             "model": np.concatenate([video for _, video in blocks], 1),
             "recording": recorded,
@@ -74,7 +76,7 @@ def evaluate(
             "first_frame": np.broadcast_to(recorded[:, :1], recorded.shape),
         }
         for name, video in videos.items():
-            scored[name].append(_score(round, stretch, video, recorded))
+            scored[name].append(_score(played, stretch, video, recorded))
 
     rows = {name: scores.summarise(stretches, game.fps) for name, stretches in scored.items()}
     settings = {
@@ -86,7 +88,6 @@ def evaluate(
         "stretches": len(starts),
     }
     baselines = {name: row for name, row in rows.items() if name != "model"}
-    with staged(out) as draft:
-        write_json(draft / "metrics.json", {**settings, **rows["model"], "baselines": baselines})
+    write_json(out / "metrics.json", {**settings, **rows["model"], "baselines": baselines})
     _print_table(rows)
     print(f"Wrote {out / 'metrics.json'}")

@@ -1,10 +1,12 @@
 """The command line of the scripts in `experiments/`. A `ConfigDict` stops here."""
 
-import re
+import difflib
 import sys
 from pathlib import Path
+from typing import Any
 
 from absl import flags, logging
+from flax.traverse_util import flatten_dict
 from ml_collections import config_flags
 
 from wc_jax.cli import process
@@ -12,26 +14,38 @@ from wc_jax.errors import InputError
 from wc_jax.files import parse
 from wc_jax.training.config import DistillConfig, FlowConfig, RunConfig
 
+_OVERRIDE = "--config."
 _USAGE = "--config=experiments/configs/FILE.py[:PRESET] --workdir=DIR [--config.KEY=VALUE ...]"
 
 
-def parse_arguments(argv: list[str], stage: int) -> tuple[RunConfig, Path]:
+def _read_flags(argv: list[str]) -> tuple[dict[str, Any], str | None, list[str]]:
+    """The config, the folder, and the arguments that are left over."""
     values = flags.FlagValues()
     config_flags.DEFINE_config_file("config", None, "The config file and preset.", flag_values=values, sys_argv=argv)
     flags.DEFINE_string("workdir", None, "The run's folder.", flag_values=values)
     try:
-        extra = values(argv)[1:]
-        settings = values.config and values.config.to_dict()
-    except (flags.Error, AttributeError, KeyError, IndexError, OSError, TypeError, ValueError, SyntaxError) as error:
-        cause = re.sub(r"\s+", " ", str(error.args[0] if error.args else error)).strip(". ")
-        raise InputError(f"{cause}; the arguments are {_USAGE}") from None
-    if extra or not settings or not values.workdir:
-        raise InputError(f"{extra[0] + ' is not expected' if extra else 'an argument is missing'}; pass {_USAGE}")
+        rest = values(argv, known_only=True)[1:]
+        return values.config.to_dict() if values.config else {}, values.workdir, rest
+    except OSError:
+        raise InputError(f"--config: names no config file; pass {_USAGE}") from None
+    except (flags.Error, AttributeError, KeyError, SyntaxError, TypeError, ValueError) as error:
+        cause = str(error).strip().splitlines()[-1]  # An error inside the config file comes with its traceback.
+        raise InputError(f"{cause.removeprefix('ValueError: ').rstrip('.')}; correct it") from None
+
+
+def parse_arguments(argv: list[str], stage: int) -> tuple[RunConfig, Path]:
+    overrides = [arg.split("=")[0].removeprefix(_OVERRIDE) for arg in argv if arg.startswith(_OVERRIDE)]
+    known = flatten_dict(_read_flags([arg for arg in argv if not arg.startswith(_OVERRIDE)])[0], sep=".")
+    for key in overrides:
+        if known and key not in known:
+            closest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+            raise InputError(f"{_OVERRIDE}{key}: the config has no such key; did you mean {_OVERRIDE}{closest}?")
+    settings, workdir, rest = _read_flags(argv)
+    if rest or not settings or not workdir:
+        raise InputError(f"{rest[0] + ' is not expected' if rest else 'an argument is missing'}; pass {_USAGE}")
     if settings.get("stage") != stage:
-        raise InputError(
-            f"--config: is for stage {settings.get('stage')}, but this script runs stage {stage}; use its own"
-        )
-    return parse(settings, DistillConfig if stage == 4 else FlowConfig, "config"), Path(values.workdir).expanduser()
+        raise InputError(f"--config: is for stage {settings.get('stage')}, not {stage}; pass one for this script")
+    return parse(settings, DistillConfig if stage == 4 else FlowConfig, "config"), Path(workdir).expanduser()
 
 
 def main(stage: int, description: str | None) -> None:

@@ -26,9 +26,9 @@ def one_line_errors() -> Iterator[None]:
 
 
 def cache_compilations() -> None:
-    """Keeps compiled programs between runs, unless JAX has been told where or not to."""
+    """Keeps compiled programs between runs, where JAX has not been given a folder of its own."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(root / "wc_jax" / "compiled"))

@@ -15,7 +15,7 @@ from wc_jax.client.replay import Replay, generate
 from wc_jax.client.session import Session
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import Mosaic
-from wc_jax.files import require_new, staged, write_json
+from wc_jax.files import require_new, staged_folder, write_json
 from wc_jax.game import BLOCK, video_frames
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.video import video_writer
@@ -35,23 +35,20 @@ def open_inputs(model: str, data: str) -> tuple[Bundle, Recordings]:
     return found, recordings
 
 
-def _mosaic(round: Round, slots: list[int], stretch: Stretch, size: tuple[int, int]) -> Mosaic:
-    states, mesh = stretch.states, layout.mesh_path(round.root, round.id.map)
+def _mosaic(played: Round, slots: list[int], stretch: Stretch, size: tuple[int, int]) -> Mosaic:
+    states, mesh = stretch.states, layout.mesh_path(played.root, played.id.map)
     walls = np.zeros((0, 2, 2))
     if mesh.exists():
-        walls = raycast.floor_plan(raycast.read_mesh(mesh), states[0, slots[0], 2] + round.game.eye_height)
-    reach = states[:, list(round.ticks), :2].reshape(-1, 2)
-    return Mosaic(round.game, slots, np.asarray(round.seat(slots[0]).teams), size, walls, reach)
+        walls = raycast.floor_plan(raycast.read_mesh(mesh), states[0, slots[0], 2] + played.game.eye_height)
+    reach = states[:, list(played.ticks), :2].reshape(-1, 2)
+    return Mosaic(played.game, slots, np.asarray(played.seat(slots[0]).teams), size, walls, reach)
 
 
 def _warm_up(session: Session, model: Bundle, replay: Replay) -> float:
     """Runs every program once, and returns the seconds that took."""
-    frames, clock = 1 + BLOCK * (model.spec.sampling.opening_blocks + 1), time.perf_counter()
-    list(
-        generate(
-            session, model.autoencoder, dataclasses.replace(replay, players=take(replay.players, slice(frames))), 0
-        )
-    )
+    players = take(replay.players, slice(1 + BLOCK * (model.spec.sampling.opening_blocks + 1)))
+    clock = time.perf_counter()
+    list(generate(session, model.autoencoder, dataclasses.replace(replay, players=players), seed=0))
     return time.perf_counter() - clock
 
 
@@ -67,9 +64,8 @@ def _write_views(
             folder = out / f"client_{slot}"
             folder.mkdir()
             np.save(folder / "states.npy", states[:, slot])
-            appends.append(
-                stack.enter_context(video_writer(folder / "video.mp4", fps, model.autoencoder.config.size, 10))
-            )
+            writer = video_writer(folder / "video.mp4", fps, model.autoencoder.config.size, quality=10)
+            appends.append(stack.enter_context(writer))
             stores.append(np.lib.format.open_memmap(folder / "latents.npy", "w+", np.float32, shape))
 
         rows, done, seconds, clock = iter(states), 0, 0.0, time.perf_counter()
@@ -112,8 +108,7 @@ def rollout(
     replay, mosaic = played.replay(slots, stretch, size), _mosaic(played, slots, stretch, size)
     mesh = client_mesh(len(slots))
     session = Session(found.spec, found.params, found.prompt, mesh)
-    with staged(out) as draft:
-        draft.mkdir()
+    with staged_folder(out) as draft:
         print(f"Compiling {len(slots)} client(s) for {mesh.size} x {mesh.devices[0].device_kind} ...", flush=True)
         compile_seconds = _warm_up(session, found, replay)
         spent = _write_views(draft, found, session, replay, mosaic, stretch.states, seed)

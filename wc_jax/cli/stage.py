@@ -1,6 +1,5 @@
 """Wires a training stage together: data, starting weights, the loop, the run's folder and the bundle."""
 
-import dataclasses
 import functools
 import hashlib
 import itertools
@@ -29,7 +28,7 @@ from wc_jax.weights import bundle
 from wc_jax.weights.bundle import Bundle
 from wc_jax.world.frames import Window
 
-_MAY_CHANGE = ("fsdp", "log_every", "checkpoint_every", "sample_every")
+_STARTS_FROM = {1: (1,), 2: (1, 2), 3: (2, 3), 4: (3, 4)}
 _SAMPLES = 4
 
 
@@ -61,7 +60,7 @@ def _load(config: RunConfig, role: str, stages: tuple[int, ...], data: TrainingS
 def _digest(found: Bundle) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(found.params):
-        digest.update(np.ascontiguousarray(leaf))
+        digest.update(np.ascontiguousarray(leaf).data)
     return digest.hexdigest()
 
 
@@ -92,12 +91,13 @@ def _train(config: RunConfig, workdir: Path, data: TrainingSet) -> None:
 
     parents: dict[str, Bundle] = {}
     if config.init or spec.distilled or not spec.generator.from_scratch or spec.generator.text_dim:
-        parents["init"] = _load(config, "init", (max(config.stage - 1, 1), config.stage)[config.stage == 1 :], data)
+        parents["init"] = _load(config, "init", _STARTS_FROM[config.stage], data)
         inherit.require_sizes(config.init, parents["init"], spec)
     inherited, prompt = (parents["init"].params, parents["init"].prompt) if parents else ({}, None)
     fill = functools.partial(inherit.fill, spec, config.seed)
 
     create: Callable[..., Any]
+    arguments: tuple
     loop: Callable[..., Iterator]
     if isinstance(config, DistillConfig):
         teacher = parents["teacher"] = _load(config, "teacher", (2,), data)
@@ -109,7 +109,7 @@ def _train(config: RunConfig, workdir: Path, data: TrainingSet) -> None:
             distill.generator_roles(spec, teacher.spec, critic.spec, prompt),
             mesh,
             teacher=jax.device_put(teacher.params, shard(teacher.params)),
-            student_batches=_batches(config, data, -(-config.steps // config.generator_every)),
+            student_batches=_batches(config, data, config.generator_updates),
             critic_batches=_batches(config, data, config.steps, stream=1),
         )
     else:
@@ -124,15 +124,13 @@ def _train(config: RunConfig, workdir: Path, data: TrainingSet) -> None:
         latents = jax.device_get(samples.sample_windows(spec, state.exported, prompt, batch))
         samples.write_comparison(path, data.autoencoder, spec.game.fps, batch.frames.latents, latents)
 
-    # Inputs are known by their content, so a run may move between machines but cannot go on with other data.
-    identity = {key: value for key, value in dataclasses.asdict(config).items() if key not in _MAY_CHANGE}
-    identity |= {role: _digest(found) for role, found in parents.items()}
-    identity["data"] = {"recordings": data.manifest.recordings_hash, "autoencoder": data.manifest.autoencoder_hash}
-    with open_run(workdir, config, identity) as run:
+    inputs = {"recordings": data.manifest.recordings_hash, "autoencoder": data.manifest.autoencoder_hash}
+    inputs |= {role: _digest(found) for role, found in parents.items()}
+    with open_run(workdir, config, inputs) as run:
         if not (workdir / "model").exists():
             state = run.state(create, arguments, shard)
             state = run.follow(state, loop(state, start=run.start), sample)
-            provenance = {key: value for key, value in identity.items() if key != "model"}
+            provenance = {"steps": config.steps, "batch_size": config.batch_size, "seed": config.seed, **inputs}
             bundle.save(workdir / "model", Bundle(spec, state.exported, data.autoencoder, prompt, provenance))
     print(f"Stage {config.stage} is finished: {workdir / 'model'}")
 

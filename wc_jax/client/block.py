@@ -6,6 +6,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
+from wc_jax.arrays import Array
 from wc_jax.client import window
 from wc_jax.client.conditions import bind
 from wc_jax.diffusion import samplers
@@ -16,21 +17,19 @@ from wc_jax.world.frames import Controls, Frames, Seat, Window, concatenate, sta
 from wc_jax.world.table import PlayerTable, with_history
 
 
-@flax.struct.dataclass
-class Client:
+class Client(flax.struct.PyTreeNode):
     seat: Seat
-    key: jax.Array
-    blocks: jax.Array  # Generated so far.
+    key: Array
+    blocks: Array  # Generated so far.
     first: Frames  # Frame 0.
     recent: Frames  # The latest frames, oldest first. Copies of frame 0 fill the room that is not used yet.
 
 
-@flax.struct.dataclass
-class Inputs:
+class Inputs(flax.struct.PyTreeNode):
     """What a client is told about its own next frames."""
 
     controls: Controls
-    visible: jax.Array  # [F, P]
+    visible: Array  # [F, P]
 
 
 def block_solver(spec: ModelSpec) -> samplers.BlockSolver:

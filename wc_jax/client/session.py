@@ -18,8 +18,7 @@ from wc_jax.world.frames import Seat
 from wc_jax.world.table import PlayerTable
 
 
-@flax.struct.dataclass
-class Feed:
+class Feed(flax.struct.PyTreeNode):
     """What a control source gives a session of N clients for frame 0, or for one block."""
 
     inputs: Inputs  # [N, F, ...]
@@ -37,7 +36,7 @@ def _exchange(seats: Seat, feed: Feed) -> PlayerTable:
 
 
 class Session:
-    """Compiled programs for one model on one mesh. The clients themselves are a value, with N in front of each array."""
+    """Compiled programs for one model on one mesh. The clients are a value, with N in front of each array."""
 
     def __init__(
         self, spec: ModelSpec, params: Params, prompt: jax.Array | None, mesh: Mesh, field: bool = True
@@ -51,7 +50,8 @@ class Session:
 
         def step(weights: tuple, clients: Client, feed: Feed, opening: bool) -> Client:
             players = _exchange(clients.seat, feed)
-            one = functools.partial(block.step, spec, *weights, players=players, opening=opening, field=field)
+            params, prompt = weights
+            one = functools.partial(block.step, spec, params, prompt, players=players, opening=opening, field=field)
             return jax.vmap(one)(clients, feed.inputs)
 
         def on_mesh(function: Callable, *specs: P) -> Callable:

@@ -48,11 +48,14 @@ def solve(flow: Flow, schedule: Schedule, noise: jax.Array, steps: int) -> jax.A
     """The samples after each step, [steps, ...]. The last is the result."""
     sigmas, timesteps = levels(schedule, steps)
 
+    def combine(weights: jax.Array, *terms: jax.Array) -> jax.Array:
+        return (weights * jnp.stack(terms, -1)).sum(-1)
+
     def step(carry: tuple, row: tuple) -> tuple[tuple, jax.Array]:
         (x, corrected, *earlier), (sigma, t, correct, predict) = carry, row
         estimates = (x - sigma * flow(x, schedule.seen(t)), *earlier)
-        corrected = sum(w * y for w, y in zip(correct, (corrected, *estimates), strict=True))
-        x = sum(w * y for w, y in zip(predict, (corrected, *estimates), strict=True))
+        corrected = combine(correct, corrected, *estimates)
+        x = combine(predict, corrected, *estimates)
         return (x, corrected, *estimates[:2]), x
 
     rows = tuple(jnp.asarray(column, jnp.float32) for column in (sigmas[:-1], timesteps, *_coefficients(sigmas)))

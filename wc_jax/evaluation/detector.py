@@ -55,7 +55,7 @@ def _blob_centres(mask: np.ndarray) -> np.ndarray:
 def count_players(
     game: Game, video: np.ndarray, states: np.ndarray, teams: np.ndarray, slot: int, share: np.ndarray
 ) -> Counts:
-    """Scores uint8 `video` [T, height, width, 3]. `share` [T, P] is how much of the recorded frame each player fills."""
+    """Scores uint8 `video` [T, height, width, 3]. `share` [T, P] is the part of the real frame that each fills."""
     size = video.shape[1], video.shape[2]
     boxes = body_boxes(game, states, slot, size)
     centres, extent = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]

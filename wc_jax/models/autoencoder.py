@@ -1,7 +1,6 @@
 """The small autoencoder: a linear code for each space-time patch, and a causal convolutional decoder over it."""
 
 import dataclasses
-import functools
 import hashlib
 
 import flax.linen as nn
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Array
 from wc_jax.game import VIDEO_PER_LATENT
 from wc_jax.models.layers import ZEROS, Params
 
@@ -35,7 +35,7 @@ class AutoencoderConfig:
         return jax.eval_shape(init)
 
 
-def patchify(video: jax.Array, size: int) -> jax.Array:
+def patchify(video: Array, size: int) -> Array:
     """[..., frames, height, width, c] to [..., height / size, width / size, frames * size * size * c]."""
     *lead, frames, height, width, channels = video.shape
     x = video.reshape(-1, frames, height // size, size, width // size, size, channels)
@@ -62,8 +62,7 @@ class Refiner(nn.Module):
         return frames + unpatchify(nn.Dense(VIDEO_PER_LATENT * 12, kernel_init=ZEROS)(x), 2) / 4
 
 
-@flax.struct.dataclass
-class Autoencoder:
+class Autoencoder(flax.struct.PyTreeNode):
     """`params` has the patches' `mean`, the `encoder` and `decoder` matrices, and the `refiner`."""
 
     config: AutoencoderConfig = flax.struct.field(pytree_node=False)
@@ -87,6 +86,9 @@ class Autoencoder:
         """Latents [..., H, W, C] to frames [..., 4, height, width, 3] in 0..1, before the refiner."""
         return unpatchify(latents @ self.params["decoder"] + self.params["mean"], self.config.patch)
 
+    def refine(self, frames: jax.Array, before: jax.Array) -> Array:
+        return Refiner(self.config.hidden).apply({"params": self.params["refiner"]}, frames, before)
+
     @jax.jit
     def decode(self, latents: jax.Array, state: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
         """Latents [B, F, H, W, C] to uint8 frames [B, T, height, width, 3], and the state for the latents after them.
@@ -96,7 +98,6 @@ class Autoencoder:
         frames = self.linear_frames(latents)
         last = frames[:, :, -1]
         before = jnp.concatenate([last[:, :1] if state is None else state, last[:, :-1]], 1)
-        refine = functools.partial(Refiner(self.config.hidden).apply, {"params": self.params["refiner"]})
-        video = jax.lax.collapse(jax.vmap(refine)(frames, before), 1, 3)
+        video = jax.lax.collapse(jax.vmap(self.refine)(frames, before), 1, 3)
         video = video[:, VIDEO_PER_LATENT - 1 :] if state is None else video
         return jnp.round(255 * jnp.clip(video, 0, 1)).astype(jnp.uint8), last[:, -1:]

@@ -14,8 +14,7 @@ FIELD_WEAPON_CHANNELS = 4
 _SIGNAL_WIDTH = 8
 
 
-@flax.struct.dataclass
-class Conditions:
+class Conditions(flax.struct.PyTreeNode):
     """A window's inputs besides latents and timesteps. Frame 0 repeats its one video frame four times."""
 
     buttons: jax.Array  # [B, F, 4, buttons]
@@ -27,8 +26,7 @@ class Conditions:
     prompt: jax.Array | None  # [B or 1, rows, text_dim]
 
 
-@flax.struct.dataclass
-class Embedded:
+class Embedded(flax.struct.PyTreeNode):
     """Conditions as the layers take them. They do not depend on the noise, so all steps share them."""
 
     control: jax.Array | None = None  # [B, F, D]

@@ -1,6 +1,8 @@
 """The generator: one set of weights, bound to a window's conditions, in three attention modes."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import flax.struct
 import jax
@@ -15,8 +17,7 @@ from wc_jax.models.transformer import KeysValues, Transformer
 from wc_jax.parallel.attention import frame_mask
 
 
-@flax.struct.dataclass
-class KVCache:
+class KVCache(flax.struct.PyTreeNode):
     layers: KeysValues  # [layers, B, heads, capacity, S, d]
     length: jax.Array  # Frames written. The next call's frames follow them.
 
@@ -48,7 +49,8 @@ class Generator:
     def bind(
         cls, config: GeneratorConfig, weapons: int, params: Params, given: Conditions, field_on_context: bool = True
     ) -> "Generator":
-        return cls(config, params, Conditioner(config, weapons).apply({"params": params}, given), field_on_context)
+        embedded: Any = Conditioner(config, weapons).apply({"params": params}, given)
+        return cls(config, params, embedded, field_on_context)
 
     def _run(
         self,
@@ -60,8 +62,8 @@ class Generator:
         key_valid: jax.Array | None = None,
     ) -> tuple[jax.Array, KeysValues]:
         given = self.embedded.frames(start, x.shape[1])
-        variables = {"params": self.params}
-        return Transformer(self.config).apply(variables, x, t, given, frame_mask(allowed), start, past, key_valid)
+        apply: Callable = Transformer(self.config).apply
+        return apply({"params": self.params}, x, t, given, frame_mask(allowed), start, past, key_valid)
 
     def bidirectional(self, x: jax.Array, t: jax.Array) -> jax.Array:
         return self._run(x, t, np.ones((x.shape[1],) * 2, bool))[0]

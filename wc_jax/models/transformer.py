@@ -46,7 +46,10 @@ class Attention(nn.Module):
 def _modulation(
     module: nn.Module, c: GeneratorConfig, time: jax.Array, control: jax.Array | None, start: tuple[int, ...]
 ) -> tuple[jax.Array, ...]:
-    """One [B, F, 1, D] row for each entry of `start`: the timestep's term, a learned table and the controls' adapter."""
+    """Rows [B, F, 1, D] that sum the timestep's term, a table and the controls' adapter.
+
+    `start` has each row's initial value when training from scratch.
+    """
 
     def init(key: jax.Array) -> jax.Array:
         return jax.random.normal(key, (len(start), c.dim)) * c.dim**-0.5 + c.from_scratch * jnp.array(start)[:, None]

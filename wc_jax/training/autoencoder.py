@@ -43,14 +43,14 @@ def fit(config: AutoencoderConfig, clips: np.ndarray, players: np.ndarray, steps
     """
     colour = _colour_metric(clips)
     linear = Autoencoder(config, _fit_linear(config, clips, players, colour))
-    refiner = Refiner(config.hidden)
     optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 20, steps + 1), b2=0.99)
 
     def loss(params: Params, clip: jax.Array, marked: jax.Array, key: jax.Array) -> jax.Array:
         latents = linear.encode(clip)
         level = _LATENT_NOISE * jnp.linspace(0, 1, len(clip))[:, None, None, None, None]
         frames = linear.linear_frames(latents + level * jax.random.normal(key, latents.shape))
-        error = (refiner.apply({"params": params}, frames[:, 1], frames[:, 0, -1]) - clip[:, 1:] / 255) @ colour
+        refined = Autoencoder(config, {"refiner": params}).refine(frames[:, 1], frames[:, 0, -1])
+        error = (refined - clip[:, 1:] / 255) @ colour
         return jnp.mean((1 + marked[..., None]) * jnp.sqrt(jnp.square(error) + 0.05**2))
 
     @jax.jit
@@ -59,7 +59,7 @@ def fit(config: AutoencoderConfig, clips: np.ndarray, players: np.ndarray, steps
         return optax.apply_updates(params, updates), state
 
     example = jnp.zeros((1, *clips.shape[1:]))
-    params = jax.jit(refiner.init)(jax.random.key(0), example[:, 1:], example[:, 0])["params"]
+    params = jax.jit(Refiner(config.hidden).init)(jax.random.key(0), example[:, 1:], example[:, 0])["params"]
     state, rng = optimizer.init(params), np.random.default_rng(0)
     for step in trange(steps, desc="Fitting the decoder", unit="step"):
         chosen = rng.integers(len(clips), size=_BATCH)

@@ -1,6 +1,7 @@
 """The settings of a training run. `experiments/configs/` fills them in; the defaults are the paper's."""
 
 import dataclasses
+import math
 from typing import Literal
 
 from wc_jax.game import BLOCK
@@ -28,11 +29,21 @@ class OptimizerConfig:
     warmup_steps: int = 0
     decay_share: float = 0.0  # Of the run, at its end, over which all rates fall linearly to 0.
 
+    def __post_init__(self) -> None:
+        if min(self.lr, self.muon_lr, self.weight_decay, self.warmup_steps) < 0:
+            raise ValueError("lr, muon_lr, weight_decay and warmup_steps must not be negative")
+        if not (0 <= self.b1 < 1 and 0 <= self.b2 < 1 and 0 <= self.decay_share <= 1):
+            raise ValueError("b1, b2 and decay_share must be between 0 and 1")
+
 
 @dataclasses.dataclass(frozen=True)
 class EmaConfig:
     decay: float = 0.0  # With 0, no average is kept and the live weights are exported.
     start: int = 0  # Until this many steps are done, the average is a copy of the weights.
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.decay < 1:
+            raise ValueError("decay must be at least 0 and below 1")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,3 +107,7 @@ class DistillConfig(RunConfig):
         super().__post_init__()
         if self.generator_every < 1:
             raise ValueError("generator_every must be at least 1")
+
+    @property
+    def generator_updates(self) -> int:
+        return math.ceil(self.steps / self.generator_every)

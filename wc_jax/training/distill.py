@@ -33,8 +33,7 @@ class Roles:
     critic: Bind
 
 
-@flax.struct.dataclass
-class DistillState:
+class DistillState(flax.struct.PyTreeNode):
     student: Learner
     critic: Learner
 
@@ -57,7 +56,7 @@ def generator_roles(student: ModelSpec, teacher: ModelSpec, critic: ModelSpec, p
 
 def optimizers(config: DistillConfig) -> tuple[optax.GradientTransformation, optax.GradientTransformation]:
     """The student's and the critic's."""
-    student = make_optimizer(config.optimizer, math.ceil(config.steps / config.generator_every))
+    student = make_optimizer(config.optimizer, config.generator_updates)
     return student, make_optimizer(config.critic_optimizer, config.steps)
 
 

@@ -81,8 +81,8 @@ def train(
     start: int = 0,
 ) -> Iterator[tuple[Learner, Metrics]]:
     """Yields the state after each step from `start` on. The next step reuses its memory."""
-    update = functools.partial(train_step, spec, config)
-    update = jax.jit(update, donate_argnums=0, out_shardings=(shardings(state, mesh), None))
+    pure_step = functools.partial(train_step, spec, config)
+    update = jax.jit(pure_step, donate_argnums=0, out_shardings=(shardings(state, mesh), None))
     for step, batch in zip(range(start, config.steps), batches(start), strict=False):
         with jax.set_mesh(mesh):
             state, metrics = update(state, prompt, jax.device_put(batch, NamedSharding(mesh, BATCH)), step)

@@ -67,11 +67,12 @@ def noise_sample(schedule: Schedule, sample: jax.Array, noise: jax.Array, draw: 
 def matching_direction(
     schedule: Schedule, teacher: Score, critic: Score, sample: jax.Array, noised: Noised
 ) -> jax.Array:
-    """The gradient of the KL divergence from the generator's distribution to the teacher's, with respect to `sample`."""
-    x, t = noised
-    real, fake = (schedule.estimate(x, score(x, schedule.seen(t)), t) for score in (teacher, critic))
-    scale = jnp.abs(real - sample).reshape(len(sample), -1).mean(1)
-    return jnp.nan_to_num((fake - real) / like(jnp.maximum(scale, 1e-8), sample))
+    """The gradient in `sample` of the KL divergence from the student's distribution to the teacher's."""
+    x, t = noised.latents, schedule.seen(noised.timestep)
+    # Flows are subtracted, not estimates, so that equal models give exactly zero. Adam would magnify any rounding.
+    real, fake = jax.lax.optimization_barrier((teacher(x, t), critic(x, t)))
+    scale = jnp.abs(schedule.estimate(x, real, t) - sample).reshape(len(sample), -1).mean(1)
+    return jnp.nan_to_num((real - fake) * like(schedule.sigma(t) / jnp.maximum(scale, 1e-8)[:, None], sample))
 
 
 def matching_loss(

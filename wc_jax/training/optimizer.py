@@ -47,8 +47,7 @@ def make_optimizer(config: OptimizerConfig, updates: int) -> optax.GradientTrans
     return optax.chain(clip, optax.partition(steps, lambda p: jax.tree.map_with_path(lambda k, _: rule(k), p)))
 
 
-@flax.struct.dataclass
-class Learner:
+class Learner(flax.struct.PyTreeNode):
     params: Params
     opt_state: optax.OptState
     ema: Params | None

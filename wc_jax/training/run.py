@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,9 @@ from wc_jax.training.config import RunConfig
 
 FORMAT = 1
 _KEPT_CHECKPOINTS = 2
+
+# Inputs are known by their content and not their paths, so a run can move but cannot go on with other data.
+_MAY_CHANGE = ("fsdp", "log_every", "checkpoint_every", "sample_every", "data", "init", "teacher", "critic")
 
 
 class Run:
@@ -65,7 +69,7 @@ class Run:
                     continue
                 means = {name: float(np.mean(values)) for name, values in jax.device_get(dict(pending)).items()}
                 if not np.isfinite(list(means.values())).all():
-                    raise InputError(f"{self.folder}: the loss diverged by step {done}; lower config.optimizer's rates")
+                    raise InputError(f"{self.folder}: diverged by step {done}; start a new run with lower rates")
                 progress.set_postfix({name: value for name, value in means.items() if name.endswith("loss")})
                 means["step_seconds"] = (time.perf_counter() - clock) / (done - logged)
                 with log.open("a") as file:
@@ -82,9 +86,10 @@ class Run:
 
 
 @contextlib.contextmanager
-def open_run(folder: Path, config: RunConfig, identity: dict[str, Any]) -> Iterator[Run]:
-    """Starts or resumes the run in `folder`. `identity` is what must not change between the two."""
-    with claim(folder, "config.json", {"format": FORMAT, **identity}):
+def open_run(folder: Path, config: RunConfig, inputs: dict[str, str]) -> Iterator[Run]:
+    """Starts or resumes the run in `folder`. `inputs` has a hash of the data and of each starting bundle."""
+    job = {"format": FORMAT, **dataclasses.asdict(config), "inputs": inputs}
+    with claim(folder, "config.json", job, _MAY_CHANGE):
         options = ocp.CheckpointManagerOptions(max_to_keep=_KEPT_CHECKPOINTS, cleanup_tmp_directories=True)
         with ocp.CheckpointManager((folder / "checkpoints").resolve(), options=options) as checkpoints:
             yield Run(folder, config, checkpoints)

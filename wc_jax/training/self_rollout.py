@@ -25,12 +25,14 @@ class Draws(NamedTuple):
 def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...]) -> Draws:
     keys, steps = jax.random.split(key, 6), len(schedule.steps)
     generated = (shape[0], shape[1] - 1, *shape[2:])
-    noises = map(jax.random.normal, keys[1:5], [(steps, *generated), generated, shape, shape])
-    exit_step, score_draw = (
-        jax.random.randint(keys[0], (), 0, steps),
-        jax.random.randint(keys[5], shape[:1], 0, ENTRIES),
+    return Draws(
+        exit_step=jax.random.randint(keys[0], (), 0, steps),
+        step_noise=jax.random.normal(keys[1], (steps, *generated)),
+        write_noise=jax.random.normal(keys[2], generated),
+        context_noise=jax.random.normal(keys[3], shape),
+        score_noise=jax.random.normal(keys[4], shape),
+        score_draw=jax.random.randint(keys[5], shape[:1], 0, ENTRIES),
     )
-    return Draws(exit_step, *noises, score_draw)
 
 
 def roll_out(

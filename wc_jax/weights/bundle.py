@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from wc_jax.arrays import Array
 from wc_jax.errors import InputError
 from wc_jax.files import differences, read_json, staged, write_json
 from wc_jax.game import Game
@@ -35,7 +36,7 @@ class Bundle:
     spec: ModelSpec
     params: Params
     autoencoder: Autoencoder
-    prompt: np.ndarray | None = None  # [1, text_len, text_dim]
+    prompt: Array | None = None  # [1, text_len, text_dim]
     provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def require_game(self, name: object, game: Game, data: object) -> None:

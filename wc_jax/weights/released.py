@@ -47,7 +47,7 @@ def _layout(path: str, shape: tuple[int, ...], patch: int) -> tuple[tuple[int, .
 
 def released_shapes(expected: Params, patch: int) -> dict[str, jax.ShapeDtypeStruct]:
     """The names and shapes that the authors' file has for a tree like `expected`."""
-    shapes = {}
+    shapes: dict[str, jax.ShapeDtypeStruct] = {}
     for path, leaf in tensors.flat(expected).items():
         shape, _ = _layout(path, leaf.shape[path.startswith("blocks/") :], patch)
         shapes |= dict.fromkeys(_names(path, leaf.shape[0]), jax.ShapeDtypeStruct(shape, leaf.dtype))

@@ -7,43 +7,40 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax import geometry
+from wc_jax.arrays import Array
 from wc_jax.game import Game
 from wc_jax.world.table import PlayerTable
 
 Tree = TypeVar("Tree")
 
 
-@flax.struct.dataclass
-class Controls:
+class Controls(flax.struct.PyTreeNode):
     """A player's own input. Latent frame 0 repeats its one video frame four times."""
 
-    buttons: jax.Array  # [F, 4, buttons]
-    turns: jax.Array  # [F, 4, 2]: pitch and yaw, mu-law encoded and not clipped
-    weapon: jax.Array  # [F, 4]
-    signals: jax.Array  # [F, 5]: flash, flash valid, scope on, scope level, scope valid
-    tans: jax.Array  # [F, 2]: of half the field of view, which a scope narrows
+    buttons: Array  # [F, 4, buttons]
+    turns: Array  # [F, 4, 2]: pitch and yaw, mu-law encoded and not clipped
+    weapon: Array  # [F, 4]
+    signals: Array  # [F, 5]: flash, flash valid, scope on, scope level, scope valid
+    tans: Array  # [F, 2]: of half the field of view, which a scope narrows
 
 
-@flax.struct.dataclass
-class Frames:
-    latents: jax.Array  # [F, H, W, C]
+class Frames(flax.struct.PyTreeNode):
+    latents: Array  # [F, H, W, C]
     controls: Controls
-    cameras: jax.Array  # [F, 4, 4]
+    cameras: Array  # [F, 4, 4]
     players: PlayerTable
-    visible: jax.Array  # [F, P]: seen in any of the frame's video frames
+    visible: Array  # [F, P]: seen in any of the frame's video frames
 
 
-@flax.struct.dataclass
-class Seat:
+class Seat(flax.struct.PyTreeNode):
     """What stays fixed for a player through a round."""
 
-    slot: jax.Array
-    teams: jax.Array  # [P]
-    map_id: jax.Array
+    slot: Array
+    teams: Array  # [P]
+    map_id: Array
 
 
-@flax.struct.dataclass
-class Window:
+class Window(flax.struct.PyTreeNode):
     """What a generator is shown. A batch is a window with B in front of every array."""
 
     seat: Seat

@@ -7,28 +7,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Array
 from wc_jax.game import TURN_UNIT, VIDEO_PER_LATENT, Game
 from wc_jax.geometry import wrap_degrees
 
 MAX_FRAMES_DEAD = 32
 
 
-@flax.struct.dataclass
-class History:
+class History(flax.struct.PyTreeNode):
     """What depends on the whole round so far, and so cannot be recovered from a gathered window. All are [F, P]."""
 
-    yaw: jax.Array
-    pitch: jax.Array
-    corpse: jax.Array
-    frames_dead: jax.Array
-    last_alive_at: jax.Array  # [F, P, 3]
+    yaw: Array
+    pitch: Array
+    corpse: Array
+    frames_dead: Array
+    last_alive_at: Array  # [F, P, 3]
 
 
-@flax.struct.dataclass
-class PlayerTable:
-    states: jax.Array  # [F, P, 6]: x, y, z, yaw, pitch, alive, at the frame's last video frame
-    substeps: jax.Array  # [F, P, 4Q, buttons + 3]: buttons, pitch and yaw turns in TURN_UNITs, valid; zero if invalid
-    weapons: jax.Array  # [F, P]
+class PlayerTable(flax.struct.PyTreeNode):
+    states: Array  # [F, P, 6]: x, y, z, yaw, pitch, alive, at the frame's last video frame
+    substeps: Array  # [F, P, 4Q, buttons + 3]: buttons, pitch and yaw turns in TURN_UNITs, valid; zero if invalid
+    weapons: Array  # [F, P]
     history: History | None = None
 
     @property

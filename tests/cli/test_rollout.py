@@ -1,0 +1,71 @@
+import json
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+
+from tests.small import shipped_round
+from wc_jax.cli.main import main
+from wc_jax.evaluation.scores import frame_error, psnr
+from wc_jax.video import read_video
+
+
+def test_a_rollout_writes_each_players_view(tmp_path):
+    main(["rollout", "--clients", "2", "--seconds", "2", "--out", str(tmp_path)])
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["clients"], summary["states"]) == (2, "recorded")
+    with av.open(str(tmp_path / "views.mp4")) as tiled:
+        assert sum(1 for _ in tiled.decode()) == 49
+    recorded = np.stack([shipped_round().video(slot, (48, 64), 49) for slot in range(4)])
+    for slot in range(2):
+        folder = tmp_path / f"client_{slot}"
+        likeness = psnr(frame_error(read_video(folder / "video.mp4", (48, 64), 49), recorded))
+        assert likeness.argmax() == slot
+        assert likeness[slot] > 19
+        assert np.load(folder / "latents.npy").std((1, 2, 3)).min() > 0.1
+        np.testing.assert_array_equal(np.load(folder / "states.npy"), shipped_round().stretch(0, 13).states[:, slot])
+
+
+def test_the_demo_never_reuses_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("wc_jax.cli.rollout.rollout", lambda out: out.mkdir(parents=True))
+    for _ in range(3):
+        main(["demo"])
+    assert sorted(path.name for path in Path("runs").iterdir()) == ["demo", "demo-2", "demo-3"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "shipped:stage2"], "stage 2, which is not causal"),
+        (["--model", "nowhere"], "nowhere: not a bundle"),
+        (["--data", "nowhere"], "nowhere: not a folder of recordings"),
+        (["--round", "r7"], "has no round 'r7'; name one such as 1-arena-r01"),
+        (["--clients", "5"], "has 4 players"),
+        (["--seconds", "1000"], "--seconds: round 1-arena-r01 lasts"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(tmp_path, arguments, message):
+    with pytest.raises(SystemExit, match=message) as error:
+        main(["rollout", "--out", str(tmp_path / "out"), *arguments])
+    assert "\n" not in error.value.code
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", ["demo", "rollout", "evaluate"])
+def test_another_runs_folder_is_not_overwritten(tmp_path, command):
+    (tmp_path / "views.mp4").write_text("mine")
+    with pytest.raises(SystemExit, match="already holds other files"):
+        main([command, "--out", str(tmp_path)])
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.slow
+def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp_path):
+    for field in ("on", "off"):
+        main(["evaluate", "--field", field, "--out", str(tmp_path / field)])
+    on, off = (json.loads((tmp_path / field / "metrics.json").read_text()) for field in ("on", "off"))
+    assert on["rendered"]["value"] >= max(0.45, 5 * off["rendered"]["value"])
+    still = on["baselines"]["first_frame"]["psnr_by_second"][9]["value"]
+    assert on["psnr_by_second"][9]["value"] >= max(19, still + 4)

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+
+from tests.small import shipped_round
+from wc_jax.evaluation.scores import frame_error, psnr
+from wc_jax.models.autoencoder import AutoencoderConfig
+from wc_jax.training.autoencoder import fit
+from wc_jax.weights import bundle
+
+
+@pytest.fixture(scope="module")
+def video():
+    return shipped_round().video(0, (48, 64), 161)
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    return bundle.load(bundle.DEFAULT).autoencoder
+
+
+def round_trip(autoencoder, video):
+    return psnr(frame_error(np.asarray(autoencoder.decode(autoencoder.encode(video[None]))[0][0]), video))
+
+
+def test_a_streamed_decode_equals_a_whole_one(shipped, video):
+    latents = shipped.encode(video[None, :49])
+    state, parts = None, []
+    for block in np.split(latents, [1, 5, 9], axis=1):
+        frames, state = shipped.decode(block, state)
+        parts.append(frames)
+    difference = np.abs(np.concatenate(parts, 1).astype(int) - np.asarray(shipped.decode(latents)[0]))
+    assert difference.max() <= 1  # A value may round the other way.
+    assert difference.mean() < 1e-3
+
+
+def test_frame_0_is_encoded_alone(shipped, video):
+    np.testing.assert_allclose(shipped.encode(video)[:1], shipped.encode(video[:1]), atol=1e-4)
+
+
+def test_the_shipped_autoencoder_keeps_the_picture(shipped, video):
+    assert round_trip(shipped, video) > 25
+
+
+def test_fitting_gives_unit_latents_that_keep_another_view(video):
+    frames = shipped_round().video(1, (48, 64), 401)
+    clips = frames[4 * np.arange(100)[:, None] + np.arange(5)]
+    fitted = fit(AutoencoderConfig(hidden=8), clips, np.zeros((100, 4, 48, 64), bool), steps=20)
+    assert np.std(fitted.encode(frames)) == pytest.approx(1, abs=0.1)
+    assert round_trip(fitted, video) > 23

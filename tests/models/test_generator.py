@@ -1,0 +1,88 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.small import assert_close, first_window, normal, random_params, small_spec
+from wc_jax.client.conditions import bind
+from wc_jax.training import inherit
+
+FRAMES = 13
+SPEC = small_spec(3)
+
+
+@pytest.fixture(scope="module")
+def inputs():
+    batch = first_window(FRAMES)
+    t = np.random.default_rng(0).uniform(0, 1000, (2, 1, FRAMES)).astype(np.float32)
+    return random_params(SPEC), batch, normal(*batch.frames.latents.shape, seed=1), t
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def teacher_forced(spec, params, batch, x, t):
+    return bind(spec, params, None, batch).teacher_forced(batch.frames.latents, t[0], x, t[1])
+
+
+def test_a_cached_pass_equals_an_uncached_one(inputs):
+    @jax.jit
+    def block_by_block(params, batch, x, t):
+        generator, context = bind(SPEC, params, None, batch), batch.frames.latents
+        cache, flows = generator.prefill(context[:, :1], t[0, :, :1], spare=FRAMES - 1), []
+        for block in (np.s_[:, start : start + 4] for start in range(1, FRAMES, 4)):
+            flows.append(generator.cached(cache, x[block], t[1][block]))
+            cache = generator.write(cache, context[block], t[0][block])
+        return jnp.concatenate(flows, 1), cache, generator.prefill(context, t[0])
+
+    flow, written, prefilled = block_by_block(*inputs)
+    assert_close(flow, teacher_forced(SPEC, *inputs)[:, 1:])
+    assert_close(written, prefilled)
+
+
+@pytest.mark.parametrize("start", [5, 9])
+def test_no_block_depends_on_a_later_one(inputs, start):
+    params, batch, x, t = inputs
+
+    def swap_later(a, axis=1):
+        return np.concatenate([a.take(range(start), axis), a.take(range(FRAMES - start), axis)], axis)
+
+    changed = batch.replace(frames=jax.tree.map(swap_later, batch.frames))
+    before = teacher_forced(SPEC, *inputs)
+    after = teacher_forced(SPEC, params, changed, swap_later(x), swap_later(t, 2))
+    np.testing.assert_array_equal(after[:, :start], before[:, :start])
+    assert np.abs(after - before)[:, start:].mean() > 0.1
+
+
+def test_a_block_reads_earlier_context_but_not_its_own_answer(inputs):
+    params, batch, x, t = inputs
+    latents = batch.frames.latents.copy()
+    latents[:, 5:9] += 1
+    changed = teacher_forced(SPEC, params, batch.replace(frames=batch.frames.replace(latents=latents)), x, t)
+    change = np.abs(changed - teacher_forced(SPEC, *inputs))
+    assert change[:, :9].max() == 0
+    assert change[:, 9:].max() > 0.01
+
+
+def test_remat_and_unrolling_leave_the_gradient_alone(inputs):
+    def gradient(**settings):
+        spec = small_spec(3, generator=settings)
+        return jax.jit(jax.grad(lambda params: jnp.square(teacher_forced(spec, params, *inputs[1:])).mean()))(inputs[0])
+
+    assert_close(gradient(remat=True), gradient(unroll=True))
+
+
+def test_bfloat16_stays_near_float32(inputs):
+    exact, rounded = (teacher_forced(small_spec(3, generator={"dtype": d}), *inputs) for d in ("float32", "bfloat16"))
+    assert rounded.dtype == jnp.float32
+    assert 0 < np.linalg.norm(rounded - exact) < 0.03 * np.linalg.norm(exact)
+
+
+def test_modules_added_to_a_pretrained_model_change_nothing_at_first(inputs):
+    bare = small_spec(3, generator={"injector_hidden": 0, "ray_hidden": 0, "from_scratch": False})
+    full = dataclasses.replace(bare, generator=dataclasses.replace(SPEC.generator, signal_hidden=8, from_scratch=False))
+    params = random_params(bare)
+    filled = jax.jit(functools.partial(inherit.fill, full, 0))(params)
+    assert filled.keys() - params.keys() == {"state_injector", "ray_embedding", "observer_signals"}
+    assert_close(teacher_forced(full, filled, *inputs[1:]), teacher_forced(bare, params, *inputs[1:]))

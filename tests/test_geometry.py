@@ -1,0 +1,48 @@
+"""Properties that hold for any camera, on seeded draws."""
+
+import numpy as np
+import pytest
+
+from wc_jax import geometry
+
+GRID, TANS = (6, 8), (1.0, 0.625)
+
+
+@pytest.fixture(params=range(5))
+def rng(request):
+    return np.random.default_rng(request.param)
+
+
+def cameras(rng, count=7):
+    return geometry.camera(
+        rng.normal(0, 300, (count, 3)), rng.uniform(-720, 720, count), rng.uniform(-89, 89, count), 41
+    )
+
+
+def test_cameras_are_rotations_without_roll(rng):
+    rotation = np.asarray(cameras(rng))[:, :3, :3]
+    np.testing.assert_allclose(
+        rotation @ rotation.swapaxes(1, 2), np.broadcast_to(np.eye(3), rotation.shape), atol=1e-5
+    )
+    np.testing.assert_allclose(np.linalg.det(rotation), 1, atol=1e-5)
+    assert (rotation[:, 2, 0] == 0).all()
+
+
+def test_a_point_on_a_cells_ray_projects_to_its_centre(rng):
+    camera, depth = cameras(rng)[0], rng.uniform(20, 900, (48, 1))
+    points = camera[:3, 3] + depth * geometry.rotate(
+        camera[:3, :3], geometry.cell_rays(GRID, np.array(TANS)).reshape(-1, 3)
+    )
+    body = geometry.project_bodies(camera, points, 56, TANS, GRID)
+    np.testing.assert_allclose([body.row, body.column], np.indices(GRID).reshape(2, -1) + 0.5, atol=1e-3)
+    np.testing.assert_allclose(body.depth, depth[:, 0], rtol=1e-4)
+
+
+def test_rays_are_plucker_lines_that_move_with_their_anchor(rng):
+    views, motion, tans = cameras(rng), cameras(rng)[0], np.tile(TANS, (7, 1))
+    rays = geometry.plucker_rays(views, tans, views[2], GRID, 420)
+    np.testing.assert_allclose(np.linalg.norm(rays[..., :3], axis=-1), 1, atol=1e-5)
+    np.testing.assert_allclose((rays[..., :3] * rays[..., 3:]).sum(-1), 0, atol=1e-5)
+    np.testing.assert_allclose(
+        geometry.plucker_rays(motion @ views, tans, motion @ views[2], GRID, 420), rays, atol=1e-4
+    )

@@ -1,0 +1,102 @@
+"""Distillation on a problem with a known answer: every value of the data is drawn from one Gaussian."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from wc_jax.diffusion.schedule import Schedule, like
+from wc_jax.parallel.mesh import training_mesh
+from wc_jax.spec import ModelConfig, Sampling
+from wc_jax.training import distill, self_rollout
+from wc_jax.training.config import DistillConfig, OptimizerConfig
+
+SCHEDULE = Schedule(shift=1.0)
+SHAPE = (16, 9, 2, 2, 4)
+
+
+def gaussian(mean, std):
+    return {"mean": jnp.array(float(mean)), "log_std": jnp.log(float(std))}
+
+
+@dataclasses.dataclass
+class Gaussian:
+    """As a score model, the exact flow of N(mean, std). As a student, a sampler of it at every step."""
+
+    params: dict
+    batch: object = None
+
+    def flow(self, x, t, gain):
+        sigma, mean, std = like(SCHEDULE.sigma(t), x), self.params["mean"], jnp.exp(self.params["log_std"])
+        spread = jnp.hypot((1 - sigma) * std, sigma)
+        return (x - mean - std * gain((1 - sigma) * std / spread) * (x - (1 - sigma) * mean) / spread) / sigma
+
+    def bidirectional(self, x, t):
+        return self.flow(x, t, lambda correlation: correlation)
+
+    def cached(self, cache, x, t):
+        return self.flow(x, t, lambda _: 1)
+
+    def teacher_forced(self, context, context_t, x, t):
+        return self.cached(None, x, t)
+
+    def prefill(self, x, t, spare=0):
+        return ()
+
+    def write(self, cache, x, t):
+        return cache
+
+
+class Latents(NamedTuple):
+    latents: np.ndarray
+
+
+class Batch(NamedTuple):
+    frames: Latents
+
+
+def distil(student, teacher, steps):
+    config = DistillConfig(
+        stage=4,
+        data="",
+        steps=steps,
+        batch_size=SHAPE[0],
+        frames=SHAPE[1],
+        model=ModelConfig(schedule=SCHEDULE, sampling=Sampling(context_level=0.0)),
+        optimizer=OptimizerConfig(lr=0.04, weight_decay=0, b2=0.9, decay_share=0.5),
+        critic_optimizer=OptimizerConfig(lr=0.04, weight_decay=0, b2=0.9, decay_share=0.5),
+    )
+
+    def batches(start):
+        return itertools.repeat(Batch(Latents(np.zeros(SHAPE, np.float32))))
+
+    state = distill.initial_state(config, student, jax.tree.map(jnp.copy, teacher))
+    roles = distill.Roles(Gaussian, Gaussian, Gaussian)
+    metrics = []
+    for state, step_metrics in distill.train(config, roles, training_mesh(SHAPE[0]), state, teacher, batches, batches):  # noqa: B007, B020
+        metrics.append(jax.device_get(step_metrics))
+    return jax.device_get(state), metrics
+
+
+def moments(params):
+    draws = self_rollout.draw(jax.random.key(9), SCHEDULE, SHAPE)._replace(exit_step=3)
+    sample = self_rollout.roll_out(Gaussian(params), SCHEDULE, 0, jnp.zeros((SHAPE[0], 1, *SHAPE[2:])), draws)[0][:, 1:]
+    return float(sample.mean()), float(sample.std())
+
+
+def test_distillation_moves_a_student_to_the_teachers_distribution():
+    assert moments(gaussian(0, 1.5)) == pytest.approx((0, 1.5), abs=0.1)
+    state, metrics = distil(gaussian(0, 1.5), teacher=gaussian(1.5, 0.5), steps=800)
+    assert moments(state.student.params) == pytest.approx((1.5, 0.5), abs=0.05)
+    assert [step for step, row in enumerate(metrics) if "generator_loss" in row] == list(range(0, 800, 5))
+
+
+def test_the_first_student_update_is_zero_and_the_critic_follows_the_student():
+    state, metrics = distil(gaussian(0, 1.5), teacher=gaussian(1.5, 0.5), steps=5)
+    assert metrics[0]["generator_grad_norm"] == 0
+    assert state.student.params["mean"] == 0
+    assert state.critic.params["mean"] < 1.4

@@ -1,0 +1,110 @@
+import dataclasses
+import functools
+import itertools
+import runpy
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+
+from tests.small import assert_close, random_params, small_spec, windows
+from wc_jax.files import parse
+from wc_jax.game import COUNTER_STRIKE
+from wc_jax.parallel import mesh as meshes
+from wc_jax.spec import ModelSpec
+from wc_jax.training import distill, flow, losses
+from wc_jax.training.config import DistillConfig, FlowConfig
+from wc_jax.world.frames import Controls, Frames, Seat, Window
+from wc_jax.world.table import PlayerTable
+
+CONFIGS = Path(__file__).parents[2] / "experiments" / "configs"
+
+
+def load_config(stage, preset):
+    settings = runpy.run_path(str(CONFIGS / f"stage{stage}.py"))["get_config"](preset).to_dict()
+    return parse(settings, DistillConfig if stage == 4 else FlowConfig, "config")
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_sharded_loss_and_gradients_equal_one_devices(stage, monkeypatch):
+    monkeypatch.setattr(meshes, "_MIN_SHARDED_SIZE", 1)
+    spec, config = small_spec(stage), load_config(stage, "tiny")
+    step = jax.jit(jax.value_and_grad(functools.partial(flow.window_loss, spec, config.loss)))
+    params, batch, mesh = random_params(spec), windows(9), meshes.training_mesh(4, fsdp=2)
+    want = step(params, None, batch, jax.random.key(0))
+    with jax.set_mesh(mesh):
+        params = jax.device_put(params, meshes.shardings(params, mesh))
+        got = step(params, None, jax.device_put(batch, NamedSharding(mesh, meshes.BATCH)), jax.random.key(0))
+    assert not params["blocks"]["ffn"]["out"]["kernel"].is_fully_replicated
+    assert np.abs(want[1]["state_injector"]["weapon_embedding"]).max() > 0
+    assert_close(got, want)
+
+
+def test_the_loop_learns_a_batch():
+    spec, config = small_spec(2), dataclasses.replace(load_config(2, "tiny"), steps=80)
+    batch = windows(5)
+    batch = batch.replace(
+        frames=batch.frames.replace(latents=np.broadcast_to(batch.frames.latents[:1, :1], (4, 5, 3, 4, 6)))
+    )
+    mesh = Mesh(np.array(jax.devices()[:1]).reshape(1, 1), (meshes.DATA, meshes.FSDP))
+    state = jax.jit(lambda: flow.initial_state(config, spec.init_params(jax.random.key(0))))()
+    state = jax.device_put(state, meshes.shardings(state, mesh))
+    loss = [float(m["loss"]) for _, m in flow.train(spec, config, mesh, state, None, lambda _: itertools.repeat(batch))]
+    assert np.mean(loss[-10:]) < 0.4 * loss[0]
+
+
+def test_timestep_draws_are_uniform_and_cover_the_table_in_each_batch():
+    draws = np.asarray(losses.draw_indices(jax.random.key(0), (8, 2000)))
+    assert (np.sort(draws // 125, 0) == np.arange(8)[:, None]).all()
+    assert draws.mean(1) == pytest.approx(499.5, abs=25)
+
+
+def paper_batch(size, frames):
+    def array(*shape, dtype=np.float32):
+        return jax.ShapeDtypeStruct((size, frames, *shape), dtype)
+
+    controls = Controls(array(4, 11), array(4, 2), array(4, dtype=np.int32), array(5, dtype=np.int32), array(2))
+    players = PlayerTable(array(10, 6), array(10, 16, 14), array(10, dtype=np.int32))
+    seat = Seat(*(jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size,), (size, 10), (size,))))
+    return Window(seat, Frames(array(24, 42, 48), controls, array(4, 4), players, array(10, dtype=bool)))
+
+
+def paper_spec(config):
+    return ModelSpec(**vars(config.model), stage=config.stage, game=COUNTER_STRIKE, latent_shape=(24, 42, 48))
+
+
+@pytest.mark.parametrize(
+    ("stage", "preset"),
+    [
+        (1, "paper"),
+        (1, "paper_long"),
+        (2, "paper"),
+        (3, "paper"),
+        (3, "paper_noscene"),
+        (4, "paper"),
+        (4, "paper_noscene"),
+    ],
+)
+def test_every_paper_step_traces_at_full_size_and_its_state_is_sharded(stage, preset):
+    config = load_config(stage, preset)
+    spec, batch = paper_spec(config), paper_batch(config.batch_size, config.frames)
+    prompt = np.zeros((1, 512, 4096), np.float32)
+    if stage == 4:
+        teacher = paper_spec(load_config(2, "paper"))
+        state = jax.eval_shape(
+            functools.partial(distill.initial_state, config), spec.param_shapes(), teacher.param_shapes()
+        )
+        update_student, update_critic = distill.updates(config, distill.generator_roles(spec, teacher, teacher, prompt))
+        student, _ = jax.eval_shape(update_student, state.student, state.critic.params, state.critic.params, batch, 0)
+        critic, _ = jax.eval_shape(update_critic, state.critic, state.student.params, batch, 0)
+        after = distill.DistillState(student, critic)
+    else:
+        state = jax.eval_shape(functools.partial(flow.initial_state, config), spec.param_shapes())
+        after, _ = jax.eval_shape(functools.partial(flow.train_step, spec, config), state, prompt, batch, 0)
+    assert after == state
+
+    mesh = jax.sharding.AbstractMesh((1, 64), (meshes.DATA, meshes.FSDP))
+    held = jax.tree.map(lambda x, s: np.prod(s.shard_shape(x.shape)), state, meshes.shardings(state, mesh))
+    assert sum(jax.tree.leaves(held)) < 1.05 * sum(x.size for x in jax.tree.leaves(state)) / 64

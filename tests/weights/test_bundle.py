@@ -1,0 +1,52 @@
+import dataclasses
+import json
+
+import chex
+import pytest
+
+from tests.small import normal, random_params, small_spec
+from wc_jax.errors import InputError
+from wc_jax.weights import bundle
+
+
+@pytest.fixture
+def saved(tmp_path):
+    spec = dataclasses.replace(small_spec(3, generator={"text_dim": 6, "text_len": 4}), latent_shape=(6, 8, 64))
+    made = bundle.Bundle(
+        spec, random_params(spec), bundle.load(bundle.DEFAULT).autoencoder, normal(1, 4, 6), {"steps": 1}
+    )
+    bundle.save(tmp_path / "model", made)
+    return tmp_path / "model", made
+
+
+def test_a_bundle_loads_as_it_was_saved(saved):
+    loaded, made = bundle.load(saved[0]), saved[1]
+    assert (loaded.spec, loaded.provenance) == (made.spec, made.provenance)
+    chex.assert_trees_all_equal(*((b.params, b.prompt, b.autoencoder) for b in (loaded, made)))
+
+
+def test_weights_of_other_sizes_are_refused_by_name(saved):
+    manifest = json.loads((saved[0] / "bundle.json").read_text())
+    manifest["model"]["generator"]["ffn_dim"] = 8
+    (saved[0] / "bundle.json").write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match=r"generator\.safetensors: tensor blocks/ffn/hidden/bias has shape"):
+        bundle.load(saved[0])
+
+
+def test_a_truncated_file_is_named(saved):
+    path = saved[0] / "generator.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"generator\.safetensors: cannot be read"):
+        bundle.load(saved[0])
+
+
+def test_a_runs_folder_points_to_its_bundle(saved):
+    with pytest.raises(InputError, match=f"not a bundle .* use {saved[0]}"):
+        bundle.load(saved[0].parent)
+
+
+def test_the_shipped_files_belong_together_and_fit_in_25_mb():
+    stages = {stage: bundle.load(f"shipped:stage{stage}") for stage in (2, 3, 4)}
+    assert all(found.spec.stage == stage for stage, found in stages.items())
+    assert len({found.autoencoder.fingerprint for found in stages.values()}) == 1
+    assert sum(path.stat().st_size for path in bundle.SHIPPED.rglob("*") if path.is_file()) <= 25e6
