@@ -58,6 +58,12 @@ stage() {
     --config.data="$run/data" --workdir="$run/stage$number" "$@"
 }
 
+generate() {
+  local job="$1" out="$run/$2"
+  shift 2
+  [ -d "$out" ] || .venv/bin/wc-jax "$job" --model "$run/stage4/model" --data "$run/recordings" --out "$out" "$@"
+}
+
 train() {
   preset=doom
   case "$1" in "" | -*) ;; *) preset="$1" && shift ;; esac
@@ -74,9 +80,11 @@ train() {
   stage stage2_player_state --config.init="$run/stage1/model"
   stage stage3_causal --config.init="$run/stage2/model"
   stage stage4_distill --config.init="$run/stage3/model" --config.teacher="$run/stage2/model"
-  for job in evaluate rollout; do
-    [ -d "$run/$job" ] || .venv/bin/wc-jax "$job" --model "$run/stage4/model" --data "$run/recordings" --out "$run/$job"
-  done
+  .venv/bin/python experiments/train_state_model.py --config="experiments/configs/state_model.py:$preset" \
+    --config.data="$run/data" --workdir="$run/state"
+  generate evaluate evaluate
+  generate rollout rollout
+  generate rollout closed_loop --states predicted --state-model "$run/state/model"
   echo "Done. Watch $run/rollout/views.mp4; the scores are in $run/evaluate/metrics.json."
 }
 

@@ -41,7 +41,7 @@ def _clip(
         latents=np.asarray(autoencoder.encode(video), np.float16),
         controls=played.controls(slot, stretch),
         cameras=np.asarray(cameras)[::VIDEO_PER_LATENT],
-        players=jax.device_get(with_history(game, stretch.table)),
+        players=jax.device_get(with_history(game, stretch.table.replace(path=None))),
         visible=by_latent_frame(played.visible(slot, stretch)).any(1),
     )
     stills = np.asarray(autoencoder.encode(video[::VIDEO_PER_LATENT, None]), np.float16)[:, 0]

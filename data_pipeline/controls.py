@@ -38,9 +38,11 @@ def frame_ends(game: Game, start: int, frames: int, span: int) -> np.ndarray:
     return start * game.ticks_per_source_frame + span * np.arange(frames)
 
 
-def _owned_rows(ticks: Ticks, game: Game, ends: np.ndarray, span: int, gap: float) -> tuple[np.ndarray, np.ndarray]:
+def _owned_rows(
+    ticks: Ticks, game: Game, ends: np.ndarray, span: int, gap: float | None
+) -> tuple[np.ndarray, np.ndarray]:
     """Each frame's row for each of its ticks [frames, span], and whether that row exists."""
-    if len(ends) and not ticks.aligned(ends, span, gap):
+    if gap and len(ends) and not ticks.aligned(ends, span, gap):
         raise MisalignedError(f"{ticks.path}: ticks are missing between {ends[0]} and {ends[-1]}; use another stretch")
     wanted = ends[:, None] + np.arange(1 - span, 1)
     rows = np.maximum(ticks.last_row(wanted), 0)
@@ -77,10 +79,13 @@ def player_frames(ticks: Ticks, game: Game, start: int, frames: int, gap: float 
     return out
 
 
-def state_controls(ticks: Ticks, game: Game, start: int, latent_frames: int) -> np.ndarray:
-    """The state model's controls [F, 4Q, all buttons + 3]: buttons in alphabetical order, turns, and a valid flag."""
+def state_controls(ticks: Ticks, game: Game, start: int, latent_frames: int, gap: float | None = STRICT) -> np.ndarray:
+    """The state model's controls [F, 4Q, all buttons + 3]: buttons in alphabetical order, turns, and a valid flag.
+
+    A missing tick is a row of zeros, and an error if `gap` forbids it.
+    """
     span = VIDEO_PER_LATENT * game.substeps
-    rows, exists = _owned_rows(ticks, game, frame_ends(game, start, latent_frames, span), span, STRICT)
+    rows, exists = _owned_rows(ticks, game, frame_ends(game, start, latent_frames, span), span, gap)
     buttons = ticks.buttons(tuple(sorted(game.buttons + game.other_buttons)))
     columns = np.concatenate([buttons, ticks.turns / TURN_UNIT, np.ones_like(buttons[:, :1])], -1)
     return columns[rows] * exists[..., None]

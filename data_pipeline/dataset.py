@@ -34,6 +34,10 @@ class Manifest:
     parts: dict[str, tuple[str, ...]]  # Folder names, by split.
 
 
+def _record(clip: Clip) -> dict[str, Any]:
+    return dataclasses.asdict(clip, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
+
+
 def _features(tree: Any) -> Any:
     if isinstance(tree, dict):
         return tfds.features.FeaturesDict({name: _features(value) for name, value in tree.items()})
@@ -45,7 +49,13 @@ def _rebuild(kind: Any, tree: Any) -> Any:
     if not isinstance(tree, Mapping):
         return tree
     kind = (typing.get_args(kind) or [kind])[0]  # The X of an optional X.
-    return kind(**{field.name: _rebuild(field.type, tree[field.name]) for field in dataclasses.fields(kind)})
+    return kind(
+        **{
+            field.name: _rebuild(field.type, tree[field.name])
+            for field in dataclasses.fields(kind)
+            if field.name in tree
+        }
+    )
 
 
 class WorldcastClips(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg]
@@ -59,14 +69,14 @@ class WorldcastClips(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
         super().__init__(data_dir=data_dir, file_format="array_record")
 
     def _info(self) -> tfds.core.DatasetInfo:
-        features = _features(dataclasses.asdict(self._example))
+        features = _features(_record(self._example))
         return tfds.core.DatasetInfo(builder=self, description=self.__doc__, features=features)
 
     def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Iterator]:
         return {"clips": self._generate_examples()}
 
     def _generate_examples(self) -> Iterator[tuple[str, dict]]:
-        return ((name, dataclasses.asdict(clip)) for name, clip in self._clips)
+        return ((name, _record(clip)) for name, clip in self._clips)
 
 
 def write_part(folder: Path, clips: Iterator[tuple[str, Clip]]) -> None:
@@ -94,6 +104,10 @@ class TrainingSet:
         if autoencoder.fingerprint != manifest.autoencoder_hash:
             raise InputError(f"{root}: its autoencoder is not the one that made its latents; prepare the set again")
         return cls(root, manifest, autoencoder)
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        return {"recordings": self.manifest.recordings_hash, "autoencoder": self.manifest.autoencoder_hash}
 
     def clips(self, split: str) -> grain.MapDataset:
         if not self.manifest.parts.get(split):

@@ -1,4 +1,4 @@
-"""Depth of the bare map, by casting rays at its mesh."""
+"""Depth of the bare map and lines of sight, by casting rays at its mesh."""
 
 import functools
 from pathlib import Path
@@ -10,9 +10,13 @@ import trimesh
 
 from wc_jax import geometry
 from wc_jax.errors import InputError
+from wc_jax.game import Game
+from wc_jax.world.frames import state_cameras
 
 MAX_TRIANGLES = 20_000  # Every ray is tested against every triangle.
 _TESTS_AT_ONCE = 1 << 18
+_PROBES = 4  # Along each side of a body.
+_BODY_FILL = 0.5  # Of its box.
 
 
 def read_mesh(path: Path) -> np.ndarray:
@@ -56,3 +60,28 @@ def map_depth(
 
     depth = jax.lax.map(view, cameras, batch_size=max(1, _TESTS_AT_ONCE // (len(rays) * len(triangles))))
     return jnp.clip(depth, geometry.NEAR, far)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def screen_share(game: Game, triangles: jax.Array, states: jax.Array, slot: int) -> jax.Array:
+    """Roughly how much of the picture of `slot` each player fills [T, P], for `states` [T, P, 6] that nobody recorded.
+
+    Only the map hides a player here; other players do not.
+    """
+    across, up = ((2 * np.indices((_PROBES, _PROBES)).reshape(2, -1) + 1) / (2 * _PROBES))[..., None]
+    others = jnp.arange(game.players) != slot
+
+    def frame(rows: jax.Array) -> jax.Array:
+        camera = state_cameras(game, rows[slot])
+        probes = (
+            rows[:, None, :3]
+            + (across - 0.5) * game.body_width * camera[:3, 0]
+            + up * np.array([0, 0, game.body_height])
+        )
+        x, y, z = jnp.unstack(geometry.to_camera(camera, probes), axis=-1)
+        in_view = (z > geometry.NEAR) & (jnp.abs(x) < z * game.tan_h) & (jnp.abs(y) < z * game.tan_v)
+        clear = cast(triangles, camera[:3, 3], (probes - camera[:3, 3]).reshape(-1, 3)).min(0).reshape(z.shape) > 1
+        box = game.body_width * game.body_height / (4 * game.tan_h * game.tan_v * jnp.square(z))
+        return _BODY_FILL * jnp.where(in_view & clear, box, 0).mean(-1) * (others & (rows[:, 5] > 0.5))
+
+    return jax.lax.map(frame, states)

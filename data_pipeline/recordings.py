@@ -61,10 +61,13 @@ class Round:
         slots = [slot for slot in range(self.game.players) if self.id.player(self.root, slot).exists()]
         tables = {slot: read_ticks(self.file(slot, "ticks.parquet"), self.game) for slot in slots}
         if len({ticks.first_tick for ticks in tables.values()}) != 1:
-            raise InputError(
-                f"{self.id.folder(self.root)}: needs players that all start at one tick; trim their tables"
-            )
-        return {slot: with_recalled_jumps(ticks, self.game) for slot, ticks in tables.items()}
+            raise InputError(f"{self.id.folder(self.root)}: its players must start at one tick; trim their tables")
+        return tables
+
+    @functools.cached_property
+    def _recalled(self) -> dict[int, Ticks]:
+        """As the generator takes them. The state model takes them as recorded."""
+        return {slot: with_recalled_jumps(ticks, self.game) for slot, ticks in self.ticks.items()}
 
     def latent_frames(self, slot: int) -> int:
         """The length of a player's recording, cut to frame 0 and whole blocks."""
@@ -81,7 +84,7 @@ class Round:
         """From source frame `start` on."""
         frames = video_frames(latent_frames)
         players = [
-            controls.player_frames(self.ticks[slot], self.game, start, frames)
+            controls.player_frames(self._recalled[slot], self.game, start, frames)
             if slot in self.ticks
             else controls.absent_player(self.game, frames)
             for slot in range(self.game.players)
@@ -111,7 +114,8 @@ class Round:
         signals = labels.observer_signals(flash, scope, stretch.source_frames, length)
         own = stretch.players[slot]
         buttons, turns, weapon = map(table.by_latent_frame, (own.buttons, own.turns, own.weapons))
-        return Controls(buttons, turns, weapon, signals, labels.view_tangents(self.game, signals, weapon[:, -1]))
+        ticks = controls.state_controls(self.ticks[slot], self.game, stretch.source_frames[0], len(weapon), gap=None)
+        return Controls(buttons, turns, weapon, signals, labels.view_tangents(self.game, signals, weapon[:, -1]), ticks)
 
     def video(self, slot: int, size: tuple[int, int], frames: int, start: int = 0) -> np.ndarray:
         return read_video(self.file(slot, "video.mp4"), size, frames, start, self.game.frame_stride)

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+from wc_jax import movement as rules
+
 VIDEO_PER_LATENT = 4
 """Video frames in a latent frame. Latent frame 0 is the exception: it is video frame 0 alone."""
 
@@ -14,6 +16,8 @@ FIELD_BUTTONS = 9
 
 TURN_UNIT = 5.0
 """Degrees in one unit of a substep's turn columns."""
+
+_WALK_KEYS = ("forward", "back", "move_left", "move_right")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +51,9 @@ class Game:
     crouch_height: float
     body_width: float
     far: float  # Depths are scaled by this distance, and clipped to it.
+    movement: rules.Thrust | rules.Gaits
 
-    buttons: tuple[str, ...]  # What the generator is given, in order.
+    buttons: tuple[str, ...]  # What the generator is given, in order. It must have the four of `_WALK_KEYS`.
     field_buttons: tuple[str, ...]  # Those that show on other players.
     other_buttons: tuple[str, ...] = ()  # Given to the state model only.
     ignored_buttons: tuple[str, ...] = ()  # Any name in a tick table that is not listed somewhere is an error.
@@ -64,7 +69,7 @@ class Game:
         for key, value in vars(self).items():
             if isinstance(value, int | float) and value <= 0:
                 raise ValueError(f"{key} must be positive, not {value}")
-        named = {*self.field_buttons, self.crouch_button, self.recalled_jump} - {None}
+        named = {*_WALK_KEYS, *self.field_buttons, self.crouch_button, self.recalled_jump} - {None}
         if unknown := named - set(self.buttons):
             raise ValueError(f"buttons must list {', '.join(sorted(map(str, unknown)))}")
         if len(self.field_buttons) > FIELD_BUTTONS:
@@ -109,11 +114,12 @@ DOOM = Game(
     crouch_height=56.0,
     body_width=32.0,
     far=1024.0,
-    buttons=("forward", "back", "move_left", "move_right"),
-    field_buttons=("forward", "back", "move_left", "move_right"),
+    movement=rules.DOOM,
+    buttons=_WALK_KEYS,
+    field_buttons=_WALK_KEYS,
 )
 
-_MOVES = ("forward", "back", "move_left", "move_right", "jump", "duck", "speed", "attack")
+_MOVES = (*_WALK_KEYS, "jump", "duck", "speed", "attack")
 _WEAPONS = """
     <none> <unk> ak47 aug awp bayonet bizon c4 cz75a deagle decoy elite famas fiveseven flashbang g3sg1 galilar glock
     hegrenade hkp2000 incgrenade inferno knife knife_butterfly knife_karambit knife_m9_bayonet knife_stiletto m249 m4a1
@@ -137,6 +143,7 @@ COUNTER_STRIKE = Game(
     crouch_height=54.0,
     body_width=32.0,
     far=4096.0,
+    movement=rules.COUNTER_STRIKE,
     buttons=(*_MOVES, "attack2", "reload", "look_at_weapon"),
     field_buttons=(*_MOVES, "reload"),
     other_buttons=("score", "use"),

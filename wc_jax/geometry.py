@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from wc_jax.arrays import Array
+
 NEAR = 1.0
 
 
-def wrap_degrees(angle: jax.Array) -> jax.Array:
+def wrap_degrees(angle: Array) -> Array:
     return (angle + 180) % 360 - 180
 
 

@@ -39,7 +39,8 @@ def test_train_tiny_goes_from_recording_to_video(tmp_path):
     assert all(list((out / f"stage{stage}" / "tensorboard").iterdir()) for stage in range(1, 5))
     metrics = json.loads((out / "evaluate" / "metrics.json").read_text())
     assert metrics["psnr"]["value"] > metrics["baselines"]["first_frame"]["psnr"]["value"]
-    assert (out / "rollout" / "views.mp4").stat().st_size > 10_000
+    assert log(out / "state")[-1]["depth_accuracy"] > log(out / "state")[0]["depth_accuracy"]
+    assert all((out / name / "views.mp4").stat().st_size > 10_000 for name in ("rollout", "closed_loop"))
 
 
 def test_distilling_on_a_mesh_needs_no_earlier_step_and_gives_a_model_that_runs(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 import chex
 import pytest
 
-from wc_jax.training import flow
+from wc_jax.training import loop
 from wc_jax.weights import bundle
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -81,13 +81,13 @@ def test_a_resumed_run_equals_an_uninterrupted_one_and_keeps_its_folder(train, t
     }
     train(2, tmp_path / "whole", **settings)
 
-    def interrupted(*arguments, loop=flow.train, **keywords):
-        for _, result in zip(range(4), loop(*arguments, **keywords), strict=False):
+    def interrupted(*arguments, whole=loop.train, **keywords):
+        for _, result in zip(range(4), whole(*arguments, **keywords), strict=False):
             yield result
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(flow, "train", interrupted)
+        patch.setattr(loop, "train", interrupted)
         train(2, tmp_path / "resumed", **settings)
     assert not (tmp_path / "resumed" / "model").exists()
     train(2, tmp_path / "resumed", **settings)

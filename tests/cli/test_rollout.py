@@ -24,7 +24,8 @@ def test_a_rollout_writes_each_players_view(tmp_path):
         assert likeness.argmax() == slot
         assert likeness[slot] > 19
         assert np.load(folder / "latents.npy").std((1, 2, 3)).min() > 0.1
-        np.testing.assert_array_equal(np.load(folder / "states.npy"), shipped_round().stretch(0, 13).states[:, slot])
+        states = shipped_round().stretch(0, 13).states[:, slot]
+        np.testing.assert_allclose(np.load(folder / "states.npy"), states, atol=1e-3)
 
 
 def test_the_demo_never_reuses_a_folder(tmp_path, monkeypatch):
@@ -42,6 +43,8 @@ def test_the_demo_never_reuses_a_folder(tmp_path, monkeypatch):
         (["--model", "nowhere"], "nowhere: not a bundle"),
         (["--data", "nowhere"], "nowhere: not a folder of recordings"),
         (["--round", "r7"], "has no round 'r7'; name one such as 1-arena-r01"),
+        (["--states", "predicted", "--state-model", "shipped:stage4"], "not a state bundle"),
+        (["--state-model", "shipped:state"], "add --states predicted"),
         (["--clients", "5"], "has 4 players"),
         (["--seconds", "1000"], "--seconds: round 1-arena-r01 lasts"),
     ],

@@ -27,7 +27,7 @@ def play(session, source, seed=0):
     """The generated latents [N, F - 1, ...]."""
     first = FIRST[source.seats.slot]
     clients = session.start(seed, source.seats, first, source.feed(slice(1)))
-    return np.concatenate([np.asarray(latents) for latents in session.run(clients, source.feeds())], 1)
+    return np.concatenate([np.asarray(frames.latents) for frames in session.run(clients, source.feeds())], 1)
 
 
 @pytest.mark.parametrize("devices", [4, 2])

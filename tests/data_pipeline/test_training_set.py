@@ -1,3 +1,4 @@
+import functools
 import shutil
 
 import chex
@@ -23,8 +24,11 @@ def test_a_window_holds_what_a_client_starting_there_would_be_given(training_set
     window = loader.cut_window(clip, first=7, start=8, frames=9).frames
 
     replay = played.replay([2], played.stretch(4 * 7, 9), (48, 64))
-    chex.assert_trees_all_equal(window.controls, take(replay.inputs.controls, 0))
-    chex.assert_trees_all_equal(window.players.replace(history=None), replay.players)
+    chex.assert_trees_all_equal(
+        window.controls.replace(ticks=None), take(replay.inputs.controls, 0).replace(ticks=None)
+    )
+    np.testing.assert_array_equal(window.controls.ticks, replay.inputs.controls.ticks[0])
+    chex.assert_trees_all_equal(window.players.replace(history=None), replay.players.replace(path=None))
     np.testing.assert_array_equal(window.visible[1:], replay.inputs.visible[0, 1:])
     latents = data.autoencoder.encode(played.video(2, (48, 64), 33, start=4 * 7))
     np.testing.assert_allclose(window.latents, latents, rtol=2e-3, atol=1e-3)
@@ -42,10 +46,11 @@ def test_no_match_is_in_both_splits(training_set):
 
 def test_a_batch_depends_only_on_seed_and_step(training_set):
     clips = TrainingSet.open(training_set).clips(dataset.TRAIN)
+    draw = functools.partial(loader.draw_window, frames=9, detach=0.5)
     steps = len(clips) // 4 + 3  # Into the second epoch.
-    whole = list(loader.batches(clips, 0, 4, 9, 0.5, 0, steps))
-    chex.assert_trees_all_equal(list(loader.batches(clips, 0, 4, 9, 0.5, steps - 2, steps)), whole[-2:])
-    assert not np.array_equal(next(loader.batches(clips, 1, 4, 9, 0.5, 0, 1)).frames.latents, whole[0].frames.latents)
+    whole = list(loader.batches(clips, 0, 4, draw, 0, steps))
+    chex.assert_trees_all_equal(list(loader.batches(clips, 0, 4, draw, steps - 2, steps)), whole[-2:])
+    assert not np.array_equal(next(loader.batches(clips, 1, 4, draw, 0, 1)).frames.latents, whole[0].frames.latents)
 
 
 def test_preparing_again_restores_only_what_is_missing(training_set, tmp_path):

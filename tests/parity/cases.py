@@ -41,8 +41,8 @@ class Case:
         """An array [..., C, H, W] with its channels last."""
         return np.moveaxis(self[name], -3, -1)
 
-    def check(self, name, got):
-        got, want = np.asarray(got), self[name]
+    def check(self, name, got, rows=...):
+        got, want = np.asarray(got), self[name][rows]
         assert got.shape == want.shape, name
         if want.dtype.kind == "f":
             np.testing.assert_allclose(got, want, **self.meta["tolerance"], err_msg=name)

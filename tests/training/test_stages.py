@@ -14,7 +14,7 @@ from wc_jax.files import parse
 from wc_jax.game import COUNTER_STRIKE
 from wc_jax.parallel import mesh as meshes
 from wc_jax.spec import ModelSpec
-from wc_jax.training import distill, flow, losses
+from wc_jax.training import distill, flow, loop, losses
 from wc_jax.training.config import DistillConfig, FlowConfig
 from wc_jax.world.frames import Controls, Frames, Seat, Window
 from wc_jax.world.table import PlayerTable
@@ -31,12 +31,12 @@ def load_config(stage, preset):
 def test_sharded_loss_and_gradients_equal_one_devices(stage, monkeypatch):
     monkeypatch.setattr(meshes, "_MIN_SHARDED_SIZE", 1)
     spec, config = small_spec(stage), load_config(stage, "tiny")
-    step = jax.jit(jax.value_and_grad(functools.partial(flow.window_loss, spec, config.loss)))
+    step = jax.jit(jax.value_and_grad(functools.partial(flow.window_loss, spec, config.loss, None), has_aux=True))
     params, batch, mesh = random_params(spec), windows(9), meshes.training_mesh(4, fsdp=2)
-    want = step(params, None, batch, jax.random.key(0))
+    want = step(params, batch, jax.random.key(0))
     with jax.set_mesh(mesh):
         params = jax.device_put(params, meshes.shardings(params, mesh))
-        got = step(params, None, jax.device_put(batch, NamedSharding(mesh, meshes.BATCH)), jax.random.key(0))
+        got = step(params, jax.device_put(batch, NamedSharding(mesh, meshes.BATCH)), jax.random.key(0))
     assert not params["blocks"]["ffn"]["out"]["kernel"].is_fully_replicated
     assert np.abs(want[1]["state_injector"]["weapon_embedding"]).max() > 0
     assert_close(got, want)
@@ -49,9 +49,10 @@ def test_the_loop_learns_a_batch():
         frames=batch.frames.replace(latents=np.broadcast_to(batch.frames.latents[:1, :1], (4, 5, 3, 4, 6)))
     )
     mesh = Mesh(np.array(jax.devices()[:1]).reshape(1, 1), (meshes.DATA, meshes.FSDP))
-    state = jax.jit(lambda: flow.initial_state(config, spec.init_params(jax.random.key(0))))()
+    state = jax.jit(lambda: loop.initial_state(config, spec.init_params(jax.random.key(0))))()
     state = jax.device_put(state, meshes.shardings(state, mesh))
-    loss = [float(m["loss"]) for _, m in flow.train(spec, config, mesh, state, None, lambda _: itertools.repeat(batch))]
+    loss_of = functools.partial(flow.window_loss, spec, config.loss, None)
+    loss = [float(m["loss"]) for _, m in loop.train(config, loss_of, mesh, state, lambda _: itertools.repeat(batch))]
     assert np.mean(loss[-10:]) < 0.4 * loss[0]
 
 
@@ -101,8 +102,9 @@ def test_every_paper_step_traces_at_full_size_and_its_state_is_sharded(stage, pr
         critic, _ = jax.eval_shape(update_critic, state.critic, state.student.params, batch, 0)
         after = distill.DistillState(student, critic)
     else:
-        state = jax.eval_shape(functools.partial(flow.initial_state, config), spec.param_shapes())
-        after, _ = jax.eval_shape(functools.partial(flow.train_step, spec, config), state, prompt, batch, 0)
+        state = jax.eval_shape(functools.partial(loop.initial_state, config), spec.param_shapes())
+        loss_of = functools.partial(flow.window_loss, spec, config.loss, prompt)
+        after, _ = jax.eval_shape(functools.partial(loop.train_step, config, loss_of), state, batch, 0)
     assert after == state
 
     mesh = jax.sharding.AbstractMesh((1, 64), (meshes.DATA, meshes.FSDP))

@@ -12,8 +12,9 @@ from ml_collections import config_flags
 from wc_jax.cli import process
 from wc_jax.errors import InputError
 from wc_jax.files import parse
-from wc_jax.training.config import DistillConfig, FlowConfig, RunConfig
+from wc_jax.training.config import DistillConfig, FlowConfig, HeadsRunConfig, StageConfig
 
+_KINDS: dict[int | str, Any] = {4: DistillConfig, "state": HeadsRunConfig}
 _OVERRIDE = "--config."
 _USAGE = "--config=experiments/configs/FILE.py[:PRESET] --workdir=DIR [--config.KEY=VALUE ...]"
 
@@ -33,7 +34,7 @@ def _read_flags(argv: list[str]) -> tuple[dict[str, Any], str | None, list[str]]
         raise InputError(f"{cause.removeprefix('ValueError: ').rstrip('.')}; correct it") from None
 
 
-def parse_arguments(argv: list[str], stage: int) -> tuple[RunConfig, Path]:
+def parse_arguments(argv: list[str], stage: int | str) -> tuple[StageConfig | HeadsRunConfig, Path]:
     overrides = [arg.split("=")[0].removeprefix(_OVERRIDE) for arg in argv if arg.startswith(_OVERRIDE)]
     known = flatten_dict(_read_flags([arg for arg in argv if not arg.startswith(_OVERRIDE)])[0], sep=".")
     for key in overrides:
@@ -45,18 +46,18 @@ def parse_arguments(argv: list[str], stage: int) -> tuple[RunConfig, Path]:
         raise InputError(f"{rest[0] + ' is not expected' if rest else 'an argument is missing'}; pass {_USAGE}")
     if settings.get("stage") != stage:
         raise InputError(f"--config: is for stage {settings.get('stage')}, not {stage}; pass one for this script")
-    return parse(settings, DistillConfig if stage == 4 else FlowConfig, "config"), Path(workdir).expanduser()
+    return parse(settings, _KINDS.get(stage, FlowConfig), "config"), Path(workdir).expanduser()
 
 
-def main(stage: int, description: str | None) -> None:
+def main(stage: int | str, description: str | None) -> None:
     if {"-h", "--help"} & set(sys.argv):
         print(f"{description}\nusage: python {sys.argv[0]} {_USAGE}")
         return
     with process.one_line_errors():
         config, workdir = parse_arguments(sys.argv, stage)
-        from wc_jax.cli.stage import run_stage  # Slow to import, so a typing error does not wait for it.
+        from wc_jax.cli import training  # Slow to import, so a typing error does not wait for it.
 
         logging.set_verbosity(logging.ERROR)
         flags.FLAGS.mark_as_parsed()  # Grain reads flags of its own.
         process.cache_compilations()
-        run_stage(config, workdir)
+        training.run(config, workdir)

@@ -45,11 +45,12 @@ def _parser() -> argparse.ArgumentParser:
     for add in (rollout, evaluate):
         add("--model", help="a bundle from stage 3 or 4 (default: shipped:stage4)")
         add("--data", help="a folder of recordings (default: shipped:rounds)")
+        add("--states", choices=["recorded", "predicted"], help="predicted closes the loop (default: recorded)")
+        add("--state-model", help="a state bundle, for predicted states (default: shipped:state)")
         add("--seed", type=seed, help="of the noise (default: 0)")
     rollout("--round", help="such as 1-arena-r01 (default: the first that is held out)")
     rollout("--clients", type=count, help="how many players run a client (default: all)")
     rollout("--seconds", type=seconds, help="rounded up to whole blocks (default: 20, or all of a shorter round)")
-    rollout("--states", choices=["recorded"], help="where the players' positions come from")
     evaluate("--field", choices=["on", "off"], help="off drops the player state field (default: on)")
     evaluate("--seconds", type=seconds, help="the length of each rollout (default: 10)")
 

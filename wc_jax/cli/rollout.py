@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,11 @@ from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import Mosaic
 from wc_jax.files import require_new, staged_folder, write_json
 from wc_jax.game import BLOCK, video_frames
+from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import client_mesh
+from wc_jax.state_spec import StateSpec
 from wc_jax.video import video_writer
-from wc_jax.weights import bundle
+from wc_jax.weights import bundle, state_bundle
 from wc_jax.weights.bundle import Bundle
 from wc_jax.world.frames import take
 
@@ -33,6 +36,16 @@ def open_inputs(model: str, data: str) -> tuple[Bundle, Recordings]:
         raise InputError(f"{model}: is from stage {found.spec.stage}, which is not causal; use one from stage 3 or 4")
     found.require_game(model, recordings.game, data)
     return found, recordings
+
+
+def open_heads(model: Bundle, states: str, name: str | None) -> tuple[StateSpec, Params] | None:
+    """The state model and depth head, if clients are to predict their states."""
+    if states == "recorded":
+        if name:
+            raise InputError("--state-model: recorded states need none; add --states predicted")
+        return None
+    found = state_bundle.load(name or state_bundle.DEFAULT, model)
+    return found.spec, found.params
 
 
 def _mosaic(played: Round, slots: list[int], stretch: Stretch, size: tuple[int, int]) -> Mosaic:
@@ -52,33 +65,41 @@ def _warm_up(session: Session, model: Bundle, replay: Replay) -> float:
     return time.perf_counter() - clock
 
 
-def _write_views(
-    out: Path, model: Bundle, session: Session, replay: Replay, mosaic: Mosaic, states: np.ndarray, seed: int
-) -> float:
+@contextlib.contextmanager
+def _array_writer(path: Path, shape: tuple[int, ...]) -> Iterator[Callable[[np.ndarray], object]]:
+    """Yields a function that appends rows to a float32 .npy file, until it has `shape`."""
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        yield lambda rows: file.write(rows.astype("<f4").tobytes())
+
+
+def _write_views(out: Path, model: Bundle, session: Session, replay: Replay, mosaic: Mosaic, seed: int) -> float:
     """Generates and writes block by block. Returns the seconds spent generating and decoding."""
-    fps, shape = model.spec.game.fps, (1 + BLOCK * replay.blocks, *model.spec.latent_shape)
+    fps, frames, slots = model.spec.game.fps, 1 + BLOCK * replay.blocks, replay.seats.slot
     with contextlib.ExitStack() as stack:
         append_tiled = stack.enter_context(video_writer(out / "views.mp4", fps, mosaic.size))
-        appends, stores = [], []
-        for slot in np.asarray(replay.seats.slot):
+        appends = []
+        for slot in slots:
             folder = out / f"client_{slot}"
             folder.mkdir()
-            np.save(folder / "states.npy", states[:, slot])
-            writer = video_writer(folder / "video.mp4", fps, model.autoencoder.config.size, quality=10)
-            appends.append(stack.enter_context(writer))
-            stores.append(np.lib.format.open_memmap(folder / "latents.npy", "w+", np.float32, shape))
+            writers = (
+                _array_writer(folder / "latents.npy", (frames, *model.spec.latent_shape)),
+                video_writer(folder / "video.mp4", fps, model.autoencoder.config.size, quality=10),
+                _array_writer(folder / "states.npy", (video_frames(frames), 6)),
+            )
+            appends.append([stack.enter_context(writer) for writer in writers])
 
-        rows, done, seconds, clock = iter(states), 0, 0.0, time.perf_counter()
-        blocks = generate(session, model.autoencoder, replay, seed)
-        for latents, video in tqdm(blocks, "Generating", replay.blocks + 1, unit="block"):
+        seconds, clock = 0.0, time.perf_counter()
+        blocks = tqdm(generate(session, model.autoencoder, replay, seed), "Generating", replay.blocks + 1, unit="block")
+        for index, (latents, video, states) in enumerate(blocks):
             seconds += time.perf_counter() - clock
             if not np.isfinite(latents).all():
-                raise InputError(f"the model gave values that are not finite at latent frame {done}; use other weights")
-            for append, store, own_latents, own_video in zip(appends, stores, latents, video, strict=True):
-                store[done : done + len(own_latents)] = own_latents
-                append(own_video)
-            append_tiled(np.stack([mosaic.draw(views, next(rows)) for views in video.swapaxes(0, 1)]))
-            done, clock = done + latents.shape[1], time.perf_counter()
+                raise InputError(f"--model: gave values that are not finite in block {index}; use other weights")
+            for own, *parts in zip(appends, latents, video, states.swapaxes(0, 1)[slots], strict=True):
+                for append, part in zip(own, parts, strict=True):
+                    append(part)
+            append_tiled(np.stack(list(map(mosaic.draw, video.swapaxes(0, 1), states))))
+            clock = time.perf_counter()
     return seconds
 
 
@@ -90,6 +111,7 @@ def rollout(
     clients: int | None = None,
     seconds: float | None = None,
     states: str = "recorded",
+    state_model: str | None = None,
     seed: int = 0,
 ) -> None:
     require_new(out)
@@ -107,11 +129,11 @@ def rollout(
     size, stretch = found.autoencoder.config.size, played.stretch(0, 1 + BLOCK * blocks)
     replay, mosaic = played.replay(slots, stretch, size), _mosaic(played, slots, stretch, size)
     mesh = client_mesh(len(slots))
-    session = Session(found.spec, found.params, found.prompt, mesh)
+    session = Session(found.spec, found.params, found.prompt, mesh, open_heads(found, states, state_model))
     with staged_folder(out) as draft:
         print(f"Compiling {len(slots)} client(s) for {mesh.size} x {mesh.devices[0].device_kind} ...", flush=True)
         compile_seconds = _warm_up(session, found, replay)
-        spent = _write_views(draft, found, session, replay, mosaic, stretch.states, seed)
+        spent = _write_views(draft, found, session, replay, mosaic, seed)
         summary = {
             "model": model,
             "round": str(played.id),

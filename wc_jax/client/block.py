@@ -1,6 +1,7 @@
 """One client: a pytree of fixed shapes, and the pure function that advances it by a block."""
 
 import functools
+from collections.abc import Callable
 
 import flax.struct
 import jax
@@ -10,7 +11,9 @@ from wc_jax.arrays import Array
 from wc_jax.client import window
 from wc_jax.client.conditions import bind
 from wc_jax.diffusion import samplers
+from wc_jax.diffusion.unipc import Flow
 from wc_jax.game import BLOCK
+from wc_jax.models.generator import Generator
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.world.frames import Controls, Frames, Seat, Window, concatenate, state_cameras, take
@@ -64,11 +67,13 @@ def step(
     *,
     opening: bool = False,
     field: bool = True,
+    retest: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Client:
     """Generates a block, given everyone's published states for it. The result is the end of `recent`.
 
     An `opening` block sees the whole round so far, with the noise that each frame had when it was first context. That
-    equals the growing cache on which the released model starts a round.
+    equals the growing cache on which the released model starts a round. `retest` says who is visible in the first
+    step's estimate, for the later steps of a distilled model.
     """
     shape, room = spec.latent_shape, _room(spec, opening)
     players = with_history(spec.game, players, client.recent.players)
@@ -77,15 +82,25 @@ def step(
     frames, position = window.gather(client.first, recent, jnp.minimum(BLOCK * client.blocks, room), target)
     if opening and not spec.conditioning.history_in_training:
         frames = frames.replace(players=frames.players.replace(history=None))
-    batch = take(Window(client.seat, frames), None)
-    generator = bind(spec, params, prompt, batch, anchor=0 if opening else position, field=field)
+
+    def bound(frames: Frames) -> Generator:
+        return bind(spec, params, prompt, take(Window(client.seat, frames), None), 0 if opening else position, field)
 
     context_key, step_key = jax.random.split(jax.random.fold_in(client.key, client.blocks))
-    clean = batch.frames.latents[:, :-BLOCK]
+    generator, clean = bound(frames), frames.latents[None, :-BLOCK]
     noise = jax.random.normal(client.key if opening else context_key, clean.shape)
     cache = generator.prefill(*samplers.as_context(spec.schedule, clean, noise, spec.sampling.context_level))
-    flow = samplers.block_flow(generator, cache.replace(length=position))
-    latents, _ = block_solver(spec)(flow, jax.random.normal(step_key, (len(spec.schedule.steps), 1, BLOCK, *shape)))
+    cache = cache.replace(length=position)
+
+    def revise(estimate: jax.Array) -> Flow:
+        assert retest is not None
+        visible = jax.lax.dynamic_update_slice_in_dim(frames.visible, retest(estimate[0]), position, 0)
+        return samplers.block_flow(bound(frames.replace(visible=visible)), cache)
+
+    solve: Callable = block_solver(spec)
+    noise = jax.random.normal(step_key, (len(spec.schedule.steps), 1, BLOCK, *shape))
+    options = {"revise": revise} if retest and spec.distilled else {}
+    latents, _ = solve(samplers.block_flow(generator, cache), noise, **options)
 
     recent = concatenate(take(client.recent, slice(BLOCK, None)), target.replace(latents=latents[0]))
     return client.replace(blocks=client.blocks + 1, recent=recent)

@@ -30,6 +30,16 @@ class Mlp(nn.Module):
         return nn.Dense(self.features, dtype=self.dtype, kernel_init=self.out_init, name="out")(self.activation(x))
 
 
+def conv3(features: int, name: str, stride: int = 1) -> nn.Conv:
+    """A 3 x 3 convolution padded by one on every side, which at stride 2 is not what "SAME" does."""
+    return nn.Conv(features, (3, 3), stride, padding=1, name=name)
+
+
+def group_norm(name: str) -> nn.GroupNorm:
+    """Over 8 groups of each frame of [F, H, W, C]."""
+    return nn.GroupNorm(8, epsilon=1e-5, name=name)
+
+
 def modulate(x: jax.Array, shift: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
     """Adaptive layer norm."""
     x = x - x.mean(-1, keepdims=True)

@@ -1,6 +1,7 @@
 """What the loops share about their input and output."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 
@@ -9,7 +10,7 @@ from wc_jax.world.frames import Window
 
 Metrics = dict[str, jax.Array]
 
-BatchSource = Callable[[int], Iterator[Window]]
+BatchSource = Callable[[int], Iterator[Any]]
 """Gives a run's batches from some step on."""
 
 

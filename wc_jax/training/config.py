@@ -6,6 +6,7 @@ from typing import Literal
 
 from wc_jax.game import BLOCK
 from wc_jax.spec import ModelConfig
+from wc_jax.state_spec import HeadsConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,16 +58,10 @@ class LossConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    stage: Literal[1, 2, 3, 4]
     data: str  # A training set, or `shipped:rounds`.
-    init: str = ""  # A bundle to start from.
     steps: int
     batch_size: int
-    frames: int  # Latent frames in a window.
-    short_share: float = 0.0  # Of the run, at its start, whose windows are just frame 0 and one block.
-    detach_first: float = 0.0  # The share of full windows whose frame 0 is some earlier frame.
     seed: int = 0
-    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     ema: EmaConfig = dataclasses.field(default_factory=EmaConfig)
 
@@ -74,15 +69,36 @@ class RunConfig:
     fsdp: int = 0  # Devices that share one copy of the weights; 0 for all.
     log_every: int = 10
     checkpoint_every: int = 500
-    sample_every: int = 1000  # With 0, no sample videos.
 
     def __post_init__(self) -> None:
         for key in ("steps", "batch_size", "log_every", "checkpoint_every"):
             if getattr(self, key) < 1:
                 raise ValueError(f"{key} must be at least 1, not {getattr(self, key)}")
-        for key in ("seed", "fsdp", "sample_every"):
-            if getattr(self, key) < 0:
-                raise ValueError(f"{key} must not be negative")
+        if min(self.seed, self.fsdp) < 0:
+            raise ValueError("seed and fsdp must not be negative")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HeadsRunConfig(RunConfig):
+    stage: Literal["state"] = "state"
+    model: HeadsConfig = dataclasses.field(default_factory=HeadsConfig)
+    cell_size: tuple[float, float, float] = (256.0, 256.0, 64.0)
+    depth_frames: int = 4  # Of each window's end, on which the depth head trains.
+    latent_noise: float = 0.15  # The highest noise level of the inputs.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StageConfig(RunConfig):
+    stage: Literal[1, 2, 3, 4]
+    init: str = ""  # A bundle to start from.
+    frames: int  # Latent frames in a window.
+    short_share: float = 0.0  # Of the run, at its start, whose windows are just frame 0 and one block.
+    detach_first: float = 0.0  # The share of full windows whose frame 0 is some earlier frame.
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    sample_every: int = 1000  # With 0, no sample videos.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.frames <= BLOCK or self.frames % BLOCK != 1:
             raise ValueError(f"frames must be 1 plus whole blocks of {BLOCK}, not {self.frames}")
         if not (0 <= self.short_share <= 1 and 0 <= self.detach_first <= 1):
@@ -92,12 +108,12 @@ class RunConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FlowConfig(RunConfig):
+class FlowConfig(StageConfig):
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DistillConfig(RunConfig):
+class DistillConfig(StageConfig):
     teacher: str = ""  # A stage-2 bundle.
     critic: str = ""  # A stage-2 bundle to start the critic from; the teacher if empty.
     critic_optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)

@@ -28,9 +28,12 @@ _MAY_CHANGE = ("fsdp", "log_every", "checkpoint_every", "sample_every", "data", 
 
 
 class Run:
-    def __init__(self, folder: Path, config: RunConfig, checkpoints: ocp.CheckpointManager) -> None:
+    def __init__(
+        self, folder: Path, config: RunConfig, inputs: dict[str, str], checkpoints: ocp.CheckpointManager
+    ) -> None:
         self.folder, self.config, self._checkpoints = folder, config, checkpoints
         self.start = checkpoints.latest_step() or 0
+        self.provenance = {"steps": config.steps, "batch_size": config.batch_size, "seed": config.seed, **inputs}
 
     def state(self, create: Callable[..., Any], arguments: tuple, shard: Callable[[Any], Any]) -> Any:
         """The last checkpoint, or else `create(*arguments)`, laid out as `shard` says for a tree of its shapes."""
@@ -45,38 +48,45 @@ class Run:
         with staged(log) as draft:
             draft.write_text("".join(x for x in lines if x.endswith("\n") and json.loads(x)["step"] <= self.start))
 
-    def follow(self, state: Any, steps: Iterator[tuple[Any, Metrics]], sample: Callable[[Any, Path], None]) -> Any:
+    def follow(
+        self,
+        name: str,
+        state: Any,
+        steps: Iterator[tuple[Any, Metrics]],
+        sample: Callable[[Any, Path], None] | None = None,
+        sample_every: int = 0,
+    ) -> Any:
         """Drives a loop to its end, logging, saving and sampling on the way. Returns the last state."""
         config, log = self.config, self.folder / "metrics.jsonl"
         self._forget_unsaved_steps(log)
         pending: dict[str, list[jax.Array]] = collections.defaultdict(list)
         with (
             SummaryWriter(str(self.folder / "tensorboard"), purge_step=self.start + 1) as board,
-            tqdm(desc=f"Stage {config.stage}", total=config.steps, initial=self.start, unit="step") as progress,
+            tqdm(desc=name, total=config.steps, initial=self.start, unit="step") as progress,
         ):
             logged, clock, previous = self.start, time.perf_counter(), None
             for done, (state, metrics) in enumerate(steps, self.start + 1):
                 jax.block_until_ready(previous)  # Stays one step ahead of the devices, so the progress is true.
                 previous = metrics
                 progress.update()
-                for name, value in metrics.items():
-                    pending[name].append(value)
+                for key, value in metrics.items():
+                    pending[key].append(value)
                 to_log, to_save, to_sample = (
                     every and (done % every == 0 or done == config.steps)
-                    for every in (config.log_every, config.checkpoint_every, config.sample_every)
+                    for every in (config.log_every, config.checkpoint_every, sample_every)
                 )
                 if not (to_log or to_save or to_sample):
                     continue
-                means = {name: float(np.mean(values)) for name, values in jax.device_get(dict(pending)).items()}
+                means = {key: float(np.mean(values)) for key, values in jax.device_get(dict(pending)).items()}
                 if not np.isfinite(list(means.values())).all():
                     raise InputError(f"{self.folder}: diverged by step {done}; start a new run with lower rates")
-                progress.set_postfix({name: value for name, value in means.items() if name.endswith("loss")})
+                progress.set_postfix({key: value for key, value in means.items() if key.endswith("loss")})
                 means["step_seconds"] = (time.perf_counter() - clock) / (done - logged)
                 with log.open("a") as file:
                     file.write(json.dumps({"step": done, **means}) + "\n")
-                for name, mean in means.items():
-                    board.add_scalar(name, mean, done)
-                if to_sample:
+                for key, mean in means.items():
+                    board.add_scalar(key, mean, done)
+                if sample and to_sample:
                     sample(state, self.folder / "samples" / f"step_{done:06d}.mp4")
                 if to_save:
                     self._checkpoints.save(done, args=ocp.args.StandardSave(state))
@@ -92,4 +102,4 @@ def open_run(folder: Path, config: RunConfig, inputs: dict[str, str]) -> Iterato
     with claim(folder, "config.json", job, _MAY_CHANGE):
         options = ocp.CheckpointManagerOptions(max_to_keep=_KEPT_CHECKPOINTS, cleanup_tmp_directories=True)
         with ocp.CheckpointManager((folder / "checkpoints").resolve(), options=options) as checkpoints:
-            yield Run(folder, config, checkpoints)
+            yield Run(folder, config, inputs, checkpoints)

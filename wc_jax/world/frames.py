@@ -22,6 +22,7 @@ class Controls(flax.struct.PyTreeNode):
     weapon: Array  # [F, 4]
     signals: Array  # [F, 5]: flash, flash valid, scope on, scope level, scope valid
     tans: Array  # [F, 2]: of half the field of view, which a scope narrows
+    ticks: Array = None  # [F, 4Q, all buttons + 3]: as the state model takes them
 
 
 class Frames(flax.struct.PyTreeNode):

@@ -29,6 +29,7 @@ class PlayerTable(flax.struct.PyTreeNode):
     substeps: Array  # [F, P, 4Q, buttons + 3]: buttons, pitch and yaw turns in TURN_UNITs, valid; zero if invalid
     weapons: Array  # [F, P]
     history: History | None = None
+    path: Array = None  # [F, P, 4, 3]: the position in each video frame. Training does without.
 
     @property
     def positions(self) -> jax.Array:
@@ -65,9 +66,19 @@ def fold(states: np.ndarray, substeps: np.ndarray, substep_valid: np.ndarray, we
     valid = substep_valid[..., None] > 0.5
     rows = by_latent_frame(np.concatenate([np.where(valid, substeps, 0), valid], -1, dtype=np.float32)).swapaxes(1, 2)
     rows = rows.reshape(*rows.shape[:2], -1, rows.shape[-1])
-    return PlayerTable(
-        states[::VIDEO_PER_LATENT].astype(np.float32), rows, weapons[::VIDEO_PER_LATENT].astype(np.int32)
-    )
+    states, last = states.astype(np.float32), slice(None, None, VIDEO_PER_LATENT)
+    path = by_latent_frame(states[..., :3]).swapaxes(1, 2)
+    return PlayerTable(states[last], rows, weapons[last].astype(np.int32), path=path)
+
+
+def video_angles(game: Game, yaw: jax.Array, pitch: jax.Array, turns: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Yaw and pitch [T, ...] after each of `turns` [T, ..., 2]. As in the engine, looking past the limit is lost."""
+
+    def look(pitch: jax.Array, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
+        pitch = jnp.clip(pitch + turn, -game.pitch_limit, game.pitch_limit)
+        return pitch, pitch
+
+    return wrap_degrees(yaw + jnp.cumsum(turns[..., 1], 0)), jax.lax.scan(look, pitch, turns[..., 0], unroll=4)[1]
 
 
 def summed_angles(table: PlayerTable) -> tuple[jax.Array, jax.Array]:
@@ -90,12 +101,10 @@ def with_history(game: Game, table: PlayerTable, before: PlayerTable | None = No
 
     def advance(carry: tuple[History, jax.Array], frame: tuple) -> tuple[tuple[History, jax.Array], History]:
         (last, was_alive), (turn, alive, position) = carry, frame
-        pitch = last.pitch
-        for step in range(VIDEO_PER_LATENT):  # As the engine does: looking past the limit is forgotten.
-            pitch = jnp.clip(pitch + turn[:, step, 0], -game.pitch_limit, game.pitch_limit)
+        yaw, pitch = video_angles(game, last.yaw, last.pitch, turn.swapaxes(0, 1))
         history = History(
-            yaw=wrap_degrees(last.yaw + turn[..., 1].sum(-1)),
-            pitch=pitch,
+            yaw=yaw[-1],
+            pitch=pitch[-1],
             corpse=~alive & (was_alive | last.corpse),
             frames_dead=jnp.where(alive, 0, jnp.minimum(last.frames_dead + 1, MAX_FRAMES_DEAD)),
             last_alive_at=jnp.where(alive[:, None], position, last.last_alive_at),

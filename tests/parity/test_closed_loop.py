@@ -1,0 +1,161 @@
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tests.parity.cases import cases
+from wc_jax.client import closed_loop, tracker
+from wc_jax.game import COUNTER_STRIKE as GAME
+from wc_jax.models.cells import CellTable
+from wc_jax.models.depth_head import DepthConfig
+from wc_jax.models.state_model import MOVE_UNIT, StateModelConfig
+from wc_jax.state_spec import StateSpec
+from wc_jax.weights.released import import_head
+from wc_jax.world import extrapolation, visibility
+from wc_jax.world.frames import take
+from wc_jax.world.table import by_latent_frame, fold, video_angles
+
+ONE_CELL = CellTable((256.0, 256.0, 64.0), ((0, 0, 0, 0),))
+
+
+def cell_table(case):
+    rows = np.column_stack([case["in_cell_map"], case["in_cell_ijk"]])
+    return CellTable(tuple(case.config.cell_size), tuple(map(tuple, rows.tolist())))
+
+
+def state_model(case):
+    names = "dim", "layers", "heads", "window", "action_dim", "action_layers", "action_heads"
+    config = StateModelConfig(**{name: getattr(case.config, name) for name in names})
+    spec = StateSpec(state_model=config, game=GAME, latent_shape=(24, 42, 48), cells=cell_table(case))
+    return spec, {"state_model": import_head(case.weights(), spec.param_shapes()["state_model"], case.path)}
+
+
+@cases("state_address")
+def test_address(case):
+    table, address = cell_table(case), (case["in_cell"], case["in_sub_cell"], case["in_offset"])
+    case.check("out_position", table.decode(*address))
+    case.check("out_cell_origin", table.origins)
+    case.check("out_cell_mask", table.on_map(np.arange(case.config.num_maps)))
+    case.check("out_sub_cell_centre", table.sub_cell_centres)
+    case.check("out_offset_bound", table.offset_bound)
+    *encoded, listed = table.encode(case["in_map_id"], case["out_position"])
+    for name, value in zip(("in_cell", "in_sub_cell", "in_offset"), encoded, strict=True):
+        case.check(name, value)
+    assert listed.all()
+
+
+@cases("state_model")
+def test_state_model(case):
+    spec, params = state_model(case)
+    estimate, _ = jax.jit(spec.read)(params, case.latents("in_latents"), case["in_controls"], case.config.map_id)
+    case.check("out_displacement", estimate.move / MOVE_UNIT)
+    case.check("out_cell_logits", estimate.cell_logits)
+    case.check("out_sub_cell_logits", estimate.sub_cell_logits)
+    case.check("out_offset", estimate.offset)
+    case.check("out_place", estimate.place)
+
+
+@cases("state_reader")
+def test_state_reader(case):
+    (spec, params), latents, ticks = state_model(case), case.latents("in_latents"), case["in_controls"]
+    track, estimates = case["in_start"][None], []
+    reader = jax.jit(tracker.start, static_argnums=0)(
+        spec, params, case.config.map_id, latents[:1], ticks[:1], track[0]
+    )
+    read = jax.jit(functools.partial(tracker.read, spec))
+    for start in range(1, len(latents), 4):
+        reader, estimate = read(params, reader, latents[start : start + 4], ticks[start : start + 4])
+        track = np.concatenate([track, tracker.locate(spec, reader, estimate, track[-1])])
+        estimates.append(estimate)
+    case.check("out_position", track)
+    case.check("out_place", np.concatenate([[track[0] - reader.bias], *(e.place for e in estimates)]))
+    case.check("out_displacement", np.concatenate([e.move for e in estimates]) / MOVE_UNIT, rows=np.s_[1:])
+
+
+@cases("depth_head")
+def test_depth_head(case):
+    c, latents = case.config, case.latents("in_latents")
+    config = DepthConfig(c.width, c.blocks, c.half_blocks, c.latent_channels, c.readout_width)
+    spec = StateSpec(depth_head=config, game=GAME, latent_shape=latents.shape[1:], cells=ONE_CELL)
+    params = {"depth_head": import_head(case.weights(), spec.param_shapes()["depth_head"], case.path)}
+    case.check("out_log_depth", jax.jit(spec.log_depth)(params, latents))
+
+
+def test_paper_size_has_the_released_parameter_counts():
+    cells = CellTable(ONE_CELL.size, tuple((0, i, 0, 0) for i in range(1860)))
+    shapes = StateSpec(game=GAME, latent_shape=(24, 42, 48), cells=cells).param_shapes()
+    readout = {name: shapes["depth_head"].pop(name) for name in list(shapes["depth_head"]) if name.startswith("net_")}
+    trees = shapes["state_model"], shapes["depth_head"], readout
+    assert [sum(math.prod(x.shape) for x in jax.tree.leaves(t)) for t in trees] == [349_467_194, 44_199_600, 208_132]
+
+
+@cases("player_filter")
+def test_filter(case):
+    start, places, moves = case["in_start"], case["in_place"], case.config.unit * case["in_displacement"]
+    track = extrapolation.complementary_filter(start, moves[1:], places[1:] - places[0] + start, case.config.weight)
+    case.check("out_position", np.concatenate([[start], track]))
+
+
+def table_and_angles(states, case):
+    """The table, and each video frame's yaw and pitch [T, P]."""
+    substeps, valid = case["in_substeps"].swapaxes(0, 1), case["in_substep_valid"].swapaxes(0, 1)
+    table = fold(states, substeps, valid, np.zeros(valid.shape[:2]))
+    turns = np.concatenate([np.zeros((1, states.shape[1], 2), np.float32), *table.turns[1:].swapaxes(1, 2)])
+    return table, *video_angles(GAME, table.states[0, :, 3], table.states[0, :, 4], turns)
+
+
+@cases("player_extrapolation")
+def test_extrapolation(case):
+    assert np.allclose(case.config.speed_table, GAME.movement.speeds)
+    start = case["in_start"]
+    table, yaw, pitch = table_and_angles(np.broadcast_to(start, (case["in_substeps"].shape[1], *start.shape)), case)
+
+    def run(own, yaw):
+        body = extrapolation.setting_off(GAME, own.states[0], own.substeps[0])._replace(position=jnp.zeros(3))
+        return extrapolation.extrapolate(GAME, body, jax.lax.collapse(own.substeps[1:], 0, 2), yaw[1:])
+
+    body, path = jax.jit(jax.vmap(run, 1))(table, yaw)
+    case.check("out_yaw", yaw.T)
+    case.check("out_pitch", pitch.T)
+    case.check("out_displacement", path, rows=np.s_[:, 1:])
+    case.check("out_velocity", body.velocity)
+    case.check("out_hold", body.held)
+    case.check("out_flight", body.flight)
+
+
+@cases("player_ztest")
+def test_depth_test(case):
+    test = jax.jit(jax.vmap(functools.partial(visibility.visible_players, GAME)))
+    case.check("out_visible", test(case["in_c2w"], case["in_depth"], case["in_points"] - (0, 0, 40)) & case["in_live"])
+
+
+@cases("player_visibility")
+def test_visibility_after_the_opening_blocks(case):
+    c = case.config
+    table, yaw, pitch = table_and_angles(case["in_states"].swapaxes(0, 1), case)
+    angles = (by_latent_frame(np.asarray(angle[:, c.client_slot])) for angle in (yaw, pitch))
+    sight = closed_loop.sight_of(GAME, c.client_slot, table, *angles)
+
+    def depth(start, stop):
+        log_depth = case["in_log_depth"][start:stop]
+        log_depth[0] += c.first_bias
+        log_depth[-1] += c.last_bias
+        return jnp.exp(log_depth)
+
+    s = c.block_start
+    recent, target, seen = (
+        take(sight, np.s_[s - c.recent : s]),
+        take(sight, np.s_[s : s + 4]),
+        depth(s - c.recent - 1, s)[1:],
+    )
+    labels = jax.jit(functools.partial(closed_loop.labels, GAME))
+    want = by_latent_frame(case["out_visible"].T).any(1)
+    np.testing.assert_array_equal(labels(recent, seen), want[s - c.recent : s])
+    np.testing.assert_array_equal(
+        labels(target, closed_loop.expected_depth(GAME, recent, seen, target)), want[s : s + 4]
+    )
+    np.testing.assert_array_equal(
+        labels(target, depth(s, s + 4)), case["out_retest_visible"].T.reshape(4, 4, -1).any(1)
+    )

@@ -1,0 +1,57 @@
+"""Wires the training of the state model and the depth head together."""
+
+import functools
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from data_pipeline import dataset, loader
+from data_pipeline.clips import DEPTH_SCALE
+from data_pipeline.dataset import TrainingSet
+from wc_jax.errors import InputError
+from wc_jax.models.cells import CellTable
+from wc_jax.parallel.mesh import shardings, training_mesh
+from wc_jax.state_spec import StateSpec
+from wc_jax.training import heads, loop
+from wc_jax.training.config import HeadsRunConfig
+from wc_jax.training.run import open_run
+from wc_jax.weights import state_bundle
+
+
+def _cell_table(data: TrainingSet, size: tuple[float, float, float]) -> CellTable:
+    """Every cell in which a player of the training split has been."""
+    cells: set[tuple[int, int, int, int]] = set()
+    for clip in data.clips(dataset.TRAIN):
+        feet = clip.frames.players.positions[:, clip.seat.slot]
+        cells.update(CellTable.covering(size, np.full(len(feet), clip.seat.map_id), feet).cells)
+    return CellTable(size, tuple(sorted(cells)))
+
+
+def train(config: HeadsRunConfig, workdir: Path, data: TrainingSet) -> None:
+    scale, game, frames = config.model.depth_head.scale, data.manifest.game, config.model.state_model.window
+    if scale not in (1, DEPTH_SCALE):
+        raise InputError(f"config.model.depth_head.scale: training sets serve 1 or {DEPTH_SCALE}; choose one of them")
+    loader.require_frames("config.model.state_model.window", frames)
+    mesh = training_mesh(config.batch_size, config.fsdp)
+    latent_shape, cells = data.autoencoder.config.latent_shape, _cell_table(data, config.cell_size)
+    spec = StateSpec(**vars(config.model), game=game, latent_shape=latent_shape, cells=cells)
+    draw = functools.partial(loader.draw_example, frames=frames, depth_scale=scale)
+    batches = functools.partial(
+        loader.batches, data.clips(dataset.TRAIN), config.seed, config.batch_size, draw, stop=config.steps
+    )
+
+    with open_run(workdir, config, data.hashes) as run:
+        if not (workdir / "model").exists():
+            state = run.state(
+                lambda: loop.initial_state(config, spec.init_params(jax.random.key(config.seed))),
+                (),
+                functools.partial(shardings, mesh=mesh),
+            )
+            steps = loop.train(
+                config, functools.partial(heads.heads_loss, spec, config), mesh, state, batches, run.start
+            )
+            state = run.follow("State model", state, steps)
+            made = state_bundle.StateBundle(spec, state.exported, data.manifest.autoencoder_hash, run.provenance)
+            state_bundle.save(workdir / "model", made)
+    print(f"The state model is finished: {workdir / 'model'}")

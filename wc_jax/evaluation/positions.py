@@ -1,0 +1,52 @@
+"""What a closed loop's positions are compared with, and whether they stay in the world."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from wc_jax.client import tracker
+from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
+from wc_jax.models.layers import Params
+from wc_jax.state_spec import StateSpec
+from wc_jax.world import extrapolation
+from wc_jax.world.table import PlayerTable, video_angles
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def dead_reckoning(game: Game, own: PlayerTable) -> jax.Array:
+    """A player's path [T - 1, 3] after frame 0 from its start and its controls alone, given its column [F, ...]."""
+    yaw, _ = video_angles(game, own.states[0, 3], own.states[0, 4], jax.lax.collapse(own.turns[1:], 0, 2))
+    body = extrapolation.setting_off(game, own.states[0], own.substeps[0])
+    return extrapolation.extrapolate(game, body, jax.lax.collapse(own.substeps[1:], 0, 2), yaw)[1]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def read_video(
+    spec: StateSpec, params: Params, map_id: jax.Array, latents: jax.Array, ticks: jax.Array, start: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The filtered positions [F - 1, 3] and the depth [T - 1, rows, columns] of a whole video's latents [F, ...]."""
+
+    def advance(carry: tuple, block: tuple) -> tuple[tuple, tuple[jax.Array, jax.Array]]:
+        reader, estimate = tracker.read(spec, params, carry[0], *block)
+        track = tracker.locate(spec, reader, estimate, carry[1])
+        return (reader, track[-1]), (track, jnp.exp(spec.log_depth(params, block[0])))
+
+    blocks = tuple(x[1:].reshape(-1, BLOCK, *x.shape[1:]) for x in (latents, ticks))
+    track, depth = jax.lax.scan(
+        advance, (tracker.start(spec, params, map_id, latents[:1], ticks[:1], start), start), blocks
+    )[1]
+    return track.reshape(-1, 3), jax.lax.collapse(depth, 0, 3)
+
+
+def at_latent_frames(path: np.ndarray) -> np.ndarray:
+    """The rows of `path` [..., T - 1, 3] at which latent frames end."""
+    return path[..., VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT, :]
+
+
+def on_floor(walls: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Whether `points` [..., 2] are inside the outer wall and outside any pillar, for closed `walls` [n, 2, 2]."""
+    (x0, y0), (x1, y1) = np.moveaxis(walls - points[..., None, None, :], (-2, -1), (0, 1))
+    crosses = ((y0 > 0) != (y1 > 0)) & ((x0 * y1 - x1 * y0) * (y1 - y0) > 0)  # The ray from the point towards +x.
+    return crosses.sum(-1) % 2 == 1

@@ -1,0 +1,158 @@
+"""The state model, which reads a player's position from its latents and controls. Every part is causal.
+
+Modules take one sequence, without a batch axis. Their names follow the released tensors'.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from wc_jax.game import BLOCK
+from wc_jax.models.cells import CellTable
+from wc_jax.models.layers import ZEROS, Mlp, conv3, group_norm
+
+MOVE_UNIT = 64.0  # u, of the motion head's output.
+
+
+@dataclasses.dataclass(frozen=True)
+class StateModelConfig:
+    """The defaults are the released model's."""
+
+    window: int = 41  # Latent frames. The next window starts afresh from this one's last frame.
+    encoder_channels: tuple[int, ...] = (256, 384, 512, 512, 512)
+    encoder_strides: tuple[int, ...] = (2, 1, 2, 1, 2)
+    dim: int = 1280
+    layers: int = 16
+    heads: int = 16
+    action_dim: int = 256
+    action_layers: int = 4
+    action_heads: int = 8
+    grid_channels: tuple[int, int] = (192, 96)
+    body: tuple[int, int] = (1024, 512)
+    embeddings: tuple[int, int, int] = (64, 64, 16)  # Of the map, the cell and the sub-cell.
+    stage_hidden: int = 512
+
+    def __post_init__(self) -> None:
+        if self.window <= BLOCK or self.window % BLOCK != 1:
+            raise ValueError(f"window must be 1 plus whole blocks of {BLOCK}, not {self.window}")
+
+
+class Estimate(NamedTuple):
+    """For each frame."""
+
+    move: jax.Array  # [F, 3]: since the frame before, in u and world axes
+    place: jax.Array  # [F, 3]
+    cell_logits: jax.Array
+    sub_cell_logits: jax.Array
+    offset: jax.Array
+
+
+Memory = tuple[jax.Array, jax.Array]
+"""The keys and values of the trunk and of the action encoder, each [layers, 2, window's tokens, width]."""
+
+
+def empty_memory(config: StateModelConfig, ticks: int) -> Memory:
+    """For `ticks` ticks in a latent frame."""
+    c = config
+    return jnp.zeros((c.layers, 2, c.window, c.dim)), jnp.zeros((c.action_layers, 2, c.window * ticks, c.action_dim))
+
+
+def _flatten(x: jax.Array) -> jax.Array:
+    return jnp.moveaxis(x, -1, 1).reshape(len(x), -1)
+
+
+class CausalTransformer(nn.Module):
+    heads: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, memory: jax.Array, start: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+        """Runs the tokens `x` [n, width] at positions from `start` on, and writes them into `memory`."""
+        (count, width), length = x.shape, memory.shape[2]
+        x = x + jax.lax.dynamic_slice_in_dim(self.param("pos", ZEROS, (length, width)), start, count)
+        mask = jnp.arange(length) <= start + jnp.arange(count)[:, None]
+        written = []
+        for index, past in enumerate(memory):
+            name = f"layers_{index}"
+            normed = nn.LayerNorm(1e-5, name=f"{name}_norm1")(x)
+            q, k, v = jnp.split(nn.Dense(3 * width, name=f"{name}_in_proj")(normed), 3, -1)
+            written.append(jax.lax.dynamic_update_slice_in_dim(past, jnp.stack([k, v]), start, 1))
+            q, k, v = (y.reshape(len(y), self.heads, -1) for y in (q, *written[-1]))
+            mixed = jax.nn.dot_product_attention(q, k, v, mask=mask[None]).reshape(count, width)
+            x = x + nn.Dense(width, name=f"{name}_out_proj")(mixed)
+            x = x + Mlp(4 * width, width, activation=nn.relu, name=f"{name}_ffn")(
+                nn.LayerNorm(1e-5, name=f"{name}_norm2")(x)
+            )
+        return x, jnp.stack(written)
+
+
+class PlaceHead(nn.Module):
+    config: StateModelConfig
+    table: CellTable
+    maps: int
+
+    @nn.compact
+    def __call__(
+        self, trunk: jax.Array, early: jax.Array, map_id: jax.Array, address: tuple[jax.Array, jax.Array] | None
+    ) -> tuple[jax.Array, ...]:
+        c, table = self.config, self.table
+        grid = early
+        for index, channels, stride in zip((0, 3), c.grid_channels, (2, 1), strict=True):
+            grid = nn.silu(group_norm(f"grid_conv_{index + 1}")(conv3(channels, f"grid_conv_{index}", stride)(grid)))
+        map_rows = nn.Embed(self.maps, c.embeddings[0], name="map_embedding")(jnp.full(len(trunk), map_id))
+        y = nn.silu(
+            Mlp(*c.body, name="body")(jnp.concatenate([trunk, early.mean((1, 2)), _flatten(grid), map_rows], -1))
+        )
+
+        cell_logits = jnp.where(table.on_map(map_id), nn.Dense(len(table.cells), name="cell_classifier")(y), -1e9)
+        cell = cell_logits.argmax(-1) if address is None else address[0]
+        y = jnp.concatenate([y, nn.Embed(len(table.cells), c.embeddings[1], name="cell_embedding")(cell)], -1)
+        sub_cells = len(table.sub_cell_centres)
+        sub_cell_logits = Mlp(c.stage_hidden, sub_cells, name="sub_cell_classifier")(y)
+        sub_cell = sub_cell_logits.argmax(-1) if address is None else address[1]
+        y = jnp.concatenate([y, nn.Embed(sub_cells, c.embeddings[2], name="sub_cell_embedding")(sub_cell)], -1)
+        offset = table.offset_bound * jnp.tanh(Mlp(c.stage_hidden, 3, name="offset_regressor")(y))
+        return table.decode(cell, sub_cell, offset), cell_logits, sub_cell_logits, offset
+
+
+class StateModel(nn.Module):
+    config: StateModelConfig
+    table: CellTable
+    maps: int
+
+    @nn.compact
+    def __call__(
+        self,
+        latents: jax.Array,
+        ticks: jax.Array,
+        map_id: jax.Array,
+        memory: Memory | None = None,
+        start: jax.Array | int = 0,
+        address: tuple[jax.Array, jax.Array] | None = None,
+    ) -> tuple[Estimate, Memory]:
+        """Reads `latents` [F, H, W, C] and their controls `ticks` [F, 4Q, columns], from window position `start` on.
+
+        In training, `address` has each frame's true cell and sub-cell, for the place head's later stages.
+        """
+        c, (frames, per_frame, _) = self.config, ticks.shape
+        trunk_memory, action_memory = memory or empty_memory(c, per_frame)
+        maps = [latents]
+        for index, (channels, stride) in enumerate(zip(c.encoder_channels, c.encoder_strides, strict=True)):
+            x = conv3(channels, f"encoder_blocks_{index}_0", stride)(maps[-1])
+            maps.append(nn.silu(group_norm(f"encoder_blocks_{index}_1")(x)))
+        tokens = nn.Dense(c.dim, name="encoder_proj")(_flatten(maps[-1]))
+
+        actions = nn.Dense(c.action_dim, name="action_encoder_proj_in")(jax.lax.collapse(ticks, 0, 2))
+        encode_actions = CausalTransformer(c.action_heads, name="action_encoder")
+        actions, action_memory = encode_actions(actions, action_memory, start * per_frame)
+        actions = actions.reshape(frames, per_frame, -1)
+        tokens += nn.Dense(c.dim, name="action_encoder_proj_out")(
+            jnp.concatenate([actions[:, -1], actions.mean(1)], -1)
+        )
+
+        trunk, trunk_memory = CausalTransformer(c.heads, name="trunk")(tokens, trunk_memory, start)
+        move = MOVE_UNIT * nn.Dense(3, kernel_init=ZEROS, name="motion_head")(trunk)
+        place = PlaceHead(c, self.table, self.maps, name="place_head")(trunk, maps[2], map_id, address)
+        return Estimate(move, *place), (trunk_memory, action_memory)

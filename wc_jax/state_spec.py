@@ -1,0 +1,63 @@
+"""`StateSpec`: all that is needed, besides weights, to run the state model and the depth head."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from wc_jax.game import VIDEO_PER_LATENT, Game
+from wc_jax.models.cells import CellTable
+from wc_jax.models.depth_head import DepthConfig, DepthHead
+from wc_jax.models.layers import Params
+from wc_jax.models.state_model import Estimate, Memory, StateModel, StateModelConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Tracking:
+    """How a client turns estimates into its position. The defaults are the paper's."""
+
+    place_weight: float = 0.5  # In the complementary filter.
+    anchor_at_start: bool = True  # The place head's error on frame 0 is subtracted from all later places.
+    gain: float = 1.0  # How far each block's extrapolated end moves towards the filter's.
+    wall_blocks: int = 0  # For how many blocks walls seen in predicted depth are remembered. With 0, none stops it.
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadsConfig:
+    """The part of a spec that an experiment chooses."""
+
+    state_model: StateModelConfig = dataclasses.field(default_factory=StateModelConfig)
+    depth_head: DepthConfig = dataclasses.field(default_factory=DepthConfig)
+    tracking: Tracking = dataclasses.field(default_factory=Tracking)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StateSpec(HeadsConfig):
+    game: Game
+    latent_shape: tuple[int, int, int]
+    cells: CellTable
+
+    def _modules(self) -> tuple[StateModel, DepthHead]:
+        return StateModel(self.state_model, self.cells, len(self.game.maps)), DepthHead(self.depth_head)
+
+    def read(self, params: Params, *inputs: object, **options: object) -> tuple[Estimate, Memory]:
+        """Calls the `StateModel`."""
+        apply: Callable = self._modules()[0].apply
+        return apply({"params": params["state_model"]}, *inputs, **options)
+
+    def log_depth(self, params: Params, latents: jax.Array) -> jax.Array:
+        apply: Callable = self._modules()[1].apply
+        return apply({"params": params["depth_head"]}, latents)
+
+    def init_params(self, key: jax.Array) -> Params:
+        game, (state_model, depth_head) = self.game, self._modules()
+        latents = jnp.zeros((1, *self.latent_shape))
+        ticks = jnp.zeros((1, VIDEO_PER_LATENT * game.substeps, len(game.buttons + game.other_buttons) + 3))
+        return {
+            "state_model": state_model.init(key, latents, ticks, 0)["params"],
+            "depth_head": depth_head.init(key, latents)["params"],
+        }
+
+    def param_shapes(self) -> Params:
+        return jax.eval_shape(self.init_params, jax.random.key(0))

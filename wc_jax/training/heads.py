@@ -1,0 +1,66 @@
+"""The loss of the state model and the depth head. The authors publish none, so this recipe is ours."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from wc_jax.game import BLOCK
+from wc_jax.models.layers import Params
+from wc_jax.models.state_model import MOVE_UNIT
+from wc_jax.state_spec import StateSpec
+from wc_jax.training.batches import Metrics
+from wc_jax.training.config import HeadsRunConfig
+from wc_jax.world.frames import Window
+
+_HUBER = 0.1
+_MOTION_WEIGHT = 10.0  # Brings a Huber loss with so small a threshold to the scale of the cross-entropies.
+
+
+class Example(NamedTuple):
+    window: Window
+    depth: jax.Array  # [F, 4, rows, columns]
+
+
+def _position_losses(spec: StateSpec, params: Params, latents: jax.Array, window: Window) -> Metrics:
+    players, seat = window.frames.players, window.seat
+    feet, alive = players.positions[:, seat.slot], players.alive[:, seat.slot]
+    cell, sub_cell, offset, listed = spec.cells.encode(seat.map_id, feet)
+    estimate, _ = spec.read(params, latents, window.frames.controls.ticks, seat.map_id, address=(cell, sub_cell))
+    slip = (estimate.move[1:] - jnp.diff(feet, axis=0)) / MOVE_UNIT * alive[1:, None]
+    block_slip = slip.reshape(-1, BLOCK, 3).sum(1)
+    motion = optax.huber_loss(slip, delta=_HUBER).mean() + 0.1 * optax.huber_loss(block_slip, delta=_HUBER).mean()
+    place = (
+        optax.softmax_cross_entropy_with_integer_labels(estimate.cell_logits, cell)
+        + optax.softmax_cross_entropy_with_integer_labels(estimate.sub_cell_logits, sub_cell)
+        + optax.huber_loss((estimate.offset - offset) / spec.cells.offset_bound, delta=_HUBER).mean(-1)
+    )
+    return {
+        "motion_loss": _MOTION_WEIGHT * motion,
+        "place_loss": jnp.where(alive & listed, place, 0).mean(),
+        "cell_accuracy": (estimate.cell_logits.argmax(-1) == cell).mean(),
+    }
+
+
+def _depth_losses(spec: StateSpec, params: Params, latents: jax.Array, depth: jax.Array) -> Metrics:
+    error = spec.log_depth(params, latents) - jnp.log(depth)
+    edges = sum(jnp.abs(jnp.diff(error, axis=axis)).mean() for axis in (-2, -1))
+    return {"depth_loss": jnp.abs(error).mean() + edges / 2, "depth_accuracy": (jnp.abs(error) < math.log(1.25)).mean()}
+
+
+def heads_loss(
+    spec: StateSpec, config: HeadsRunConfig, params: Params, batch: Example, key: jax.Array
+) -> tuple[jax.Array, Metrics]:
+    """Both networks train together on the same windows, and share no weight."""
+    latents = batch.window.frames.latents
+    level_key, noise_key = jax.random.split(key)
+    # In use they read generated latents, so half the windows are noised.
+    level = config.latent_noise * jnp.maximum(jax.random.uniform(level_key, (len(latents), 1, 1, 1, 1), minval=-1), 0)
+    latents = (1 - level) * latents + level * jax.random.normal(noise_key, latents.shape)
+    metrics = jax.vmap(lambda x, window: _position_losses(spec, params, x, window))(latents, batch.window)
+    end = slice(-config.depth_frames, None)
+    metrics |= jax.vmap(lambda x, depth: _depth_losses(spec, params, x[end], depth[end]))(latents, batch.depth)
+    metrics = jax.tree.map(jnp.mean, metrics)
+    return metrics["motion_loss"] + metrics["place_loss"] + metrics["depth_loss"], metrics

@@ -1,0 +1,52 @@
+"""A state bundle: the state model and the depth head. It serves any generator of the same game and autoencoder."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from wc_jax.errors import InputError
+from wc_jax.files import read_json, staged, write_json
+from wc_jax.models.layers import Params
+from wc_jax.state_spec import StateSpec
+from wc_jax.weights import tensors
+from wc_jax.weights.bundle import Bundle, locate
+
+FORMAT = 1
+DEFAULT = "shipped:state"
+_MANIFEST, _WEIGHTS = "state.json", "state.safetensors"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Manifest:
+    model: StateSpec
+    autoencoder_hash: str
+    provenance: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class StateBundle:
+    spec: StateSpec
+    params: Params
+    autoencoder_hash: str
+    provenance: dict[str, Any]
+
+
+def save(folder: Path, made: StateBundle) -> None:
+    with staged(folder) as draft:
+        manifest = _Manifest(made.spec, made.autoencoder_hash, made.provenance)
+        write_json(draft / _MANIFEST, {"format": FORMAT, **dataclasses.asdict(manifest)})
+        tensors.save(draft / _WEIGHTS, made.params)
+
+
+def load(name: str | Path, generator: Bundle) -> StateBundle:
+    """Loads a state bundle that can read what `generator` makes."""
+    folder = locate(name)
+    if not (folder / _MANIFEST).is_file():
+        raise InputError(
+            f"{name}: not a state bundle (no {_MANIFEST}); name the `model` folder of train_state_model.py"
+        )
+    manifest = read_json(folder / _MANIFEST, _Manifest, FORMAT)
+    if (manifest.model.game, manifest.autoencoder_hash) != (generator.spec.game, generator.autoencoder.fingerprint):
+        raise InputError(f"{name}: has another game or autoencoder than the model; train one on the model's data")
+    params = tensors.load(folder / _WEIGHTS, manifest.model.param_shapes())
+    return StateBundle(manifest.model, params, manifest.autoencoder_hash, manifest.provenance)
