@@ -86,10 +86,10 @@ class Run:
                     file.write(json.dumps({"step": done, **means}) + "\n")
                 for key, mean in means.items():
                     board.add_scalar(key, mean, done)
-                if sample and to_sample:
-                    sample(state, self.folder / "samples" / f"step_{done:06d}.mp4")
                 if to_save:
                     self._checkpoints.save(done, args=ocp.args.StandardSave(state))
+                if sample and to_sample:
+                    sample(state, self.folder / "samples" / f"step_{done:06d}.mp4")
                 pending.clear()
                 logged, clock = done, time.perf_counter()
         return state
