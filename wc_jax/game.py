@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Literal
 
 from wc_jax import movement as rules
 
@@ -29,7 +30,7 @@ class Map:
 @dataclasses.dataclass(frozen=True)
 class Team:
     id: int  # As in the tick table's `team_num`.
-    suit: str | None = None  # "green" or "red", if players can be found by that colour.
+    suit: Literal["green", "red"] | None = None  # If its players can be found by that colour.
 
 
 @dataclasses.dataclass(frozen=True)

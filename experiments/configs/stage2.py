@@ -22,7 +22,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     # Rays and the field explain most of a frame, so most steps can be spent on windows of one block.
     config.update(init="shipped:stage2", short_share=0.92, detach_first=0.5, seed=2, log_every=50, sample_every=2000)
     config.ema.update(decay=0.99, start=100)
-    config.loss.update(timestep_weight=False, foreground_gain=3.0)
+    config.loss.update(timestep_weight=False, foreground_gain=5.0)
     if preset == "tiny":
         config.update(init="", steps=400, batch_size=4, short_share=0.8)
     return config

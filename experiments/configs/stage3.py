@@ -25,12 +25,12 @@ def get_config(preset: str = "paper") -> ConfigDict:
 
     optimizer = OptimizerConfig(lr=1e-3, muon_lr=3e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.9)
     config = presets.base_config(
-        3, preset, data="shipped:rounds", steps=1200, batch_size=8, frames=9, optimizer=optimizer
+        3, preset, data="shipped:rounds", steps=500, batch_size=8, frames=9, optimizer=optimizer
     )
     config.update(init="shipped:stage2", detach_first=0.5, seed=3, log_every=50)
     config.ema.update(decay=0.99, start=100)
     # Context is noised far more than in the paper, because a small model's own frames are far from recorded ones.
-    config.loss.update(timestep_weight=False, foreground_gain=3.0, context_levels=(50.0, 500.0))
+    config.loss.update(timestep_weight=False, foreground_gain=5.0, context_levels=(50.0, 500.0))
     if preset == "tiny":
         config.update(init="", steps=100, batch_size=4)
     return config

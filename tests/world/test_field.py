@@ -8,13 +8,21 @@ from wc_jax.world.table import PlayerTable
 COVERAGE, TEAM, CORPSE = 0, 4, 20
 
 
-def field(states, visible=True, teams=(2, 2, 3, 3)):
+def field(states, visible=True, teams=(2, 2, 3, 3), **config):
     frames, players = states.shape[:2]
     table = PlayerTable(states, np.zeros((frames, players, 4, 7)), np.zeros((frames, players), int))
     labels = np.broadcast_to(visible, (frames, players))
     return np.asarray(
         player_field(
-            DOOM, FieldConfig(), table, labels, np.array(teams), 0, np.ones((2, 4)), grid=(6, 8), block_causal=True
+            DOOM,
+            FieldConfig(**config),
+            table,
+            labels,
+            np.array(teams),
+            0,
+            np.ones((2, 4)),
+            grid=(6, 8),
+            block_causal=True,
         )
     )
 
@@ -30,6 +38,12 @@ def test_players_appear_on_their_side_with_their_team():
     team = field(scene())[0, ..., TEAM]
     assert np.unravel_index(team.argmin(), team.shape) == (3, 1)
     assert np.unravel_index(team.argmax(), team.shape) == (3, 6)
+
+
+def test_absolute_teams_tell_the_suit_whoever_looks():
+    green, red = (field(scene(), teams=(own, 2, 3, 3), absolute_teams=True) for own in (2, 3))
+    np.testing.assert_array_equal(red, green)
+    np.testing.assert_array_equal(field(scene(), teams=(3, 2, 3, 3))[..., TEAM], -green[..., TEAM])
 
 
 def test_hidden_players_and_those_behind_leave_no_trace():

@@ -9,6 +9,7 @@ from wc_jax.diffusion.schedule import Schedule
 from wc_jax.models.config import GeneratorConfig
 from wc_jax.spec import Conditioning, ModelConfig, Sampling
 from wc_jax.training.config import DistillConfig, FlowConfig
+from wc_jax.world.field import FieldConfig
 
 PAPER = ModelConfig(schedule=Schedule(round_timesteps=True))
 """The released model."""
@@ -46,6 +47,7 @@ DOOM = ModelConfig(
     ),
     # A model this small cannot tell where it is from the picture, so its rays say so.
     conditioning=Conditioning(
+        field=FieldConfig(absolute_teams=True),
         ray_anchor="map",
         ray_unit=160.0,
         round_inputs=False,

@@ -54,10 +54,10 @@ def _batches(config: StageConfig, data: TrainingSet, count: int, stream: int = 0
     """`count` batches: short windows first, then full ones."""
     clips, switch = data.clips(dataset.TRAIN), round(config.short_share * count)
     read = functools.partial(loader.batches, clips, 2 * config.seed + stream, config.batch_size)
-    phases = (BLOCK + 1, 0.0, 0, switch), (config.frames, config.detach_first, switch, count)
+    draw = functools.partial(loader.draw_window, detach=config.detach_first)
     return lambda start: itertools.chain.from_iterable(
-        read(functools.partial(loader.draw_window, frames=frames, detach=detach), max(start, first), stop)
-        for frames, detach, first, stop in phases
+        read(functools.partial(draw, frames=frames), max(start, first), stop)
+        for frames, first, stop in ((BLOCK + 1, 0, switch), (config.frames, switch, count))
         if max(start, first) < stop
     )
 

@@ -93,7 +93,7 @@ class StageConfig(RunConfig):
     init: str = ""  # A bundle to start from.
     frames: int  # Latent frames in a window.
     short_share: float = 0.0  # Of the run, at its start, whose windows are just frame 0 and one block.
-    detach_first: float = 0.0  # The share of full windows whose frame 0 is some earlier frame.
+    detach_first: float = 0.0  # The share of windows whose frame 0 is some earlier frame.
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     sample_every: int = 1000  # With 0, no sample videos.
 

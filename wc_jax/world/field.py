@@ -23,6 +23,9 @@ _BAND, _BAND_SLOTS = 0.2, 10
 class FieldConfig:
     confidence_floor: float = 0.3
     visibility_gate: bool = True  # Without it, players show through walls.
+    # Whether "enemy" means the game's second team, whoever looks. A Doom view does not show its own team, so from
+    # "enemy" alone the generator could not tell which suit to draw.
+    absolute_teams: bool = False
 
 
 def _confidence(visible: jax.Array, block_causal: bool) -> jax.Array:
@@ -64,7 +67,8 @@ def player_field(
     chex.assert_shape(visible, (frames, players))
     history = table.history or with_history(game, table).history
     yaw, pitch = (history.yaw, history.pitch) if table.history else summed_angles(table)
-    others, enemy = jnp.arange(players) != slot, teams != teams[slot]
+    others = jnp.arange(players) != slot
+    enemy = teams != (game.teams[0].id if config.absolute_teams else teams[slot])
 
     def project(positions: jax.Array) -> geometry.Projection:
         camera = geometry.camera(positions[:, slot], yaw[:, slot], pitch[:, slot], game.eye_height)
