@@ -10,6 +10,7 @@ from tqdm import tqdm
 from data_pipeline import layout, raycast
 from data_pipeline.recordings import Round, Stretch
 from wc_jax.cli.rollout import open_heads, open_inputs
+from wc_jax.client.conditions import FieldMode
 from wc_jax.client.replay import Replay, generate
 from wc_jax.client.session import Session
 from wc_jax.errors import InputError
@@ -71,7 +72,7 @@ def evaluate(
     data: str = bundle.ROUNDS,
     states: str = "recorded",
     state_model: str | None = None,
-    field: str = "on",
+    field: FieldMode = "on",
     seconds: float = 10.0,
     seed: int = 0,
 ) -> None:
@@ -89,7 +90,7 @@ def evaluate(
     if not starts:
         raise InputError(f"{data}: no held-out match (1, 9, 17, ...) has all players for {seconds} s; lower --seconds")
 
-    session = Session(found.spec, found.params, found.prompt, client_mesh(len(slots)), heads, field == "on")
+    session = Session(found.spec, found.params, found.prompt, client_mesh(len(slots)), heads, field)
     scored, tracked = collections.defaultdict(list), []
     for index, (played, start) in enumerate(tqdm(starts, "Evaluating", unit="stretch")):
         stretch = played.stretch(start * VIDEO_PER_LATENT * game.frame_stride, 1 + length)

@@ -51,7 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     rollout("--round", help="such as 1-arena-r01 (default: the first that is held out)")
     rollout("--clients", type=count, help="how many players run a client (default: all)")
     rollout("--seconds", type=seconds, help="rounded up to whole blocks (default: 20, or all of a shorter round)")
-    evaluate("--field", choices=["on", "off"], help="off drops the player state field (default: on)")
+    evaluate(
+        "--field", choices=["on", "off", "dropped"], help="off empties it; dropped skips the injector (default: on)"
+    )
     evaluate("--seconds", type=seconds, help="the length of each rollout (default: 10)")
 
     record = command("record", "Record four-player ViZDoom matches. Running it again goes on where it stopped.")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from wc_jax.arrays import Array
 from wc_jax.client import window
-from wc_jax.client.conditions import bind
+from wc_jax.client.conditions import FieldMode, bind
 from wc_jax.diffusion import samplers
 from wc_jax.diffusion.unipc import Flow
 from wc_jax.game import BLOCK
@@ -66,7 +66,7 @@ def step(
     players: PlayerTable,
     *,
     opening: bool = False,
-    field: bool = True,
+    field: FieldMode = "on",
     retest: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Client:
     """Generates a block, given everyone's published states for it. The result is the end of `recent`.

@@ -1,7 +1,7 @@
 """From windows to a generator that is ready to denoise them. Training and clients both go through here."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.world.field import player_field
 from wc_jax.world.frames import Window
+
+FieldMode = Literal["on", "off", "dropped"]
+"""`off` is an empty field, as if nobody were in view. `dropped` removes the injector's biases too."""
 
 
 def round_floats(tree: Any) -> Any:
@@ -43,9 +46,10 @@ def bind(
     prompt: jax.Array | None,
     batch: Window,
     anchor: jax.Array | int | None = 0,
-    field: bool = True,
+    field: FieldMode = "on",
 ) -> Generator:
     """The generator for a batch of windows. Rays are anchored at frame `anchor`, and left out if that is None."""
     given = jax.vmap(lambda window: _conditions(spec, params, window, anchor))(batch)
-    given = given.replace(prompt=prompt, field=given.field if field else None)
+    fields = {"on": given.field, "off": jax.tree.map(jnp.zeros_like, given.field), "dropped": None}
+    given = given.replace(prompt=prompt, field=fields[field])
     return Generator.bind(spec.generator, len(spec.game.weapons), params, given, spec.conditioning.field_on_context)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from wc_jax.client import block, closed_loop
 from wc_jax.client.block import Client, Inputs
+from wc_jax.client.conditions import FieldMode
 from wc_jax.game import BLOCK
 from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import CLIENT
@@ -58,7 +59,7 @@ class Session:
         prompt: jax.Array | None,
         mesh: Mesh,
         heads: tuple[StateSpec, Params] | None = None,
-        field: bool = True,
+        field: FieldMode = "on",
     ) -> None:
         self.spec = spec
         state_spec, state_params = heads or (None, None)
