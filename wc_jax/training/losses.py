@@ -69,8 +69,9 @@ def matching_direction(
 ) -> jax.Array:
     """The gradient in `sample` of the KL divergence from the student's distribution to the teacher's."""
     x, t = noised.latents, schedule.seen(noised.timestep)
-    # Flows are subtracted, not estimates, so that equal models give exactly zero. Adam would magnify any rounding.
-    real, fake = jax.lax.optimization_barrier((teacher(x, t), critic(x, t)))
+    # Equal models must give exactly zero, because Adam would magnify any rounding. So each is compiled as a branch of
+    # its own, where nothing can be fused into it, and it is their flows that are subtracted.
+    real, fake = jax.lax.map(lambda first: jax.lax.cond(first, teacher, critic, x, t), jnp.array([True, False]))
     scale = jnp.abs(schedule.estimate(x, real, t) - sample).reshape(len(sample), -1).mean(1)
     return jnp.nan_to_num((real - fake) * like(schedule.sigma(t) / jnp.maximum(scale, 1e-8)[:, None], sample))
 
@@ -81,7 +82,9 @@ def matching_loss(
     """A loss whose gradient on the generated frames of `sample` is the matching direction."""
     fixed = jax.lax.stop_gradient(sample)
     direction = matching_direction(schedule, teacher, critic, fixed, noise_sample(schedule, fixed, noise, draw))
-    return jnp.square(sample - fixed + jax.lax.stop_gradient(direction))[:, 1:].mean() / 2
+    direction = jax.lax.stop_gradient(direction)
+    # (sample - fixed + direction)^2 / 2, expanded so that no rounding of `sample` enters the gradient.
+    return (direction * (sample - fixed + direction / 2))[:, 1:].mean()
 
 
 def critic_loss(schedule: Schedule, critic: Score, sample: jax.Array, noise: jax.Array, draw: jax.Array) -> jax.Array:
