@@ -63,7 +63,7 @@ def prepare(
     meshes = {
         name: raycast.read_mesh(layout.mesh_path(recordings.root, name)) for name in {i.map for i in recordings.ids}
     }
-    digest = recordings.digest(list(recordings.ids))
+    digest = recordings.digest()
     job = {
         "recordings": digest,
         "game": dataclasses.asdict(recordings.game),

@@ -51,6 +51,7 @@ class Round:
     root: Path
     game: Game
     id: RoundId
+    _visibility: dict[int, labels.Labels] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def file(self, slot: int, name: str) -> Path:
         return self.id.player(self.root, slot) / name
@@ -92,11 +93,15 @@ class Round:
         return Stretch(start + self.game.frame_stride * np.arange(frames), players)
 
     def visibility_labels(self, slot: int) -> labels.Labels:
+        """Read once, because every clip of the recording needs them."""
+        if slot in self._visibility:
+            return self._visibility[slot]
         path = self.file(slot, "visibility.npz")
         found = labels.read_labels(path, "_binary_visible", "_binary_eval_valid")
         shape = found["_binary_visible"].shape
         if shape[:-1] != (self.game.players,) or not shape[-1] or found["_binary_eval_valid"].shape != shape:
             raise InputError(f"{path}: its arrays must be [{self.game.players} players, frames]; correct them")
+        self._visibility[slot] = found
         return found
 
     def visible(self, slot: int, stretch: Stretch) -> np.ndarray:
@@ -167,7 +172,8 @@ class Recordings:
             )
         return self.round(ids[0])
 
-    def digest(self, ids: list[RoundId]) -> str:
+    def digest(self) -> str:
         """Tells these rounds from others of the same names, by their tick tables."""
-        paths = (path for round_id in ids for path in sorted(round_id.folder(self.root).glob("player=*/ticks.parquet")))
+        folders = (round_id.folder(self.root) for round_id in self.ids)
+        paths = (path for folder in folders for path in sorted(folder.glob("player=*/ticks.parquet")))
         return hashlib.sha256("".join(map(sha256, paths)).encode()).hexdigest()
