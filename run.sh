@@ -52,16 +52,15 @@ setup() {
 }
 
 stage() {
-  local script="$1" number="${1:5:1}"
-  shift
+  local number="$1" script="$2"
+  shift 2
   .venv/bin/python "experiments/$script.py" --config="experiments/configs/stage$number.py:$preset" \
     --config.data="$run/data" --workdir="$run/stage$number" "$@"
 }
 
 generate() {
-  local job="$1" out="$run/$2"
-  shift 2
-  [ -d "$out" ] || .venv/bin/wc-jax "$job" --model "$run/stage4/model" --data "$run/recordings" --out "$out" "$@"
+  [ -d "$run/$1" ] || .venv/bin/wc-jax "$1" --model "$run/stage4/model" --state-model "$run/state/model" \
+    --data "$run/recordings" --out "$run/$1"
 }
 
 train() {
@@ -76,15 +75,15 @@ train() {
   run="${WC_JAX_RUNS:-runs}/$preset"
   .venv/bin/wc-jax record --matches "$matches" --seconds "$seconds" --out "$run/recordings" "$@"
   .venv/bin/wc-jax prepare "$run/recordings" --out "$run/data"
-  stage stage1_bidirectional
-  stage stage2_player_state --config.init="$run/stage1/model"
-  stage stage3_causal --config.init="$run/stage2/model"
-  stage stage4_distill --config.init="$run/stage3/model" --config.teacher="$run/stage2/model"
+  stage 1 stage1_bidirectional
+  stage 2 stage2_player_state --config.init="$run/stage1/model"
+  stage 2s stage2_player_state --config.init="$run/stage2/model"
+  stage 3 stage3_causal --config.init="$run/stage2s/model"
+  stage 4 stage4_distill --config.init="$run/stage3/model" --config.teacher="$run/stage2s/model"
   .venv/bin/python experiments/train_state_model.py --config="experiments/configs/state_model.py:$preset" \
     --config.data="$run/data" --workdir="$run/state"
-  generate evaluate evaluate
-  generate rollout rollout
-  generate rollout closed_loop --states predicted --state-model "$run/state/model"
+  generate evaluate
+  generate rollout
   echo "Done. Watch $run/rollout/views.mp4; the scores are in $run/evaluate/metrics.json."
 }
 

@@ -11,6 +11,8 @@ import grain
 import tensorflow_datasets as tfds
 
 from data_pipeline.clips import Clip
+from data_pipeline.index import Index
+from data_pipeline.memory import Search
 from wc_jax.errors import InputError
 from wc_jax.files import read_json, staged
 from wc_jax.game import Game
@@ -31,6 +33,7 @@ class Manifest:
     autoencoder: AutoencoderConfig
     autoencoder_hash: str
     recordings_hash: str
+    memory: Search
     parts: dict[str, tuple[str, ...]]  # Folder names, by split.
 
 
@@ -64,29 +67,44 @@ class WorldcastClips(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
     name = "worldcast_clips"
     VERSION = tfds.core.Version(f"{FORMAT}.0.0")
 
-    def __init__(self, example: Clip, clips: Iterable[tuple[str, Clip]], data_dir: Path) -> None:
+    def __init__(self, example: Clip, clips: Iterable[tuple[int, Clip]], data_dir: Path) -> None:
         self._example, self._clips = example, clips
         super().__init__(data_dir=data_dir, file_format="array_record")
 
     def _info(self) -> tfds.core.DatasetInfo:
         features = _features(_record(self._example))
-        return tfds.core.DatasetInfo(builder=self, description=self.__doc__, features=features)
+        return tfds.core.DatasetInfo(builder=self, description=self.__doc__, features=features, disable_shuffling=True)
 
     def _split_generators(self, dl_manager: tfds.download.DownloadManager) -> dict[str, Iterator]:
         return {"clips": self._generate_examples()}
 
-    def _generate_examples(self) -> Iterator[tuple[str, dict]]:
-        return ((name, _record(clip)) for name, clip in self._clips)
+    def _generate_examples(self) -> Iterator[tuple[int, dict]]:
+        return ((key, _record(clip)) for key, clip in self._clips)
 
 
-def write_part(folder: Path, clips: Iterator[tuple[str, Clip]]) -> None:
-    """Writes one TFDS data set, whole or not at all. Without clips there is no folder."""
-    first = next(clips, None)
-    if first is not None:
+def write_part(folder: Path, rounds: Iterable[list[Clip]], count: int) -> None:
+    """Writes the clips of `count` rounds as one TFDS data set, whole or not at all. Without any there is no folder."""
+    rows = []
+
+    def keyed() -> Iterator[tuple[int, Clip]]:
+        for number, clips in enumerate(rounds):
+            rows.extend(map(Index.of, clips))
+            # TFDS sorts by key, holding a thousandth of the 128-bit range in memory at a time.
+            yield from enumerate(clips, (number << 128) // count)
+
+    clips = keyed()
+    if (first := next(clips, None)) is not None:
         with staged(folder) as draft:
             builder = WorldcastClips(first[1], itertools.chain([first], clips), draft.with_name("tfds"))
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
             Path(builder.data_dir).rename(draft)
+            Index.join(rows).save(draft)
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    clips: grain.MapDataset
+    index: Index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +127,7 @@ class TrainingSet:
     def hashes(self) -> dict[str, str]:
         return {"recordings": self.manifest.recordings_hash, "autoencoder": self.manifest.autoencoder_hash}
 
-    def clips(self, split: str) -> grain.MapDataset:
+    def split(self, split: str) -> Split:
         if not self.manifest.parts.get(split):
             raise InputError(f"{self.root}: has no {split} clips; record more matches and prepare them")
         parts = []
@@ -118,4 +136,5 @@ class TrainingSet:
                 raise InputError(f"{self.root / name}: is missing; run `wc-jax prepare` again to restore it")
             source = tfds.builder_from_directory(self.root / name).as_data_source(split="clips")
             parts.append(grain.MapDataset.source(source))
-        return grain.MapDataset.concatenate(parts).map(lambda record: _rebuild(Clip, record))
+        index = Index.join([Index.load(self.root / name) for name in self.manifest.parts[split]])
+        return Split(grain.MapDataset.concatenate(parts).map(lambda record: _rebuild(Clip, record)), index)

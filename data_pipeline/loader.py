@@ -8,10 +8,16 @@ import jax
 import numpy as np
 
 from data_pipeline.clips import CLIP_FRAMES, DEPTH_SCALE, Clip
+from data_pipeline.dataset import Split
+from wc_jax.client.window import remembered
 from wc_jax.errors import InputError
-from wc_jax.game import VIDEO_PER_LATENT
+from wc_jax.game import BLOCK, VIDEO_PER_LATENT
+from wc_jax.training.batches import MemoryWindow
 from wc_jax.training.heads import Example
 from wc_jax.world.frames import Window, take
+
+Draw = Callable[[np.random.Generator], Any]
+"""Makes one sample."""
 
 
 def cut_window(clip: Clip, first: int, start: int, frames: int) -> Window:
@@ -32,36 +38,72 @@ def require_frames(key: str, frames: int) -> None:
         raise InputError(f"{key}: a training set's clips have {CLIP_FRAMES} frames; choose no more than that")
 
 
+def _picker(weights: np.ndarray) -> Callable[[np.random.Generator], int]:
+    bounds = np.cumsum(weights, dtype=np.float64)
+    return lambda rng: int(np.searchsorted(bounds, rng.random() * bounds[-1], side="right"))
+
+
 def _draw_start(rng: np.random.Generator, frames: int) -> int:
     return int(rng.integers(1, CLIP_FRAMES - frames + 2))
 
 
-def draw_window(clip: Clip, rng: np.random.Generator, frames: int, detach: float = 0.0) -> Window:
+def windows(split: Split, weights: np.ndarray, frames: int, detach: float = 0.0) -> Draw:
     """With probability `detach`, frame 0 comes from anywhere earlier, as it does for a client well into a round."""
-    start = _draw_start(rng, frames)
-    first = int(rng.integers(start)) if rng.random() < detach else start - 1
-    return cut_window(clip, first, start, frames)
+    pick = _picker(weights)
+
+    def draw(rng: np.random.Generator) -> Window:
+        clip, start = split.clips[pick(rng)], _draw_start(rng, frames)
+        first = int(rng.integers(start)) if rng.random() < detach else start - 1
+        return cut_window(clip, first, start, frames)
+
+    return draw
 
 
-def draw_example(clip: Clip, rng: np.random.Generator, frames: int, depth_scale: int) -> Example:
-    """A window with its depth. Half start from a still, as a round does, and half in mid-video, as later windows do."""
-    start = _draw_start(rng, frames)
-    window = cut_window(clip, start - 1, start, frames)
-    depth = clip.depth[start - 1 : start - 1 + frames].astype(np.float32)
-    if rng.random() < 0.5:
-        window.frames.latents[0] = clip.frames.latents[start - 1]
-    else:
-        depth[0] = depth[0, -1]
-    k = DEPTH_SCALE // depth_scale
-    cells = depth.reshape(*depth.shape[:2], depth.shape[2] // k, k, depth.shape[3] // k, k)
-    return Example(window, 1 / (1 / cells).mean((3, 5)))  # On a plane, that is the depth at the larger cell's centre.
+def memory_windows(split: Split, weights: np.ndarray, kind: int, recent: int, first_target: int) -> Draw:
+    """Windows whose target starts at frame `first_target` or later, with the block that `prepare` chose for it."""
+    allowed = 1 + BLOCK * np.arange(split.index.has_memory.shape[2]) >= first_target
+    usable = (split.index.has_memory[:, kind] & allowed).any(1)
+    if not usable.any():
+        raise InputError("config.memory.share: no clip has a teammate's block to remember; set it to 0, or add data")
+    pick = _picker(weights * usable)
+
+    def draw(rng: np.random.Generator) -> MemoryWindow:
+        index = pick(rng)
+        clip = split.clips[index]
+        block = _picker(clip.choices.mask[kind].sum((1, 2, 3)) * allowed)(rng)
+        choice = take(clip.choices, (kind, block))
+        source = split.clips[index + int(choice.source)]
+        frames = take(source.frames, slice(choice.start, choice.start + BLOCK))
+        memory = remembered(frames.replace(latents=frames.latents.astype(np.float32)), source.seat.slot)
+        return MemoryWindow(cut_window(clip, 0, 1 + BLOCK * block - recent, 1 + recent + BLOCK), memory, choice.mask)
+
+    return draw
 
 
-def batches(clips: grain.MapDataset, seed: int, size: int, draw: Callable, start: int, stop: int) -> Iterator[Any]:
-    """Batches number `start` to `stop - 1` of an endless sequence that is shuffled anew in each epoch.
+def examples(split: Split, frames: int, depth_scale: int) -> Draw:
+    """Windows with their depth. Half start from a still, as a round does, and half in mid-video, as later ones do."""
 
-    `draw` makes a sample of a clip and a random generator.
-    """
-    samples = clips.seed(seed).shuffle().repeat().random_map(draw)
-    chosen = samples.batch(size, batch_fn=lambda rows: jax.tree.map(lambda *x: np.stack(x), *rows))[start:stop]
-    return iter(chosen.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
+    def draw(rng: np.random.Generator) -> Example:
+        clip, start = split.clips[int(rng.integers(len(split.clips)))], _draw_start(rng, frames)
+        window = cut_window(clip, start - 1, start, frames)
+        depth = clip.depth[start - 1 : start - 1 + frames].astype(np.float32)
+        if rng.random() < 0.5:
+            window.frames.latents[0] = clip.frames.latents[start - 1]
+        else:
+            depth[0] = depth[0, -1]
+        k = DEPTH_SCALE // depth_scale
+        cells = depth.reshape(*depth.shape[:2], depth.shape[2] // k, k, depth.shape[3] // k, k)
+        return Example(window, 1 / (1 / cells).mean((3, 5)))  # On a plane, the depth at the larger cell's centre.
+
+    return draw
+
+
+def batches(draw_at: Callable[[int], Draw], seed: int, size: int, start: int, stop: int) -> Iterator[Any]:
+    """Batches number `start` to `stop - 1`, each from the `Draw` for its number."""
+
+    def batch(step: int) -> Any:
+        rows = [draw_at(step)(np.random.default_rng([seed, step, row])) for row in range(size)]
+        return jax.tree.map(lambda *x: np.stack(x), *rows)
+
+    steps = grain.MapDataset.range(start, stop).map(batch)
+    return iter(steps.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))

@@ -12,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from data_pipeline import clips, dataset, layout, raycast
+from data_pipeline.memory import Search
 from data_pipeline.recordings import Recordings
 from wc_jax.errors import InputError
 from wc_jax.evaluation.detector import body_boxes
@@ -55,7 +56,7 @@ def _parts(recordings: Recordings) -> Iterator[tuple[str, str, list[layout.Round
 
 
 def prepare(
-    recordings: Recordings, out: Path, autoencoder: Autoencoder | None, fit_steps: int = 0
+    recordings: Recordings, out: Path, search: Search, autoencoder: Autoencoder | None, fit_steps: int = 0
 ) -> collections.Counter[str]:
     """Writes the set with `autoencoder`, or with a new one if that is None. Returns what was skipped, by reason."""
     if not recordings.split(held_out=False):
@@ -67,6 +68,7 @@ def prepare(
     job = {
         "recordings": digest,
         "game": dataclasses.asdict(recordings.game),
+        "memory": dataclasses.asdict(search),
         "autoencoder": autoencoder.fingerprint if autoencoder else f"fitted in {fit_steps} steps",
     }
     skipped: collections.Counter[str] = collections.Counter()
@@ -76,9 +78,9 @@ def prepare(
             bundle.save_autoencoder(out, autoencoder or _fit_autoencoder(recordings, config, fit_steps))
         saved = bundle.load_autoencoder(out, config)
 
-        def encode(ids: list[layout.RoundId], progress: tqdm) -> Iterator[tuple[str, clips.Clip]]:
+        def encode(ids: list[layout.RoundId], progress: tqdm) -> Iterator[list[clips.Clip]]:
             for round_id in ids:
-                yield from clips.round_clips(recordings.round(round_id), saved, meshes[round_id.map], skipped)
+                yield clips.round_clips(recordings.round(round_id), saved, meshes[round_id.map], search, skipped)
                 progress.update()
 
         parts: dict[str, tuple[str, ...]] = {dataset.TRAIN: (), dataset.HELD_OUT: ()}
@@ -88,12 +90,12 @@ def prepare(
                     progress.update(len(ids))
                 else:
                     with contextlib.redirect_stdout(io.StringIO()):  # TFDS reports on a download that never happens.
-                        dataset.write_part(out / name, encode(ids, progress))
+                        dataset.write_part(out / name, encode(ids, progress), len(ids))
                 parts[split] += (name,) * (out / name).exists()
         if not parts[dataset.TRAIN]:
             raise InputError(
                 f"{recordings.root}: gives no clip to train on ({', '.join(skipped)}); record longer rounds"
             )
-        manifest = dataset.Manifest(recordings.game, config, saved.fingerprint, digest, parts)
+        manifest = dataset.Manifest(recordings.game, config, saved.fingerprint, digest, search, parts)
         write_json(out / dataset.MANIFEST, {"format": dataset.FORMAT, **dataclasses.asdict(manifest)})
     return skipped

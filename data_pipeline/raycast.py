@@ -1,10 +1,9 @@
-"""Depth of the bare map and lines of sight, by casting rays at its mesh."""
+"""A map's mesh, and the rays that are cast at it: for depth, and for lines of sight. All of it is NumPy."""
 
 import functools
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
+import igl
 import numpy as np
 import trimesh
 
@@ -13,75 +12,86 @@ from wc_jax.errors import InputError
 from wc_jax.game import Game
 from wc_jax.world.frames import state_cameras
 
-MAX_TRIANGLES = 20_000  # Every ray is tested against every triangle.
-_TESTS_AT_ONCE = 1 << 18
 _PROBES = 4  # Along each side of a body.
 _BODY_FILL = 0.5  # Of its box.
 
 
-def read_mesh(path: Path) -> np.ndarray:
-    """Triangles [n, 3, 3], in the game's units and axes."""
+class Mesh:
+    """Triangles in the game's units and axes, with a tree of boxes over them."""
+
+    def __init__(self, vertices: np.ndarray, faces: np.ndarray) -> None:
+        self.vertices, self.faces = np.array(vertices, np.float64), np.array(faces, np.int64)
+        self._tree = igl.AABB()
+        self._tree.init(self.vertices, self.faces)
+
+    def cast(self, origins: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many times each of `rays` [..., 3] fits before the first triangle, inf on a miss; and that triangle."""
+        origins, rays = np.broadcast_arrays(origins, rays)
+        rows = (np.ascontiguousarray(x.reshape(-1, 3), np.float64) for x in (origins, rays))
+        face, distance, _ = self._tree.intersect_ray_first(self.vertices, self.faces, *rows)
+        return np.where(face < 0, np.inf, distance).reshape(rays.shape[:-1]), face.reshape(rays.shape[:-1])
+
+    def normals(self, faces: np.ndarray) -> np.ndarray:
+        a, b, c = np.moveaxis(self.vertices[self.faces[faces]], -2, 0)
+        normals = np.cross(b - a, c - a)
+        return normals / np.linalg.norm(normals, axis=-1, keepdims=True)
+
+    def floor_plan(self, height: float) -> np.ndarray:
+        """Line segments [n, 2, 2] where the mesh crosses `height`."""
+        mesh = trimesh.Trimesh(self.vertices, self.faces, process=False)
+        return trimesh.intersections.mesh_plane(mesh, (0, 0, 1), (0, 0, height))[..., :2]
+
+
+def read_mesh(path: Path) -> Mesh:
     try:
-        triangles = trimesh.load_mesh(path).triangles
+        mesh = trimesh.load_mesh(path)
     except (OSError, ValueError, IndexError, KeyError):
         raise InputError(f"{path}: missing, or not a binary glTF mesh; put the map's mesh there") from None
-    if not 0 < len(triangles) <= MAX_TRIANGLES:
-        raise InputError(f"{path}: has {len(triangles)} triangles; simplify it to between 1 and {MAX_TRIANGLES}")
-    return np.asarray(triangles, np.float32)
+    if not len(mesh.faces):
+        raise InputError(f"{path}: has no triangles; export the map again")
+    return Mesh(mesh.vertices, mesh.faces)
 
 
-def floor_plan(triangles: np.ndarray, height: float) -> np.ndarray:
-    """Line segments [n, 2, 2] where the mesh crosses `height`."""
-    mesh = trimesh.Trimesh(**trimesh.triangles.to_kwargs(triangles))
-    return trimesh.intersections.mesh_plane(mesh, (0, 0, 1), (0, 0, height))[..., :2]
+@functools.cache
+def _square_rays(grid: tuple[int, int]) -> np.ndarray:
+    return np.asarray(geometry.cell_rays(grid, np.ones(2)))
 
 
-def cast(triangles: jax.Array, origin: jax.Array, rays: jax.Array) -> jax.Array:
-    """How many times each of `rays` [n, 3] fits between `origin` and each triangle: [triangles, n], inf on a miss."""
-    a, b, c = jnp.unstack(triangles - origin, axis=1)
-    # A ray meets a triangle if it passes all three edges on the same side. The three terms sum to ray . normal.
-    edges = jnp.cross(a, b), jnp.cross(b, c), jnp.cross(c, a)
-    sides = [sum(edge[:, i, None] * rays[:, i] for i in range(3)) for edge in edges]
-    total = sum(sides)
-    inside = functools.reduce(jnp.minimum, [side * total for side in sides]) >= -1e-5 * jnp.square(total)
-    distance = (edges[0] * c).sum(-1)[:, None] / total
-    return jnp.where(inside & (distance > 0), distance, jnp.inf)
+def view_rays(cameras: np.ndarray, tans: np.ndarray, grid: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """The eyes [T, 1, 1, 3] of `cameras` [T, 4, 4], and rays [T, rows, columns, 3] of depth 1 through cell centres."""
+    rays = _square_rays(grid) * np.insert(tans, 2, 1, -1)[..., None, None, :]
+    return cameras[:, None, None, :3, 3], rays @ cameras[:, None, :3, :3].swapaxes(-1, -2)
 
 
-@functools.partial(jax.jit, static_argnames=("tans", "grid", "far"))
-def map_depth(
-    triangles: jax.Array, cameras: jax.Array, tans: tuple[float, float], grid: tuple[int, int], far: float
-) -> jax.Array:
-    """The depth [T, rows, columns] along each cell's centre ray of `cameras` [T, 4, 4], clipped to `far`."""
-    rays = geometry.cell_rays(grid, jnp.array(tans)).reshape(-1, 3)
-
-    def view(camera: jax.Array) -> jax.Array:
-        return cast(triangles, camera[:3, 3], geometry.rotate(camera[:3, :3], rays)).min(0).reshape(grid)
-
-    depth = jax.lax.map(view, cameras, batch_size=max(1, _TESTS_AT_ONCE // (len(rays) * len(triangles))))
-    return jnp.clip(depth, geometry.NEAR, far)
+def map_depth(game: Game, mesh: Mesh, cameras: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
+    """The depth [T, rows, columns] of the bare map, in the game's unzoomed field of view."""
+    eyes, rays = view_rays(np.asarray(cameras), np.array([game.tan_h, game.tan_v]), grid)
+    return mesh.cast(eyes, rays)[0].clip(geometry.NEAR, game.far)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def screen_share(game: Game, triangles: jax.Array, states: jax.Array, slot: int) -> jax.Array:
-    """Roughly how much of the picture of `slot` each player fills [T, P], for `states` [T, P, 6] that nobody recorded.
+def in_frustum(cameras: np.ndarray, tans: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Whether `points` [..., n, 3] are in view of `cameras` [..., 4, 4] with `tans` [..., 2]."""
+    x, y, z = np.moveaxis((points - cameras[..., None, :3, 3]) @ cameras[..., :3, :3], -1, 0)
+    return (np.abs(x) < z * tans[..., :1]) & (np.abs(y) < z * tans[..., 1:])
 
-    Only the map hides a player here; other players do not.
+
+def screen_share(game: Game, mesh: Mesh, states: np.ndarray, slot: int) -> np.ndarray:
+    """Roughly how much of the picture of `slot` each player fills [T, P], for `states` [T, P, 6] without labels.
+
+    A player is a flat sprite that faces the camera, and hides what is behind the middle half of its width.
     """
-    across, up = ((2 * np.indices((_PROBES, _PROBES)).reshape(2, -1) + 1) / (2 * _PROBES))[..., None]
-    others = jnp.arange(game.players) != slot
+    across, up = (2 * np.indices((_PROBES, _PROBES)).reshape(2, -1, 1) + 1) / (2 * _PROBES)
+    cameras, tans = np.asarray(state_cameras(game, states[:, slot])), np.array([game.tan_h, game.tan_v])
+    eyes, right = cameras[:, None, None, :3, 3], cameras[:, None, None, :3, 0]
+    probes = states[:, :, None, :3] + (across - 0.5) * game.body_width * right + up * (0, 0, game.body_height)
+    seen = in_frustum(cameras[:, None], tans, probes) & (mesh.cast(eyes, probes - eyes)[0] > 1)
 
-    def frame(rows: jax.Array) -> jax.Array:
-        camera = state_cameras(game, rows[slot])
-        probes = (
-            rows[:, None, :3]
-            + (across - 0.5) * game.body_width * camera[:3, 0]
-            + up * np.array([0, 0, game.body_height])
-        )
-        x, y, z = jnp.unstack(geometry.to_camera(camera, probes), axis=-1)
-        in_view = (z > geometry.NEAR) & (jnp.abs(x) < z * game.tan_h) & (jnp.abs(y) < z * game.tan_v)
-        clear = cast(triangles, camera[:3, 3], (probes - camera[:3, 3]).reshape(-1, 3)).min(0).reshape(z.shape) > 1
-        box = game.body_width * game.body_height / (4 * game.tan_h * game.tan_v * jnp.square(z))
-        return _BODY_FILL * jnp.where(in_view & clear, box, 0).mean(-1) * (others & (rows[:, 5] > 0.5))
-
-    return jax.lax.map(frame, states)
+    x, _, z = np.moveaxis((states[..., :3] - eyes[:, 0]) @ cameras[:, :3, :3], -1, 0)
+    drawn = (np.arange(game.players) != slot) & (states[..., 5] > 0.5) & (z > geometry.NEAR)
+    z = np.maximum(z, geometry.NEAR)
+    slopes = (x[..., None] + (across[:, 0] - 0.5) * game.body_width) / z[..., None]  # [T, P, probes]
+    x_other, z_other, drawn_other = (values[:, None, None] for values in (x, z, drawn))
+    covers = np.abs(slopes[..., None] * z_other - x_other) < _BODY_FILL * game.body_width / 2
+    hidden = (covers & drawn_other & (z_other < z[..., None, None])).any(-1)
+    box = game.body_width * game.body_height / (4 * tans.prod() * np.square(z))
+    return _BODY_FILL * box * (seen & ~hidden).mean(-1) * drawn

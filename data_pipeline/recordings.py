@@ -17,6 +17,7 @@ from wc_jax.client.replay import Replay
 from wc_jax.errors import InputError
 from wc_jax.files import read_json, sha256
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game, video_frames
+from wc_jax.models.autoencoder import Autoencoder
 from wc_jax.video import read_video
 from wc_jax.world import table
 from wc_jax.world.frames import Controls, Seat
@@ -125,15 +126,18 @@ class Round:
     def video(self, slot: int, size: tuple[int, int], frames: int, start: int = 0) -> np.ndarray:
         return read_video(self.file(slot, "video.mp4"), size, frames, start, self.game.frame_stride)
 
-    def replay(self, slots: list[int], stretch: Stretch, size: tuple[int, int]) -> Replay:
-        """The stretch as a control source for clients in `slots`."""
+    def replay(self, slots: list[int], stretch: Stretch, first_latents: np.ndarray) -> Replay:
+        """The stretch as a control source for clients in `slots`, who start from `first_latents` [N, 1, H, W, C]."""
 
-        def client(slot: int) -> tuple[Seat, np.ndarray, Inputs]:
-            inputs = Inputs(self.controls(slot, stretch), table.by_latent_frame(self.visible(slot, stretch)).any(1))
-            return self.seat(slot), self.video(slot, size, 1, stretch.source_frames[0]), inputs
+        def client(slot: int) -> tuple[Seat, Inputs]:
+            visible = table.by_latent_frame(self.visible(slot, stretch)).any(1)
+            return self.seat(slot), Inputs(self.controls(slot, stretch), visible)
 
-        seats, first_frames, inputs = jax.tree.map(lambda *rows: np.stack(rows), *map(client, slots))
-        return Replay(seats, first_frames, inputs, stretch.table)
+        seats, inputs = jax.tree.map(lambda *rows: np.stack(rows), *map(client, slots))
+        return Replay(seats, np.asarray(first_latents), inputs, stretch.table)
+
+    def first_latents(self, slots: list[int], autoencoder: Autoencoder) -> np.ndarray:
+        return np.stack([autoencoder.encode(self.video(slot, autoencoder.config.size, 1)) for slot in slots])
 
 
 @dataclasses.dataclass(frozen=True)

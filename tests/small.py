@@ -9,7 +9,11 @@ import numpy as np
 from data_pipeline.recordings import Recordings
 from wc_jax.cli import presets
 from wc_jax.game import DOOM
+from wc_jax.models.cells import CellTable
+from wc_jax.models.depth_head import DepthConfig
+from wc_jax.models.state_model import StateModelConfig
 from wc_jax.spec import ModelSpec
+from wc_jax.state_spec import StateSpec, Tracking
 from wc_jax.weights import bundle
 from wc_jax.world.frames import Frames, Window, state_cameras, take
 from wc_jax.world.table import with_history
@@ -21,6 +25,15 @@ def small_spec(stage, **changes):
     """`tiny`, with some of its parts' fields changed: small_spec(3, generator={"remat": True})."""
     parts = {name: dataclasses.replace(part, **changes.get(name, {})) for name, part in vars(presets.TINY).items()}
     return ModelSpec(**parts, stage=stage, game=DOOM, latent_shape=LATENT_SHAPE)
+
+
+def small_heads():
+    depth = DepthConfig(width=8, blocks=0, half_blocks=0, channels=8, readout_width=8, scale=2)
+    sizes = {"dim": 8, "layers": 1, "heads": 1, "action_dim": 8, "action_layers": 1, "action_heads": 1}
+    sizes |= {"grid_channels": (8, 8), "body": (8, 8), "embeddings": (2, 2, 2), "stage_hidden": 8}
+    model = StateModelConfig(9, (8, 8), (1, 1), **sizes)
+    cells, tracking = CellTable((128.0, 128.0, 64.0), ((0, 0, 0, 0),)), Tracking(gain=0.1, wall_cells=8)
+    return StateSpec(model, depth, tracking, game=DOOM, latent_shape=LATENT_SHAPE, cells=cells)
 
 
 def random_params(spec, seed=0):
@@ -44,9 +57,15 @@ def shipped_round():
 
 
 @functools.cache
+def shipped_model():
+    return bundle.load(bundle.DEFAULT)
+
+
+@functools.cache
 def replay(frames, slots=(0, 1, 2, 3)):
-    played = shipped_round()
-    return played.replay(list(slots), played.stretch(0, frames), (48, 64))
+    """With the shipped model's first latents."""
+    played, slots = shipped_round(), list(slots)
+    return played.replay(slots, played.stretch(0, frames), played.first_latents(slots, shipped_model().autoencoder))
 
 
 def windows(frames):

@@ -36,12 +36,18 @@ class Sampling:
 
     recent: int = 12  # Latent frames of context, besides frame 0.
     opening_blocks: int = 6  # These see the whole round so far, with rays anchored at frame 0.
+    bank: int = 64  # Own entries that a client keeps. A model without scene state has 0.
     context_level: float = 16.0  # The timestep to which context is noised.
     solver_steps: int = 20  # Of UniPC, until the model is distilled.
 
     def __post_init__(self) -> None:
-        if self.recent < BLOCK or self.recent % BLOCK or self.solver_steps < 2 or self.opening_blocks < 0:
-            raise ValueError(f"recent must be a multiple of {BLOCK}, solver_steps 2 or more, opening_blocks 0 or more")
+        if (
+            self.recent < BLOCK
+            or self.recent % BLOCK
+            or self.solver_steps < 2
+            or min(self.opening_blocks, self.bank) < 0
+        ):
+            raise ValueError(f"recent must be a multiple of {BLOCK}, solver_steps 2 or more, and nothing negative")
 
 
 @dataclasses.dataclass(frozen=True)

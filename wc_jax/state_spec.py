@@ -20,7 +20,8 @@ class Tracking:
     place_weight: float = 0.5  # In the complementary filter.
     anchor_at_start: bool = True  # The place head's error on frame 0 is subtracted from all later places.
     gain: float = 1.0  # How far each block's extrapolated end moves towards the filter's.
-    wall_blocks: int = 0  # For how many blocks walls seen in predicted depth are remembered. With 0, none stops it.
+    wall_cells: int = 0  # Along each side of the floor plan that it makes from its depth. With 0, no wall stops it.
+    solid_players: bool = False  # Whether it also slides around where it expects the others to be.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,13 @@ class StateSpec(HeadsConfig):
     def log_depth(self, params: Params, latents: jax.Array) -> jax.Array:
         apply: Callable = self._modules()[1].apply
         return apply({"params": params["depth_head"]}, latents)
+
+    def depth(self, params: Params, latents: jax.Array) -> jax.Array:
+        return jnp.exp(self.log_depth(params, latents))
+
+    @property
+    def depth_grid(self) -> tuple[int, int]:
+        return self.latent_shape[0] * self.depth_head.scale, self.latent_shape[1] * self.depth_head.scale
 
     def init_params(self, key: jax.Array) -> Params:
         game, (state_model, depth_head) = self.game, self._modules()

@@ -1,7 +1,6 @@
-"""Stage 3, from stage 2. Without `--config.init`, `doom` starts from the shipped stage-2 bundle.
+"""Stage 3, from stage 2s. Without `--config.init`, `doom` starts from the shipped stage-2s bundle.
 
-`paper` has the released model's modules, and trains them on ordinary windows only. `paper_noscene` is the paper's run
-without scene state.
+The `_noscene` presets train without memory windows. `paper_noscene` starts from stage 2.
 """
 
 from ml_collections import ConfigDict
@@ -11,9 +10,10 @@ from wc_jax.training.config import OptimizerConfig
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    presets.require(preset, "paper", "paper_noscene", "doom", "tiny")
+    presets.require(preset, "paper", "paper_noscene", "doom", "doom_noscene", "tiny")
     if preset.startswith("paper"):
-        config = presets.base_config(3, preset, data="", steps=5000, batch_size=64, frames=41, seed=20260901)
+        config = presets.base_config(3, preset, data="", steps=15000, batch_size=64, frames=41, seed=20260901)
+        config.weighted_clips = True
         config.optimizer.clip = "per_group"
         config.optimizer.module_lrs.update(state_injector=1.4e-3, observer_signals=1.98e-4, ray_embedding=1e-4)
         config.ema.update(decay=0.999, start=300)
@@ -21,16 +21,18 @@ def get_config(preset: str = "paper") -> ConfigDict:
         if preset == "paper":
             config.update(seed=20260902, checkpoint_every=125)
             config.loss.context_levels = (16.0, 32.0)
+            config.memory.share = 0.8
         return config
 
-    optimizer = OptimizerConfig(lr=1e-3, muon_lr=3e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.9)
+    optimizer = OptimizerConfig(lr=1.5e-3, muon_lr=4e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.9)
     config = presets.base_config(
-        3, preset, data="shipped:rounds", steps=500, batch_size=8, frames=9, optimizer=optimizer
+        3, preset, data="shipped:rounds", steps=1500, batch_size=8, frames=9, optimizer=optimizer
     )
-    config.update(init="shipped:stage2", detach_first=0.5, seed=3, log_every=50)
+    config.update(init="shipped:stage2", detach_first=0.5, seed=3, log_every=50, checkpoint_every=250)
     config.ema.update(decay=0.99, start=100)
     # Context is noised far more than in the paper, because a small model's own frames are far from recorded ones.
-    config.loss.update(timestep_weight=False, foreground_gain=5.0, context_levels=(50.0, 500.0))
+    config.loss.update(timestep_weight=False, foreground_gain=10.0, context_levels=(50.0, 500.0))
+    config.memory.update(share=0.6 * (preset != "doom_noscene"), recent=4)
     if preset == "tiny":
         config.update(init="", steps=100, batch_size=4)
     return config

@@ -6,12 +6,12 @@ from wc_jax.cli import presets
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    presets.require(preset, "paper", "paper_noscene", "doom", "tiny")
+    presets.require(preset, "paper", "paper_noscene", "doom", "doom_noscene", "tiny")
     if preset.startswith("paper"):
         config = presets.base_config(4, preset, data="", steps=600, batch_size=64, frames=41, seed=20260912)
         config.optimizer.lr, config.critic_optimizer.lr = 2e-6, 4e-7
         config.ema.update(decay=0.99, start=200)
-        config.update(checkpoint_every=100, sample_every=100)
+        config.update(checkpoint_every=100, sample_every=100, weighted_clips=True)
         return config
 
     config = presets.base_config(4, preset, data="shipped:rounds", steps=300, batch_size=4, frames=9, detach_first=0.5)

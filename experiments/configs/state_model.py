@@ -23,7 +23,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.model.state_model.update(grid_channels=(48, 32), body=(256, 128), embeddings=(4, 32, 8), stage_hidden=128)
     config.model.depth_head.update(width=48, blocks=1, half_blocks=1, channels=48, readout_width=48, scale=2)
     # The generator draws whichever camera it is given, so any steady error in the estimate would add up block by block.
-    config.model.tracking.update(anchor_at_start=False, gain=0.6, wall_blocks=64)
+    config.model.tracking.update(anchor_at_start=False, gain=0.3, wall_cells=64, solid_players=True)
     if preset == "tiny":
         config.update(steps=200, batch_size=8, log_every=20)
     return config

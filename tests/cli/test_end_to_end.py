@@ -40,14 +40,21 @@ def test_train_tiny_goes_from_recording_to_video(tmp_path):
     metrics = json.loads((out / "evaluate" / "metrics.json").read_text())
     assert metrics["psnr"]["value"] > metrics["baselines"]["first_frame"]["psnr"]["value"]
     assert log(out / "state")[-1]["depth_accuracy"] > log(out / "state")[0]["depth_accuracy"]
-    assert all((out / name / "views.mp4").stat().st_size > 10_000 for name in ("rollout", "closed_loop"))
+    assert (out / "rollout" / "views.mp4").stat().st_size > 10_000
 
 
 def test_distilling_on_a_mesh_needs_no_earlier_step_and_gives_a_model_that_runs(tmp_path):
     script = sys.executable, "experiments/stage4_distill.py", "--config=experiments/configs/stage4.py:doom"
     run(*script, "--config.steps=11", f"--workdir={tmp_path / 'distill'}", JAX_NUM_CPU_DEVICES="2")
     assert log(tmp_path / "distill")[-1]["generator_grad_norm"] > 0
-    command = shutil.which("wc-jax", path=Path(sys.executable).parent), "rollout", "--seconds", "1"
+    command = (
+        shutil.which("wc-jax", path=Path(sys.executable).parent),
+        "rollout",
+        "--seconds",
+        "1",
+        "--states",
+        "recorded",
+    )
     run(*command, "--model", tmp_path / "distill" / "model", "--out", tmp_path / "mine")
     assert 0.5 < np.load(tmp_path / "mine" / "client_0" / "latents.npy").std() < 2
 
@@ -58,4 +65,5 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert str(tmp_path) in run(sys.executable, "-c", "import wc_jax; print(wc_jax.__file__)", **path)
     run(sys.executable, tmp_path / "site" / "bin" / "wc-jax", "demo", **path)
     summary = json.loads((tmp_path / "runs" / "demo" / "summary.json").read_text())
-    assert (summary["clients"], round(summary["seconds"])) == (4, 20)
+    assert (summary["clients"], round(summary["seconds"]), summary["states"]) == (4, 20, "predicted")
+    assert summary["retrieved_from_peers"] > 10

@@ -41,6 +41,7 @@ def contents(folder):
         (4, {"preset": "quake"}, "no preset 'quake'"),
         (3, {"model.conditioning.ray_anchor": "sun"}, "model.conditioning.ray_anchor: .*'window' or 'map'"),
         (3, {"batch_size": 6}, "4 devices cannot share 6; use a multiple of 4"),
+        (3, {"memory.recent": 8}, "for 4 recent frames .* prepare it with --recent 8"),
         (3, {"data": "nowhere"}, "nowhere: not a finished training set"),
         (3, {"data": "", "preset": "paper"}, "config.data: no training set is named"),
         (3, {"init": "nowhere"}, "nowhere: not a bundle"),

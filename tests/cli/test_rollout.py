@@ -12,7 +12,21 @@ from wc_jax.video import read_video
 
 
 def test_a_rollout_writes_each_players_view(tmp_path):
-    main(["rollout", "--clients", "2", "--seconds", "2", "--out", str(tmp_path)])
+    main(
+        [
+            "rollout",
+            "--clients",
+            "2",
+            "--seconds",
+            "2",
+            "--states",
+            "recorded",
+            "--scene",
+            "off",
+            "--out",
+            str(tmp_path),
+        ]
+    )
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["clients"], summary["states"]) == (2, "recorded")
     with av.open(str(tmp_path / "views.mp4")) as tiled:
@@ -43,10 +57,9 @@ def test_the_demo_never_reuses_a_folder(tmp_path, monkeypatch):
         (["--model", "nowhere"], "nowhere: not a bundle"),
         (["--data", "nowhere"], "nowhere: not a folder of recordings"),
         (["--round", "r7"], "has no round 'r7'; name one such as 1-arena-r01"),
-        (["--states", "predicted", "--state-model", "shipped:stage4"], "not a state bundle"),
-        (["--state-model", "shipped:state"], "add --states predicted"),
-        (["--clients", "5"], "has 4 players"),
-        (["--seconds", "1000"], "--seconds: round 1-arena-r01 lasts"),
+        (["--state-model", "shipped:stage4"], "not a state bundle"),
+        (["--states", "recorded", "--clients", "5"], "has 4 players"),
+        (["--states", "recorded", "--seconds", "1000"], "--seconds: round 1-arena-r01 lasts"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(tmp_path, arguments, message):

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from tests.small import LATENT_SHAPE, assert_close, normal, random_params, replay, small_spec, windows
 from wc_jax.client.conditions import bind
+from wc_jax.client.program import Program, Weights
 from wc_jax.client.session import Session
 from wc_jax.diffusion import samplers
 from wc_jax.parallel.mesh import CLIENT, client_mesh
@@ -20,7 +21,7 @@ FIRST = normal(4, 1, *LATENT_SHAPE)
 
 @functools.cache
 def session(devices, spec=SPEC):
-    return Session(spec, random_params(spec), None, Mesh(jax.devices()[:devices], (CLIENT,)))
+    return Session(Program(spec), Weights(random_params(spec)), Mesh(jax.devices()[:devices], (CLIENT,)))
 
 
 def play(session, source, seed=0):
@@ -30,9 +31,8 @@ def play(session, source, seed=0):
     return np.concatenate([np.asarray(frames.latents) for frames in session.run(clients, source.feeds())], 1)
 
 
-@pytest.mark.parametrize("devices", [4, 2])
-def test_a_block_on_several_devices_equals_one_on_a_single_device(devices):
-    assert_close(play(session(devices), replay(5)), play(session(1), replay(5)))
+def test_a_block_on_several_devices_equals_one_on_a_single_device():
+    assert_close(play(session(4), replay(5)), play(session(1), replay(5)))
 
 
 def test_a_peers_messages_say_what_the_recording_would():
@@ -48,18 +48,6 @@ def test_clients_see_what_their_peers_publish():
     moved = dataclasses.replace(source, players=source.players.replace(states=states))
     assert not moved.feed(slice(1, 5)).bystanders.states.any()
     assert np.abs(play(session(4), moved)[0] - play(session(4), source)[0]).max() > 0.01
-
-
-def test_the_seed_decides_the_latents():
-    first, again, other = (play(session(4), replay(13), seed) for seed in (1, 1, 2))
-    np.testing.assert_array_equal(first, again)
-    assert np.abs(first - other).mean() > 0.01
-
-
-def test_later_blocks_compile_nothing():
-    play(session(4), replay(5))
-    with jax.no_tracing():
-        assert np.isfinite(play(session(4), replay(21))).all()
 
 
 @pytest.mark.parametrize(

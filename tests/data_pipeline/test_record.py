@@ -1,11 +1,11 @@
+import dataclasses
 import json
 
-import jax
 import numpy as np
 import pytest
 
 from data_pipeline import layout, raycast
-from data_pipeline.doom import arena, isolation
+from data_pipeline.doom import arena, isolation, paint
 from data_pipeline.recordings import Recordings
 from tests.small import shipped_round
 from wc_jax.cli.main import main
@@ -63,9 +63,7 @@ def test_without_a_private_network_recording_stops_and_names_the_flag(tmp_path, 
 
 def depth(states, grid):
     mesh = raycast.read_mesh(layout.mesh_path(shipped_round().root, "arena"))
-    return jax.device_get(
-        raycast.map_depth(mesh, state_cameras(DOOM, states), (DOOM.tan_h, DOOM.tan_v), grid, DOOM.far)
-    )
+    return raycast.map_depth(DOOM, mesh, state_cameras(DOOM, states), grid)
 
 
 def test_depth_is_the_distance_to_wall_pillar_floor_and_ceiling():
@@ -78,3 +76,27 @@ def test_no_ray_leaves_the_arena():
     rng = np.random.default_rng(0)
     states = np.array([[*arena.free_point(rng), 0, rng.uniform(0, 360), rng.uniform(-80, 80), 1] for _ in range(200)])
     assert depth(states, (12, 16)).max() < DOOM.far
+
+
+def test_ray_cast_shares_pick_the_players_that_the_engines_labels_do():
+    played = shipped_round()
+    stretch, mesh = played.stretch(0, 97), raycast.read_mesh(layout.mesh_path(played.root, "arena"))
+    cast = np.stack([raycast.screen_share(DOOM, mesh, stretch.states, slot) for slot in range(4)]) > 0.005
+    labelled = np.stack([played.screen_share(slot, stretch) for slot in range(4)]) > 0.005
+    assert (cast & labelled).sum() > 0.9 * (cast | labelled).sum()
+
+
+def test_the_recording_has_the_right_paint_and_another_matchs_paint_is_wrong():
+    played = shipped_round()
+    mesh, panels = (
+        raycast.read_mesh(layout.mesh_path(played.root, "arena")),
+        paint.read_panels(played.id.folder(played.root)),
+    )
+    repainted = [dataclasses.replace(panel, paint="white" if panel.paint == "blue" else "blue") for panel in panels]
+    states, videos = played.stretch(0, 97).states, np.stack([played.video(slot, (48, 64), 385) for slot in range(4)])
+    right, wrong = (
+        np.sum([paint.first_sights(DOOM, mesh, some, states[t:], videos[:, t:]) for t in range(0, 300, 60)], 0)
+        for some in (panels, repainted)
+    )
+    assert right[0] == right[1] >= 3
+    assert wrong[0] == 0

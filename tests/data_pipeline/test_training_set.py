@@ -1,29 +1,31 @@
-import functools
 import shutil
 
 import chex
 import numpy as np
 import pytest
 
-from data_pipeline import dataset, loader
+from data_pipeline import dataset, layout, loader, memory, raycast
 from data_pipeline.dataset import TrainingSet
+from data_pipeline.index import Index, balanced_weights
 from data_pipeline.recordings import Recordings
 from wc_jax.cli.main import main
+from wc_jax.game import DOOM
 from wc_jax.weights import bundle
 from wc_jax.world.frames import take
 
 RECORDINGS = Recordings.open(bundle.locate(bundle.ROUNDS))
+MESH = raycast.read_mesh(layout.mesh_path(RECORDINGS.root, "arena"))
 
 
 def test_a_window_holds_what_a_client_starting_there_would_be_given(training_set):
     data = TrainingSet.open(training_set)
     id = RECORDINGS.split(held_out=True)[0]
-    played, clips = RECORDINGS.round(id), list(data.clips(dataset.HELD_OUT))
+    played, clips = RECORDINGS.round(id), list(data.split(dataset.HELD_OUT).clips)
     opening = played.stretch(0, 41).table.states
     (clip,) = [clip for clip in clips if clip.seat.slot == 2 and np.array_equal(clip.frames.players.states, opening)]
     window = loader.cut_window(clip, first=7, start=8, frames=9).frames
 
-    replay = played.replay([2], played.stretch(4 * 7, 9), (48, 64))
+    replay = played.replay([2], played.stretch(4 * 7, 9), window.latents[None, :1])
     chex.assert_trees_all_equal(
         window.controls.replace(ticks=None), take(replay.inputs.controls, 0).replace(ticks=None)
     )
@@ -37,7 +39,9 @@ def test_a_window_holds_what_a_client_starting_there_would_be_given(training_set
 def test_no_match_is_in_both_splits(training_set):
     def places(split):
         return {
-            row.tobytes() for clip in TrainingSet.open(training_set).clips(split) for row in clip.frames.players.states
+            row.tobytes()
+            for clip in TrainingSet.open(training_set).split(split).clips
+            for row in clip.frames.players.states
         }
 
     assert places(dataset.HELD_OUT)
@@ -45,12 +49,41 @@ def test_no_match_is_in_both_splits(training_set):
 
 
 def test_a_batch_depends_only_on_seed_and_step(training_set):
-    clips = TrainingSet.open(training_set).clips(dataset.TRAIN)
-    draw = functools.partial(loader.draw_window, frames=9, detach=0.5)
-    steps = len(clips) // 4 + 3  # Into the second epoch.
-    whole = list(loader.batches(clips, 0, 4, draw, 0, steps))
-    chex.assert_trees_all_equal(list(loader.batches(clips, 0, 4, draw, steps - 2, steps)), whole[-2:])
-    assert not np.array_equal(next(loader.batches(clips, 1, 4, draw, 0, 1)).frames.latents, whole[0].frames.latents)
+    split = TrainingSet.open(training_set).split(dataset.TRAIN)
+    draw = loader.windows(split, np.ones(len(split.clips)), frames=9, detach=0.5)
+    whole, end, other = (
+        list(loader.batches(lambda _: draw, seed, 4, start, 5)) for seed, start in ((0, 0), (0, 3), (1, 4))
+    )
+    chex.assert_trees_all_equal(end, whole[3:])
+    assert not np.array_equal(other[0].frames.latents, whole[4].frames.latents)
+
+
+def test_a_memory_block_is_a_teammates_and_shows_the_marked_tokens_where_the_recent_frames_do_not(training_set):
+    split, marked, covered, known = TrainingSet.open(training_set).split(dataset.TRAIN), 0, 0, 0
+    for index, block in np.argwhere(split.index.has_memory[:, memory.AFTER_RECENT])[::8]:
+        clip = split.clips[int(index)]
+        choice, target = take(clip.choices, (memory.AFTER_RECENT, block)), slice(1 + 4 * block, 5 + 4 * block)
+        source = split.clips[int(index + choice.source)]
+        assert source.seat.slot == clip.seat.slot ^ 1
+        rays = raycast.view_rays(clip.frames.cameras[target], np.array([DOOM.tan_h, DOOM.tan_v]), (6, 8))
+        points = (rays[0] + MESH.cast(*rays)[0][..., None] * rays[1])[choice.mask]
+        shown, lately = (
+            raycast.in_frustum(cameras, clip.frames.controls.tans[0], points)
+            & (MESH.cast(cameras[:, None, :3, 3], points - cameras[:, None, :3, 3])[0] > 0.9)
+            for cameras in (source.frames.cameras[choice.start :][:4], clip.frames.cameras[target.start - 4 :][:4])
+        )
+        marked, covered, known = marked + len(points), covered + shown.any(0).sum(), known + lately.any(0).sum()
+    assert covered == marked > 100
+    assert known < 0.02 * marked
+
+
+def test_weighted_clips_give_every_map_the_same_share():
+    rng = np.random.default_rng(0)
+    index = Index(
+        rng.choice(3, 1000, p=[0.7, 0.2, 0.1]), rng.poisson(0.1, 1000) * 300 + rng.poisson(2, 1000), None, None
+    )
+    weights = balanced_weights(index)
+    np.testing.assert_allclose(np.bincount(index.map_id, weights) / weights.sum(), 1 / 3, rtol=1e-3)
 
 
 def test_preparing_again_restores_only_what_is_missing(training_set, tmp_path):
@@ -61,7 +94,7 @@ def test_preparing_again_restores_only_what_is_missing(training_set, tmp_path):
     main(["prepare", bundle.ROUNDS, "--out", str(copy)])
     assert (copy / "train-00000" / "dataset_info.json").stat().st_mtime_ns == kept
     chex.assert_trees_all_equal(
-        *(list(TrainingSet.open(root).clips(dataset.HELD_OUT)) for root in (copy, training_set))
+        *(list(TrainingSet.open(root).split(dataset.HELD_OUT).clips) for root in (copy, training_set))
     )
 
 

@@ -28,6 +28,12 @@ def test_each_second_is_scored_on_its_own_frames():
 
 def test_an_interval_has_the_width_that_theory_gives():
     values = np.random.default_rng(0).normal(5, 1, 400)
-    interval = scores.ratio(values, np.ones(400))
+    interval = scores.ratio([(value, 1) for value in values])
     assert interval["high"] - interval["low"] == pytest.approx(2 * 1.96 / 20, rel=0.15)
     assert interval["low"] < interval["value"] < interval["high"]
+
+
+def test_a_paired_difference_cancels_what_the_stretches_share():
+    values = np.random.default_rng(0).normal(5, 1, 20)
+    gap = scores.difference([(value + 0.1, 1) for value in values], [(value, 1) for value in values])
+    assert list(gap.values()) == pytest.approx([0.1] * 3)

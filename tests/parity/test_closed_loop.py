@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tests.parity.cases import cases
-from wc_jax.client import closed_loop, tracker
+from wc_jax.client import closed_loop, sight, tracker
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.models.cells import CellTable
 from wc_jax.models.depth_head import DepthConfig
@@ -14,8 +14,8 @@ from wc_jax.models.state_model import MOVE_UNIT, StateModelConfig
 from wc_jax.state_spec import StateSpec
 from wc_jax.weights.released import import_head
 from wc_jax.world import extrapolation, visibility
-from wc_jax.world.frames import take
-from wc_jax.world.table import by_latent_frame, fold, video_angles
+from wc_jax.world.frames import state_cameras, take
+from wc_jax.world.table import by_latent_frame, fold, video_angles, with_history
 
 ONE_CELL = CellTable((256.0, 256.0, 64.0), ((0, 0, 0, 0),))
 
@@ -125,37 +125,85 @@ def test_extrapolation(case):
     case.check("out_flight", body.flight)
 
 
+@cases("player_closed_loop")
+def test_closed_loop(case):
+    """Here each client extrapolates itself, so the release's one table is made of their messages."""
+    c, recorded = case.config, case["in_states"].swapaxes(0, 1)
+    table = with_history(GAME, table_and_angles(recorded, case)[0])
+    start, places = recorded[0, c.client_slot, :3], case["in_place"]
+    moves = MOVE_UNIT * case["in_displacement"]
+    track = extrapolation.complementary_filter(start, moves[1:], places[1:] - places[0] + start, 0.5)
+    tracks, last = case["in_published"], case["in_last_published"]
+    tracks[c.client_slot], last[c.client_slot] = np.concatenate([[start], track]), len(track)
+    case.check("out_position", tracks[c.client_slot, :-4])
+
+    plan = jax.jit(functools.partial(closed_loop.plan, GAME))
+    for slot in c.client_slots:
+        own = take(table, np.s_[:, slot])
+        body = extrapolation.setting_off(GAME, own.states[0], own.substeps[0])
+        cameras = state_cameras(GAME, own.states[:1])
+        for block, s in enumerate(range(1, len(own.states), 4)):
+            frames = np.arange(4 * s - 3, 4 * s + 13)
+            alive = recorded[frames, slot, 5] > 0.5
+            if s - 1 > last[slot]:  # It has fallen silent, so it stays where its last message ended.
+                case.check("out_table_xyz", np.tile(body.position, (alive.sum(), 1)), (block, slot, frames[alive]))
+                continue
+            body = body._replace(position=tracks[slot, s - 1]) if block else body
+            body, column = plan(body, take(own.history, s - 1), take(own, np.s_[s : s + 4]))
+            case.check("out_table_xyz", column.path.reshape(16, 3)[alive], (block, slot, frames[alive]))
+            if slot == c.client_slot:
+                target = state_cameras(GAME, column.states)
+                known = closed_loop.at_known_positions(GAME, cameras, tracks[slot, :s])
+                cameras = jnp.concatenate([cameras, target])
+                case.check("out_cameras_predicted", cameras, np.s_[block, : s + 4])
+                case.check("out_cameras_known", np.concatenate([known, target]), np.s_[block, : s + 4])
+
+
 @cases("player_ztest")
 def test_depth_test(case):
-    test = jax.jit(jax.vmap(functools.partial(visibility.visible_players, GAME)))
-    case.check("out_visible", test(case["in_c2w"], case["in_depth"], case["in_points"] - (0, 0, 40)) & case["in_live"])
+    views, points, live = (case["in_c2w"], case["in_depth"]), case["in_points"], case["in_live"]
+    visible = jax.vmap(functools.partial(visibility.visible_players, GAME))(*views, points - (0, 0, 40)) & live
+    centre = jax.vmap(functools.partial(visibility.clearance, GAME))(*views, points)
+    case.check("out_visible", visible)
+    case.check("out_valid", visible | (live & ~np.isnan(centre)))
+    case.check("out_centre_visible", live & (centre > -case.config.margin))
+    case.check("out_centre_valid", live & ~np.isnan(centre))
 
 
 @cases("player_visibility")
-def test_visibility_after_the_opening_blocks(case):
-    c = case.config
+def test_visibility(case):
+    c, log_depth = case.config, case["in_log_depth"]
     table, yaw, pitch = table_and_angles(case["in_states"].swapaxes(0, 1), case)
     angles = (by_latent_frame(np.asarray(angle[:, c.client_slot])) for angle in (yaw, pitch))
-    sight = closed_loop.sight_of(GAME, c.client_slot, table, *angles)
+    views = sight.sight_of(GAME, c.client_slot, table, *angles)
 
-    def depth(start, stop):
-        log_depth = case["in_log_depth"][start:stop]
-        log_depth[0] += c.first_bias
-        log_depth[-1] += c.last_bias
-        return jnp.exp(log_depth)
+    def depth_of(numbers):
+        """The stand-in for the depth head. A latent frame is its own number."""
+        bias = c.first_bias * (numbers == numbers[0]) + c.last_bias * (numbers == numbers[-1])
+        return jnp.exp(jnp.asarray(log_depth)[numbers] + bias[:, None, None, None])
 
-    s = c.block_start
-    recent, target, seen = (
-        take(sight, np.s_[s - c.recent : s]),
-        take(sight, np.s_[s : s + 4]),
-        depth(s - c.recent - 1, s)[1:],
-    )
-    labels = jax.jit(functools.partial(closed_loop.labels, GAME))
-    want = by_latent_frame(case["out_visible"].T).any(1)
-    np.testing.assert_array_equal(labels(recent, seen), want[s - c.recent : s])
-    np.testing.assert_array_equal(
-        labels(target, closed_loop.expected_depth(GAME, recent, seen, target)), want[s : s + 4]
-    )
-    np.testing.assert_array_equal(
-        labels(target, depth(s, s + 4)), case["out_retest_visible"].T.reshape(4, 4, -1).any(1)
-    )
+    @functools.partial(jax.jit, static_argnums=2)
+    def judge(trail, s, opening):
+        ahead, depth = take(views, s + jnp.arange(4)), trail.recent_depth(depth_of, opening)
+        after = trail.add(ahead, s + jnp.arange(4))
+        return after, {
+            "first": trail.first_labels(GAME, depth_of, opening),
+            "recent": sight.labels(GAME, trail.recent, depth),
+            "target": sight.labels(GAME, ahead, sight.expected_depth(GAME, trail.recent, depth, ahead)),
+            "retest": sight.labels(GAME, ahead, depth_of(s + jnp.arange(4))),
+            "kept": after.last_labels(GAME, depth_of),
+        }
+
+    views = jax.tree.map(jnp.asarray, views)
+    trail = sight.Trail.start(take(views, slice(1)), jnp.zeros(1, int), c.recent)
+    for s in range(1, len(log_depth), 4):
+        if s == c.block_start:
+            _, late = judge(trail, s, False)
+            want = by_latent_frame(case["out_visible"].T).any(1)
+            np.testing.assert_array_equal(late["first"], want[:1])
+            np.testing.assert_array_equal(np.concatenate([late["recent"], late["target"]]), want[s - c.recent : s + 4])
+            np.testing.assert_array_equal(late["retest"], case["out_retest_visible"].T.reshape(4, 4, -1).any(1))
+        trail, early = judge(trail, s, True)
+        case.check("out_early_generated", early["first"], np.s_[:1])
+        case.check("out_early_target", early["target"], np.s_[s - 1 : s + 3])
+        case.check("out_early_generated", early["kept"], np.s_[s : s + 4])

@@ -61,7 +61,12 @@ def test_foreground_weight(case):
     case.check("out_alpha", jax.jit(jax.vmap(weight))(*inputs))
 
 
-@cases("train_flow_loss", memory_window=False)
+@cases("train_memory_weight")
+def test_memory_weight(case):
+    case.check("out_weight", losses.memory_weight(case["in_memory_mask"], patch=2), rows=np.s_[:, -4:])
+
+
+@cases("train_flow_loss")
 def test_flow_loss(case):
     schedule, pinned = schedule_of(case), case.config.pinned_frames
     clean, noise = case.latents("in_clean"), case.latents("in_noise")
@@ -69,6 +74,8 @@ def test_flow_loss(case):
     weight = losses.flow_weight(
         schedule.weight(t).at[:, :pinned].set(0), case.get("in_alpha", np.ones(clean.shape[:-1]))
     )
+    if case.config.memory_window:
+        weight *= losses.target_weight(case["in_memory_mask"], 2, clean.shape[1])
     loss, grad = jax.value_and_grad(losses.flow_loss)(case.latents("in_prediction"), noise - clean, weight)
     case.check("out_timestep", t)
     case.check_latents("out_noisy", x)

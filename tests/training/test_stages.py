@@ -10,14 +10,16 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 
 from tests.small import assert_close, random_params, small_spec, windows
+from wc_jax.client.window import remembered
 from wc_jax.files import parse
 from wc_jax.game import COUNTER_STRIKE
 from wc_jax.parallel import mesh as meshes
 from wc_jax.spec import ModelSpec
 from wc_jax.training import distill, flow, loop, losses
+from wc_jax.training.batches import MemoryWindow
 from wc_jax.training.config import DistillConfig, FlowConfig
-from wc_jax.world.frames import Controls, Frames, Seat, Window
-from wc_jax.world.table import PlayerTable
+from wc_jax.world.frames import Controls, Frames, Seat, Window, take
+from wc_jax.world.table import PlayerTable, with_history
 
 CONFIGS = Path(__file__).parents[2] / "experiments" / "configs"
 
@@ -56,6 +58,24 @@ def test_the_loop_learns_a_batch():
     assert np.mean(loss[-10:]) < 0.4 * loss[0]
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_memory_window_is_scored_on_its_target_and_reads_the_memory(stage):
+    spec, config, batch = small_spec(stage), load_config(3, "tiny"), windows(9)
+    batch = batch.replace(frames=batch.frames.replace(players=batch.frames.players.replace(path=None)))
+    block = jax.vmap(remembered)(take(batch.frames, np.s_[::-1, 1:5]), batch.seat.slot[::-1])
+    params = random_params(spec)
+
+    def loss(latents, memory, params):
+        window = batch.replace(frames=batch.frames.replace(latents=latents))
+        sample = MemoryWindow(window, block.replace(latents=memory), np.zeros((4, 4, 3, 4), bool))
+        return flow.window_loss(spec, config.loss, None, params, sample, jax.random.key(0))[0]
+
+    gradients = functools.partial(jax.jit(jax.grad(loss, (0, 1))), batch.frames.latents, block.latents)
+    assert np.abs(gradients(params)[1]).min((0, 2, 3, 4)).all()
+    silent, _ = gradients(jax.tree.map(np.zeros_like, params))  # Now only the loss's targets have a gradient.
+    assert np.abs(silent).any((0, 2, 3, 4)).tolist() == [False] * 5 + [True] * 4
+
+
 def test_timestep_draws_are_uniform_and_cover_the_table_in_each_batch():
     draws = np.asarray(losses.draw_indices(jax.random.key(0), (8, 2000)))
     assert (np.sort(draws // 125, 0) == np.arange(8)[:, None]).all()
@@ -72,6 +92,15 @@ def paper_batch(size, frames):
     return Window(seat, Frames(array(24, 42, 48), controls, array(4, 4), players, array(10, dtype=bool)))
 
 
+def with_memory(batch):
+    def one(window):
+        frames = window.frames.replace(players=with_history(COUNTER_STRIKE, window.frames.players))
+        block = remembered(take(frames, slice(1, 5)), 1)
+        return MemoryWindow(window.replace(frames=frames), block, jax.numpy.ones((4, 12, 21), bool))
+
+    return jax.vmap(one)(batch)
+
+
 def paper_spec(config):
     return ModelSpec(**vars(config.model), stage=config.stage, game=COUNTER_STRIKE, latent_shape=(24, 42, 48))
 
@@ -82,6 +111,7 @@ def paper_spec(config):
         (1, "paper"),
         (1, "paper_long"),
         (2, "paper"),
+        ("2s", "paper"),
         (3, "paper"),
         (3, "paper_noscene"),
         (4, "paper"),
@@ -105,6 +135,9 @@ def test_every_paper_step_traces_at_full_size_and_its_state_is_sharded(stage, pr
         state = jax.eval_shape(functools.partial(loop.initial_state, config), spec.param_shapes())
         loss_of = functools.partial(flow.window_loss, spec, config.loss, prompt)
         after, _ = jax.eval_shape(functools.partial(loop.train_step, config, loss_of), state, batch, 0)
+        if config.memory.share:
+            remembering = jax.eval_shape(with_memory, paper_batch(config.batch_size, config.memory.recent + 5))
+            after, _ = jax.eval_shape(functools.partial(loop.train_step, config, loss_of), state, remembering, 0)
     assert after == state
 
     mesh = jax.sharding.AbstractMesh((1, 64), (meshes.DATA, meshes.FSDP))

@@ -4,20 +4,37 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from data_pipeline import raycast
+from data_pipeline.doom import arena
 from tests.small import shipped_round
 from wc_jax.evaluation.positions import on_floor
 from wc_jax.game import DOOM
 from wc_jax.world.extrapolation import extrapolate, setting_off
+from wc_jax.world.frames import state_cameras
+from wc_jax.world.walls import Walls, observe
 
 FORWARD = np.tile(np.array([1, 0, 0, 0, 0, 0, 1], np.float32), (64, 1))
-SIDE = np.linspace(-400, 400, 81)
-NORTH_WALL, EAST_WALL = np.column_stack([SIDE, 0 * SIDE + 100]), np.column_stack([0 * SIDE + 200, SIDE])
 
 
 @jax.jit
-def walk(yaw, walls):
+def walk(yaw, walls, others=None):
     body = setting_off(DOOM, jnp.zeros(6).at[3].set(yaw), FORWARD[:4])
-    return extrapolate(DOOM, body, FORWARD, jnp.full(64, yaw), walls)[1]
+    return extrapolate(DOOM, body, FORWARD, jnp.full(64, yaw), walls, others)[1]
+
+
+def looked_around(x, y):
+    """The cameras and true depth of a full turn in the arena."""
+    cameras = state_cameras(DOOM, np.array([[x, y, 0, yaw, 0, 1] for yaw in range(0, 360, 30)], np.float32))
+    mesh = arena.mesh()
+    return cameras, raycast.map_depth(DOOM, raycast.Mesh(mesh.vertices, mesh.faces), cameras, (12, 16))
+
+
+@pytest.fixture(scope="module")
+def walls():
+    found = Walls.unseen(64)
+    for place in (0, 0), (250, 0), (0, 250), (250, 250):
+        found = jax.jit(observe, static_argnums=0)(DOOM, found, *looked_around(*place))
+    return found
 
 
 def test_dooms_rule_follows_the_engine():
@@ -44,16 +61,29 @@ def test_top_speed_is_the_engines():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_body_slides_along_a_wall_and_stops_in_a_corner(seed):
-    path = np.asarray(walk(np.random.default_rng(seed).uniform(10, 60), np.concatenate([NORTH_WALL, EAST_WALL])))
-    assert (path[:, :2] < (195, 95)).all()
-    assert np.linalg.norm(path[-1, :2] - (184, 84)) < 15
+def test_a_body_slides_along_the_walls_it_has_seen_and_stops_in_the_corner(walls, seed):
+    path = np.asarray(walk(np.random.default_rng(seed).uniform(25, 65), walls))
+    assert (path[:, :2] < arena.HALF - 8).all()
+    assert np.abs(path[:, :2] - (144, 144)).max(1).min() > arena.PILLAR_HALF
+    assert np.linalg.norm(path[-1] - path[-2]) < 8
 
 
-def test_unused_and_lone_points_stop_nothing():
-    np.testing.assert_allclose(
-        walk(0.0, np.array([[100, 0], [np.inf, np.inf], [np.inf, np.inf]])), walk(0.0, None), atol=1e-3
-    )
+def test_open_floor_and_unseen_walls_stop_nothing(walls):
+    np.testing.assert_allclose(walk(0.0, walls)[:18], walk(0.0, None)[:18], atol=1e-3)
+    np.testing.assert_allclose(walk(0.0, Walls.unseen(64)), walk(0.0, None), atol=1e-3)
+
+
+def test_looking_again_removes_a_wall_that_was_imagined():
+    cameras, depth = looked_around(0, 0)
+    imagined = observe(DOOM, Walls.unseen(64), cameras[:1], np.full_like(depth[:1], 100))
+    assert walk(0.0, imagined)[20, 0] < 100
+    assert walk(0.0, observe(DOOM, imagined, cameras[np.zeros(4, int)], depth[np.zeros(4, int)]))[20, 0] > 150
+
+
+def test_a_body_goes_around_another_player():
+    path = np.asarray(walk(0.0, None, np.tile([[150, 5, 0], [np.inf] * 3], (64, 1, 1))))
+    assert np.linalg.norm(path - (150, 5, 0), axis=1).min() > DOOM.body_width
+    assert path[-1, 0] > 300
 
 
 def test_floor_is_inside_the_walls_and_outside_the_pillars():

@@ -4,11 +4,11 @@ import functools
 from pathlib import Path
 
 import jax
-import numpy as np
 
 from data_pipeline import dataset, loader
 from data_pipeline.clips import DEPTH_SCALE
 from data_pipeline.dataset import TrainingSet
+from data_pipeline.index import PLACE_UNIT, Index
 from wc_jax.errors import InputError
 from wc_jax.models.cells import CellTable
 from wc_jax.parallel.mesh import shardings, training_mesh
@@ -19,13 +19,11 @@ from wc_jax.training.run import open_run
 from wc_jax.weights import state_bundle
 
 
-def _cell_table(data: TrainingSet, size: tuple[float, float, float]) -> CellTable:
-    """Every cell in which a player of the training split has been."""
-    cells: set[tuple[int, int, int, int]] = set()
-    for clip in data.clips(dataset.TRAIN):
-        feet = clip.frames.players.positions[:, clip.seat.slot]
-        cells.update(CellTable.covering(size, np.full(len(feet), clip.seat.map_id), feet).cells)
-    return CellTable(size, tuple(sorted(cells)))
+def _cell_table(index: Index, size: tuple[float, float, float]) -> CellTable:
+    """Every cell in which a player has been."""
+    if any(side <= 0 or side % PLACE_UNIT for side in size):
+        raise InputError(f"config.cell_size: {size} does not fit the set's lattice; use multiples of {PLACE_UNIT}")
+    return CellTable.covering(size, index.places[:, 0], PLACE_UNIT * index.places[:, 1:])
 
 
 def train(config: HeadsRunConfig, workdir: Path, data: TrainingSet) -> None:
@@ -34,12 +32,11 @@ def train(config: HeadsRunConfig, workdir: Path, data: TrainingSet) -> None:
         raise InputError(f"config.model.depth_head.scale: training sets serve 1 or {DEPTH_SCALE}; choose one of them")
     loader.require_frames("config.model.state_model.window", frames)
     mesh = training_mesh(config.batch_size, config.fsdp)
-    latent_shape, cells = data.autoencoder.config.latent_shape, _cell_table(data, config.cell_size)
+    split, latent_shape = data.split(dataset.TRAIN), data.autoencoder.config.latent_shape
+    cells = _cell_table(split.index, config.cell_size)
     spec = StateSpec(**vars(config.model), game=game, latent_shape=latent_shape, cells=cells)
-    draw = functools.partial(loader.draw_example, frames=frames, depth_scale=scale)
-    batches = functools.partial(
-        loader.batches, data.clips(dataset.TRAIN), config.seed, config.batch_size, draw, stop=config.steps
-    )
+    draw = loader.examples(split, frames, scale)
+    batches = functools.partial(loader.batches, lambda _: draw, config.seed, config.batch_size, stop=config.steps)
 
     with open_run(workdir, config, data.hashes) as run:
         if not (workdir / "model").exists():

@@ -42,19 +42,26 @@ def _parser() -> argparse.ArgumentParser:
 
     rollout = command("rollout", "Generate each player's view of a recorded round.")
     evaluate = command("evaluate", "Score a model on held-out rounds.")
-    for add in (rollout, evaluate):
+    for add, states in (rollout, "predicted"), (evaluate, "recorded"):
         add("--model", help="a bundle from stage 3 or 4 (default: shipped:stage4)")
         add("--data", help="a folder of recordings (default: shipped:rounds)")
-        add("--states", choices=["recorded", "predicted"], help="predicted closes the loop (default: recorded)")
-        add("--state-model", help="a state bundle, for predicted states (default: shipped:state)")
+        add("--states", choices=["recorded", "predicted"], help=f"predicted closes the loop (default: {states})")
+        add("--scene", choices=["on", "off"], help="whether clients retrieve each other's blocks (default: on)")
+        add("--state-model", help="a state bundle, for predicted states and scene state (default: shipped:state)")
         add("--seed", type=seed, help="of the noise (default: 0)")
     rollout("--round", help="such as 1-arena-r01 (default: the first that is held out)")
-    rollout("--clients", type=count, help="how many players run a client (default: all)")
+    rollout("--clients", type=_number(int, 1, 16), help="how many players run one; more are added (default: all)")
     rollout("--seconds", type=seconds, help="rounded up to whole blocks (default: 20, or all of a shorter round)")
     evaluate(
         "--field", choices=["on", "off", "dropped"], help="off empties it; dropped skips the injector (default: on)"
     )
     evaluate("--seconds", type=seconds, help="the length of each rollout (default: 10)")
+    evaluate("--against", type=_path, metavar="DIR", help="an evaluation of the same stretches, for paired differences")
+
+    text = "Time the shipped model's clients, as their number grows or over a long session."
+    bench = commands.add_parser("bench", help=text, description=text, argument_default=argparse.SUPPRESS).add_argument
+    bench("--clients", type=_number(int, 1, 16), nargs="+", help="session sizes (default: 2 4 8 16, or 1 for minutes)")
+    bench("--minutes", type=count, help="play for this much game time, and report on each minute")
 
     record = command("record", "Record four-player ViZDoom matches. Running it again goes on where it stopped.")
     record("--matches", type=count, required=True, help="how many the folder should hold; 1, 9, 17, ... are held out")
@@ -66,6 +73,8 @@ def _parser() -> argparse.ArgumentParser:
     prepare("data", help="a folder of recordings")
     prepare("--autoencoder", metavar="BUNDLE", help="use this bundle's autoencoder (default: shipped:stage4)")
     prepare("--fit-autoencoder", type=count, nargs="?", const=2000, metavar="STEPS", help="fit a new one instead")
+    prepare("--recent", type=count, help="context frames for which memory blocks are chosen (default: the bundle's)")
+    prepare("--patch", type=count, help="latent cells along a token's side, for their masks (default: the bundle's)")
     return parser
 
 
@@ -82,6 +91,10 @@ def main(argv: list[str] | None = None) -> None:
             from wc_jax.cli.prepare import prepare
 
             return prepare(**options)
+        if command == "bench":
+            from wc_jax.cli.bench import bench
+
+            return bench(**options)
         if command == "evaluate":
             from wc_jax.cli.evaluate import evaluate
 

@@ -18,7 +18,7 @@ PAPER_NOSCENE = dataclasses.replace(
     PAPER,
     generator=GeneratorConfig(signal_hidden=0, ray_hidden=0),
     conditioning=Conditioning(clip_turns=True, field_on_context=True),
-    sampling=Sampling(context_level=0.0),
+    sampling=Sampling(bank=0, context_level=0.0),
 )
 """The paper's model without the modules of scene state, as stages 1 and 2 train it."""
 
@@ -58,6 +58,8 @@ DOOM = ModelConfig(
     sampling=Sampling(recent=4, opening_blocks=0, context_level=200.0, solver_steps=8),
 )
 
+DOOM_NOSCENE = dataclasses.replace(DOOM, sampling=dataclasses.replace(DOOM.sampling, bank=0))
+
 TINY = dataclasses.replace(
     DOOM,
     generator=dataclasses.replace(
@@ -65,7 +67,7 @@ TINY = dataclasses.replace(
     ),
 )
 
-MODELS = {"paper": PAPER, "paper_noscene": PAPER_NOSCENE, "doom": DOOM, "tiny": TINY}
+MODELS = {"paper": PAPER, "paper_noscene": PAPER_NOSCENE, "doom": DOOM, "doom_noscene": DOOM_NOSCENE, "tiny": TINY}
 
 
 def base_config(stage: int, preset: str, **settings: Any) -> ConfigDict:

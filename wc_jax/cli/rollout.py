@@ -1,8 +1,8 @@
 """`wc-jax rollout` and `wc-jax demo`: a session of clients on a recorded round, written as videos."""
 
 import contextlib
-import dataclasses
 import itertools
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,57 +11,37 @@ import numpy as np
 from tqdm import tqdm
 
 from data_pipeline import layout, raycast
-from data_pipeline.recordings import Recordings, Round, Stretch
-from wc_jax.client.replay import Replay, generate
+from data_pipeline.recordings import Round
+from wc_jax.cli.models import open_inputs, open_program
+from wc_jax.client.replay import Generated, Replay, generate
 from wc_jax.client.session import Session
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import Mosaic
 from wc_jax.files import require_new, staged_folder, write_json
-from wc_jax.game import BLOCK, video_frames
-from wc_jax.models.layers import Params
+from wc_jax.game import BLOCK, Game, video_frames
 from wc_jax.parallel.mesh import client_mesh
-from wc_jax.state_spec import StateSpec
 from wc_jax.video import video_writer
-from wc_jax.weights import bundle, state_bundle
+from wc_jax.weights import bundle
 from wc_jax.weights.bundle import Bundle
-from wc_jax.world.frames import take
+from wc_jax.world.bank import NOTHING
 
 _DEFAULT_SECONDS = 20.0
+_MAX_RESTARTS_IN_A_ROW = 5
 
 
-def open_inputs(model: str, data: str) -> tuple[Bundle, Recordings]:
-    """A model that clients can run, and recordings of its game."""
-    found, recordings = bundle.load(model), Recordings.open(bundle.locate(data))
-    if not found.spec.block_causal:
-        raise InputError(f"{model}: is from stage {found.spec.stage}, which is not causal; use one from stage 3 or 4")
-    found.require_game(model, recordings.game, data)
-    return found, recordings
-
-
-def open_heads(model: Bundle, states: str, name: str | None) -> tuple[StateSpec, Params] | None:
-    """The state model and depth head, if clients are to predict their states."""
-    if states == "recorded":
-        if name:
-            raise InputError("--state-model: recorded states need none; add --states predicted")
-        return None
-    found = state_bundle.load(name or state_bundle.DEFAULT, model)
-    return found.spec, found.params
-
-
-def _mosaic(played: Round, slots: list[int], stretch: Stretch, size: tuple[int, int]) -> Mosaic:
-    states, mesh = stretch.states, layout.mesh_path(played.root, played.id.map)
+def _mosaic(played: Round, game: Game, replay: Replay, size: tuple[int, int]) -> Mosaic:
+    slots, states, mesh = replay.seats.slot, replay.players.states, layout.mesh_path(played.root, played.id.map)
     walls = np.zeros((0, 2, 2))
     if mesh.exists():
-        walls = raycast.floor_plan(raycast.read_mesh(mesh), states[0, slots[0], 2] + played.game.eye_height)
-    reach = states[:, list(played.ticks), :2].reshape(-1, 2)
-    return Mosaic(played.game, slots, np.asarray(played.seat(slots[0]).teams), size, walls, reach)
+        walls = raycast.read_mesh(mesh).floor_plan(states[0, slots[0], 2] + game.eye_height)
+    reach = np.asarray(states[replay.players.alive][:, :2])
+    return Mosaic(game, list(slots), np.asarray(replay.seats.teams[0]), size, walls, reach)
 
 
 def _warm_up(session: Session, model: Bundle, replay: Replay) -> float:
     """Runs every program once, and returns the seconds that took."""
-    players = take(replay.players, slice(1 + BLOCK * (model.spec.sampling.opening_blocks + 1)))
     clock = time.perf_counter()
-    list(generate(session, model.autoencoder, dataclasses.replace(replay, players=players), seed=0))
+    list(generate(session, model.autoencoder, replay, 0, model.spec.sampling.opening_blocks + 1))
     return time.perf_counter() - clock
 
 
@@ -73,9 +53,11 @@ def _array_writer(path: Path, shape: tuple[int, ...]) -> Iterator[Callable[[np.n
         yield lambda rows: file.write(rows.astype("<f4").tobytes())
 
 
-def _write_views(out: Path, model: Bundle, session: Session, replay: Replay, mosaic: Mosaic, seed: int) -> float:
-    """Generates and writes block by block. Returns the seconds spent generating and decoding."""
-    fps, frames, slots = model.spec.game.fps, 1 + BLOCK * replay.blocks, replay.seats.slot
+def _write_views(
+    out: Path, model: Bundle, slots: np.ndarray, blocks: int, mosaic: Mosaic, made: Iterator[Generated]
+) -> Iterator[tuple[Generated, float]]:
+    """Writes block by block. Yields each with the seconds spent generating and decoding it."""
+    fps, frames = model.spec.game.fps, 1 + BLOCK * blocks
     with contextlib.ExitStack() as stack:
         append_tiled = stack.enter_context(video_writer(out / "views.mp4", fps, mosaic.size))
         appends = []
@@ -86,21 +68,55 @@ def _write_views(out: Path, model: Bundle, session: Session, replay: Replay, mos
                 _array_writer(folder / "latents.npy", (frames, *model.spec.latent_shape)),
                 video_writer(folder / "video.mp4", fps, model.autoencoder.config.size, quality=10),
                 _array_writer(folder / "states.npy", (video_frames(frames), 6)),
+                _array_writer(folder / "retrieved.npy", (blocks + 1, 2)),
             )
             appends.append([stack.enter_context(writer) for writer in writers])
 
-        seconds, clock = 0.0, time.perf_counter()
-        blocks = tqdm(generate(session, model.autoencoder, replay, seed), "Generating", replay.blocks + 1, unit="block")
-        for index, (latents, video, states) in enumerate(blocks):
-            seconds += time.perf_counter() - clock
-            if not np.isfinite(latents).all():
-                raise InputError(f"--model: gave values that are not finite in block {index}; use other weights")
-            for own, *parts in zip(appends, latents, video, states.swapaxes(0, 1)[slots], strict=True):
+        clock = time.perf_counter()
+        for block in tqdm(made, "Generating", blocks + 1, unit="block"):
+            yield block, time.perf_counter() - clock
+            rows = block.latents, block.video, block.states.swapaxes(0, 1)[slots], block.retrieved
+            for own, *parts in zip(appends, *rows, strict=True):
                 for append, part in zip(own, parts, strict=True):
                     append(part)
-            append_tiled(np.stack(list(map(mosaic.draw, video.swapaxes(0, 1), states))))
+            append_tiled(np.stack(list(map(mosaic.draw, block.video.swapaxes(0, 1), block.states))))
             clock = time.perf_counter()
-    return seconds
+
+
+def _tally(slots: np.ndarray, written: Iterator[tuple[Generated, float]]) -> dict[str, float]:
+    """Drives the rollout, and counts what happens in it."""
+    frames, seconds, own, peers = 0, 0.0, 0, 0
+    restarts, in_a_row = np.zeros((2, len(slots)), int)
+    for index, (block, spent) in enumerate(written):
+        frames, seconds, owners = frames + block.video.shape[1], seconds + spent, block.retrieved[:, 0]
+        own, peers = own + np.sum(owners == slots), peers + np.sum((owners != slots) & (owners != NOTHING))
+        failed, restarts = block.restarts > restarts, block.restarts
+        for slot in slots[failed]:
+            tqdm.write(f"Client {slot}: block {index} was not finite; going on from its last good state", sys.stderr)
+        if (in_a_row := (in_a_row + 1) * failed).max() >= _MAX_RESTARTS_IN_A_ROW:
+            raise InputError(f"--model: gave {in_a_row.max()} blocks in a row that are not finite; use other weights")
+    counts = {"retrieved_from_peers": peers, "retrieved_from_self": own, "restarts": restarts.sum()}
+    return {"fps_per_client": frames / seconds} | {name: int(count) for name, count in counts.items()}
+
+
+def _source(
+    played: Round, model: Bundle, clients: int | None, seconds: float | None, states: str
+) -> tuple[Replay, int]:
+    """What feeds the clients, and how many blocks they play."""
+    game, slots = played.game, list(played.ticks)[:clients]
+    available = min(map(played.latent_frames, slots)) // BLOCK
+    blocks = game.blocks(seconds) if seconds else min(game.blocks(_DEFAULT_SECONDS), available)
+    if not available:
+        raise InputError(f"--round: {played.id} is shorter than a block; name another")
+    if states == "recorded" and len(slots) < (clients or 0):
+        raise InputError(f"--clients: round {played.id} has {len(slots)} players; ask for fewer, or predict the states")
+    if states == "recorded" and blocks > available:
+        limit = int(10 * available * game.block_seconds) / 10
+        raise InputError(f"--seconds: round {played.id} lasts {limit} s; ask for less, or predict the states")
+    crowd = len(slots) < (clients or 0)
+    stretch = played.stretch(0, 1 + BLOCK * (available if crowd else min(blocks, available)))
+    replay = played.replay(slots, stretch, played.first_latents(slots, model.autoencoder))
+    return replay.crowded(clients) if clients and crowd else replay, blocks
 
 
 def rollout(
@@ -110,40 +126,36 @@ def rollout(
     round: str | None = None,
     clients: int | None = None,
     seconds: float | None = None,
-    states: str = "recorded",
+    states: str = "predicted",
+    scene: str = "on",
     state_model: str | None = None,
     seed: int = 0,
 ) -> None:
     require_new(out)
     found, recordings = open_inputs(model, data)
-    game, played = recordings.game, recordings.find(round)
-    slots = list(played.ticks)[:clients]
-    if clients and len(slots) < clients:
-        raise InputError(f"--clients: round {played.id} has {len(slots)} players; ask for no more than that")
-    available = min(map(played.latent_frames, slots)) // BLOCK
-    blocks = game.blocks(seconds) if seconds else max(1, min(game.blocks(_DEFAULT_SECONDS), available))
-    if blocks > available:
-        limit = int(10 * available * game.block_seconds) / 10
-        raise InputError(f"--seconds: round {played.id} lasts {limit} s; ask for no more, or record a longer round")
-
-    size, stretch = found.autoencoder.config.size, played.stretch(0, 1 + BLOCK * blocks)
-    replay, mosaic = played.replay(slots, stretch, size), _mosaic(played, slots, stretch, size)
+    played = recordings.find(round)
+    replay, blocks = _source(played, found, clients, seconds, states)
+    program, weights = open_program(found, state_model, states, scene, players=replay.seats.teams.shape[1])
+    slots, mosaic = (
+        np.asarray(replay.seats.slot),
+        _mosaic(played, program.spec.game, replay, found.autoencoder.config.size),
+    )
     mesh = client_mesh(len(slots))
-    session = Session(found.spec, found.params, found.prompt, mesh, open_heads(found, states, state_model))
+    session = Session(program, weights, mesh)
     with staged_folder(out) as draft:
         print(f"Compiling {len(slots)} client(s) for {mesh.size} x {mesh.devices[0].device_kind} ...", flush=True)
         compile_seconds = _warm_up(session, found, replay)
-        spent = _write_views(draft, found, session, replay, mosaic, seed)
+        made = generate(session, found.autoencoder, replay, seed, blocks)
         summary = {
             "model": model,
             "round": str(played.id),
             "clients": len(slots),
-            "seconds": blocks * game.block_seconds,
+            "seconds": blocks * played.game.block_seconds,
             "states": states,
+            "scene": "on" if program.shares_scene else "off",
             "seed": seed,
-            "fps_per_client": video_frames(1 + BLOCK * blocks) / spent,
             "compile_seconds": compile_seconds,
-            "retrieved_from_peers": 0,  # Clients share player state only.
+            **_tally(slots, _write_views(draft, found, slots, blocks, mosaic, made)),
         }
         write_json(draft / "summary.json", summary)
     print(f"Wrote {out / 'views.mp4'} ({summary['fps_per_client']:.0f} frames a second for each client)")

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,22 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from data_pipeline import dataset, loader
+from data_pipeline import sampling
 from data_pipeline.dataset import TrainingSet
 from wc_jax.errors import InputError
-from wc_jax.game import BLOCK
 from wc_jax.parallel.mesh import shardings, training_mesh
 from wc_jax.spec import ModelSpec
 from wc_jax.training import distill, flow, inherit, loop, samples
-from wc_jax.training.batches import BatchSource
 from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig
 from wc_jax.training.run import open_run
 from wc_jax.weights import bundle
 from wc_jax.weights.bundle import Bundle
-from wc_jax.world.frames import Window
 
 _STARTS_FROM = {1: (1,), 2: (1, 2), 3: (2, 3), 4: (3, 4)}
-_SAMPLES = 4
 
 
 def _load(config: StageConfig, role: str, stages: tuple[int, ...], data: TrainingSet) -> Bundle:
@@ -50,30 +45,8 @@ def _digest(found: Bundle) -> str:
     return digest.hexdigest()
 
 
-def _batches(config: StageConfig, data: TrainingSet, count: int, stream: int = 0) -> BatchSource:
-    """`count` batches: short windows first, then full ones."""
-    clips, switch = data.clips(dataset.TRAIN), round(config.short_share * count)
-    read = functools.partial(loader.batches, clips, 2 * config.seed + stream, config.batch_size)
-    draw = functools.partial(loader.draw_window, detach=config.detach_first)
-    return lambda start: itertools.chain.from_iterable(
-        read(functools.partial(draw, frames=frames), max(start, first), stop)
-        for frames, first, stop in ((BLOCK + 1, 0, switch), (config.frames, switch, count))
-        if max(start, first) < stop
-    )
-
-
-def _sample_batch(config: StageConfig, data: TrainingSet) -> Window:
-    split = dataset.HELD_OUT if data.manifest.parts[dataset.HELD_OUT] else dataset.TRAIN
-    return next(
-        loader.batches(
-            data.clips(split), 0, _SAMPLES, functools.partial(loader.draw_window, frames=config.frames), 0, 1
-        )
-    )
-
-
 def train(config: StageConfig, workdir: Path, data: TrainingSet) -> None:
     """Everything is checked before anything is written."""
-    loader.require_frames("config.frames", config.frames)
     latent_shape = data.autoencoder.config.latent_shape
     spec = ModelSpec(**vars(config.model), stage=config.stage, game=data.manifest.game, latent_shape=latent_shape)
     mesh = training_mesh(config.batch_size, config.fsdp)
@@ -99,17 +72,19 @@ def train(config: StageConfig, workdir: Path, data: TrainingSet) -> None:
             distill.generator_roles(spec, teacher.spec, critic.spec, prompt),
             mesh,
             teacher=jax.device_put(teacher.params, shard(teacher.params)),
-            student_batches=_batches(config, data, config.generator_updates),
-            critic_batches=_batches(config, data, config.steps, stream=1),
+            student_batches=sampling.stage_batches(config, data, config.generator_updates),
+            critic_batches=sampling.stage_batches(config, data, config.steps, stream=1),
         )
     else:
         assert isinstance(config, FlowConfig)
         create, arguments = lambda params: loop.initial_state(config, fill(params)), (inherited,)
         loss = functools.partial(flow.window_loss, spec, config.loss, prompt)
-        steps = functools.partial(loop.train, config, loss, mesh, batches=_batches(config, data, config.steps))
+        steps = functools.partial(
+            loop.train, config, loss, mesh, batches=sampling.stage_batches(config, data, config.steps)
+        )
 
     def sample(state: Any, path: Path) -> None:
-        batch = _sample_batch(config, data)
+        batch = sampling.sample_batch(config, data)
         latents = jax.device_get(samples.sample_windows(spec, state.exported, prompt, batch))
         samples.write_comparison(path, data.autoencoder, spec.game.fps, batch.frames.latents, latents)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from data_pipeline import layout
 from data_pipeline.dataset import TrainingSet
+from data_pipeline.memory import Search
 from data_pipeline.prepare import prepare
 from data_pipeline.recordings import Recordings
 from wc_jax.cli import heads, stage
@@ -18,7 +19,8 @@ def _open_data(name: str, scratch: Path) -> TrainingSet:
         raise InputError("config.data: no training set is named; make one with `wc-jax prepare` and pass its folder")
     root = bundle.locate(name)
     if root.is_relative_to(bundle.SHIPPED) and (root / layout.GAME).exists():  # Small enough to prepare each time.
-        prepare(Recordings.open(root), scratch, bundle.load(bundle.DEFAULT).autoencoder)
+        shipped = bundle.load(bundle.DEFAULT)
+        prepare(Recordings.open(root), scratch, Search.of(shipped.spec), shipped.autoencoder)
         root = scratch
     return TrainingSet.open(root)
 

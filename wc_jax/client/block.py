@@ -24,8 +24,10 @@ class Client(flax.struct.PyTreeNode):
     seat: Seat
     key: Array
     blocks: Array  # Generated so far.
+    restarts: Array  # How many of them were not finite, and were dropped.
     first: Frames  # Frame 0.
-    recent: Frames  # The latest frames, oldest first. Copies of frame 0 fill the room that is not used yet.
+    recent: Frames  # The context, oldest first. Copies of frame 0 fill the room that is not used yet.
+    latest: Frames  # The last block, as it was published and shown.
 
 
 class Inputs(flax.struct.PyTreeNode):
@@ -50,11 +52,20 @@ def _frames(spec: ModelSpec, seat: Seat, latents: jax.Array, inputs: Inputs, pla
     return Frames(latents, inputs.controls, cameras, players, inputs.visible)
 
 
+def _noised(spec: ModelSpec, frames: Frames, key: jax.Array, shift: jax.Array | int = 0) -> Frames:
+    """As context. The noise starts at frame number `shift`."""
+    noise = jnp.roll(jax.random.normal(key, frames.latents.shape), shift, 0)
+    return frames.replace(
+        latents=samplers.as_context(spec.schedule, frames.latents, noise, spec.sampling.context_level)[0]
+    )
+
+
 def start(spec: ModelSpec, seed: int, seat: Seat, latent: jax.Array, inputs: Inputs, players: PlayerTable) -> Client:
     """A client at frame 0. The last three arguments cover that one frame."""
     first = _frames(spec, seat, latent, inputs, with_history(spec.game, players))
-    recent = take(first, jnp.zeros(_room(spec, opening=True), int))
-    return Client(seat, jax.random.fold_in(jax.random.key(seed), seat.slot), jnp.zeros((), int), first, recent)
+    recent, latest = (take(first, jnp.zeros(frames, int)) for frames in (_room(spec, opening=True), BLOCK))
+    key = jax.random.fold_in(jax.random.key(seed), seat.slot)
+    return Client(seat, key, jnp.zeros((), int), jnp.zeros((), int), first, recent, latest)
 
 
 def step(
@@ -65,31 +76,40 @@ def step(
     inputs: Inputs,
     players: PlayerTable,
     *,
+    memory: tuple[window.Remembered, jax.Array] | None = None,
     opening: bool = False,
     field: FieldMode = "on",
     retest: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Client:
-    """Generates a block, given everyone's published states for it. The result is the end of `recent`.
+    """Generates a block, given everyone's published states for it.
 
-    An `opening` block sees the whole round so far, with the noise that each frame had when it was first context. That
-    equals the growing cache on which the released model starts a round. `retest` says who is visible in the first
-    step's estimate, for the later steps of a distilled model.
+    `memory` is a fetched block, and whether there was one to fetch. An `opening` block sees the whole round so far,
+    with the noise that each frame had when it was first context. That equals the growing cache on which the released
+    model starts a round. `retest` says who is visible in the first step's estimate, for the later steps of a distilled
+    model.
     """
     shape, room = spec.latent_shape, _room(spec, opening)
-    players = with_history(spec.game, players, client.recent.players)
+    players = with_history(spec.game, players, client.latest.players)
     target = _frames(spec, client.seat, jnp.zeros((BLOCK, *shape)), inputs, players)
     recent = take(client.recent, slice(-room, None))
-    frames, position = window.gather(client.first, recent, jnp.minimum(BLOCK * client.blocks, room), target)
+    context_key, step_key = jax.random.split(jax.random.fold_in(client.key, client.blocks))
+    # The context is noised before it is gathered, so that a memory block changes no other frame's noise.
+    keys = jax.random.split(client.key if opening else context_key, 3)
+    remembered, found = None, jnp.array(False)
+    if memory is not None:
+        block, found = memory[0].replace(latents=memory[0].latents.astype(jnp.float32)), memory[1]
+        remembered = _noised(spec, window.memory_frames(client.first, client.seat.slot, block), keys[1])
+    held = jnp.minimum(BLOCK * (client.blocks - client.restarts), room)
+    first, recent = _noised(spec, client.first, keys[0]), _noised(spec, recent, keys[2], opening * (room - held))
+    frames, position = window.gather(first, remembered, found, recent, held, target)
     if opening and not spec.conditioning.history_in_training:
         frames = frames.replace(players=frames.players.replace(history=None))
 
     def bound(frames: Frames) -> Generator:
         return bind(spec, params, prompt, take(Window(client.seat, frames), None), 0 if opening else position, field)
 
-    context_key, step_key = jax.random.split(jax.random.fold_in(client.key, client.blocks))
-    generator, clean = bound(frames), frames.latents[None, :-BLOCK]
-    noise = jax.random.normal(client.key if opening else context_key, clean.shape)
-    cache = generator.prefill(*samplers.as_context(spec.schedule, clean, noise, spec.sampling.context_level))
+    generator, context = bound(frames), frames.latents[None, :-BLOCK]
+    cache = generator.prefill(context, jnp.full(context.shape[:2], spec.schedule.seen(spec.sampling.context_level)))
     cache = cache.replace(length=position)
 
     def revise(estimate: jax.Array) -> Flow:
@@ -102,5 +122,6 @@ def step(
     options = {"revise": revise} if retest and spec.distilled else {}
     latents, _ = solve(samplers.block_flow(generator, cache), noise, **options)
 
-    recent = concatenate(take(client.recent, slice(BLOCK, None)), target.replace(latents=latents[0]))
-    return client.replace(blocks=client.blocks + 1, recent=recent)
+    latest = target.replace(latents=latents[0])
+    recent = concatenate(take(client.recent, slice(BLOCK, None)), latest)
+    return client.replace(blocks=client.blocks + 1, recent=recent, latest=latest)

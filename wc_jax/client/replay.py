@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.client.block import Inputs
-from wc_jax.client.session import Feed, Session
+from wc_jax.client.session import Feed, Played, Session
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
 from wc_jax.geometry import wrap_degrees
 from wc_jax.models.autoencoder import Autoencoder
+from wc_jax.world.bank import NOTHING
 from wc_jax.world.frames import Seat, take
 from wc_jax.world.table import PlayerTable
 
@@ -22,13 +24,30 @@ class Replay:
     """F latent frames of a round for N clients, on the host."""
 
     seats: Seat  # [N, ...]
-    first_frames: np.ndarray  # [N, 1, height, width, 3]: all that clients are given of the video
+    first_latents: np.ndarray  # [N, 1, H, W, C]: all that clients are given of the video
     inputs: Inputs  # [N, F, ...]
     players: PlayerTable  # [F, P, ...]
 
     @property
     def blocks(self) -> int:
         return len(self.players.weapons) // BLOCK
+
+    def crowded(self, count: int) -> "Replay":
+        """A round of `count` players who all run a client. The added ones start where the others do, and play their
+        controls from later in the round."""
+        copy, source = np.divmod(np.arange(count), len(self.first_latents))
+        later = (np.arange(BLOCK * self.blocks) + BLOCK * (copy[:, None] * self.blocks // (copy[-1] + 1))) % (
+            BLOCK * self.blocks
+        )
+        frames, columns = np.insert(1 + later, 0, 0, 1), np.asarray(self.seats.slot)[source]
+        teams = np.tile(np.asarray(self.seats.teams)[0, columns], (count, 1))
+        controls = take(self.inputs.controls, (source[:, None], frames))
+        return Replay(
+            Seat(np.arange(count, dtype=np.int32), teams, self.seats.map_id[source]),
+            self.first_latents[source],
+            Inputs(controls, np.zeros((*frames.shape, count), bool)),
+            take(self.players, (frames.T, columns)),
+        )
 
     def feed(self, frames: slice) -> Feed:
         table, slots = take(self.players, frames), np.asarray(self.seats.slot)
@@ -38,8 +57,10 @@ class Replay:
             column[:, slots] = 0
         return Feed(take(self.inputs, np.s_[:, frames]), own, bystanders)
 
-    def feeds(self) -> Iterator[Feed]:
-        return (self.feed(slice(1 + BLOCK * block, 1 + BLOCK * (block + 1))) for block in range(self.blocks))
+    def feeds(self, blocks: int | None = None) -> Iterator[Feed]:
+        """For more `blocks` than it has, the round is played again."""
+        starts = (1 + BLOCK * (block % self.blocks) for block in range(blocks or self.blocks))
+        return (self.feed(slice(start, start + BLOCK)) for start in starts)
 
 
 class Generated(NamedTuple):
@@ -48,6 +69,8 @@ class Generated(NamedTuple):
     latents: np.ndarray  # [N, F, H, W, C]
     video: np.ndarray  # [N, T, height, width, 3]
     states: np.ndarray  # [T, P, 6], as published
+    retrieved: np.ndarray  # [N, 2]: the memory's owner and block number, or -1
+    restarts: np.ndarray  # [N], so far
 
 
 def _video_states(game: Game, table: PlayerTable) -> np.ndarray:
@@ -63,11 +86,15 @@ def _video_states(game: Game, table: PlayerTable) -> np.ndarray:
     return states.swapaxes(1, 2).reshape(-1, game.players, 6)
 
 
-def generate(session: Session, autoencoder: Autoencoder, replay: Replay, seed: int) -> Iterator[Generated]:
+def generate(
+    session: Session, autoencoder: Autoencoder, replay: Replay, seed: int, blocks: int | None = None
+) -> Iterator[Generated]:
     """Yields frame 0, then block after block."""
-    clients = session.start(seed, replay.seats, autoencoder.encode(replay.first_frames), replay.feed(slice(1)))
-    decoder = None
-    for frames in itertools.chain([clients.client.first], session.run(clients, replay.feeds())):
-        video, decoder = autoencoder.decode(frames.latents, decoder)
-        states = _video_states(session.spec.game, take(jax.device_get(frames.players), 0))
-        yield Generated(np.array(frames.latents), np.asarray(video), states[-video.shape[1] :])
+    state = session.start(seed, replay.seats, replay.first_latents, replay.feed(slice(1)))
+    first, clients, decoder = state.client.first, len(replay.first_latents), None
+    given = Played(first.latents, first.players, jnp.full((clients, 2), NOTHING), state.client.restarts)
+    for played in itertools.chain([given], session.run(state, replay.feeds(blocks))):
+        video, decoder = autoencoder.decode(played.latents, decoder)
+        latents, players, retrieved, restarts = jax.tree.map(np.array, played)
+        states = _video_states(session.program.spec.game, take(players, 0))
+        yield Generated(latents, np.asarray(video), states[-video.shape[1] :], retrieved, restarts)

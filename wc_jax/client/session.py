@@ -1,4 +1,4 @@
-"""A session: clients on a mesh, one or more to a device. Only published state crosses between devices."""
+"""A session: clients on a mesh, one or more to a device. Only their messages cross between devices."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -6,18 +6,17 @@ from typing import NamedTuple
 
 import flax.struct
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from wc_jax.client import block, closed_loop
-from wc_jax.client.block import Client, Inputs
-from wc_jax.client.conditions import FieldMode
-from wc_jax.game import BLOCK
-from wc_jax.models.layers import Params
+from wc_jax.client import scene
+from wc_jax.client.block import Inputs
+from wc_jax.client.program import Program, State, Weights
+from wc_jax.client.window import Remembered
 from wc_jax.parallel.mesh import CLIENT
-from wc_jax.spec import ModelSpec
-from wc_jax.state_spec import StateSpec
-from wc_jax.world.frames import Frames, Seat, take
+from wc_jax.world.bank import NOTHING
+from wc_jax.world.frames import Seat, take
 from wc_jax.world.table import PlayerTable
 
 
@@ -29,60 +28,64 @@ class Feed(flax.struct.PyTreeNode):
     bystanders: PlayerTable  # [F, P, ...]: the players who run no client
 
 
-class Clients(NamedTuple):
-    """A session's state, with N in front of each array."""
+class Played(NamedTuple):
+    """One block of N clients."""
 
-    client: Client
-    senses: closed_loop.Senses | None
+    latents: jax.Array  # [N, 4, H, W, C]
+    players: PlayerTable  # [N, 4, P, ...], as published
+    retrieved: jax.Array  # [N, 2]: the slot of the memory's owner and its block number, or NOTHING
+    restarts: jax.Array  # [N], so far
 
 
 _FEED = Feed(P(CLIENT), P(CLIENT), P())  # type: ignore[arg-type]
+_everyone = functools.partial(jax.lax.all_gather, axis_name=CLIENT, tiled=True)
 
 
 def _exchange(seats: Seat, own: PlayerTable, bystanders: PlayerTable) -> PlayerTable:
     """Everyone's table, from the clients' messages."""
-    slots, messages = jax.lax.all_gather((seats.slot, own), CLIENT, tiled=True)
+    slots, messages = _everyone((seats.slot, own))
     return jax.tree.map(lambda table, rows: table.at[:, slots].set(rows.swapaxes(0, 1)), bystanders, messages)
 
 
+def _fetch(scenes: scene.Scene, owners: jax.Array, blocks: jax.Array) -> Remembered:
+    """The blocks that this device's clients ask for. Each device answers every request, with zeros if not its own."""
+    local = len(owners)
+    owners, blocks = _everyone((owners, blocks))
+    device, row = jnp.divmod(owners, local)
+
+    def answer(here: jax.Array, row: jax.Array, block: jax.Array) -> Remembered:
+        found = take(scenes.blocks, (row, scene.place_of(scenes.shelf.entries.block[row], block)))
+        return jax.tree.map(lambda x: jnp.where(here, x, 0), found)
+
+    answers = jax.vmap(answer)(device == jax.lax.axis_index(CLIENT), row, blocks)
+    return jax.lax.psum_scatter(answers, CLIENT, tiled=True)
+
+
+def _start(program: Program, weights: Weights, seed: int, seats: Seat, latents: jax.Array, feed: Feed) -> State:
+    owners, table = len(latents) * jax.lax.axis_size(CLIENT), _exchange(seats, feed.own, feed.bystanders)
+    return jax.vmap(functools.partial(program.start, weights, owners, seed, table=table))(seats, latents, feed.inputs)
+
+
+def _step(program: Program, opening: bool, weights: Weights, state: State, feed: Feed) -> tuple[State, Played]:
+    state, own = jax.vmap(functools.partial(program.announce, weights, opening))(state, feed.own)
+    table, slots = _exchange(state.client.seat, own, feed.bystanders), _everyone(state.client.seat.slot)
+    memory, retrieved = None, jnp.full((len(own.states), 2), NOTHING)
+    if state.scene is not None and not opening:
+        owner, block, _, _ = jax.vmap(program.request, (0, None))(state, table)
+        memory = _fetch(state.scene, owner, block), owner != NOTHING
+        retrieved = jnp.stack([jnp.where(owner != NOTHING, slots[owner], NOTHING), block], -1)
+    generate = jax.vmap(functools.partial(program.generate, weights, opening), (0, 0, None, 0))
+    state, notice = generate(state, feed.inputs, table, memory)
+    if notice is not None:
+        state = jax.vmap(program.receive, (0, None, None))(state, slots, _everyone(notice))
+    return state, Played(state.client.latest.latents, state.client.latest.players, retrieved, state.client.restarts)
+
+
 class Session:
-    """Compiled programs for one model on one mesh.
+    """A program, compiled for one mesh. Its state has N in front of each array."""
 
-    With `heads`, the state model and depth head, clients run the closed loop. Without, they publish the states that
-    they are fed.
-    """
-
-    def __init__(
-        self,
-        spec: ModelSpec,
-        params: Params,
-        prompt: jax.Array | None,
-        mesh: Mesh,
-        heads: tuple[StateSpec, Params] | None = None,
-        field: FieldMode = "on",
-    ) -> None:
-        self.spec = spec
-        state_spec, state_params = heads or (None, None)
-        self._weights = jax.device_put((params, prompt, state_params), NamedSharding(mesh, P()))
-
-        def start(weights: tuple, seed: int, seats: Seat, latents: jax.Array, feed: Feed) -> Clients:
-            begin = functools.partial(block.start, spec, seed, players=_exchange(seats, feed.own, feed.bystanders))
-            client = jax.vmap(begin)(seats, latents, feed.inputs)
-            if state_spec is None:
-                return Clients(client, None)
-            sense = functools.partial(closed_loop.start, state_spec, weights[2], spec.sampling.recent)
-            return Clients(*jax.vmap(sense)(client))
-
-        def step(weights: tuple, clients: Clients, feed: Feed, opening: bool) -> Clients:
-            (client, senses), (params, prompt, head_params) = clients, weights
-            generate: Callable = functools.partial(block.step, spec, params, prompt, opening=opening, field=field)
-            if state_spec is None or senses is None:
-                players = _exchange(client.seat, feed.own, feed.bystanders)
-                return Clients(jax.vmap(generate, (0, 0, None))(client, feed.inputs, players), None)
-            senses, own = jax.vmap(functools.partial(closed_loop.publish, state_spec))(client, senses, feed.own)
-            players = _exchange(client.seat, own, feed.bystanders)
-            advance = functools.partial(closed_loop.step, state_spec, head_params, generate, opening=opening)
-            return Clients(*jax.vmap(advance, (0, 0, 0, None))(client, senses, feed.inputs, players))
+    def __init__(self, program: Program, weights: Weights, mesh: Mesh) -> None:
+        self.program, self._weights = program, jax.device_put(weights, NamedSharding(mesh, P()))
 
         def on_mesh(function: Callable, *specs: P) -> Callable:
             # Unchecked, because the samplers' loops start from constants, which the check takes for replicated.
@@ -90,21 +93,21 @@ class Session:
                 function, mesh=mesh, in_specs=(P(), *specs, _FEED), out_specs=P(CLIENT), check_vma=False
             )
 
-        self._start = jax.jit(on_mesh(start, P(), P(CLIENT), P(CLIENT)))
+        self._start = jax.jit(on_mesh(functools.partial(_start, program), P(), P(CLIENT), P(CLIENT)))
         self._steps = {
-            opening: jax.jit(on_mesh(functools.partial(step, opening=opening), P(CLIENT)), donate_argnums=1)
+            opening: jax.jit(on_mesh(functools.partial(_step, program, opening), P(CLIENT)), donate_argnums=1)
             for opening in (False, True)
         }
 
-    def start(self, seed: int, seats: Seat, latents: jax.Array, feed: Feed) -> Clients:
+    def start(self, seed: int, seats: Seat, latents: jax.Array, feed: Feed) -> State:
         return self._start(self._weights, seed, seats, latents, feed)
 
-    def step(self, clients: Clients, feed: Feed, index: int) -> Clients:
+    def step(self, state: State, feed: Feed, index: int) -> tuple[State, Played]:
         """Advances all clients by block number `index`, reusing their memory."""
-        return self._steps[index < self.spec.sampling.opening_blocks](self._weights, clients, feed)
+        return self._steps[self.program.is_opening(index)](self._weights, state, feed)
 
-    def run(self, clients: Clients, feeds: Iterable[Feed]) -> Iterator[Frames]:
-        """Yields each block's frames [N, 4, ...], from the start of a round."""
+    def run(self, state: State, feeds: Iterable[Feed]) -> Iterator[Played]:
+        """Yields each block, from the start of a round."""
         for index, feed in enumerate(feeds):
-            clients = self.step(clients, feed, index)
-            yield take(clients.client.recent, (slice(None), slice(-BLOCK, None)))
+            state, played = self.step(state, feed, index)
+            yield played

@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.client import tracker
@@ -31,7 +30,7 @@ def read_video(
     def advance(carry: tuple, block: tuple) -> tuple[tuple, tuple[jax.Array, jax.Array]]:
         reader, estimate = tracker.read(spec, params, carry[0], *block)
         track = tracker.locate(spec, reader, estimate, carry[1])
-        return (reader, track[-1]), (track, jnp.exp(spec.log_depth(params, block[0])))
+        return (reader, track[-1]), (track, spec.depth(params, block[0]))
 
     blocks = tuple(x[1:].reshape(-1, BLOCK, *x.shape[1:]) for x in (latents, ticks))
     track, depth = jax.lax.scan(

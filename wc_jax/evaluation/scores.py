@@ -10,12 +10,16 @@ from wc_jax.game import VIDEO_PER_LATENT
 
 _RESAMPLES = 2000
 
+Terms = Sequence[tuple[Any, Any]]
+"""A numerator and a denominator for each stretch."""
+
 
 class Scored(NamedTuple):
     """One stretch of a round, for each client and generated frame: every array is [N, T]."""
 
     errors: np.ndarray
     players: Counts
+    paint: tuple[int, int] = (0, 0)  # Right first sights of a repainted panel, and all of them.
 
 
 class Tracked(NamedTuple):
@@ -43,40 +47,52 @@ def psnr(errors: np.ndarray) -> np.ndarray:
     return -10 * np.log10(np.maximum(errors.mean(-1), 1e-12))
 
 
-def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> dict[str, float] | None:
-    """The ratio of two sums, with a 95% bootstrap interval over their terms. None if there is nothing to count."""
-    top, bottom = np.array(numerators, float), np.array(denominators, float)
-    if not bottom.sum():
-        return None
-    picks = np.random.default_rng(0).integers(len(top), size=(_RESAMPLES, len(top)))
-    tops, bottoms = top[picks].sum(1), bottom[picks].sum(1)
-    low, high = np.quantile(tops[bottoms > 0] / bottoms[bottoms > 0], [0.025, 0.975])
-    return {"value": round(top.sum() / bottom.sum(), 4), "low": round(low, 4), "high": round(high, 4)}
+def _interval(statistic: Callable[[np.ndarray], Any], values: np.ndarray) -> dict[str, float]:
+    """A statistic of all `values`, with a 95% bootstrap interval over their first axis."""
+    picks = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))
+    with np.errstate(invalid="ignore"):
+        low, high = np.nanquantile([statistic(values[pick]) for pick in picks], [0.025, 0.975])
+    return {name: round(float(x), 4) for name, x in {"value": statistic(values), "low": low, "high": high}.items()}
+
+
+def _rate(terms: np.ndarray) -> np.ndarray:
+    return terms[..., 0].sum(0) / terms[..., 1].sum(0)
+
+
+def ratio(terms: Terms) -> dict[str, float] | None:
+    """The ratio of two sums. None if there is nothing to count."""
+    return _interval(_rate, np.array(terms, float)) if any(bottom for _, bottom in terms) else None
+
+
+def difference(terms: Terms, others: Terms) -> dict[str, float] | None:
+    """One ratio minus another over the same stretches, which are resampled in pairs."""
+    pairs = np.stack([terms, others], 1).astype(float)
+    return _interval(lambda x: np.subtract(*_rate(x)), pairs) if pairs[..., 1].sum(0).all() else None
+
+
+def _psnr_terms(stretches: Sequence[Scored], frames: np.ndarray | slice) -> Terms:
+    return [(float(psnr(s.errors[:, frames]).sum()), len(s.errors)) for s in stretches]
+
+
+def by_stretch(stretches: Sequence[Scored]) -> dict[str, Terms]:
+    totals = [Counts(*(column.sum().item() for column in s.players)) for s in stretches]
+    return {
+        "rendered": [(total.rendered, total.scored) for total in totals],
+        "unmatched": [(total.unmatched, total.blobs) for total in totals],
+        "psnr": _psnr_terms(stretches, slice(None)),
+        "right_paint": [s.paint for s in stretches],
+    }
 
 
 def summarise(stretches: Sequence[Scored], fps: float) -> dict[str, Any]:
     """Views of one stretch show the same scene, so it is stretches that are resampled."""
-
-    def mean_psnr(frames: np.ndarray) -> dict[str, float] | None:
-        return ratio([psnr(s.errors[:, frames]).sum() for s in stretches], [len(s.errors) for s in stretches])
-
-    totals = Counts(*np.array([[column.sum() for column in s.players] for s in stretches]).T)
-    frames = stretches[0].errors.shape[1]
+    terms, frames = by_stretch(stretches), stretches[0].errors.shape[1]
     second = np.arange(frames) // fps  # Generated frame k is the picture at the end of the interval k to k + 1.
-    return {
-        "rendered": ratio(list(totals.rendered), list(totals.scored)),
-        "unmatched": ratio(list(totals.unmatched), list(totals.blobs)),
-        "psnr": mean_psnr(second >= 0),
-        "psnr_by_second": [mean_psnr(second == index) for index in range(int(frames // fps))],
-        "scored_players": int(totals.scored.sum()),
+    return {name: ratio(rows) for name, rows in terms.items()} | {
+        "psnr_by_second": [ratio(_psnr_terms(stretches, second == index)) for index in range(int(frames // fps))],
+        "scored_players": sum(count for _, count in terms["rendered"]),
+        "first_sights": sum(count for _, count in terms["right_paint"]),
     }
-
-
-def _pooled(statistic: Callable[[np.ndarray], Any], values: np.ndarray) -> dict[str, float]:
-    """A statistic of all `values`, with a 95% bootstrap interval over their first axis."""
-    picks = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))
-    low, high = np.quantile([statistic(values[pick]) for pick in picks], [0.025, 0.975])
-    return {name: round(float(x), 4) for name, x in {"value": statistic(values), "low": low, "high": high}.items()}
 
 
 def summarise_tracking(stretches: Sequence[Tracked], fps: float) -> dict[str, dict[str, float]]:
@@ -84,10 +100,10 @@ def summarise_tracking(stretches: Sequence[Tracked], fps: float) -> dict[str, di
     every = Tracked(*map(np.stack, zip(*stretches, strict=True)))
     end = np.s_[..., -round(10 * fps / VIDEO_PER_LATENT) :]
     return {
-        "position_error": _pooled(np.median, every.error),
-        "position_error_at_end": _pooled(np.median, every.error[end]),
-        "extrapolation_error_at_end": _pooled(np.median, every.extrapolation_error[end]),
-        "on_floor": _pooled(np.mean, every.on_floor),
-        "recorded_video_position_error": _pooled(np.median, every.recorded_video_error),
-        "recorded_video_depth_accuracy": _pooled(np.mean, every.recorded_video_depth),
+        "position_error": _interval(np.median, every.error),
+        "position_error_at_end": _interval(np.median, every.error[end]),
+        "extrapolation_error_at_end": _interval(np.median, every.extrapolation_error[end]),
+        "on_floor": _interval(np.mean, every.on_floor),
+        "recorded_video_position_error": _interval(np.median, every.recorded_video_error),
+        "recorded_video_depth_accuracy": _interval(np.mean, every.recorded_video_depth),
     }

@@ -1,10 +1,11 @@
 """What the loops share about their input and output."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
+from wc_jax.client.window import Remembered
 from wc_jax.spec import ModelSpec
 from wc_jax.world.frames import Window
 
@@ -12,6 +13,12 @@ Metrics = dict[str, jax.Array]
 
 BatchSource = Callable[[int], Iterator[Any]]
 """Gives a run's batches from some step on."""
+
+
+class MemoryWindow(NamedTuple):
+    window: Window  # Frame 0, the recent frames and the target.
+    memory: Remembered
+    mask: jax.Array  # [4, h, w]: the target's tokens that only the memory shows
 
 
 def as_trained(spec: ModelSpec, batch: Window) -> Window:

@@ -56,6 +56,18 @@ class LossConfig:
     context_levels: tuple[float, float] = (0.0, 0.0)  # The range of timesteps to which teacher forcing noises context.
 
 
+@dataclasses.dataclass(frozen=True)
+class MemoryConfig:
+    """Windows in which a teammate's block follows frame 0, and only the last block has a loss."""
+
+    share: float = 0.0  # Of the steps.
+    recent: int = 12  # Frames between the memory and the target. Short windows have none.
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.share <= 1 or self.recent < 0 or self.recent % BLOCK:
+            raise ValueError(f"share must be between 0 and 1, and recent a multiple of {BLOCK}")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
     data: str  # A training set, or `shipped:rounds`.
@@ -94,6 +106,7 @@ class StageConfig(RunConfig):
     frames: int  # Latent frames in a window.
     short_share: float = 0.0  # Of the run, at its start, whose windows are just frame 0 and one block.
     detach_first: float = 0.0  # The share of windows whose frame 0 is some earlier frame.
+    weighted_clips: bool = False  # Draws clips with more players in view more often, and every map equally.
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     sample_every: int = 1000  # With 0, no sample videos.
 
@@ -110,6 +123,7 @@ class StageConfig(RunConfig):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FlowConfig(StageConfig):
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)
+    memory: MemoryConfig = dataclasses.field(default_factory=MemoryConfig)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,14 +7,16 @@ import jax.numpy as jnp
 
 from wc_jax import geometry
 from wc_jax.client.conditions import bind
+from wc_jax.client.window import memory_frames
+from wc_jax.game import BLOCK
 from wc_jax.models.generator import block_index
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.training import losses
-from wc_jax.training.batches import Metrics, as_trained
+from wc_jax.training.batches import MemoryWindow, Metrics, as_trained
 from wc_jax.training.config import LossConfig
 from wc_jax.training.foreground import foreground_weight, view_angles
-from wc_jax.world.frames import Window
+from wc_jax.world.frames import Window, concatenate, take
 
 
 def _foreground(spec: ModelSpec, gain: float, window: Window) -> jax.Array:
@@ -24,30 +26,52 @@ def _foreground(spec: ModelSpec, gain: float, window: Window) -> jax.Array:
     return foreground_weight(spec.game, cameras, players.positions, window.frames.visible, spec.latent_shape[:2], gain)
 
 
+def _with_memory(sample: MemoryWindow) -> Window:
+    window = sample.window
+    first, rest = take(window.frames, slice(1)), take(window.frames, slice(1, None))
+    return window.replace(frames=concatenate(first, memory_frames(first, window.seat.slot, sample.memory), rest))
+
+
 def window_loss(
-    spec: ModelSpec, config: LossConfig, prompt: jax.Array | None, params: Params, batch: Window, key: jax.Array
+    spec: ModelSpec,
+    config: LossConfig,
+    prompt: jax.Array | None,
+    params: Params,
+    batch: Window | MemoryWindow,
+    key: jax.Array,
 ) -> tuple[jax.Array, Metrics]:
     """Stages 1 and 2 denoise a window at once. Stage 3 denoises each block given the recorded blocks before it."""
-    batch, schedule = as_trained(spec, batch), spec.schedule
+    schedule, mask = spec.schedule, None
+    if isinstance(batch, MemoryWindow):
+        batch, mask = jax.vmap(_with_memory)(batch), batch.mask
+    else:
+        batch = as_trained(spec, batch)
     clean = batch.frames.latents
     size, frames = clean.shape[:2]
+    scored = 1 if mask is None else frames - BLOCK  # The first frame with a loss.
+    pinned = 1 if mask is None or spec.block_causal else 1 + BLOCK
+
     groups = size, int(block_index(frames)[-1]) + 1 if spec.block_causal else 1
     index_key, noise_key, context_index_key, context_noise_key = jax.random.split(key, 4)
     noise = jax.random.normal(noise_key, clean.shape)
-    x, t = losses.noise_window(schedule, clean, noise, losses.draw_indices(index_key, groups), pinned=1)
+    x, t = losses.noise_window(schedule, clean, noise, losses.draw_indices(index_key, groups), pinned)
 
-    generator = bind(spec, params, prompt, batch)
+    generator = bind(spec, params, prompt, batch, anchor=0 if mask is None else scored)
     if spec.block_causal:
         context = losses.Noised(clean, jnp.zeros_like(t))
         if len(entries := losses.entries_between(schedule, config.context_levels)):
             index = jax.random.choice(context_index_key, entries, groups)
             context = losses.noise_window(schedule, clean, jax.random.normal(context_noise_key, clean.shape), index, 0)
-        # Frame 0 has no loss, and no other noisy frame sees it.
-        flow = generator.teacher_forced(*context, x[:, 1:], t[:, 1:])
-        flow = jnp.concatenate([jnp.zeros_like(flow[:, :1]), flow], 1)
+        # No other block sees a noisy one, so those without a loss need not run.
+        flow = generator.teacher_forced(*context, x[:, scored:], t[:, scored:])
+        flow = jnp.concatenate([jnp.zeros_like(x[:, :scored]), flow], 1)
     else:
         flow = generator.bidirectional(x, t)
 
     frame_weight = schedule.weight(t) if config.timestep_weight else jnp.ones_like(t)
     foreground = jax.vmap(functools.partial(_foreground, spec, config.foreground_gain))(batch)
-    return losses.flow_loss(flow, noise - clean, losses.flow_weight(frame_weight.at[:, 0].set(0), foreground)), {}
+    weight = losses.flow_weight(frame_weight.at[:, :pinned].set(0), foreground)
+    if mask is not None:
+        weight *= losses.target_weight(mask, spec.generator.patch, frames)
+    loss = losses.flow_loss(flow, noise - clean, weight)
+    return loss, {"ordinary_loss" if mask is None else "memory_loss": loss}

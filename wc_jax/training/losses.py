@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.diffusion.schedule import ENTRIES, Schedule, like
+from wc_jax.game import BLOCK
 from wc_jax.models.generator import block_index
 
 Score = Callable[[jax.Array, jax.Array], jax.Array]
@@ -38,6 +39,18 @@ def noise_window(schedule: Schedule, clean: jax.Array, noise: jax.Array, index: 
     t = schedule.seen(jnp.asarray(schedule.timesteps)[index[:, groups]])
     noisy = schedule.mix(clean, noise, t).at[:, :pinned].set(clean[:, :pinned])
     return Noised(noisy, t.at[:, :pinned].set(0))
+
+
+def memory_weight(mask: jax.Array, patch: int) -> jax.Array:
+    """Weights [B, 4, H, W] that give half of each target frame's loss to the tokens in `mask` [B, 4, h, w]."""
+    share = mask.mean((-2, -1), keepdims=True)
+    weight = jnp.where(share > 0, (1 + mask / jnp.maximum(share, 1e-9)) / 2, 1)
+    return weight.repeat(patch, -2).repeat(patch, -1)
+
+
+def target_weight(mask: jax.Array, patch: int, frames: int) -> jax.Array:
+    """The weight [B, F, H, W] of a memory window, in which the last block stands for all frames."""
+    return jnp.pad(memory_weight(mask, patch) * frames / BLOCK, ((0, 0), (frames - BLOCK, 0), (0, 0), (0, 0)))
 
 
 def flow_weight(frame_weight: jax.Array, foreground: jax.Array) -> jax.Array:

@@ -47,6 +47,9 @@ def load(name: str | Path, generator: Bundle) -> StateBundle:
         )
     manifest = read_json(folder / _MANIFEST, _Manifest, FORMAT)
     if (manifest.model.game, manifest.autoencoder_hash) != (generator.spec.game, generator.autoencoder.fingerprint):
-        raise InputError(f"{name}: has another game or autoencoder than the model; train one on the model's data")
+        raise InputError(
+            f"{name}: has another game or autoencoder than the model; train one on the model's data and name it in "
+            "--state-model, or pass --states recorded --scene off"
+        )
     params = tensors.load(folder / _WEIGHTS, manifest.model.param_shapes())
     return StateBundle(manifest.model, params, manifest.autoencoder_hash, manifest.provenance)

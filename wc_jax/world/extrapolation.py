@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from wc_jax.game import Game
 from wc_jax.movement import Gaits, Thrust
+from wc_jax.world.walls import Walls, contact
 
-_MIN_CONTACTS = 2  # A lone point is more likely an error in the depth than a wall.
+_MAX_PUSH, _PERSONAL_SPACE = 0.15, 1.25  # In body widths: in one step, and between the centres of two players.
 
 
 class Body(NamedTuple):
@@ -20,23 +21,21 @@ class Body(NamedTuple):
     flight: jax.Array  # Ticks left of a jump.
 
 
-def _slide(game: Game, body: Body, walls: jax.Array) -> Body:
-    """Removes the part of the velocity that would take the body into the points `walls` [n, 2]."""
-    away = body.position[:2] - walls
-    distance = jnp.linalg.norm(away, axis=-1)
-    touching = jnp.linalg.norm(away + body.velocity[:2] / game.tick_rate, axis=-1) < game.body_width / 2
-    # The normal comes from a wider patch than the contact, or the body would catch between two points.
-    weight = jnp.maximum(1 - distance / game.body_width, 0)
+def _slide(game: Game, body: Body, normal: jax.Array, overlap: jax.Array) -> Body:
+    """Eases a body out of what it touches, and removes the part of its velocity that leads into that."""
+    normal = jnp.append(normal, 0) * (overlap > 0)
+    velocity = body.velocity - jnp.minimum((body.velocity * normal).sum(), 0) * normal
+    push = jnp.clip(overlap / 2, 0, _MAX_PUSH * game.body_width)
+    return body._replace(position=body.position + push * normal, velocity=velocity)
 
-    def stop(velocity: jax.Array, chosen: jax.Array) -> jax.Array:
-        normal = jnp.where(chosen[:, None], weight[:, None] * away, 0).sum(0)
-        normal *= ((chosen & touching).sum() >= _MIN_CONTACTS) / (jnp.linalg.norm(normal) + 1e-6)
-        return velocity - jnp.minimum((velocity * normal).sum(), 0) * normal
 
-    velocity = stop(body.velocity[:2], weight > 0)
-    # Near a corner, sliding along one wall leads straight into the other.
-    ahead = (away * velocity).sum(-1) < -0.5 * distance * jnp.linalg.norm(velocity)
-    return body._replace(velocity=body.velocity.at[:2].set(stop(velocity, touching & ahead)))
+def _collide(game: Game, body: Body, walls: Walls | None, others: jax.Array | None) -> Body:
+    if others is not None:
+        away = body.position - others
+        distance = jnp.where(jnp.abs(away[:, 2]) < game.body_height, jnp.linalg.norm(away[:, :2], axis=-1), jnp.inf)
+        normal = jnp.nan_to_num(away[distance.argmin(), :2] / distance.min())
+        body = _slide(game, body, normal, _PERSONAL_SPACE * game.body_width - distance.min())
+    return body if walls is None else _slide(game, body, *contact(game, walls, body.position[:2]))
 
 
 def _relax(game: Game, rule: Gaits, body: Body, down: dict[str | None, jax.Array], wish: jax.Array) -> Body:
@@ -51,7 +50,9 @@ def _relax(game: Game, rule: Gaits, body: Body, down: dict[str | None, jax.Array
     return Body(body.position, velocity, held, jnp.maximum(flight - 1, 0))
 
 
-def _tick(game: Game, body: Body, substep: jax.Array, yaw: jax.Array, walls: jax.Array | None) -> Body:
+def _tick(
+    game: Game, body: Body, substep: jax.Array, yaw: jax.Array, others: jax.Array | None, walls: Walls | None
+) -> Body:
     down: dict[str | None, jax.Array] = {None: jnp.zeros((), int)}
     down |= {name: (substep[index] > 0.5).astype(int) for index, name in enumerate(game.buttons)}
     cos, sin = jnp.cos(jnp.radians(yaw)), jnp.sin(jnp.radians(yaw))
@@ -59,7 +60,7 @@ def _tick(game: Game, body: Body, substep: jax.Array, yaw: jax.Array, walls: jax
     across = (down["move_right"] - down["move_left"]) * jnp.stack([sin, -cos])
 
     def move(body: Body, seconds: float) -> Body:
-        body = body if walls is None else _slide(game, body, walls)
+        body = _collide(game, body, walls, others)
         return body._replace(position=body.position + seconds * body.velocity)
 
     rule = game.movement
@@ -77,18 +78,24 @@ def _tick(game: Game, body: Body, substep: jax.Array, yaw: jax.Array, walls: jax
 
 
 def extrapolate(
-    game: Game, body: Body, substeps: jax.Array, yaw: jax.Array, walls: jax.Array | None = None
+    game: Game,
+    body: Body,
+    substeps: jax.Array,
+    yaw: jax.Array,
+    walls: Walls | None = None,
+    others: jax.Array | None = None,
 ) -> tuple[Body, jax.Array]:
     """Runs a table's `substeps` [T * Q, ...], given the `yaw` [T] at each video frame's end. Returns the path [T, 3].
 
-    The body slides along `walls` [n, 2], which are points; infinite ones are unused. Without them nothing stops it.
+    The body slides along `walls`, and around the players at `others` [T, P, 3], of whom absent ones are at infinity.
     """
 
-    def advance(body: Body, row: tuple[jax.Array, jax.Array]) -> tuple[Body, jax.Array]:
-        body = _tick(game, body, *row, walls)
+    def advance(body: Body, row: tuple) -> tuple[Body, jax.Array]:
+        body = _tick(game, body, *row, walls=walls)
         return body, body.position
 
-    body, path = jax.lax.scan(advance, body, (substeps, jnp.repeat(yaw, game.substeps)))
+    by_tick = jax.tree.map(lambda x: jnp.repeat(x, game.substeps, 0), (yaw, others))
+    body, path = jax.lax.scan(advance, body, (substeps, *by_tick))
     return body, path[game.substeps - 1 :: game.substeps]
 
 

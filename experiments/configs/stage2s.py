@@ -1,0 +1,36 @@
+"""Stage 2s, from stage 2: still bidirectional, now with a teammate's block. It runs with `stage2_player_state.py`.
+
+`paper` starts from stage 2's EMA at step 20,000, and adds the rays and the observer signals. Without `--config.init`,
+`doom` goes on from the shipped stage-2 bundle.
+"""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import presets
+from wc_jax.training.config import OptimizerConfig
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    presets.require(preset, "paper", "doom", "tiny")
+    if preset == "paper":
+        config = presets.base_config(2, preset, data="", steps=5000, batch_size=64, frames=41, seed=20260902)
+        config.update(checkpoint_every=125, weighted_clips=True)
+        config.optimizer.clip = "per_group"
+        config.optimizer.module_lrs.update(state_injector=1.4e-3, observer_signals=1.98e-4, ray_embedding=1e-4)
+        config.ema.update(decay=0.999, start=300)
+        config.loss.foreground_gain = 2.0
+        config.memory.update(share=0.8, recent=32)
+        return config
+
+    optimizer = OptimizerConfig(lr=2e-3, muon_lr=6e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.3)
+    config = presets.base_config(
+        2, preset, data="shipped:rounds", steps=1000, batch_size=8, frames=9, optimizer=optimizer
+    )
+    config.update(init="shipped:stage2", detach_first=0.5, seed=5, log_every=50, checkpoint_every=250)
+    config.ema.update(decay=0.99, start=100)
+    config.loss.update(timestep_weight=False, foreground_gain=5.0)
+    # Without recent frames, every repainted panel in the target must be read from the memory.
+    config.memory.update(share=0.8, recent=0)
+    if preset == "tiny":
+        config.update(init="", steps=20, batch_size=4, log_every=10)
+    return config

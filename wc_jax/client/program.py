@@ -1,0 +1,122 @@
+"""A whole client as pure functions, cut at the places where it talks to its peers. A driver only carries messages.
+
+announce -> everyone's columns -> request -> the owner's block -> generate -> everyone's notices -> receive
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from wc_jax.client import block, closed_loop, scene
+from wc_jax.client.block import Client, Inputs
+from wc_jax.client.conditions import FieldMode
+from wc_jax.client.window import Remembered
+from wc_jax.models.layers import Params
+from wc_jax.spec import ModelSpec
+from wc_jax.state_spec import StateSpec
+from wc_jax.world.bank import Retrieval
+from wc_jax.world.frames import Seat, state_cameras
+from wc_jax.world.table import PlayerTable
+
+
+class Weights(NamedTuple):
+    generator: Params
+    prompt: Any = None
+    heads: Any = None  # Of the state model and the depth head.
+
+
+class State(NamedTuple):
+    client: Client
+    senses: closed_loop.Senses | None
+    scene: scene.Scene | None
+
+
+def _finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def _restarted(before: Client, after: Client) -> Client:
+    """Keeps the last good context. Time and the player table go on, and the picture stands still for a block."""
+    still = jnp.broadcast_to(before.latest.latents[-1], after.latest.latents.shape)
+    latest = after.latest.replace(latents=still)
+    return before.replace(blocks=after.blocks, restarts=before.restarts + 1, latest=latest)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    spec: ModelSpec
+    heads: StateSpec | None = None  # Needed for either of the next two.
+    predicted: bool = False  # Whether it closes the loop, or publishes the states that it is fed.
+    shares_scene: bool = False
+    field: FieldMode = "on"
+
+    def is_opening(self, index: int) -> bool:
+        return index < self.spec.sampling.opening_blocks
+
+    def start(
+        self,
+        weights: Weights,
+        owners: int,
+        seed: int,
+        seat: Seat,
+        latent: jax.Array,
+        inputs: Inputs,
+        table: PlayerTable,
+    ) -> State:
+        """One of `owners` clients at frame 0. The last three arguments cover that one frame."""
+        sampling, client = self.spec.sampling, block.start(self.spec, seed, seat, latent, inputs, table)
+        state = State(client, None, None)
+        if self.heads and self.predicted:
+            state = state._replace(senses=closed_loop.start(self.heads, weights.heads, sampling.recent, client))
+        if self.heads and self.shares_scene:
+            empty = scene.start(client, owners, sampling.bank, sampling.recent, self.heads.depth_grid)
+            state = state._replace(scene=empty)
+        return state
+
+    def announce(self, weights: Weights, opening: bool, state: State, own: PlayerTable) -> tuple[State, PlayerTable]:
+        """The client's column of the table for the next block, given the one that its control source made."""
+        if self.heads is None or state.senses is None:
+            return state, own
+        client, senses = closed_loop.review(self.heads, weights.heads, state.client, state.senses, opening)
+        senses, own = closed_loop.publish(self.heads, client, senses, own)
+        return State(client, senses, state.scene), own
+
+    def request(self, state: State, table: PlayerTable) -> Retrieval:
+        assert state.scene is not None
+        cameras = state_cameras(self.spec.game, table.states[:, state.client.seat.slot])
+        return scene.request(self.spec.game, state.scene, state.client, cameras)
+
+    def generate(
+        self,
+        weights: Weights,
+        opening: bool,
+        state: State,
+        inputs: Inputs,
+        table: PlayerTable,
+        memory: tuple[Remembered, jax.Array] | None,
+    ) -> tuple[State, scene.Notice | None]:
+        """Generates the block. One that is not finite is neither stored nor published."""
+        step: Callable = functools.partial(
+            block.step, self.spec, weights.generator, weights.prompt, memory=memory, opening=opening, field=self.field
+        )
+        if self.heads is None or state.senses is None:
+            client, senses = step(state.client, inputs, table), None
+        else:
+            client, senses = closed_loop.step(self.heads, weights.heads, step, *state[:2], inputs, table, opening)
+        # Latents travel as float16, so they must fit that too.
+        good = _finite((client.latest.latents.astype(jnp.float16), senses and senses.known))
+        fallback = _restarted(state.client, client), state.senses
+        client, senses = jax.tree.map(lambda a, b: jax.lax.select(good, a, b), (client, senses), fallback)
+        if self.heads is None or state.scene is None:
+            return State(client, senses, None), None
+        depth_of = functools.partial(self.heads.depth, weights.heads)
+        stored, notice = scene.store(self.spec.game, depth_of, state.scene, client, good)
+        return State(client, senses, stored), notice
+
+    def receive(self, state: State, slots: jax.Array, notices: scene.Notice) -> State:
+        assert state.scene is not None
+        return state._replace(scene=scene.receive(self.spec.game, state.scene, state.client, slots, notices))

@@ -1,0 +1,150 @@
+"""The scene state: banks of generated blocks with their cameras and depth, retrieval from them, and eviction.
+
+Blocks are known by their owner and their number in the round. Latents stay with the owner.
+"""
+
+from typing import NamedTuple
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+
+from wc_jax import geometry
+from wc_jax.game import BLOCK, Game
+from wc_jax.world.visibility import back_project
+
+NOTHING = -1
+"""The block number of an empty place."""
+
+_SURFACE_LIMIT = 0.95  # Of the far distance. Beyond it is sky.
+_TOLERANCE_SHARE, _TOLERANCE_FLOOR = 0.05, 0.75  # Of the depth, and of a body's width.
+
+
+class Entry(flax.struct.PyTreeNode):
+    block: jax.Array
+    cameras: jax.Array  # [4, 4, 4]
+    depth: jax.Array  # [4, rows, columns]
+
+
+def _empty(shape: tuple[int, ...], grid: tuple[int, int]) -> Entry:
+    return Entry(jnp.full(shape, NOTHING, int), jnp.zeros((*shape, BLOCK, 4, 4)), jnp.zeros((*shape, BLOCK, *grid)))
+
+
+def has_surface(game: Game, depth: jax.Array) -> jax.Array:
+    return (depth > 0) & (depth < _SURFACE_LIMIT * game.far)
+
+
+def tolerance(game: Game, depth: jax.Array) -> jax.Array:
+    return jnp.maximum(_TOLERANCE_FLOOR * game.body_width, _TOLERANCE_SHARE * depth)
+
+
+def surface_points(game: Game, cameras: jax.Array, depth: jax.Array, tans: jax.Array | None = None) -> jax.Array:
+    """The world points [..., rows, columns, 3] of `depth`, which are NaN where it has no surface."""
+    return back_project(game, cameras, jnp.where(has_surface(game, depth), depth, jnp.nan), tans)
+
+
+def z_buffer(points: jax.Array, camera: jax.Array, tans: tuple[float, float], grid: tuple[int, ...]) -> jax.Array:
+    """The depth [rows, columns] of the nearest of `points` [..., 3] in each cell of a view, or infinity."""
+    (rows, columns), (x, y, z) = grid, jnp.unstack(geometry.to_camera(camera, points.reshape(-1, 3)), axis=-1)
+    across, down = x / (z * tans[0]), y / (z * tans[1])
+    lands = (z > geometry.NEAR) & (jnp.abs(across) <= 1) & (jnp.abs(down) <= 1)
+    row, column = (jnp.minimum((n * (at + 1) / 2).astype(int), n - 1) for at, n in ((down, rows), (across, columns)))
+    cell = jnp.where(lands, row * columns + column, rows * columns)
+    return jnp.full(rows * columns, jnp.inf).at[cell].min(z, mode="drop").reshape(grid)
+
+
+def covered(game: Game, depth: jax.Array, buffer: jax.Array) -> jax.Array:
+    return has_surface(game, depth) & (jnp.abs(buffer - depth) <= tolerance(game, depth))
+
+
+def seen_from(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array) -> jax.Array:
+    """The z-buffers [4, rows, columns], in the cameras `viewers`, of frames with `cameras` and `depth`."""
+    points, tans = surface_points(game, cameras, depth), (game.tan_h, game.tan_v)
+    return jax.vmap(lambda viewer: z_buffer(points, viewer, tans, depth.shape[-2:]))(viewers)
+
+
+class Shelf(flax.struct.PyTreeNode):
+    """A client's own entries. It has one place more than its bound, for the newest before an eviction."""
+
+    entries: Entry  # [E, ...]
+    buffers: jax.Array  # [E, E, 4, rows, columns]: the first index's points in the second's cameras
+
+    @classmethod
+    def empty(cls, bound: int, grid: tuple[int, int]) -> "Shelf":
+        return cls(_empty((bound + 1,), grid), jnp.full((bound + 1, bound + 1, BLOCK, *grid), jnp.inf, float))
+
+    @property
+    def free_place(self) -> jax.Array:
+        return self.entries.block.argmin()
+
+    def shares(self, game: Game) -> jax.Array:
+        """How much of each entry's surface the others cover; 0 for an empty place."""
+        held, depth = self.entries.block != NOTHING, self.entries.depth
+        others = held[:, None] & ~jnp.eye(len(held), dtype=bool)
+        union = jnp.where(others[..., None, None, None], self.buffers, jnp.inf).min(0)
+        surface = jnp.maximum(has_surface(game, depth).sum((1, 2, 3)), 1)
+        return held * covered(game, depth, union).sum((1, 2, 3)) / surface
+
+    def store(self, game: Game, new: Entry) -> "Shelf":
+        """Puts an entry in the free place. Over the bound, evicts the best covered, and of equals the oldest."""
+        place, new = self.free_place, _if_surface(game, new)
+        entries = jax.tree.map(lambda rows, row: rows.at[place].set(row), self.entries, new)
+        in_theirs = jax.vmap(lambda entry: seen_from(game, new.cameras, new.depth, entry.cameras))(entries)
+        in_its_own = jax.vmap(lambda entry: seen_from(game, entry.cameras, entry.depth, new.cameras))(entries)
+        shelf = Shelf(entries, self.buffers.at[place].set(in_theirs).at[:, place].set(in_its_own))
+        evicted = jnp.lexsort((entries.block, -shelf.shares(game)))[0]
+        blocks = jnp.where((entries.block != NOTHING).all(), entries.block.at[evicted].set(NOTHING), entries.block)
+        return shelf.replace(entries=entries.replace(block=blocks))
+
+
+def _if_surface(game: Game, entry: Entry) -> Entry:
+    return entry.replace(block=jnp.where(has_surface(game, entry.depth).any(), entry.block, NOTHING))
+
+
+class Retrieval(NamedTuple):
+    owner: jax.Array  # A row of the bank, or NOTHING.
+    block: jax.Array
+    scores: jax.Array  # [owners, E]: the missing cells that each entry shows
+    missing: jax.Array
+
+
+class Bank(flax.struct.PyTreeNode):
+    """A client's copy of every owner's entries, its own among them."""
+
+    entries: Entry  # [owners, E, ...]
+    order: jax.Array  # [owners, E]: of equally good entries for one block, the highest wins
+
+    @classmethod
+    def empty(cls, owners: int, places: int, grid: tuple[int, int]) -> "Bank":
+        return cls(_empty((owners, places), grid), jnp.zeros((owners, places), int))
+
+    def admit(self, game: Game, new: Entry, order: jax.Array) -> "Bank":
+        """Stores one entry [owners, ...] of each owner, over its oldest if there is no room."""
+        new, blocks = jax.vmap(lambda entry: _if_surface(game, entry))(new), self.entries.block
+        place = jnp.arange(len(blocks)), jnp.where(new.block != NOTHING, blocks.argmin(1), blocks.shape[1])
+        return jax.tree.map(lambda rows, row: rows.at[place].set(row, mode="drop"), self, Bank(new, order))
+
+    def follow(self, held: jax.Array, newest: jax.Array) -> "Bank":
+        """Drops the entries that are not in their owner's list `held` [owners, n], made after its block `newest`."""
+        blocks = self.entries.block
+        kept = (blocks[..., None] == held[:, None]).any(-1) | (blocks > newest[:, None])
+        return self.replace(entries=self.entries.replace(block=jnp.where(kept, blocks, NOTHING)))
+
+    def retrieve(self, game: Game, recent_cameras: jax.Array, recent_depth: jax.Array, cameras: jax.Array) -> Retrieval:
+        """The entry that shows most of what the recent frames leave missing in the next block's `cameras`."""
+        missing = jnp.isinf(seen_from(game, recent_cameras, recent_depth, cameras))
+        entries = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), self.entries)
+        buffers = jax.vmap(lambda entry: seen_from(game, entry.cameras, entry.depth, cameras))(entries)
+        buffers = jnp.where((entries.block != NOTHING)[:, None, None, None], buffers, jnp.inf)
+        nearest = buffers.min(0)
+        scores = (missing & jnp.isfinite(buffers) & (buffers <= nearest + tolerance(game, nearest))).sum((1, 2, 3))
+        best = jnp.lexsort((self.order.ravel(), entries.block, scores))[-1]
+        owner, block = jnp.where(
+            scores[best] > 0, jnp.stack([best // self.order.shape[1], entries.block[best]]), NOTHING
+        )
+        return Retrieval(owner, block, scores.reshape(self.order.shape), missing.sum())
+
+
+def arrival_order(now: jax.Array, slots: jax.Array, own_slot: jax.Array) -> jax.Array:
+    """`Bank.order` for entries that arrive before block `now`: later arrivals win, then peers, then higher slots."""
+    return (now << 8) + jnp.where(slots == own_slot, 0, 1 + slots)

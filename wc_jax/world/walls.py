@@ -1,0 +1,57 @@
+"""The walls that a client has seen, fused from its predicted depth into a floor plan of signed distances.
+
+The plan wraps around at its edges, so it has one size on any map. Lengths here are in body widths.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.ndimage import map_coordinates
+
+from wc_jax import geometry
+from wc_jax.game import Game
+
+_CELL = 0.5
+_THICKNESS = 1.5  # How far behind a surface the space counts as solid.
+_TRUSTED_RANGE = 3.0  # Evidence from beyond it falls with the square of the distance.
+_UNSEEN_WEIGHT, _MAX_WEIGHT = 0.01, 8.0
+_REACH = 0.75  # More than a body's radius, because the depth head puts near walls too far away.
+_AROUND = np.stack([f(np.pi / 4 * np.arange(8)) for f in (np.cos, np.sin)], -1).astype(np.float32)
+
+
+class Walls(NamedTuple):
+    clearance: jax.Array  # [cells, cells]: to the surface behind, within -1 and 1, and negative inside a wall
+    weight: jax.Array
+
+    @classmethod
+    def unseen(cls, cells: int) -> "Walls":
+        return cls(jnp.ones((cells, cells)), jnp.full((cells, cells), _UNSEEN_WEIGHT, float))
+
+
+def observe(game: Game, walls: Walls, cameras: jax.Array, depth: jax.Array) -> Walls:
+    """Adds what the pictures with `cameras` [F, 4, 4] and `depth` [F, rows, columns] show at eye level."""
+    cells, size, (_, rows, columns) = len(walls.weight), _CELL * game.body_width, depth.shape
+
+    def evidence(camera: jax.Array, depth: jax.Array) -> tuple[jax.Array, jax.Array]:
+        offset = (jnp.indices((cells, cells)) - camera[:2, 3, None, None] / size + cells / 2) % cells - cells / 2
+        points = camera[:3, 3] + jnp.stack([*(size * offset), jnp.zeros((cells, cells))], -1)
+        seen = geometry.project_bodies(camera, points, 0, (game.tan_h, game.tan_v), (rows, columns))
+        surface = 1 / map_coordinates(1 / depth, [seen.row - 0.5, seen.column - 0.5], order=1, mode="nearest")
+        clearance, distance = (surface - seen.depth) / game.body_width, seen.depth / game.body_width
+        in_view = seen.in_front & (jnp.abs(seen.row / rows - 0.5) < 0.5) & (jnp.abs(seen.column / columns - 0.5) < 0.5)
+        weight = (in_view & (clearance > -_THICKNESS)) / (1 + jnp.square(distance / _TRUSTED_RANGE))
+        return weight * jnp.clip(clearance, -1, 1), weight
+
+    total, weight = (x.sum(0) for x in jax.vmap(evidence)(cameras, depth))
+    weight += walls.weight
+    return Walls((walls.weight * walls.clearance + total) / weight, jnp.minimum(weight, _MAX_WEIGHT))
+
+
+def contact(game: Game, walls: Walls, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For a body at `position` [2]: the direction out of the walls that it touches, or zero, and how deep it is in."""
+    probes = (position / game.body_width + _REACH * _AROUND) / _CELL
+    inside = jnp.maximum(-map_coordinates(walls.clearance, list(probes.T), order=1, mode="wrap"), 0)
+    normal = -(inside[:, None] * _AROUND).sum(0)
+    return normal / (jnp.linalg.norm(normal) + 1e-6), game.body_width * inside.max()
