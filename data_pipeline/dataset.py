@@ -84,7 +84,7 @@ class WorldcastClips(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
 
 def write_part(folder: Path, rounds: Iterable[list[Clip]], count: int) -> None:
     """Writes the clips of `count` rounds as one TFDS data set, whole or not at all. Without any there is no folder."""
-    rows = []
+    rows: list[Index] = []
 
     def keyed() -> Iterator[tuple[int, Clip]]:
         for number, clips in enumerate(rounds):

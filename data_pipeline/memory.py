@@ -127,14 +127,14 @@ def _unobstructed(mesh: Mesh, eyes: np.ndarray, points: np.ndarray, chosen: np.n
     return chosen
 
 
-def _seen(mesh: Mesh, view: View, video_frames: np.ndarray, points: np.ndarray) -> np.ndarray:
+def _seen(mesh: Mesh, view: View, video_frames: np.ndarray, points: np.ndarray) -> Array:
     cameras, tans = view.cameras[video_frames], view.tans[-(-video_frames // VIDEO_PER_LATENT)]
     return _unobstructed(mesh, cameras[:, :3, 3], points, in_frustum(cameras, tans, points)).any(0)
 
 
 def _candidates(views: Sequence[View], own: View) -> tuple[np.ndarray, np.ndarray, Shots] | None:
     """Each usable block of a teammate, once: its view and first frame [n, 2], its times [n, 4], and its shots [4n]."""
-    found = {}
+    found: dict[tuple[int, int], tuple[int, int]] = {}
     for index, view in enumerate(views):
         if view.team == own.team and view.slot != own.slot:
             usable, step = view.clear & (view.states[:, view.slot, 5] > 0.5), view.times[1] - view.times[0]
@@ -180,7 +180,7 @@ def choose(game: Game, mesh: Mesh, views: Sequence[View], recent: int, grid: tup
             targets = _shots(view).take(slice(start, start + BLOCK))
             tokens, hits = _new_hits(game, mesh, view, targets, grid)
             sources = shots.take((BLOCK * earlier[:, None] + np.arange(BLOCK)).ravel())
-            covered = _unobstructed(mesh, sources.eyes, hits.points, shows(game, sources, targets, hits))
+            covered: Array = _unobstructed(mesh, sources.eyes, hits.points, shows(game, sources, targets, hits))
             covered = covered.reshape(len(earlier), BLOCK, len(tokens)).any(1)
             last = VIDEO_PER_LATENT * (start - 1)
             lately = _seen(mesh, view, np.arange(max(last - VIDEO_PER_LATENT * recent, 0), last) + 1, hits.points)

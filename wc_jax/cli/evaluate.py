@@ -146,7 +146,8 @@ def evaluate(
         scored["model"].append(_score(case, np.concatenate([block.video for block in blocks], 1), published, shares))
 
     rows = {name: scores.summarise(stretches, game.fps) for name, stretches in scored.items()}
-    terms, more = scores.by_stretch(scored["model"]), scores.summarise_tracking(tracked, game.fps) if tracked else {}
+    terms = scores.by_stretch(scored["model"])
+    more: dict[str, Any] = scores.summarise_tracking(tracked, game.fps) if tracked else {}
     if against:
         more |= {f"{name}_difference": scores.difference(own, other["by_stretch"][name]) for name, own in terms.items()}
     settings = {"model": model, "data": data, "states": states, "scene": scene, "field": field, "seconds": seconds}

@@ -17,6 +17,7 @@ from wc_jax.client.replay import Generated, Replay, generate
 from wc_jax.client.session import Session
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import Mosaic
+from wc_jax.evaluation.timing import Compiling
 from wc_jax.files import require_new, staged_folder, write_json
 from wc_jax.game import BLOCK, Game, video_frames
 from wc_jax.parallel.mesh import client_mesh
@@ -36,13 +37,6 @@ def _mosaic(played: Round, game: Game, replay: Replay, size: tuple[int, int]) ->
         walls = raycast.read_mesh(mesh).floor_plan(states[0, slots[0], 2] + game.eye_height)
     reach = np.asarray(states[replay.players.alive][:, :2])
     return Mosaic(game, list(slots), np.asarray(replay.seats.teams[0]), size, walls, reach)
-
-
-def _warm_up(session: Session, model: Bundle, replay: Replay) -> float:
-    """Runs every program once, and returns the seconds that took."""
-    clock = time.perf_counter()
-    list(generate(session, model.autoencoder, replay, 0, model.spec.sampling.opening_blocks + 1))
-    return time.perf_counter() - clock
 
 
 @contextlib.contextmanager
@@ -83,12 +77,12 @@ def _write_views(
             clock = time.perf_counter()
 
 
-def _tally(slots: np.ndarray, written: Iterator[tuple[Generated, float]]) -> dict[str, float]:
-    """Drives the rollout, and counts what happens in it."""
-    frames, seconds, own, peers = 0, 0.0, 0, 0
+def _tally(slots: np.ndarray, written: Iterator[tuple[Generated, float]]) -> tuple[dict[str, int], float]:
+    """Drives the rollout. Returns counts of what happened in it, and the seconds that it took."""
+    seconds, own, peers = 0.0, 0, 0
     restarts, in_a_row = np.zeros((2, len(slots)), int)
     for index, (block, spent) in enumerate(written):
-        frames, seconds, owners = frames + block.video.shape[1], seconds + spent, block.retrieved[:, 0]
+        seconds, owners = seconds + spent, block.retrieved[:, 0]
         own, peers = own + np.sum(owners == slots), peers + np.sum((owners != slots) & (owners != NOTHING))
         failed, restarts = block.restarts > restarts, block.restarts
         for slot in slots[failed]:
@@ -96,7 +90,7 @@ def _tally(slots: np.ndarray, written: Iterator[tuple[Generated, float]]) -> dic
         if (in_a_row := (in_a_row + 1) * failed).max() >= _MAX_RESTARTS_IN_A_ROW:
             raise InputError(f"--model: gave {in_a_row.max()} blocks in a row that are not finite; use other weights")
     counts = {"retrieved_from_peers": peers, "retrieved_from_self": own, "restarts": restarts.sum()}
-    return {"fps_per_client": frames / seconds} | {name: int(count) for name, count in counts.items()}
+    return {name: int(count) for name, count in counts.items()}, seconds
 
 
 def _source(
@@ -144,8 +138,8 @@ def rollout(
     session = Session(program, weights, mesh)
     with staged_folder(out) as draft:
         print(f"Compiling {len(slots)} client(s) for {mesh.size} x {mesh.devices[0].device_kind} ...", flush=True)
-        compile_seconds = _warm_up(session, found, replay)
-        made = generate(session, found.autoencoder, replay, seed, blocks)
+        compiling, made = Compiling(), generate(session, found.autoencoder, replay, seed, blocks)
+        counts, spent = _tally(slots, _write_views(draft, found, slots, blocks, mosaic, made))
         summary = {
             "model": model,
             "round": str(played.id),
@@ -154,8 +148,9 @@ def rollout(
             "states": states,
             "scene": "on" if program.shares_scene else "off",
             "seed": seed,
-            "compile_seconds": compile_seconds,
-            **_tally(slots, _write_views(draft, found, slots, blocks, mosaic, made)),
+            "compile_seconds": compiling.seconds,
+            "fps_per_client": video_frames(1 + BLOCK * blocks) / (spent - compiling.seconds),
+            **counts,
         }
         write_json(draft / "summary.json", summary)
     print(f"Wrote {out / 'views.mp4'} ({summary['fps_per_client']:.0f} frames a second for each client)")

@@ -13,7 +13,7 @@ from wc_jax.client.conditions import FieldMode, bind
 from wc_jax.diffusion import samplers
 from wc_jax.diffusion.unipc import Flow
 from wc_jax.game import BLOCK
-from wc_jax.models.generator import Generator
+from wc_jax.models.generator import Generator, KVCache
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.world.frames import Controls, Frames, Seat, Window, concatenate, state_cameras, take
@@ -109,8 +109,15 @@ def step(
         return bind(spec, params, prompt, take(Window(client.seat, frames), None), 0 if opening else position, field)
 
     generator, context = bound(frames), frames.latents[None, :-BLOCK]
-    cache = generator.prefill(context, jnp.full(context.shape[:2], spec.schedule.seen(spec.sampling.context_level)))
-    cache = cache.replace(length=position)
+    t = jnp.full(context.shape[:2], spec.schedule.seen(spec.sampling.context_level))
+    if opening:  # Most of this window is padding, so only the blocks that exist are written.
+
+        def write(_: int, cache: KVCache) -> KVCache:
+            return generator.write(cache, jax.lax.dynamic_slice_in_dim(context, cache.length, BLOCK, 1), t[:, :BLOCK])
+
+        cache = jax.lax.fori_loop(0, held // BLOCK, write, generator.prefill(context[:, :1], t[:, :1], spare=room))
+    else:
+        cache = generator.prefill(context, t).replace(length=position)
 
     def revise(estimate: jax.Array) -> Flow:
         assert retest is not None

@@ -106,7 +106,8 @@ class Program:
         if self.heads is None or state.senses is None:
             client, senses = step(state.client, inputs, table), None
         else:
-            client, senses = closed_loop.step(self.heads, weights.heads, step, *state[:2], inputs, table, opening)
+            before = state.client, state.senses
+            client, senses = closed_loop.step(self.heads, weights.heads, step, *before, inputs, table, opening)
         # Latents travel as float16, so they must fit that too.
         good = _finite((client.latest.latents.astype(jnp.float16), senses and senses.known))
         fallback = _restarted(state.client, client), state.senses

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from wc_jax.arrays import Array
 from wc_jax.client import scene
 from wc_jax.client.block import Inputs
 from wc_jax.client.program import Program, State, Weights
@@ -99,7 +100,7 @@ class Session:
             for opening in (False, True)
         }
 
-    def start(self, seed: int, seats: Seat, latents: jax.Array, feed: Feed) -> State:
+    def start(self, seed: int, seats: Seat, latents: Array, feed: Feed) -> State:
         return self._start(self._weights, seed, seats, latents, feed)
 
     def step(self, state: State, feed: Feed, index: int) -> tuple[State, Played]:

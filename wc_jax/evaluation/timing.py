@@ -19,7 +19,25 @@ from wc_jax.game import BLOCK, Game
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.world.frames import take
 
-_COMPILED = "/jax/core/compile/backend_compile_duration"
+
+class Compiling:
+    """Notes when JAX traces, lowers or compiles, from now on."""
+
+    def __init__(self) -> None:
+        self.spans: list[tuple[float, float]] = []
+        jax.monitoring.register_event_time_span_listener(self._note)
+
+    def _note(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            self.spans.append((start_time, end_time))
+
+    @property
+    def seconds(self) -> float:
+        """Spans nest, and count once."""
+        total = reached = 0.0
+        for start, end in sorted(self.spans):
+            total, reached = total + max(end - max(start, reached), 0), max(end, reached)
+        return total
 
 
 def median_seconds(function: Callable, *arguments: Any, repeats: int = 9) -> float:
@@ -43,13 +61,13 @@ def crowd_cost(program: Program, weights: Weights, replay: Replay) -> dict[str, 
     state, played = session.step(state, feed, 0)
     assert state.scene is not None
     full = jax.tree.map(lambda x: jnp.broadcast_to(x[:, :, :1], x.shape), state.scene.bank)
-    state = state._replace(scene=state.scene.replace(bank=full))
     table, memory = take(played.players, 0), (take(state.scene.blocks, np.s_[:, 0]), np.ones(clients, bool))
+    state = state._replace(scene=state.scene.replace(bank=full))
 
     def generate(params: Any, client: block.Client, inputs: block.Inputs, memory: tuple) -> jax.Array:
         return block.step(program.spec, params, weights.prompt, client, inputs, table, memory=memory).latest.latents
 
-    calls = {
+    calls: dict[str, Any] = {
         "generator_ms": (jax.vmap(generate, (None, 0, 0, 0)), weights.generator, state.client, feed.inputs, memory),
         "retrieval_ms": (jax.vmap(functools.partial(program.request, table=table)), state),
     }
@@ -61,8 +79,7 @@ def crowd_cost(program: Program, weights: Weights, replay: Replay) -> dict[str, 
 
 def by_minute(game: Game, blocks: Iterator[Generated]) -> Iterator[dict[str, float]]:
     """For each minute of game time. Sharpness is the mean difference of neighbouring pixels, out of 255."""
-    compiled, rows, clock = [], [], time.perf_counter()
-    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: compiled.append(name == _COMPILED))
+    compiling, rows, clock = Compiling(), [], time.perf_counter()
     for index, made in enumerate(blocks):
         pixels = made.video.astype(np.int16)
         rows.append((time.perf_counter() - clock, np.mean([np.abs(np.diff(pixels, axis=a)).mean() for a in (2, 3)])))
@@ -72,10 +89,10 @@ def by_minute(game: Game, blocks: Iterator[Generated]) -> Iterator[dict[str, flo
                 "minute": index // game.blocks(60),
                 "block_ms": round(1e3 * np.median(seconds), 1),
                 "peak_mb": round(peak_megabytes()),
-                "compilations": sum(compiled),
+                "compile_seconds": round(compiling.seconds, 1),
                 "sharpness": round(sharpness.mean(), 2),
                 "restarts": int(made.restarts.sum()),
             }
             rows.clear()
-            compiled.clear()
+            compiling.spans.clear()
         clock = time.perf_counter()

@@ -43,7 +43,7 @@ def window_loss(
     """Stages 1 and 2 denoise a window at once. Stage 3 denoises each block given the recorded blocks before it."""
     schedule, mask = spec.schedule, None
     if isinstance(batch, MemoryWindow):
-        batch, mask = jax.vmap(_with_memory)(batch), batch.mask
+        mask, batch = batch.mask, jax.vmap(_with_memory)(batch)
     else:
         batch = as_trained(spec, batch)
     clean = batch.frames.latents

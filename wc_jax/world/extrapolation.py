@@ -51,7 +51,7 @@ def _relax(game: Game, rule: Gaits, body: Body, down: dict[str | None, jax.Array
 
 
 def _tick(
-    game: Game, body: Body, substep: jax.Array, yaw: jax.Array, others: jax.Array | None, walls: Walls | None
+    game: Game, walls: Walls | None, body: Body, substep: jax.Array, yaw: jax.Array, others: jax.Array | None
 ) -> Body:
     down: dict[str | None, jax.Array] = {None: jnp.zeros((), int)}
     down |= {name: (substep[index] > 0.5).astype(int) for index, name in enumerate(game.buttons)}
@@ -91,7 +91,7 @@ def extrapolate(
     """
 
     def advance(body: Body, row: tuple) -> tuple[Body, jax.Array]:
-        body = _tick(game, body, *row, walls=walls)
+        body = _tick(game, walls, body, *row)
         return body, body.position
 
     by_tick = jax.tree.map(lambda x: jnp.repeat(x, game.substeps, 0), (yaw, others))

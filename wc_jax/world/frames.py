@@ -56,6 +56,6 @@ def concatenate(*trees: Tree) -> Tree:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *trees)
 
 
-def state_cameras(game: Game, states: jax.Array) -> jax.Array:
+def state_cameras(game: Game, states: Array) -> jax.Array:
     """The cameras of state rows [..., 6]."""
     return geometry.camera(states[..., :3], states[..., 3], states[..., 4], game.eye_height)
