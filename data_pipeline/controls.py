@@ -38,7 +38,7 @@ def frame_ends(game: Game, start: int, frames: int, span: int) -> np.ndarray:
     return start * game.ticks_per_source_frame + span * np.arange(frames)
 
 
-def _owned_rows(
+def owned_rows(
     ticks: Ticks, game: Game, ends: np.ndarray, span: int, gap: float | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each frame's row for each of its ticks [frames, span], and whether that row exists."""
@@ -61,11 +61,11 @@ def absent_player(game: Game, frames: int) -> PlayerFrames:
     return PlayerFrames(states, held, turns, np.zeros(frames, np.int32), substeps, np.zeros((frames, q), bool))
 
 
-def player_frames(ticks: Ticks, game: Game, start: int, frames: int, gap: float = LOOSE) -> PlayerFrames:
+def player_frames(ticks: Ticks, game: Game, start: int, frames: int, gap: float | None = LOOSE) -> PlayerFrames:
     """`frames` video frames from source frame `start` on."""
     ends = frame_ends(game, start, frames, game.substeps)
-    covered = ticks.covered(ends, game.substeps, gap)
-    rows, exists = _owned_rows(ticks, game, ends[:covered], game.substeps, gap)
+    covered = ticks.covered(ends, game.substeps, gap or LOOSE)
+    rows, exists = owned_rows(ticks, game, ends[:covered], game.substeps, gap)
     buttons, turns = (x[rows] * exists[..., None] for x in (ticks.buttons(game.buttons), ticks.turns))
 
     out = absent_player(game, frames)
@@ -85,7 +85,7 @@ def state_controls(ticks: Ticks, game: Game, start: int, latent_frames: int, gap
     A missing tick is a row of zeros, and an error if `gap` forbids it.
     """
     span = VIDEO_PER_LATENT * game.substeps
-    rows, exists = _owned_rows(ticks, game, frame_ends(game, start, latent_frames, span), span, gap)
+    rows, exists = owned_rows(ticks, game, frame_ends(game, start, latent_frames, span), span, gap)
     buttons = ticks.buttons(tuple(sorted(game.buttons + game.other_buttons)))
     columns = np.concatenate([buttons, ticks.turns / TURN_UNIT, np.ones_like(buttons[:, :1])], -1)
     return columns[rows] * exists[..., None]

@@ -14,7 +14,7 @@ from data_pipeline.clips import Clip
 from data_pipeline.index import Index
 from data_pipeline.memory import Search
 from wc_jax.errors import InputError
-from wc_jax.files import read_json, staged
+from wc_jax.files import read_json
 from wc_jax.game import Game
 from wc_jax.models.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.weights import bundle
@@ -34,7 +34,9 @@ class Manifest:
     autoencoder_hash: str
     recordings_hash: str
     memory: Search
+    depth: bool  # Whether the clips have it.
     parts: dict[str, tuple[str, ...]]  # Folder names, by split.
+    skipped: dict[str, int]  # By reason.
 
 
 def _record(clip: Clip) -> dict[str, Any]:
@@ -82,8 +84,8 @@ class WorldcastClips(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
         return ((key, _record(clip)) for key, clip in self._clips)
 
 
-def write_part(folder: Path, rounds: Iterable[list[Clip]], count: int) -> None:
-    """Writes the clips of `count` rounds as one TFDS data set, whole or not at all. Without any there is no folder."""
+def write_part(scratch: Path, rounds: Iterable[list[Clip]], count: int) -> Path:
+    """Writes the clips of up to `count` rounds as one TFDS data set, and returns its folder within `scratch`."""
     rows: list[Index] = []
 
     def keyed() -> Iterator[tuple[int, Clip]]:
@@ -93,12 +95,16 @@ def write_part(folder: Path, rounds: Iterable[list[Clip]], count: int) -> None:
             yield from enumerate(clips, (number << 128) // count)
 
     clips = keyed()
-    if (first := next(clips, None)) is not None:
-        with staged(folder) as draft:
-            builder = WorldcastClips(first[1], itertools.chain([first], clips), draft.with_name("tfds"))
-            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
-            Path(builder.data_dir).rename(draft)
-            Index.join(rows).save(draft)
+    if (first := next(clips, None)) is None:
+        return scratch
+    builder = WorldcastClips(first[1], itertools.chain([first], clips), scratch)
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    Index.join(rows).save(Path(builder.data_dir))
+    return Path(builder.data_dir)
+
+
+def has_clips(part: Path) -> bool:
+    return (part / "dataset_info.json").is_file()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +138,7 @@ class TrainingSet:
             raise InputError(f"{self.root}: has no {split} clips; record more matches and prepare them")
         parts = []
         for name in self.manifest.parts[split]:
-            if not (self.root / name / "dataset_info.json").is_file():
+            if not has_clips(self.root / name):
                 raise InputError(f"{self.root / name}: is missing; run `wc-jax prepare` again to restore it")
             source = tfds.builder_from_directory(self.root / name).as_data_source(split="clips")
             parts.append(grain.MapDataset.source(source))

@@ -1,13 +1,15 @@
 """Reading a recording's labels: who is visible, and whether the view is flashed or scoped."""
 
+import contextlib
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from wc_jax.errors import InputError
+from wc_jax.files import require_content
 from wc_jax.game import VIDEO_PER_LATENT, Game
 from wc_jax.world.table import by_latent_frame
 
@@ -16,13 +18,23 @@ Labels = Mapping[str, np.ndarray]
 _SCOPE_SERIES = ("scoped_vis", "level", "corner_max", "center", "attack2", "weapon_id")
 
 
-def read_labels(path: Path, *required: str) -> Labels:
+@contextlib.contextmanager
+def open_archive(path: Path) -> Iterator[Labels]:
+    """An .npz file, whose arrays are read as they are asked for."""
+    require_content(path)
     try:
         with np.load(path, allow_pickle=False) as file:
-            labels = dict(file)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            yield file
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = getattr(error, "strerror", None) or "it is no .npz archive of plain arrays"
         raise InputError(f"{path}: cannot be read ({cause}); record or copy it again") from None
+
+
+def read_labels(path: Path, *required: str) -> Labels:
+    with open_archive(path) as file:
+        labels = dict(file)
     if missing := [name for name in required if name not in labels]:
         raise InputError(f"{path}: has no array {', '.join(missing)}; add it")
     return labels

@@ -25,7 +25,8 @@ def cut_window(clip: Clip, first: int, start: int, frames: int) -> Window:
     window = take(clip.frames, np.array([first, *range(start, start + frames - 1)]))
     window = window.replace(latents=window.latents.astype(np.float32))
     # Frame 0 stands for one video frame, which its rows repeat.
-    window.latents[0] = clip.stills[first]
+    if clip.stills is not None:
+        window.latents[0] = clip.stills[first]
     for rows in (window.controls.buttons, window.controls.turns, window.controls.weapon):
         rows[0] = rows[0, -1]
     substeps = window.players.substeps
@@ -53,7 +54,10 @@ def windows(split: Split, weights: np.ndarray, frames: int, detach: float = 0.0)
 
     def draw(rng: np.random.Generator) -> Window:
         clip, start = split.clips[pick(rng)], _draw_start(rng, frames)
-        first = int(rng.integers(start)) if rng.random() < detach else start - 1
+        detached = rng.random() < detach
+        first = int(rng.integers(start)) if detached else start - 1
+        if clip.stills is None:  # Only the clip's own frame 0 was encoded alone.
+            first, start = 0, start if detached else 1
         return cut_window(clip, first, start, frames)
 
     return draw
@@ -87,7 +91,7 @@ def examples(split: Split, frames: int, depth_scale: int) -> Draw:
         clip, start = split.clips[int(rng.integers(len(split.clips)))], _draw_start(rng, frames)
         window = cut_window(clip, start - 1, start, frames)
         depth = clip.depth[start - 1 : start - 1 + frames].astype(np.float32)
-        if rng.random() < 0.5:
+        if start > 1 and (rng.random() < 0.5 or clip.stills is None):
             window.frames.latents[0] = clip.frames.latents[start - 1]
         else:
             depth[0] = depth[0, -1]

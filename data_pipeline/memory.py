@@ -4,12 +4,13 @@ This search has the recording and the map's mesh. It is unrelated to a client's 
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import flax.struct
 import numpy as np
 
+from data_pipeline.appearance import Photo, token_matches
 from data_pipeline.raycast import Mesh, in_frustum, view_rays
 from wc_jax.arrays import Array
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
@@ -54,6 +55,12 @@ class View(NamedTuple):
     tans: np.ndarray  # [F, 2]
     states: np.ndarray  # [F, P, 6]
     clear: np.ndarray  # [F]: neither flashed nor in an unknown zoom
+    pictures: list[np.ndarray] | None = None  # Of each latent frame, if they must confirm what the mesh says.
+
+    def photos(self, start: int) -> list[Photo]:
+        """Of the block at `start`."""
+        frames = range(start, start + BLOCK) if self.pictures else ()
+        return [Photo(self.cameras[VIDEO_PER_LATENT * f], self.tans[f], self.pictures[f]) for f in frames]  # type: ignore[index]
 
 
 class Shots(NamedTuple):
@@ -78,6 +85,12 @@ class Hits(NamedTuple):
     points: np.ndarray
     normals: np.ndarray
     frame: np.ndarray
+
+
+class Candidates(NamedTuple):
+    places: np.ndarray  # [n, 2]: the view, and the block's first frame in it
+    ends: np.ndarray  # [n], in source frames
+    shots: Shots  # [4n]
 
 
 def _shots(view: View) -> Shots:
@@ -132,8 +145,8 @@ def _seen(mesh: Mesh, view: View, video_frames: np.ndarray, points: np.ndarray) 
     return _unobstructed(mesh, cameras[:, :3, 3], points, in_frustum(cameras, tans, points)).any(0)
 
 
-def _candidates(views: Sequence[View], own: View) -> tuple[np.ndarray, np.ndarray, Shots] | None:
-    """Each usable block of a teammate, once: its view and first frame [n, 2], its times [n, 4], and its shots [4n]."""
+def _candidates(views: Sequence[View], own: View) -> Candidates | None:
+    """Each usable block of a teammate, once."""
     found: dict[tuple[int, int], tuple[int, int]] = {}
     for index, view in enumerate(views):
         if view.team == own.team and view.slot != own.slot:
@@ -145,7 +158,7 @@ def _candidates(views: Sequence[View], own: View) -> tuple[np.ndarray, np.ndarra
         return None
     blocks = [(views[index], slice(start, start + BLOCK)) for index, start in found.values()]
     shots = Shots(*map(np.concatenate, zip(*(_shots(view).take(frames) for view, frames in blocks), strict=True)))
-    return np.array(list(found.values())), np.stack([view.times[frames] for view, frames in blocks]), shots
+    return Candidates(np.array(list(found.values())), np.array([view.times[at][-1] for view, at in blocks]), shots)
 
 
 def _new_hits(game: Game, mesh: Mesh, view: View, targets: Shots, grid: tuple[int, int]) -> tuple[np.ndarray, Hits]:
@@ -159,35 +172,75 @@ def _new_hits(game: Game, mesh: Mesh, view: View, targets: Shots, grid: tuple[in
     return np.flatnonzero(hit)[new], Hits(points[new], mesh.normals(faces[hit][new]), frame[new])
 
 
-def no_choices(frames: int, grid: tuple[int, int]) -> Choices:
-    shape = 2, frames // BLOCK
-    return Choices(np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros((*shape, BLOCK, *grid), bool))
+def _measurable(photos: list[Photo], points: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """`chosen` [4, points], less what a block's pictures do not confirm. Without pictures, that is nothing."""
+    chosen = chosen.copy()
+    for photo, row in zip(photos, chosen, strict=False):
+        row[row] = photo.measurable(points[row]) if row.any() else False
+    return chosen
 
 
-def choose(game: Game, mesh: Mesh, views: Sequence[View], recent: int, grid: tuple[int, int]) -> list[Choices]:
-    """The choices of each of a round's clips, which are in the order of their records."""
-    chosen = [no_choices(len(view.times), grid) for view in views]
-    candidates = {view.slot: _candidates(views, view) for view in {view.slot: view for view in views}.values()}
-    enough = _MIN_SHARE * BLOCK * grid[0] * grid[1]
-    for index, (view, choices) in enumerate(zip(views, chosen, strict=True)):
-        if (found := candidates[view.slot]) is None or not view.clear[0]:
+def _looks_the_same(
+    targets: list[Photo], sources: list[Photo], hits: Hits, covered: np.ndarray, grid: tuple[int, int]
+) -> bool:
+    """Whether any pair in `covered` [4, hits] passes the appearance check."""
+    return not (targets and sources) or any(
+        token_matches(targets[hits.frame[hit]], sources[frame], hits.points[hit], hits.normals[hit], grid)
+        for frame, hit in np.argwhere(covered)
+    )
+
+
+def _choose_for(
+    game: Game,
+    mesh: Mesh,
+    views: Sequence[View],
+    view: View,
+    start: int,
+    candidates: Candidates,
+    recent: int,
+    grid: tuple[int, int],
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """For the target at `start` and each kind of context that has one: the best block's place, and its tokens."""
+    earlier = np.flatnonzero(candidates.ends <= view.times[start + BLOCK - 1])
+    if not len(earlier) or not view.clear[[0, *range(max(start - recent, 0), start + BLOCK)]].all():
+        return
+    targets, photos = _shots(view).take(slice(start, start + BLOCK)), view.photos(start)
+    tokens, hits = _new_hits(game, mesh, view, targets, grid)
+    wanted = _measurable(photos, hits.points, hits.frame == np.arange(BLOCK)[:, None]).any(0)
+    sources, places = (
+        candidates.shots.take((BLOCK * earlier[:, None] + np.arange(BLOCK)).ravel()),
+        candidates.places[earlier],
+    )
+    in_sight = _unobstructed(mesh, sources.eyes, hits.points, shows(game, sources, targets, hits) & wanted)
+    in_sight = in_sight.reshape(len(earlier), BLOCK, len(tokens))
+    source_photos = [views[index].photos(first) for index, first in places]
+    covered = np.stack(
+        [_measurable(some, hits.points, rows) for some, rows in zip(source_photos, in_sight, strict=True)]
+    )
+
+    last = VIDEO_PER_LATENT * (start - 1)
+    lately = _seen(mesh, view, np.arange(max(last - VIDEO_PER_LATENT * recent, 0), last) + 1, hits.points)
+    for kind, new in (AFTER_FRAME_0, wanted), (AFTER_RECENT, ~lately):
+        confirmed, seen = ((pairs.any(1) & new).sum(1) for pairs in (covered, in_sight))
+        best = np.lexsort((-seen, -confirmed))[0]
+        enough = confirmed[best] >= _MIN_SHARE * BLOCK * grid[0] * grid[1] - 1e-6
+        if enough and _looks_the_same(photos, source_photos[best], hits, covered[best] & new, grid):
+            yield kind, places[best], tokens[covered[best].any(0) & new]
+
+
+def choose(game: Game, mesh: Mesh | None, views: Sequence[View], recent: int, grid: tuple[int, int]) -> list[Choices]:
+    """The choices of each of a round's clips, which are in the order of their records. They need a mesh."""
+    candidates = {slot: _candidates(views, view) for slot, view in {view.slot: view for view in views}.items()}
+    chosen = []
+    for index, view in enumerate(views):
+        shape = 2, len(view.times) // BLOCK
+        choices = Choices(np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros((*shape, BLOCK, *grid), bool))
+        chosen.append(choices)
+        if mesh is None or (found := candidates[view.slot]) is None:
             continue
-        places, times, shots = found
         for start in range(1 + BLOCK, len(view.times), BLOCK):
-            earlier = np.flatnonzero(times[:, -1] <= view.times[start + BLOCK - 1])
-            if not len(earlier) or not view.clear[max(start - recent, 0) : start + BLOCK].all():
-                continue
-            targets = _shots(view).take(slice(start, start + BLOCK))
-            tokens, hits = _new_hits(game, mesh, view, targets, grid)
-            sources = shots.take((BLOCK * earlier[:, None] + np.arange(BLOCK)).ravel())
-            covered: Array = _unobstructed(mesh, sources.eyes, hits.points, shows(game, sources, targets, hits))
-            covered = covered.reshape(len(earlier), BLOCK, len(tokens)).any(1)
-            last = VIDEO_PER_LATENT * (start - 1)
-            lately = _seen(mesh, view, np.arange(max(last - VIDEO_PER_LATENT * recent, 0), last) + 1, hits.points)
-            for kind, marks in (AFTER_FRAME_0, covered), (AFTER_RECENT, covered & ~lately):
-                best = marks.sum(1).argmax()
-                if marks[best].sum() >= enough - 1e-6:
-                    where, (source, first) = (kind, start // BLOCK), places[earlier[best]]
-                    choices.source[where], choices.start[where] = source - index, first
-                    choices.mask[where].flat[tokens[marks[best]]] = True
+            for kind, (source, first), tokens in _choose_for(game, mesh, views, view, start, found, recent, grid):
+                where = kind, start // BLOCK
+                choices.source[where], choices.start[where] = source - index, first
+                choices.mask[where].flat[tokens] = True
     return chosen

@@ -1,101 +1,161 @@
-"""From recordings to a training set. Running it again goes on from the last finished part."""
+"""From recordings to a training set, part by part. Several processes can share the work, and any can be resumed."""
 
 import collections
 import contextlib
 import dataclasses
 import io
-import itertools
-from collections.abc import Iterator
+import shutil
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
+import filelock
 from tqdm import tqdm
 
-from data_pipeline import clips, dataset, layout, raycast
+from data_pipeline import clips, dataset, meshes
+from data_pipeline.layout import RoundId
 from data_pipeline.memory import Search
 from data_pipeline.recordings import Recordings
 from wc_jax.errors import InputError
-from wc_jax.evaluation.detector import body_boxes
-from wc_jax.files import claim, write_json
-from wc_jax.game import VIDEO_PER_LATENT, video_frames
+from wc_jax.files import claim, read_json, write_json
 from wc_jax.models.autoencoder import Autoencoder, AutoencoderConfig
-from wc_jax.training import autoencoder as fitting
 from wc_jax.weights import bundle
 
-_MATCHES_IN_PART = 8
-_FIT_ROUNDS, _FIT_CLIPS = 16, 6000
+_ROUNDS_IN_PART = 8
+_SKIPPED = "skipped.json"
 
 
-def _fit_autoencoder(recordings: Recordings, config: AutoencoderConfig, steps: int) -> Autoencoder:
-    """Fits to an even sample of the training rounds."""
-    ids = recordings.split(held_out=False)
-    ids = ids[:: -(-len(ids) // _FIT_ROUNDS)]
-    rng, videos, masks = np.random.default_rng(0), [], []
-    rows, columns = np.indices(config.size) + 0.5
-    for played in map(recordings.round, tqdm(ids, "Sampling frames", unit="round")):
-        for slot in played.ticks:
-            length = played.latent_frames(slot)
-            stretch = played.stretch(0, length)
-            starts = rng.permutation(length - 1)[: _FIT_CLIPS // (len(ids) * len(played.ticks))]
-            frames = VIDEO_PER_LATENT * starts[:, None] + np.arange(VIDEO_PER_LATENT + 1)
-            videos.append(played.video(slot, config.size, video_frames(length))[frames])
-            boxes = body_boxes(played.game, stretch.states, slot, config.size)[frames[:, 1:], ..., None, None]
-            left, top, right, bottom = np.moveaxis(boxes, 3, 0)
-            inside = (left < columns) & (columns < right) & (top < rows) & (rows < bottom)
-            masks.append((inside & played.visible(slot, stretch)[frames[:, 1:], :, None, None]).any(2))
-    return fitting.fit(config, np.concatenate(videos), np.concatenate(masks), steps)
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """An autoencoder that may take long to make, and a `name` by which a resumed job knows it."""
+
+    name: str
+    config: AutoencoderConfig
+    make: Callable[[], Autoencoder]
+
+    @classmethod
+    def of(cls, autoencoder: Autoencoder) -> "Encoder":
+        return cls(f"{autoencoder.config.kind} {autoencoder.fingerprint}", autoencoder.config, lambda: autoencoder)
 
 
-def _parts(recordings: Recordings) -> Iterator[tuple[str, str, list[layout.RoundId]]]:
-    """Each part's split, folder name and rounds."""
+@dataclasses.dataclass(frozen=True)
+class Sources:
+    """What the recordings have besides video and ticks, judged by their first round."""
+
+    mesh: bool
+    depth: bool
+    visibility: bool
+
+    @classmethod
+    def of(cls, recordings: Recordings) -> "Sources":
+        meshed = {i.map: bool(meshes.solid_path(root, i.map)) for i, root in recordings.roots.items()}
+        if any(meshed.values()) and (bare := [name for name, has in meshed.items() if not has]):
+            raise InputError(f"{recordings.root / 'maps'}: has no mesh for {', '.join(bare)}; add one for every map")
+        played, slots = recordings.round(recordings.ids[0]), range(recordings.game.players)
+        depth, labelled = (
+            any(played.file(s, name).exists() for s in slots) for name in ("depth.npz", "visibility.npz")
+        )
+        return cls(any(meshed.values()), depth, labelled)
+
+    def left_out(self) -> Iterator[str]:
+        if not self.mesh:
+            yield "There is no map mesh, so no memory blocks: skip stage 2s, and use the presets that end in _noscene."
+        if not (self.mesh or self.depth):
+            yield "There is no depth, so no state model can be trained: clients need --states recorded."
+        if not (self.mesh or self.depth or self.visibility):
+            yield "There are no visibility labels, so the field shows everyone in the frustum, even behind walls."
+
+
+def _parts(recordings: Recordings) -> Iterator[tuple[str, str, list[RoundId]]]:
+    """Each part's split, folder name and rounds. A map's rounds come together, so its mesh is read once."""
     for split in (dataset.TRAIN, dataset.HELD_OUT):
-        ids = recordings.split(held_out=split == dataset.HELD_OUT)
-        matches = [list(rounds) for _, rounds in itertools.groupby(ids, lambda round_id: round_id.match)]
-        for part, first in enumerate(range(0, len(matches), _MATCHES_IN_PART)):
-            yield split, f"{split}-{part:05d}", list(itertools.chain(*matches[first : first + _MATCHES_IN_PART]))
+        ids = sorted(recordings.split(held_out=split == dataset.HELD_OUT), key=lambda round_id: round_id.map)
+        for part, first in enumerate(range(0, len(ids), _ROUNDS_IN_PART)):
+            yield split, f"{split}-{part:05d}", ids[first : first + _ROUNDS_IN_PART]
+
+
+def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe: clips.Recipe, progress: tqdm) -> None:
+    skipped: collections.Counter[str] = collections.Counter()
+
+    def skip(reason: str, error: InputError | None) -> None:
+        skipped[reason] += 1
+        if error:
+            tqdm.write(f"skipped: {error}", sys.stderr)
+
+    def rounds() -> Iterator[list[clips.Clip]]:
+        for round_id in ids:
+            played = recordings.round(round_id, lambda error: skip("recordings with a bad tick table", error))
+            played.mesh  # noqa: B018 A bad mesh spoils every round, so it is not skipped.
+            try:
+                yield clips.round_clips(played, recipe, skip)
+            except InputError as error:
+                skip("rounds", error)
+            progress.update()
+
+    scratch = folder.with_name(f".{folder.name}")
+    shutil.rmtree(scratch, ignore_errors=True)  # A killed process leaves it.
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # TFDS reports on a download that never happens.
+            draft = dataset.write_part(scratch, rounds(), len(ids))
+        write_json(draft / _SKIPPED, skipped)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def prepare(
-    recordings: Recordings, out: Path, search: Search, autoencoder: Autoencoder | None, fit_steps: int = 0
-) -> collections.Counter[str]:
-    """Writes the set with `autoencoder`, or with a new one if that is None. Returns what was skipped, by reason."""
+    recordings: Recordings, out: Path, encoder: Encoder, search: Search, share: tuple[int, int] = (0, 1)
+) -> dataset.Manifest | None:
+    """Writes every `share[1]`th part, from number `share[0]` on. Whoever ends last gets the manifest."""
     if not recordings.split(held_out=False):
-        raise InputError(f"{recordings.root}: all its matches are held out (1, 9, 17, ...); record at least two")
-    meshes = {
-        name: raycast.read_mesh(layout.mesh_path(recordings.root, name)) for name in {i.map for i in recordings.ids}
-    }
-    digest = recordings.digest()
-    job = {
-        "recordings": digest,
-        "game": dataclasses.asdict(recordings.game),
-        "memory": dataclasses.asdict(search),
-        "autoencoder": autoencoder.fingerprint if autoencoder else f"fitted in {fit_steps} steps",
-    }
-    skipped: collections.Counter[str] = collections.Counter()
-    with claim(out, "prepare.json", job):
-        config = autoencoder.config if autoencoder else AutoencoderConfig()
+        raise InputError(f"{recordings.root}: all its matches are held out; add one that is not, such as match 2")
+    if any(side % search.patch for side in encoder.config.latent_shape[:2]):
+        raise InputError(
+            f"--patch: {search.patch} does not divide the latents {encoder.config.latent_shape}; change it"
+        )
+    sources, digest = Sources.of(recordings), recordings.digest()
+    job = {"recordings": digest, "autoencoder": encoder.name, "game": recordings.game, "memory": search, "has": sources}
+    job = {key: value if isinstance(value, str) else dataclasses.asdict(value) for key, value in job.items()}  # type: ignore[call-overload]
+    with claim(out, "prepare.json", job, wait=True):
         if not (out / bundle.AUTOENCODER).exists():
-            bundle.save_autoencoder(out, autoencoder or _fit_autoencoder(recordings, config, fit_steps))
-        saved = bundle.load_autoencoder(out, config)
+            bundle.save_autoencoder(out, encoder.make())
+    recipe = clips.Recipe(
+        bundle.load_autoencoder(out, encoder.config).on_device(), search, sources.mesh or sources.depth
+    )
 
-        def encode(ids: list[layout.RoundId], progress: tqdm) -> Iterator[list[clips.Clip]]:
-            for round_id in ids:
-                yield clips.round_clips(recordings.round(round_id), saved, meshes[round_id.map], search, skipped)
-                progress.update()
-
-        parts: dict[str, tuple[str, ...]] = {dataset.TRAIN: (), dataset.HELD_OUT: ()}
-        with tqdm(desc="Preparing", total=len(recordings.ids), unit="round") as progress:
-            for split, name, ids in _parts(recordings):
+    parts = list(_parts(recordings))
+    own = parts[share[0] :: share[1]]
+    with tqdm(desc="Preparing", total=sum(len(ids) for _, _, ids in own), unit="round") as progress:
+        for _, name, ids in own:
+            with filelock.FileLock(out / f".lock-{name}"):
                 if (out / name).exists():
                     progress.update(len(ids))
                 else:
-                    with contextlib.redirect_stdout(io.StringIO()):  # TFDS reports on a download that never happens.
-                        dataset.write_part(out / name, encode(ids, progress), len(ids))
-                parts[split] += (name,) * (out / name).exists()
-        if not parts[dataset.TRAIN]:
-            raise InputError(
-                f"{recordings.root}: gives no clip to train on ({', '.join(skipped)}); record longer rounds"
-            )
-        manifest = dataset.Manifest(recordings.game, config, saved.fingerprint, digest, search, parts)
+                    _write_part(out / name, recordings, ids, recipe, progress)
+    if not all((out / name).exists() for _, name, _ in parts):
+        return None
+
+    skipped = sum(
+        (collections.Counter(read_json(out / name / _SKIPPED, dict[str, int])) for _, name, _ in parts),
+        collections.Counter(),
+    )
+    filled = {
+        split: tuple(name for kind, name, _ in parts if kind == split and dataset.has_clips(out / name))
+        for split in (dataset.TRAIN, dataset.HELD_OUT)
+    }
+    if not filled[dataset.TRAIN]:
+        reasons = "; ".join(f"{count} {reason}" for reason, count in skipped.items())
+        raise InputError(f"{recordings.root}: gives no clip to train on (skipped {reasons}); run `wc-jax check` on it")
+    manifest = dataset.Manifest(
+        recordings.game,
+        encoder.config,
+        recipe.autoencoder.fingerprint,
+        digest,
+        search,
+        recipe.depth,
+        filled,
+        dict(skipped),
+    )
+    with claim(out, "prepare.json", job, wait=True):
         write_json(out / dataset.MANIFEST, {"format": dataset.FORMAT, **dataclasses.asdict(manifest)})
-    return skipped
+    return manifest

@@ -1,14 +1,12 @@
 """A map's mesh, and the rays that are cast at it: for depth, and for lines of sight. All of it is NumPy."""
 
 import functools
-from pathlib import Path
 
 import igl
 import numpy as np
 import trimesh
 
 from wc_jax import geometry
-from wc_jax.errors import InputError
 from wc_jax.game import Game
 from wc_jax.world.frames import state_cameras
 
@@ -42,16 +40,6 @@ class Mesh:
         return trimesh.intersections.mesh_plane(mesh, (0, 0, 1), (0, 0, height))[..., :2]
 
 
-def read_mesh(path: Path) -> Mesh:
-    try:
-        mesh = trimesh.load_mesh(path)
-    except (OSError, ValueError, IndexError, KeyError):
-        raise InputError(f"{path}: missing, or not a binary glTF mesh; put the map's mesh there") from None
-    if not len(mesh.faces):
-        raise InputError(f"{path}: has no triangles; export the map again")
-    return Mesh(mesh.vertices, mesh.faces)
-
-
 @functools.cache
 def _square_rays(grid: tuple[int, int]) -> np.ndarray:
     return np.asarray(geometry.cell_rays(grid, np.ones(2)))
@@ -63,9 +51,11 @@ def view_rays(cameras: np.ndarray, tans: np.ndarray, grid: tuple[int, int]) -> t
     return cameras[:, None, None, :3, 3], rays @ cameras[:, None, :3, :3].swapaxes(-1, -2)
 
 
-def map_depth(game: Game, mesh: Mesh, cameras: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
-    """The depth [T, rows, columns] of the bare map, in the game's unzoomed field of view."""
-    eyes, rays = view_rays(np.asarray(cameras), np.array([game.tan_h, game.tan_v]), grid)
+def map_depth(
+    game: Game, mesh: Mesh, cameras: np.ndarray, grid: tuple[int, int], tans: np.ndarray | None = None
+) -> np.ndarray:
+    """The depth [T, rows, columns] of the bare map. The field of view is the game's, unless `tans` [T, 2] zoom it."""
+    eyes, rays = view_rays(np.asarray(cameras), np.array([game.tan_h, game.tan_v]) if tans is None else tans, grid)
     return mesh.cast(eyes, rays)[0].clip(geometry.NEAR, game.far)
 
 
@@ -75,7 +65,7 @@ def in_frustum(cameras: np.ndarray, tans: np.ndarray, points: np.ndarray) -> np.
     return (np.abs(x) < z * tans[..., :1]) & (np.abs(y) < z * tans[..., 1:])
 
 
-def screen_share(game: Game, mesh: Mesh, states: np.ndarray, slot: int) -> np.ndarray:
+def screen_share(game: Game, mesh: Mesh | None, states: np.ndarray, slot: int) -> np.ndarray:
     """Roughly how much of the picture of `slot` each player fills [T, P], for `states` [T, P, 6] without labels.
 
     A player is a flat sprite that faces the camera, and hides what is behind the middle half of its width.
@@ -84,7 +74,7 @@ def screen_share(game: Game, mesh: Mesh, states: np.ndarray, slot: int) -> np.nd
     cameras, tans = np.asarray(state_cameras(game, states[:, slot])), np.array([game.tan_h, game.tan_v])
     eyes, right = cameras[:, None, None, :3, 3], cameras[:, None, None, :3, 0]
     probes = states[:, :, None, :3] + (across - 0.5) * game.body_width * right + up * (0, 0, game.body_height)
-    seen = in_frustum(cameras[:, None], tans, probes) & (mesh.cast(eyes, probes - eyes)[0] > 1)
+    seen = in_frustum(cameras[:, None], tans, probes) & (mesh is None or mesh.cast(eyes, probes - eyes)[0] > 1)
 
     x, _, z = np.moveaxis((states[..., :3] - eyes[:, 0]) @ cameras[:, :3, :3], -1, 0)
     drawn = (np.arange(game.players) != slot) & (states[..., 5] > 0.5) & (z > geometry.NEAR)

@@ -1,31 +1,19 @@
-"""One player's tick table: reading it, and the rules that tie its rows to frames."""
+"""One player's tick table, and the rules that tie its rows to frames."""
 
 import dataclasses
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from data_pipeline import jumps
+from data_pipeline.tables import read_table
 from wc_jax.errors import InputError
 from wc_jax.files import sha256
 from wc_jax.game import Game
 
-MAX_TICKS = 1 << 20
-_MAX_BUTTONS = 128
 LOOSE, STRICT = 2.5, 1.5  # The largest gap between rows, in ticks: single missing ticks are allowed, or none.
 
-_STATE, _TURN = ("x", "y", "z", "yaw", "pitch", "is_alive"), ("delta_pitch", "delta_yaw")
-_COLUMNS = {
-    "tick": pa.int64(),
-    "t": pa.float64(),
-    "team_num": pa.int64(),
-    "active": pa.list_(pa.string()),
-    "input_weapon": pa.string(),
-    **dict.fromkeys((*_STATE, *_TURN), pa.float32()),
-}
+_STATE = "x", "y", "z", "yaw", "pitch", "is_alive"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +24,8 @@ class Ticks:
     offsets: np.ndarray  # [rows]: ticks since the first. Some may be missing, so this is not the row number.
     states: np.ndarray  # [rows, 6]: x, y, z, yaw, pitch, alive
     turns: np.ndarray  # [rows, 2]: degrees of pitch and yaw
-    weapons: np.ndarray  # [rows]
+    weapons: np.ndarray  # [rows]: a blank name repeats the one before
+    weapon_named: np.ndarray  # [rows]: whether it is not blank
     held: dict[str, np.ndarray]  # Button name to [rows]. Other names than the game's may occur.
 
     def buttons(self, names: tuple[str, ...]) -> np.ndarray:
@@ -59,61 +48,24 @@ class Ticks:
         return bool(np.all(last > before) and np.all(ends - self.offsets[last] <= gap) and np.all(steps <= gap))
 
 
-def _weapon_ids(names: list[str | None], game: Game) -> np.ndarray:
-    """Blank names repeat the one before. Unknown names are id 1."""
+def _weapon_ids(names: list[str | None], game: Game) -> tuple[np.ndarray, np.ndarray]:
+    """Unknown names are id 1."""
     table = {name: index for index, name in enumerate(game.weapons)}
-    table |= {alias: table[name] for alias, name in game.weapon_aliases} | {"none": 0, "null": 0}
-    ids, current = np.zeros(len(names), np.int32), 0
-    for row, raw in enumerate(names):
-        name = (raw or "").strip().lower()
-        if name not in ("", "nan"):
-            current = table.get(name.removeprefix("weapon_"), 1)
-        ids[row] = current
-    return ids
-
-
-def _held(path: Path, active: pa.ChunkedArray) -> dict[str, np.ndarray]:
-    names = pc.list_flatten(active).combine_chunks().fill_null("null").dictionary_encode()
-    if len(names.dictionary) > _MAX_BUTTONS:
-        raise InputError(f"{path}: active holds {len(names.dictionary)} different names; it should list buttons")
-    held = np.zeros((len(names.dictionary), len(active)), bool)
-    held[names.indices.to_numpy(), pc.list_parent_indices(active).to_numpy()] = True
-    return dict(zip(names.dictionary.to_pylist(), held, strict=True))
-
-
-def _read_columns(path: Path) -> dict[str, pa.ChunkedArray]:
-    try:
-        with pq.ParquetFile(path) as file:
-            if missing := [name for name in _COLUMNS if name not in file.schema_arrow.names]:
-                raise InputError(f"{path}: has no column {', '.join(missing)}; add it")
-            if not 0 < file.metadata.num_rows <= MAX_TICKS:
-                raise InputError(f"{path}: has {file.metadata.num_rows} rows; a round needs 1 to {MAX_TICKS}")
-            table = file.read(list(_COLUMNS))
-        return {name: table[name].cast(kind, safe=kind != pa.float32()) for name, kind in _COLUMNS.items()}
-    except (pa.ArrowException, OSError) as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(f"{path}: cannot be read as a tick table ({cause}); record or copy it again") from None
+    table |= {alias: table[name] for alias, name in game.weapon_aliases} | {"none": 0, "null": 0, "": -1, "nan": -1}
+    ids = np.array([table.get((name or "").strip().lower().removeprefix("weapon_"), 1) for name in names], np.int32)
+    last_named = np.maximum.accumulate(np.arange(len(ids)) * (ids >= 0))
+    return np.maximum(ids[last_named], 0), ids >= 0
 
 
 def read_ticks(path: Path, game: Game) -> Ticks:
-    columns = _read_columns(path)
-    numbers = {name: columns[name].to_numpy() for name in ("tick", "t", *_STATE, *_TURN)}
-    for name, values in numbers.items():
-        if not np.isfinite(values).all():
-            raise InputError(f"{path}: {name} is empty or not finite in row {np.isfinite(values).argmin()}; correct it")
-    offsets = numbers["tick"] - numbers["tick"][0]
-    if np.any(np.diff(offsets) <= 0):
-        raise InputError(f"{path}: tick does not increase at row {np.argmax(np.diff(offsets) <= 0) + 1}; sort the rows")
-    if offsets[-1] > MAX_TICKS:
-        raise InputError(f"{path}: spans {offsets[-1]} ticks; split it into rounds of at most {MAX_TICKS}")
-    if not np.allclose(numbers["t"], offsets / game.tick_rate, rtol=2**-23, atol=1e-6):
-        raise InputError(f"{path}: t does not advance at {game.tick_rate} ticks a second; correct it or tick_rate")
-    team = columns["team_num"][0].as_py()
-    if team not in range(max(t.id for t in game.teams) + 1):
-        raise InputError(f"{path}: team_num is {team}, which is none of the game's teams; correct it or the teams")
-    states, turns = (np.stack([numbers[name] for name in names], -1) for names in (_STATE, _TURN))
-    weapons = _weapon_ids(columns["input_weapon"].to_pylist(), game)
-    return Ticks(path, int(numbers["tick"][0]), team, offsets, states, turns, weapons, _held(path, columns["active"]))
+    table = read_table(path, game)
+    if table.problems:
+        raise InputError(f"{path}: {table.problems[0]}")
+    numbers = table.numbers
+    states = np.stack([numbers[name] for name in _STATE], -1).astype(np.float32)
+    turns = np.stack([numbers["delta_pitch"], numbers["delta_yaw"]], -1).astype(np.float32)
+    tick, team = numbers["tick"].astype(np.int64), int(numbers["team_num"][0])
+    return Ticks(path, int(tick[0]), team, tick - tick[0], states, turns, *_weapon_ids(table.weapons, game), table.held)
 
 
 def with_recalled_jumps(ticks: Ticks, game: Game) -> Ticks:

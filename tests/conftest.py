@@ -1,4 +1,7 @@
 import os
+import runpy
+import sys
+from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
@@ -11,6 +14,8 @@ from absl import flags
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 flags.FLAGS.mark_as_parsed()
+
+EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,3 +32,17 @@ def training_set(tmp_path_factory, private_cache):
     out = tmp_path_factory.mktemp("training_set")
     main(["prepare", "shipped:rounds", "--out", str(out)])
     return out
+
+
+@pytest.fixture
+def train(monkeypatch):
+    """Runs a stage's script in this process."""
+
+    def run(stage, workdir, preset="doom", **settings):
+        (script,) = EXPERIMENTS.glob(f"stage{str(stage)[0]}_*.py")
+        overrides = [f"--config.{key}={value}" for key, value in settings.items()]
+        config = f"--config={EXPERIMENTS}/configs/stage{stage}.py:{preset}"
+        monkeypatch.setattr(sys, "argv", [str(script), config, f"--workdir={workdir}", *overrides])
+        runpy.run_path(str(script), run_name="__main__")
+
+    return run

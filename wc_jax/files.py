@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -44,6 +46,28 @@ def staged_folder(folder: Path) -> Iterator[Path]:
             path.replace(folder / path.name)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wc_jax"
+
+
+def numbered_folder(name: str) -> Path:
+    """The first of runs/NAME, runs/NAME-2, ... that does not exist."""
+    folders = (Path("runs") / (name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def require_content(path: Path) -> None:
+    """Refuses a file that is missing, empty, or only Git LFS's note of where the real one is."""
+    if not path.is_file():
+        raise InputError(f"{path}: is missing; copy or download it")
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise InputError(f"{path}: is empty; copy or download it again")
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path}: is a Git LFS pointer and not the file itself; run `git lfs pull`")
+
+
 def require_new(folder: Path) -> None:
     """Refuses an output folder that already holds something."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -51,17 +75,20 @@ def require_new(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def claim(folder: Path, name: str, job: Mapping[str, Any], free: tuple[str, ...] = ()) -> Iterator[None]:
+def claim(
+    folder: Path, name: str, job: Mapping[str, Any], free: tuple[str, ...] = (), wait: bool = False
+) -> Iterator[None]:
     """Locks `folder` for a resumable job, whose settings are kept in the file `name`.
 
-    The folder must be new, empty, or hold the same job. Only the keys in `free` may differ.
+    The folder must be new, empty, or hold the same job. Only the keys in `free` may differ. With `wait`, it
+    waits for another process to let go.
     """
     record = folder / name
     if not record.exists() and not (folder / ".lock").exists():
         require_new(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=wait)
     except filelock.Timeout:
         raise InputError(f"{folder}: another process is writing here; wait for it, or choose a new folder") from None
     with lock:

@@ -18,6 +18,8 @@ FIELD_BUTTONS = 9
 TURN_UNIT = 5.0
 """Degrees in one unit of a substep's turn columns."""
 
+MAX_PLAYERS = 64
+
 _WALK_KEYS = ("forward", "back", "move_left", "move_right")
 
 
@@ -33,7 +35,7 @@ class Team:
     suit: Literal["green", "red"] | None = None  # If its players can be found by that colour.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Game:
     name: str
     players: int  # Slots in a round.
@@ -41,21 +43,22 @@ class Game:
     maps: tuple[Map, ...]
 
     tick_rate: float  # Rows of a tick table in a second.
-    ticks_per_source_frame: int  # A source frame is a frame of the recorded video.
-    frame_stride: int  # Source frames in one of the model's video frames.
+    ticks_per_source_frame: int = 1  # A source frame is a frame of the recorded video.
+    frame_stride: int = 1  # Source frames in one of the model's video frames.
 
     tan_h: float  # Tangents of half the field of view.
     tan_v: float
-    field_tan_v: float  # The released weights project players with a slightly different value.
+    field_tan_v: float = 0.0  # The released weights project players with a slightly different value; else `tan_v`.
     eye_height: float
     body_height: float
-    crouch_height: float
+    crouch_height: float = 0.0  # By default `body_height`.
     body_width: float
     far: float  # Depths are scaled by this distance, and clipped to it.
-    movement: rules.Thrust | rules.Gaits
+    movement: rules.Thrust | rules.Gaits | None = None  # Only the closed loop needs it.
 
-    buttons: tuple[str, ...]  # What the generator is given, in order. It must have the four of `_WALK_KEYS`.
-    field_buttons: tuple[str, ...]  # Those that show on other players.
+    buttons: tuple[str, ...]  # What the generator is given, in order.
+    walk_buttons: tuple[str, ...] = ()  # Forward, back, left and right. By default the first four buttons.
+    field_buttons: tuple[str, ...] = ()  # Those that show on other players. By default the first nine.
     other_buttons: tuple[str, ...] = ()  # Given to the state model only.
     ignored_buttons: tuple[str, ...] = ()  # Any name in a tick table that is not listed somewhere is an error.
     crouch_button: str | None = None
@@ -65,16 +68,29 @@ class Game:
     weapons: tuple[str, ...] = ("<none>", "<unk>")
     weapon_aliases: tuple[tuple[str, str], ...] = ()
     zooms: tuple[tuple[str, float, float], ...] = ()  # Weapon, and its field of view at zoom levels 1 and 2.
+    zoom_button: str | None = None
+
+    screen_effects: bool = False  # Whether a HUD, flashes or scopes can hide the map, and must be found in the video.
+    ticks_after_round: int = 0  # By which a survivor's recording runs past the round's end.
+    held_out: tuple[int, ...] = ()  # Matches. By default 1, 9, 17, ..., so that more recordings move no match.
 
     def __post_init__(self) -> None:
+        defaults = {"field_tan_v": self.tan_v, "crouch_height": self.body_height}
+        for key, value in (defaults | {"walk_buttons": self.buttons[:4], "field_buttons": self.buttons[:9]}).items():
+            object.__setattr__(self, key, getattr(self, key) or value)
         for key, value in vars(self).items():
-            if isinstance(value, int | float) and value <= 0:
+            if type(value) in (int, float) and value + (key == "ticks_after_round") <= 0:
                 raise ValueError(f"{key} must be positive, not {value}")
-        named = {*_WALK_KEYS, *self.field_buttons, self.crouch_button, self.recalled_jump} - {None}
-        if unknown := named - set(self.buttons):
+        named = {*self.walk_buttons, *self.field_buttons, self.crouch_button, self.recalled_jump, self.zoom_button}
+        if unknown := named - {None, *self.buttons}:
             raise ValueError(f"buttons must list {', '.join(sorted(map(str, unknown)))}")
-        if len(self.field_buttons) > FIELD_BUTTONS:
-            raise ValueError(f"field_buttons may name at most {FIELD_BUTTONS} buttons")
+        if len(self.field_buttons) > FIELD_BUTTONS or len(self.walk_buttons) != len(_WALK_KEYS):
+            raise ValueError(f"walk_buttons must name four buttons, and field_buttons at most {FIELD_BUTTONS}")
+        if not (self.teams and self.maps and self.players <= MAX_PLAYERS):
+            raise ValueError(f"a game needs a team, a map and at most {MAX_PLAYERS} players")
+
+    def is_held_out(self, match: int) -> bool:
+        return match in self.held_out if self.held_out else match % 8 == 1
 
     @property
     def substeps(self) -> int:
@@ -105,19 +121,14 @@ DOOM = Game(
     teams=(Team(2, "green"), Team(3, "red")),
     maps=(Map("arena", (0.0, 0.0, 41.0)),),
     tick_rate=17.5,
-    ticks_per_source_frame=1,
-    frame_stride=1,
     tan_h=1.0,
     tan_v=0.625,
-    field_tan_v=0.625,
     eye_height=41.0,
     body_height=56.0,
-    crouch_height=56.0,
     body_width=32.0,
     far=1024.0,
     movement=rules.DOOM,
     buttons=_WALK_KEYS,
-    field_buttons=_WALK_KEYS,
 )
 
 _MOVES = (*_WALK_KEYS, "jump", "duck", "speed", "attack")
@@ -126,6 +137,11 @@ _WEAPONS = """
     hegrenade hkp2000 incgrenade inferno knife knife_butterfly knife_karambit knife_m9_bayonet knife_stiletto m249 m4a1
     m4a1_silencer mac10 mag7 molotov mp5sd mp7 mp9 negev nova p250 p90 planted_c4 revolver sawedoff scar20 sg556
     smokegrenade ssg08 taser tec9 ump45 usp_silencer xm1014
+"""
+_HELD_OUT = """
+    2392598 2392606 2392613 2392692 2392701 2392704 2392714 2392730 2392754 2392763 2392774 2392795 2392796 2392797
+    2392802 2392809 2392812 2392825 2392928 2392953 2392968 2392983 2393033 2393077 2393087 2393125 2393157 2393159
+    2393180 2393218 2393223 2393226 2393233 2393242 2393247 2393262 2393268 2393337 2393399 2393400
 """
 
 COUNTER_STRIKE = Game(
@@ -166,4 +182,8 @@ COUNTER_STRIKE = Game(
         ("aug", 55.0, 55.0),
         ("sg556", 55.0, 55.0),
     ),
+    zoom_button="attack2",
+    screen_effects=True,
+    ticks_after_round=32,
+    held_out=tuple(map(int, _HELD_OUT.split())),
 )

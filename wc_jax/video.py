@@ -2,14 +2,16 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from fractions import Fraction
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
 
 from wc_jax.errors import InputError
+from wc_jax.files import require_content
 
 
 @contextlib.contextmanager
@@ -32,21 +34,73 @@ def video_writer(
         container.mux(stream.encode())
 
 
-def read_video(path: Path, size: tuple[int, int], count: int, start: int = 0, stride: int = 1) -> np.ndarray:
-    """Frames `start`, `start + stride`, ... averaged down to `size`: uint8 [count, height, width, 3]."""
-    frames = np.empty((count, *size, 3), np.uint8)
-    read = 0
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[av.container.InputContainer]:
+    require_content(path)
     try:
         with av.open(str(path)) as container:
-            resize = av.video.reformatter.VideoReformatter().reformat
-            for frame in itertools.islice(container.decode(video=0), start, start + count * stride, stride):
-                # Scaled in 4:4:4, because the direct route to RGB halves the colour resolution.
-                small = resize(frame, size[1], size[0], "yuv444p", interpolation="AREA")
-                frames[read] = small.to_ndarray(format="rgb24")
-                read += 1
+            yield container
     except (av.FFmpegError, IndexError) as error:
         cause = getattr(error, "strerror", "it has no picture")
         raise InputError(f"{path}: cannot be read as a video ({cause}); record or copy it again") from None
-    if read < count:
-        raise InputError(f"{path}: ends after {read} of {count} frames; record or copy it again")
-    return frames
+
+
+class Description(NamedTuple):
+    frames: int
+    rate: float
+    size: tuple[int, int]
+
+
+def describe(path: Path) -> Description:
+    with _opened(path) as container:
+        stream = container.streams.video[0]
+        frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
+        return Description(frames, float(stream.average_rate or 0), (stream.height, stream.width))
+
+
+def decode(path: Path) -> Iterator[av.VideoFrame]:
+    with _opened(path) as container:
+        yield from container.decode(video=0)
+
+
+def resize_bilinear(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Without antialiasing and without rounding, as the paper's latents were made."""
+    for axis, length in enumerate(size):
+        place = ((np.arange(length) + 0.5) * frame.shape[axis] / length - 0.5).clip(0, frame.shape[axis] - 1)
+        before, after = (frame.take(edge(place).astype(int), axis).astype(np.float32) for edge in (np.floor, np.ceil))
+        frame = before + (place % 1).astype(np.float32).reshape(-1, *[1] * (2 - axis)) * (after - before)
+    return frame
+
+
+def _averager(size: tuple[int, int]) -> Callable[[av.VideoFrame], np.ndarray]:
+    # Scaled in 4:4:4, because the direct route to RGB halves the colour resolution.
+    resize = av.video.reformatter.VideoReformatter().reformat
+    return lambda frame: resize(frame, size[1], size[0], "yuv444p", interpolation="AREA").to_ndarray(format="rgb24")
+
+
+def _frames(path: Path, numbers: Collection[int]) -> Iterator[av.VideoFrame]:
+    read, needed = 0, max(numbers) + 1
+    for read, frame in enumerate(itertools.islice(decode(path), needed), 1):
+        if read - 1 in numbers:
+            yield frame
+    if read < needed:
+        raise InputError(f"{path}: ends after {read} of {needed} frames; record or copy it again")
+
+
+def pictures(
+    path: Path, size: tuple[int, int], count: int, start: int = 0, stride: int = 1, bilinear: bool = False
+) -> Iterator[np.ndarray]:
+    """`count` frames from `start` on, `stride` apart: averaged down to `size` as uint8, or else as float32."""
+    frames = _frames(path, range(start, start + count * stride, stride))
+    if bilinear:
+        return (resize_bilinear(frame.to_ndarray(format="rgb24"), size) for frame in frames)
+    return map(_averager(size), frames)
+
+
+def pictures_at(path: Path, size: tuple[int, int], numbers: set[int]) -> dict[int, np.ndarray]:
+    return dict(zip(sorted(numbers), map(_averager(size), _frames(path, numbers)), strict=True))
+
+
+def read_video(path: Path, size: tuple[int, int], count: int, start: int = 0, stride: int = 1) -> np.ndarray:
+    """uint8 [count, height, width, 3]"""
+    return np.stack(list(pictures(path, size, count, start, stride)))

@@ -1,8 +1,6 @@
 import dataclasses
+import functools
 import json
-import runpy
-import sys
-from pathlib import Path
 
 import chex
 import pytest
@@ -10,21 +8,10 @@ import pytest
 from wc_jax.training import loop
 from wc_jax.weights import bundle
 
-EXPERIMENTS = Path(__file__).parents[2] / "experiments"
-
 
 @pytest.fixture
-def train(monkeypatch, training_set):
-    """Runs a stage's script in this process."""
-
-    def run(stage, workdir, preset="doom", **settings):
-        (script,) = EXPERIMENTS.glob(f"stage{stage}_*.py")
-        overrides = [f"--config.{key}={value}" for key, value in ({"data": training_set} | settings).items()]
-        config = f"--config={EXPERIMENTS}/configs/stage{stage}.py:{preset}"
-        monkeypatch.setattr(sys, "argv", [str(script), config, f"--workdir={workdir}", *overrides])
-        runpy.run_path(str(script), run_name="__main__")
-
-    return run
+def train(train, training_set):
+    return functools.partial(train, data=training_set)
 
 
 def contents(folder):

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from data_pipeline import layout, raycast
+from data_pipeline import raycast
 from data_pipeline.doom import arena, isolation, paint
 from data_pipeline.recordings import Recordings
 from tests.small import shipped_round
@@ -62,7 +62,7 @@ def test_without_a_private_network_recording_stops_and_names_the_flag(tmp_path, 
 
 
 def depth(states, grid):
-    mesh = raycast.read_mesh(layout.mesh_path(shipped_round().root, "arena"))
+    mesh = shipped_round().mesh
     return raycast.map_depth(DOOM, mesh, state_cameras(DOOM, states), grid)
 
 
@@ -80,7 +80,7 @@ def test_no_ray_leaves_the_arena():
 
 def test_ray_cast_shares_pick_the_players_that_the_engines_labels_do():
     played = shipped_round()
-    stretch, mesh = played.stretch(0, 97), raycast.read_mesh(layout.mesh_path(played.root, "arena"))
+    stretch, mesh = played.stretch(0, 97), played.mesh
     cast = np.stack([raycast.screen_share(DOOM, mesh, stretch.states, slot) for slot in range(4)]) > 0.005
     labelled = np.stack([played.screen_share(slot, stretch) for slot in range(4)]) > 0.005
     assert (cast & labelled).sum() > 0.9 * (cast | labelled).sum()
@@ -89,7 +89,7 @@ def test_ray_cast_shares_pick_the_players_that_the_engines_labels_do():
 def test_the_recording_has_the_right_paint_and_another_matchs_paint_is_wrong():
     played = shipped_round()
     mesh, panels = (
-        raycast.read_mesh(layout.mesh_path(played.root, "arena")),
+        played.mesh,
         paint.read_panels(played.id.folder(played.root)),
     )
     repainted = [dataclasses.replace(panel, paint="white" if panel.paint == "blue" else "blue") for panel in panels]

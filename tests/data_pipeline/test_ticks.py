@@ -26,12 +26,12 @@ def with_column(table, name, values):
     [
         (lambda t: t.drop_columns("yaw"), "has no column yaw"),
         (lambda t: t.slice(0, 0), "has 0 rows"),
-        (lambda t: t.take([0, 2, 1]), "tick does not increase at row 2"),
-        (lambda t: with_column(t, "t", np.arange(20) / 64), "t does not advance at 17.5"),
-        (lambda t: with_column(t, "x", [0.0] * 19 + [np.nan]), "x is empty or not finite in row 19"),
-        (lambda t: with_column(t, "is_alive", [True, None] * 10), "is_alive is empty or not finite in row 1"),
+        (lambda t: t.take([0, 2, 1]), "tick does not increase by a whole number in row 3"),
+        (lambda t: with_column(t, "t", np.arange(20) / 64), "t does not run from 0 at 17.5"),
+        (lambda t: with_column(t, "x", [0.0] * 19 + [np.nan]), "x is empty or not finite in row 20"),
+        (lambda t: with_column(t, "is_alive", [True, None] * 10), "is_alive is empty or not finite in row 2"),
         (lambda t: with_column(t, "team_num", [7] * 20), "team_num is 7"),
-        (lambda t: with_column(t, "z", ["high"] * 20), "cannot be read as a tick table"),
+        (lambda t: with_column(t, "z", ["high"] * 20), "z cannot be read"),
         (lambda t: with_column(t, "active", [["fly"]] * 20), "unknown button 'fly'"),
     ],
 )
@@ -58,7 +58,7 @@ def test_every_tick_is_owned_by_exactly_one_frame(seed):
     rng = np.random.default_rng(seed)
     offsets = np.cumsum([0, *rng.choice([1, 2], 200, p=[0.8, 0.2])])
     turns, start = rng.normal(size=(201, 2)).astype(np.float32), int(rng.integers(20))
-    ticks = Ticks(Path(), 0, 2, offsets, np.zeros((201, 6)), turns, np.zeros(201, int), {})
+    ticks = Ticks(Path(), 0, 2, offsets, np.zeros((201, 6)), turns, np.zeros(201, int), None, {})
     frames = controls.player_frames(ticks, COUNTER_STRIKE, start, 33)
     owned = (2 * start - 4 < offsets) & (offsets <= 2 * start + 4 * 32)
     np.testing.assert_allclose(5 * frames.substeps[frames.substep_valid][:, -2:], turns[owned], rtol=1e-5)

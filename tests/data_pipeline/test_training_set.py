@@ -1,10 +1,11 @@
+import re
 import shutil
 
 import chex
 import numpy as np
 import pytest
 
-from data_pipeline import dataset, layout, loader, memory, raycast
+from data_pipeline import dataset, loader, memory, raycast
 from data_pipeline.dataset import TrainingSet
 from data_pipeline.index import Index, balanced_weights
 from data_pipeline.recordings import Recordings
@@ -14,7 +15,7 @@ from wc_jax.weights import bundle
 from wc_jax.world.frames import take
 
 RECORDINGS = Recordings.open(bundle.locate(bundle.ROUNDS))
-MESH = raycast.read_mesh(layout.mesh_path(RECORDINGS.root, "arena"))
+MESH = RECORDINGS.find(None).mesh
 
 
 def test_a_window_holds_what_a_client_starting_there_would_be_given(training_set):
@@ -98,12 +99,29 @@ def test_preparing_again_restores_only_what_is_missing(training_set, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["video.mp4", "ticks.parquet", "visibility.npz"])
-def test_a_truncated_file_is_named_and_leaves_no_finished_set(tmp_path, name):
+def test_each_unusable_file_is_named_and_counted_and_the_rest_is_prepared(tmp_path, capsys):
     recordings = Recordings.open(shutil.copytree(RECORDINGS.root, tmp_path / "rounds"))
-    path = recordings.round(recordings.split(held_out=False)[0]).file(0, name)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(SystemExit, match=f"player=00/{name}: "):
-        main(["prepare", str(recordings.root), "--out", str(tmp_path / "set")])
-    assert not list((tmp_path / "set").glob("train*"))
-    assert not (tmp_path / "set" / dataset.MANIFEST).exists()
+    for round_id in recordings.split(held_out=True):
+        shutil.rmtree(round_id.folder(recordings.root))
+    first, second = map(recordings.round, recordings.split(held_out=False))
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+    damage = {
+        first.file(0, "video.mp4"): (lambda data: data[: len(data) // 2], "ends after|cannot be read"),
+        first.file(1, "ticks.parquet"): (lambda data: data[: len(data) // 2], "cannot be read as a tick table"),
+        first.file(2, "visibility.npz"): (lambda data: data[: len(data) // 2], "cannot be read"),
+        second.file(0, "video.mp4"): (lambda data: b"", "is empty"),
+        second.file(1, "video.mp4"): (lambda data: pointer, "is a Git LFS pointer"),
+        second.file(2, "ticks.parquet"): (lambda data: pointer, "is a Git LFS pointer"),
+    }
+    for path, (change, _) in damage.items():
+        path.write_bytes(change(path.read_bytes()))
+
+    main(["prepare", str(recordings.root), "--out", str(tmp_path / "set")])
+    skipped = capsys.readouterr().err
+    with pytest.raises(SystemExit, match="has 6 problem"):
+        main(["check", str(recordings.root), "--out", str(tmp_path / "check")])
+    for output in (skipped, capsys.readouterr().out):
+        assert all(re.search(f"{re.escape(str(path))}: ({cause})", output) for path, (_, cause) in damage.items())
+    data = TrainingSet.open(tmp_path / "set")
+    assert sorted(data.manifest.skipped.values()) == [2, 4]
+    assert {int(clip.seat.slot) for clip in data.split(dataset.TRAIN).clips} == {3}

@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
@@ -51,6 +52,10 @@ class Case:
 
     def check_latents(self, name, got):
         self.check(name, np.moveaxis(np.asarray(got), -1, -3))
+
+
+def arrays(imported):
+    return jax.tree.map(np.asarray, imported)
 
 
 def cases(*kinds, **config):

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.parity.cases import cases
+from tests.parity.cases import arrays, cases
 from wc_jax.client import closed_loop, sight, tracker
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.models.cells import CellTable
@@ -29,7 +29,7 @@ def state_model(case):
     names = "dim", "layers", "heads", "window", "action_dim", "action_layers", "action_heads"
     config = StateModelConfig(**{name: getattr(case.config, name) for name in names})
     spec = StateSpec(state_model=config, game=GAME, latent_shape=(24, 42, 48), cells=cell_table(case))
-    return spec, {"state_model": import_head(case.weights(), spec.param_shapes()["state_model"], case.path)}
+    return spec, arrays({"state_model": import_head(case.weights(), spec.param_shapes()["state_model"], case.path)})
 
 
 @cases("state_address")
@@ -79,7 +79,7 @@ def test_depth_head(case):
     c, latents = case.config, case.latents("in_latents")
     config = DepthConfig(c.width, c.blocks, c.half_blocks, c.latent_channels, c.readout_width)
     spec = StateSpec(depth_head=config, game=GAME, latent_shape=latents.shape[1:], cells=ONE_CELL)
-    params = {"depth_head": import_head(case.weights(), spec.param_shapes()["depth_head"], case.path)}
+    params = arrays({"depth_head": import_head(case.weights(), spec.param_shapes()["depth_head"], case.path)})
     case.check("out_log_depth", jax.jit(spec.log_depth)(params, latents))
 
 

@@ -1,7 +1,8 @@
 import numpy as np
 
-from data_pipeline import controls, jumps, labels
-from data_pipeline.ticks import LOOSE, STRICT, read_ticks, with_recalled_jumps
+from data_pipeline import controls, jumps, labels, screen, sight_lines
+from data_pipeline.raycast import Mesh
+from data_pipeline.ticks import LOOSE, STRICT, Ticks, read_ticks, with_recalled_jumps
 from tests.parity.cases import cases
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.game import video_frames
@@ -75,3 +76,36 @@ def test_labels(case):
     ):
         case.check(f"out_obs_{name}", values)
     case.check("out_tans", labels.view_tangents(GAME, signals, case["in_weapon_ids"][::4]))
+
+
+@cases("sight_lines")
+def test_sight_lines(case):
+    c, ticks = case.config, {}
+    for slot, present in enumerate(case["in_present"]):
+        if present.any():
+            states = np.column_stack([case["in_states"][slot], case["in_alive"][slot]])[present]
+            held = {"duck": case["in_duck"][slot][present]}
+            ticks[slot] = Ticks(None, c.first_tick, 2, np.flatnonzero(present), states, None, None, None, held)
+    end, deaths = sight_lines.round_events(GAME, ticks)
+    case.check("out_round_end_tick", c.first_tick + end)
+    case.check("out_death_tick", [c.first_tick + deaths[slot] if slot in deaths else -1 for slot in range(10)])
+
+    players, mesh = sight_lines.tracks(GAME, ticks, c.source_frames), Mesh(case["in_vertices"], case["in_faces"])
+    probes = sight_lines.cast_probes(GAME, mesh, players, c.observer, case["in_scoped"])
+    for name in ("projected", "map_clear", "clear"):
+        case.check(f"out_{name}", (getattr(probes, name) @ 2 ** np.arange(11)).T)
+    made = sight_lines.labels(probes, players.known)
+    # The authors' option for one map. It changes only which hidden players are valid, which no model reads.
+    doubtful = c.capsule_unknown & ~made["_binary_visible"] & sight_lines.shows(probes.map_clear).T
+    case.check("out_visible", made["_binary_visible"])
+    case.check("out_valid", made["_binary_eval_valid"] & ~doubtful)
+    case.check("out_in_frustum", made["_in_frustum"])
+    case.check("out_offscreen", made["_binary_offscreen"])
+
+
+@cases("screen_labels")
+def test_screen_labels(case):
+    ticks = read_ticks(case.path.with_name(case.config.parquet), GAME)
+    made = screen.flash_labels(case["in_gray"]) | screen.scope_labels(GAME, case["in_gray"], ticks)
+    for name in ("lum", "n_hot", "corner_max", "center", "scoped_vis", "attack2", "weapon_id", "level", "ncov"):
+        case.check(f"out_{name}", made[name])

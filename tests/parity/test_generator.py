@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.parity.cases import cases
+from tests.parity.cases import arrays, cases
 from wc_jax import geometry
 from wc_jax.cli import presets
 from wc_jax.diffusion import samplers, unipc
@@ -17,7 +17,7 @@ from wc_jax.models.conditioner import Conditions, RayEmbedding
 from wc_jax.models.config import GeneratorConfig
 from wc_jax.models.generator import Generator
 from wc_jax.spec import ModelSpec
-from wc_jax.weights.released import import_generator, released_shapes
+from wc_jax.weights.released import export, import_generator
 from wc_jax.world.table import by_latent_frame
 
 SIGNALS = "flash_flag", "flash_valid", "scope_on", "scope_level", "scope_valid"
@@ -44,7 +44,7 @@ def model(case):
         dtype="float32",
     )
     spec = ModelSpec(generator=config, stage=4, game=COUNTER_STRIKE, latent_shape=(2, 2, c.in_dim))
-    return config, import_generator(case.weights(), spec.param_shapes(), config.patch, case.path)
+    return config, arrays(import_generator(case.weights(), spec.param_shapes(), config.patch, case.path))
 
 
 def rays(case, grid):
@@ -141,7 +141,7 @@ def test_rays(case):
     module = RayEmbedding(GeneratorConfig(dim=2 * dim, heads=1, ray_hidden=dim, dtype="float32"))
     object.__setattr__(module.config, "dim", dim)  # An odd width is fine here, though no transformer could have it.
     expected = {"ray_embedding": jax.eval_shape(module.init, jax.random.key(0), plucker)["params"]}
-    params = import_generator(case.weights(), expected, 2, case.path)["ray_embedding"]
+    params = arrays(import_generator(case.weights(), expected, 2, case.path))["ray_embedding"]
     case.check("out_ray_embedding", jax.lax.collapse(module.apply({"params": params}, plucker), 1, 4))
 
 
@@ -173,7 +173,7 @@ def test_unipc(case):
 def test_paper_size_has_the_released_tensors():
     spec = ModelSpec(**vars(presets.PAPER), stage=4, game=COUNTER_STRIKE, latent_shape=(24, 42, 48))
     params = spec.param_shapes()
-    named = released_shapes(params, spec.generator.patch)
+    named = export(params, spec.generator.patch)
     assert sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params)) == 5_098_162_792
     assert sum(math.prod(leaf.shape) for leaf in named.values()) == 5_098_162_792
     assert len(named) == 946

@@ -1,7 +1,6 @@
 """`wc-jax evaluate`: scores a model on held-out rounds, beside the baselines that give the scores their scale."""
 
 import collections
-import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,9 @@ from tqdm import tqdm
 
 from data_pipeline import layout, raycast
 from data_pipeline.doom import paint
-from data_pipeline.recordings import Recordings, Round, Stretch
+from data_pipeline.recordings import Recordings
+from data_pipeline.rounds import Round, Stretch
+from wc_jax.cli import sources
 from wc_jax.cli.models import open_inputs, open_program
 from wc_jax.client.conditions import FieldMode
 from wc_jax.client.replay import Replay, generate
@@ -24,7 +25,7 @@ from wc_jax.game import BLOCK, VIDEO_PER_LATENT, video_frames
 from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.state_spec import StateSpec
-from wc_jax.weights import bundle
+from wc_jax.weights import bundle, state_bundle
 from wc_jax.world.frames import state_cameras, take
 
 _METRICS = "metrics.json"
@@ -34,7 +35,6 @@ class _Case(NamedTuple):
     played: Round
     stretch: Stretch
     recorded: np.ndarray  # [P, T, height, width, 3]
-    mesh: raycast.Mesh
 
 
 def _starts(recordings: Recordings, length: int) -> dict[layout.RoundId, range]:
@@ -43,41 +43,41 @@ def _starts(recordings: Recordings, length: int) -> dict[layout.RoundId, range]:
     return {
         played.id: range(0, min(map(played.latent_frames, played.ticks)) - length, length)
         for played in rounds
-        if len(played.ticks) == played.game.players
+        if len(played.views) == played.game.players
     }
 
 
 def _cases(recordings: Recordings, starts: dict, length: int, size: tuple[int, int]) -> Iterator[_Case]:
-    read_mesh, frames = functools.cache(raycast.read_mesh), video_frames(1 + length)
+    frames = video_frames(1 + length)
     for played in (recordings.round(round_id) for round_id, some in starts.items() if some):
         firsts = [VIDEO_PER_LATENT * start for start in starts[played.id]]
         videos = np.stack([played.video(slot, size, firsts[-1] + frames) for slot in played.ticks])
         for first in firsts:
             stretch = played.stretch(first * played.game.frame_stride, 1 + length)
-            mesh = read_mesh(layout.mesh_path(played.root, played.id.map))
-            yield _Case(played, stretch, videos[:, first : first + frames], mesh)
+            yield _Case(played, stretch, videos[:, first : first + frames])
 
 
 def _score(case: _Case, video: np.ndarray, states: np.ndarray, shares: list) -> scores.Scored:
     """Frame 0 is given, so it is left out."""
     game, teams = case.played.game, case.played.seat(0).teams
     counts = [count_players(game, view[1:], states[1:], teams, n, shares[n][1:]) for n, view in enumerate(video)]
-    panels = paint.read_panels(case.played.id.folder(case.played.root))
-    sights = paint.first_sights(game, case.mesh, panels, states, video)
+    panels, mesh = paint.read_panels(case.played.id.folder(case.played.root)), case.played.mesh
+    sights = paint.first_sights(game, mesh, panels, states, video) if mesh else (0, 0)
     return scores.Scored(scores.frame_error(video, case.recorded)[:, 1:], Counts(*np.stack(counts, 1)), sights)
 
 
 def _track(
     heads: StateSpec, params: Params, case: _Case, replay: Replay, recorded_latents: np.ndarray, published: np.ndarray
 ) -> scores.Tracked:
-    game, rows = heads.game, []
-    walls = case.mesh.floor_plan(published[0, 0, 2] + game.eye_height)
+    game, mesh, rows = heads.game, case.played.mesh, []
+    assert mesh is not None
+    walls = mesh.floor_plan(published[0, 0, 2] + game.eye_height)
     for slot, states in enumerate(case.stretch.states.swapaxes(0, 1)):
         path, ticks = published[1:, slot, :3], replay.inputs.controls.ticks[slot]
         read, depth = positions.read_video(
             heads, params, replay.seats.map_id[slot], recorded_latents[slot], ticks, states[0, :3]
         )
-        true_depth = raycast.map_depth(game, case.mesh, np.asarray(state_cameras(game, states[1:])), heads.depth_grid)
+        true_depth = raycast.map_depth(game, mesh, np.asarray(state_cameras(game, states[1:])), heads.depth_grid)
         alone = positions.dead_reckoning(game, take(replay.players, np.s_[:, slot]))
         truth, *tracks = map(positions.at_latent_frames, (states[1:, :3], path, alone))
         errors = np.linalg.norm(np.stack([*tracks, read]) - truth, axis=-1)
@@ -110,23 +110,24 @@ def evaluate(
 ) -> None:
     """Cuts each held-out round into stretches of `seconds`, and generates every player's view of each."""
     require_new(out)
-    found, recordings = open_inputs(model, data)
+    folder = sources.model(model)
+    found, recordings = open_inputs(folder, data)
     game, autoencoder = recordings.game, found.autoencoder
     slots, size, length = list(range(game.players)), autoencoder.config.size, BLOCK * game.blocks(seconds)
     starts = _starts(recordings, length)
     names = [f"{round_id}:{start}-{start + length}" for round_id, some in starts.items() for start in some]
     if not names:
-        raise InputError(f"{data}: no held-out match (1, 9, 17, ...) has all players for {seconds} s; lower --seconds")
+        raise InputError(f"{data}: no held-out match has all players for {seconds} s; lower --seconds")
     other = read_json(against / _METRICS, dict) if against else {}
     if against and other.get("stretches") != names:
         raise InputError(f"--against: {against} scored other stretches; use its --data and --seconds")
 
-    program, weights = open_program(found, state_model, states, scene, field)
+    program, weights = open_program(found, state_model or state_bundle.beside(folder), states, scene, field)
     session = Session(program, weights, client_mesh(len(slots)))
     scored, tracked = collections.defaultdict(list), []
     cases = tqdm(_cases(recordings, starts, length, size), "Evaluating", len(names), unit="stretch")
     for index, case in enumerate(cases):
-        played, stretch, recorded, mesh = case
+        played, stretch, recorded = case
         latents, shares = autoencoder.encode(recorded), [played.screen_share(slot, stretch) for slot in slots]
         baselines = {
             "recording": recorded,
@@ -141,7 +142,8 @@ def evaluate(
         published = np.concatenate([block.states for block in blocks])
         if program.heads and program.predicted:
             # Players belong where the clients say they are, and there the recording has no labels.
-            shares = [raycast.screen_share(game, mesh, published, slot) for slot in slots]
+            shares = [raycast.screen_share(game, played.mesh, published, slot) for slot in slots]
+        if program.heads and program.predicted and played.mesh:
             tracked.append(_track(program.heads, weights.heads, case, replay, latents, published))
         scored["model"].append(_score(case, np.concatenate([block.video for block in blocks], 1), published, shares))
 

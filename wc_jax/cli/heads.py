@@ -30,6 +30,8 @@ def train(config: HeadsRunConfig, workdir: Path, data: TrainingSet) -> None:
     scale, game, frames = config.model.depth_head.scale, data.manifest.game, config.model.state_model.window
     if scale not in (1, DEPTH_SCALE):
         raise InputError(f"config.model.depth_head.scale: training sets serve 1 or {DEPTH_SCALE}; choose one of them")
+    if not data.manifest.depth:
+        raise InputError(f"config.data: {config.data} has no depth; add a map mesh or depth.npz, and prepare again")
     loader.require_frames("config.model.state_model.window", frames)
     mesh = training_mesh(config.batch_size, config.fsdp)
     split, latent_shape = data.split(dataset.TRAIN), data.autoencoder.config.latent_shape

@@ -1,6 +1,7 @@
 """The `wc-jax` command. Each subcommand imports what it needs, so that help and usage errors are instant."""
 
 import argparse
+import importlib
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -43,13 +44,17 @@ def _parser() -> argparse.ArgumentParser:
     rollout = command("rollout", "Generate each player's view of a recorded round.")
     evaluate = command("evaluate", "Score a model on held-out rounds.")
     for add, states in (rollout, "predicted"), (evaluate, "recorded"):
-        add("--model", help="a bundle from stage 3 or 4 (default: shipped:stage4)")
+        add("--model", help="a bundle from stage 3 or 4, or hf://OWNER/NAME (default: shipped:stage4)")
         add("--data", help="a folder of recordings (default: shipped:rounds)")
         add("--states", choices=["recorded", "predicted"], help=f"predicted closes the loop (default: {states})")
         add("--scene", choices=["on", "off"], help="whether clients retrieve each other's blocks (default: on)")
-        add("--state-model", help="a state bundle, for predicted states and scene state (default: shipped:state)")
+        add(
+            "--state-model",
+            help="a state bundle, for predicted states and scene state (default: the model's own, or shipped)",
+        )
         add("--seed", type=seed, help="of the noise (default: 0)")
-    rollout("--round", help="such as 1-arena-r01 (default: the first that is held out)")
+    rollout("--round", help="such as 1-arena-r01 or mirage_r16 (default: the first that is held out)")
+    rollout("--autoencoder", help="another decoder for the same latents, such as taew2_2's file")
     rollout("--clients", type=_number(int, 1, 16), help="how many players run one; more are added (default: all)")
     rollout("--seconds", type=seconds, help="rounded up to whole blocks (default: 20, or all of a shorter round)")
     evaluate(
@@ -69,12 +74,32 @@ def _parser() -> argparse.ArgumentParser:
     record("--seed", type=seed, help="of the starts, paints and scripted players (default: 0)")
     record("--allow-open-port", action="store_true", help="run even if the engine's UDP port cannot be kept private")
 
+    check = command("check", "Report every problem in recordings, and draw the players.", "default: runs/check, ...")
+    check("data", help="a folder of recordings")
+
+    fetch = command("fetch", "Download part of OpenCS2, after stating its size. Running it again goes on.")
+    fetch("--matches", type=count, required=True, help="training matches for each map")
+    fetch("--held-out", type=_number(int, 0), help="held-out matches for each map (default: 1)")
+    fetch("--maps", nargs="+", help="such as de_mirage (default: the paper's four)")
+    fetch("--yes", action="store_true", help="do not ask before downloading")
+
     prepare = command("prepare", "Make a training set from recordings. Running it again goes on where it stopped.")
     prepare("data", help="a folder of recordings")
-    prepare("--autoencoder", metavar="BUNDLE", help="use this bundle's autoencoder (default: shipped:stage4)")
+    prepare("--autoencoder", help="a bundle, or a Wan2.2 VAE file (default: the game's usual one)")
     prepare("--fit-autoencoder", type=count, nargs="?", const=2000, metavar="STEPS", help="fit a new one instead")
-    prepare("--recent", type=count, help="context frames for which memory blocks are chosen (default: the bundle's)")
-    prepare("--patch", type=count, help="latent cells along a token's side, for their masks (default: the bundle's)")
+    prepare("--recent", type=count, help="context frames for which memory blocks are chosen (default: 4; Wan2.2: 12)")
+    prepare("--patch", type=count, help="latent cells along a token's side, for their masks (default: 1; Wan2.2: 2)")
+    prepare("--hosts", type=count, help="how many share the work, in one --out folder (default: 1)")
+    prepare("--host", type=_number(int, 0), help="which of them this is, from 0")
+
+    convert = command("convert", "Make a bundle from published weights, or the authors' files from a bundle.")
+    convert("source", help="a file, a folder or hf://OWNER/NAME[@REVISION][/FILE]; or a bundle")
+    convert("--stage", choices=["1", "2", "2s", "3", "4"], help="which weights; 1 is a backbone (default: the latest)")
+    convert("--autoencoder", help="a Wan2.2 VAE or taew2_2 file (default: the VAE, from the Hub)")
+    convert("--prompt", help="the prompt's embedding (default: the authors')")
+    convert("--state-model", help="a state bundle to export with a bundle (default: the bundle's own)")
+    for add, usual in (prepare, "48 64; Wan2.2: 384 672"), (convert, "384 672"):
+        add("--size", type=_number(int, 8, 2048), nargs=2, metavar=("HEIGHT", "WIDTH"), help=f"of frames ({usual})")
     return parser
 
 
@@ -82,23 +107,7 @@ def main(argv: list[str] | None = None) -> None:
     options = vars(_parser().parse_args(argv))
     command = options.pop("command")
     with process.one_line_errors():
-        if command == "record":
-            from data_pipeline.doom.record import record
-
-            return record(**options)
-        process.cache_compilations()
-        if command == "prepare":
-            from wc_jax.cli.prepare import prepare
-
-            return prepare(**options)
-        if command == "bench":
-            from wc_jax.cli.bench import bench
-
-            return bench(**options)
-        if command == "evaluate":
-            from wc_jax.cli.evaluate import evaluate
-
-            return evaluate(**options)
-        from wc_jax.cli.rollout import demo, rollout
-
-        return demo(**options) if command == "demo" else rollout(**options)
+        if command != "record":
+            process.cache_compilations()
+        module = {"record": "data_pipeline.doom.record", "demo": "wc_jax.cli.rollout"}.get(command)
+        getattr(importlib.import_module(module or f"wc_jax.cli.{command}"), command)(**options)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from wc_jax.errors import InputError
 
@@ -29,6 +28,7 @@ def cache_compilations() -> None:
     """Keeps compiled programs between runs, where JAX has not been given a folder of its own."""
     import jax
 
+    from wc_jax.files import cache_folder
+
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(root / "wc_jax" / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))

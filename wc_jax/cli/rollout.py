@@ -1,7 +1,6 @@
 """`wc-jax rollout` and `wc-jax demo`: a session of clients on a recorded round, written as videos."""
 
 import contextlib
-import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,31 +9,29 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from data_pipeline import layout, raycast
-from data_pipeline.recordings import Round
+from data_pipeline.rounds import Round
+from wc_jax.cli import sources
 from wc_jax.cli.models import open_inputs, open_program
 from wc_jax.client.replay import Generated, Replay, generate
 from wc_jax.client.session import Session
 from wc_jax.errors import InputError
-from wc_jax.evaluation.mosaic import Mosaic
+from wc_jax.evaluation.mosaic import Beside, Mosaic
 from wc_jax.evaluation.timing import Compiling
-from wc_jax.files import require_new, staged_folder, write_json
+from wc_jax.files import numbered_folder, require_new, staged_folder, write_json
 from wc_jax.game import BLOCK, Game, video_frames
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.video import video_writer
-from wc_jax.weights import bundle
+from wc_jax.weights import bundle, state_bundle
 from wc_jax.weights.bundle import Bundle
 from wc_jax.world.bank import NOTHING
 
-_DEFAULT_SECONDS = 20.0
+_DEFAULT_SECONDS = 20
 _MAX_RESTARTS_IN_A_ROW = 5
 
 
 def _mosaic(played: Round, game: Game, replay: Replay, size: tuple[int, int]) -> Mosaic:
-    slots, states, mesh = replay.seats.slot, replay.players.states, layout.mesh_path(played.root, played.id.map)
-    walls = np.zeros((0, 2, 2))
-    if mesh.exists():
-        walls = raycast.read_mesh(mesh).floor_plan(states[0, slots[0], 2] + game.eye_height)
+    slots, states, mesh = replay.seats.slot, replay.players.states, played.mesh
+    walls = mesh.floor_plan(states[0, slots[0], 2] + game.eye_height) if mesh else np.zeros((0, 2, 2))
     reach = np.asarray(states[replay.players.alive][:, :2])
     return Mosaic(game, list(slots), np.asarray(replay.seats.teams[0]), size, walls, reach)
 
@@ -48,7 +45,7 @@ def _array_writer(path: Path, shape: tuple[int, ...]) -> Iterator[Callable[[np.n
 
 
 def _write_views(
-    out: Path, model: Bundle, slots: np.ndarray, blocks: int, mosaic: Mosaic, made: Iterator[Generated]
+    out: Path, model: Bundle, slots: np.ndarray, blocks: int, mosaic: Mosaic | Beside, made: Iterator[Generated]
 ) -> Iterator[tuple[Generated, float]]:
     """Writes block by block. Yields each with the seconds spent generating and decoding it."""
     fps, frames = model.spec.game.fps, 1 + BLOCK * blocks
@@ -94,14 +91,14 @@ def _tally(slots: np.ndarray, written: Iterator[tuple[Generated, float]]) -> tup
 
 
 def _source(
-    played: Round, model: Bundle, clients: int | None, seconds: float | None, states: str
+    played: Round, model: Bundle, clients: int | None, seconds: float | None, usual: float, states: str
 ) -> tuple[Replay, int]:
     """What feeds the clients, and how many blocks they play."""
-    game, slots = played.game, list(played.ticks)[:clients]
-    available = min(map(played.latent_frames, slots)) // BLOCK
-    blocks = game.blocks(seconds) if seconds else min(game.blocks(_DEFAULT_SECONDS), available)
+    game, slots = played.game, list(played.views)[:clients]
+    available = min(map(played.latent_frames, slots), default=0) // BLOCK
+    blocks = game.blocks(seconds) if seconds else min(game.blocks(usual), available)
     if not available:
-        raise InputError(f"--round: {played.id} is shorter than a block; name another")
+        raise InputError(f"--round: {played.id} has no view as long as a block; name another")
     if states == "recorded" and len(slots) < (clients or 0):
         raise InputError(f"--clients: round {played.id} has {len(slots)} players; ask for fewer, or predict the states")
     if states == "recorded" and blocks > available:
@@ -116,24 +113,31 @@ def _source(
 def rollout(
     out: Path,
     model: str = bundle.DEFAULT,
-    data: str = bundle.ROUNDS,
+    data: str | None = None,
     round: str | None = None,
     clients: int | None = None,
     seconds: float | None = None,
     states: str = "predicted",
     scene: str = "on",
     state_model: str | None = None,
+    autoencoder: str | None = None,
     seed: int = 0,
 ) -> None:
     require_new(out)
-    found, recordings = open_inputs(model, data)
+    data = data or (model if sources.on_hub(model) else bundle.ROUNDS)
+    round = round or (sources.DEFAULT_ROUND if sources.on_hub(data) else None)
+    if sources.on_hub(data):
+        sources.require_round(data, round)
+    published = sources.PUBLISHED_ROUNDS.get(round or "", sources.Published(1, _DEFAULT_SECONDS))
+    folder = sources.model(model, clients=clients or published.clients, autoencoder=autoencoder)
+    found, recordings = open_inputs(folder, sources.recordings(data, round), autoencoder)
     played = recordings.find(round)
-    replay, blocks = _source(played, found, clients, seconds, states)
+    replay, blocks = _source(played, found, clients, seconds, published.seconds, states)
+    state_model = state_model or state_bundle.beside(folder)
     program, weights = open_program(found, state_model, states, scene, players=replay.seats.teams.shape[1])
-    slots, mosaic = (
-        np.asarray(replay.seats.slot),
-        _mosaic(played, program.spec.game, replay, found.autoencoder.config.size),
-    )
+    slots, reference = np.asarray(replay.seats.slot), recordings.root / "examples" / "expected" / f"{round}.mp4"
+    own = _mosaic(played, program.spec.game, replay, found.autoencoder.config.size)
+    mosaic = Beside(own, reference, "The authors' video") if reference.exists() else own
     mesh = client_mesh(len(slots))
     session = Session(program, weights, mesh)
     with staged_folder(out) as draft:
@@ -157,5 +161,4 @@ def rollout(
 
 
 def demo(out: Path | None) -> None:
-    names = (Path("runs") / ("demo" if n == 1 else f"demo-{n}") for n in itertools.count(1))
-    rollout(out or next(name for name in names if not name.exists()))
+    rollout(out or numbered_folder("demo"))

@@ -11,6 +11,7 @@ import numpy as np
 
 from data_pipeline import sampling
 from data_pipeline.dataset import TrainingSet
+from wc_jax.cli import sources
 from wc_jax.errors import InputError
 from wc_jax.parallel.mesh import shardings, training_mesh
 from wc_jax.spec import ModelSpec
@@ -27,9 +28,10 @@ def _load(config: StageConfig, role: str, stages: tuple[int, ...], data: Trainin
     name = getattr(config, role)
     if not name:
         raise InputError(f"config.{role}: no bundle is named; pass the `model` folder of a stage-{stages[0]} run")
-    found = bundle.load(name)
+    found = bundle.load(sources.model(name, stages[-1] if role == "init" and config.stage == 4 else stages[0]))
     inherit.require_stage(name, found, role, stages)
-    found.require_game(f"config.{role}: {name}", data.manifest.game, config.data)
+    if found.spec.generator.control_hidden:  # A bare backbone knows no game.
+        found.require_game(f"config.{role}: {name}", data.manifest.game, config.data)
     if found.autoencoder.fingerprint != data.manifest.autoencoder_hash:
         raise InputError(
             f"config.{role}: {name} has another autoencoder than {config.data}; "
@@ -41,7 +43,7 @@ def _load(config: StageConfig, role: str, stages: tuple[int, ...], data: Trainin
 def _digest(found: Bundle) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(found.params):
-        digest.update(np.ascontiguousarray(leaf).data)
+        digest.update(np.ascontiguousarray(leaf).view(np.uint8).data)
     return digest.hexdigest()
 
 
@@ -65,7 +67,10 @@ def train(config: StageConfig, workdir: Path, data: TrainingSet) -> None:
     if isinstance(config, DistillConfig):
         teacher = parents["teacher"] = _load(config, "teacher", (2,), data)
         critic = parents["critic"] = _load(config, "critic", (2,), data) if config.critic else teacher
-        create, arguments = lambda s, c: distill.initial_state(config, fill(s), c), (inherited, critic.params)
+        create, arguments = (
+            lambda s, c: distill.initial_state(config, fill(s), inherit.as_float32(c)),
+            (inherited, critic.params),
+        )
         steps = functools.partial(
             distill.train,
             config,

@@ -91,6 +91,7 @@ def generate(
 ) -> Iterator[Generated]:
     """Yields frame 0, then block after block."""
     state = session.start(seed, replay.seats, replay.first_latents, replay.feed(slice(1)))
+    autoencoder = autoencoder.on_device()
     first, clients, decoder = state.client.first, len(replay.first_latents), None
     given = Played(first.latents, first.players, jnp.full((clients, 2), NOTHING), state.client.restarts)
     for played in itertools.chain([given], session.run(state, replay.feeds(blocks))):

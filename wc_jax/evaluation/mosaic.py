@@ -1,13 +1,15 @@
 """The picture of a session: every client's view, enlarged and tiled, beside a map of the players."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from wc_jax import video
 from wc_jax.game import Game
 
-_VIEW_HEIGHT, _GAP, _MARGIN = 240, 4, 20
+_VIEW_HEIGHT, _GAP, _MARGIN, _CAPTION = 240, 4, 20, 28
 _SMOOTH = 2  # The map is drawn this much larger, and reduced.
 _BACKGROUND, _WALL = (22, 24, 28), (170, 175, 185)
 _SUITS = {"green": (70, 190, 80), "red": (225, 70, 65)}
@@ -69,4 +71,23 @@ class Mosaic:
             pen.ellipse((x + 6, y + 6, x + 28, y + 28), self._colours[slot])
             pen.text((x + 17, y + 17), str(slot), "white", self._label_font, "mm")
         canvas.paste(self._map(states), (self.size[1] - self._side, 0))
+        return np.asarray(canvas)
+
+
+class Beside:
+    """A mosaic with another video of the same round below it, frame for frame. That one's last frame stays."""
+
+    def __init__(self, mosaic: Mosaic, path: Path, title: str) -> None:
+        (height, width), found = mosaic.size, video.describe(path)
+        scale = min(width / found.size[1], 2 * height / found.size[0])
+        size = 2 * int(scale * found.size[0] / 2), 2 * int(scale * found.size[1] / 2)
+        self._mosaic, self._title, self.size = mosaic, title, (height + _CAPTION + size[0], width)
+        self._frames, self._frame = video.pictures(path, size, found.frames), np.zeros((*size, 3), np.uint8)
+
+    def draw(self, views: np.ndarray, states: np.ndarray) -> np.ndarray:
+        canvas, top = Image.new("RGB", self.size[::-1], _BACKGROUND), self._mosaic.size[0]
+        self._frame = next(self._frames, self._frame)
+        canvas.paste(Image.fromarray(self._mosaic.draw(views, states)))
+        ImageDraw.Draw(canvas).text((6, top + _CAPTION / 2), self._title, "white", ImageFont.load_default(16), "lm")
+        canvas.paste(Image.fromarray(self._frame), (0, top + _CAPTION))
         return np.asarray(canvas)

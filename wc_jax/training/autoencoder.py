@@ -6,7 +6,8 @@ import numpy as np
 import optax
 from tqdm import trange
 
-from wc_jax.models.autoencoder import Autoencoder, AutoencoderConfig, Refiner, patchify
+from wc_jax.models.autoencoder import Autoencoder
+from wc_jax.models.codecs.patches import PatchCodec, Refiner, patchify
 from wc_jax.models.layers import Params
 
 _COLOUR_POWER = -0.375  # Of the RGB covariance. Plain components spend nothing on the teams' colours.
@@ -20,7 +21,7 @@ def _colour_metric(clips: np.ndarray) -> np.ndarray:
     return axes * (variances / variances.max()) ** _COLOUR_POWER @ axes.T
 
 
-def _fit_linear(config: AutoencoderConfig, clips: np.ndarray, players: np.ndarray, colour: np.ndarray) -> Params:
+def _fit_linear(config: PatchCodec, clips: np.ndarray, players: np.ndarray, colour: np.ndarray) -> Params:
     patches = patchify(clips[:, 1:], config.patch)
     patches = patches.reshape(-1, patches.shape[-1]) / np.float32(255)
     shows_player = patchify(players[..., None], config.patch).any(-1).ravel()
@@ -36,7 +37,7 @@ def _fit_linear(config: AutoencoderConfig, clips: np.ndarray, players: np.ndarra
     return {name: jnp.asarray(value, jnp.float32) for name, value in linear.items()}
 
 
-def fit(config: AutoencoderConfig, clips: np.ndarray, players: np.ndarray, steps: int) -> Autoencoder:
+def fit(config: PatchCodec, clips: np.ndarray, players: np.ndarray, steps: int) -> Autoencoder:
     """Fits to uint8 `clips` [N, 5, height, width, 3]: a frame, then a latent frame's four.
 
     `players` [N, 4, height, width] marks the pixels of those four that lie in a player's box.
@@ -48,8 +49,8 @@ def fit(config: AutoencoderConfig, clips: np.ndarray, players: np.ndarray, steps
     def loss(params: Params, clip: jax.Array, marked: jax.Array, key: jax.Array) -> jax.Array:
         latents = linear.encode(clip)
         level = _LATENT_NOISE * jnp.linspace(0, 1, len(clip))[:, None, None, None, None]
-        frames = linear.linear_frames(latents + level * jax.random.normal(key, latents.shape))
-        refined = Autoencoder(config, {"refiner": params}).refine(frames[:, 1], frames[:, 0, -1])
+        frames = config.linear_frames(linear.params, latents + level * jax.random.normal(key, latents.shape))
+        refined = config.refine(params, frames[:, 1], frames[:, 0, -1])
         error = (refined - clip[:, 1:] / 255) @ colour
         return jnp.mean((1 + marked[..., None]) * jnp.sqrt(jnp.square(error) + 0.05**2))
 

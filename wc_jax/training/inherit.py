@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from wc_jax.errors import InputError
 from wc_jax.files import differences
@@ -11,6 +12,7 @@ from wc_jax.spec import ModelSpec
 from wc_jax.weights.bundle import Bundle
 
 _ADDED = {
+    "control_hidden": ("control_history", "weapon_dim", "adaln_rank"),
     "injector_hidden": ("injector_block", "field_downsample"),
     "signal_hidden": (),
     "ray_hidden": ("ray_features", "ray_feature_std"),
@@ -34,6 +36,11 @@ def require_sizes(name: str, found: Bundle, spec: ModelSpec) -> None:
         raise InputError(f"config.init: in {name}, {changes}; use its preset, or set config.model.generator to match")
 
 
+def as_float32(params: Params) -> Params:
+    """Released weights are bfloat16, in which small updates would be lost."""
+    return jax.tree.map(lambda x: x.astype("float32"), params)
+
+
 def fill(spec: ModelSpec, seed: int, inherited: Params) -> Params:
     """The inherited modules, and fresh ones for the rest. Under `jit`, only those are initialised."""
-    return spec.init_params(jax.random.key(seed)) | inherited
+    return unflatten_dict(flatten_dict(spec.init_params(jax.random.key(seed))) | flatten_dict(as_float32(inherited)))

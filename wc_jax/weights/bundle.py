@@ -59,23 +59,30 @@ def load_autoencoder(folder: Path, config: AutoencoderConfig) -> Autoencoder:
     return Autoencoder(config, tensors.load(folder / AUTOENCODER, config.param_shapes()))
 
 
+def write(folder: Path, bundle: Bundle) -> None:
+    manifest = _Manifest(bundle.spec, bundle.autoencoder.config, bundle.provenance)
+    write_json(folder / _MANIFEST, {"format": FORMAT, **dataclasses.asdict(manifest)})
+    tensors.save(folder / "generator.safetensors", bundle.params)
+    save_autoencoder(folder, bundle.autoencoder)
+    if bundle.prompt is not None:
+        tensors.save(folder / "prompt.safetensors", {"prompt": bundle.prompt})
+
+
 def save(folder: Path, bundle: Bundle) -> None:
     """Writes a new folder, whole or not at all."""
     with staged(folder) as draft:
-        manifest = _Manifest(bundle.spec, bundle.autoencoder.config, bundle.provenance)
-        write_json(draft / _MANIFEST, {"format": FORMAT, **dataclasses.asdict(manifest)})
-        tensors.save(draft / "generator.safetensors", bundle.params)
-        save_autoencoder(draft, bundle.autoencoder)
-        if bundle.prompt is not None:
-            tensors.save(draft / "prompt.safetensors", {"prompt": bundle.prompt})
+        write(draft, bundle)
+
+
+def is_bundle(name: str | Path) -> bool:
+    return (locate(name) / _MANIFEST).is_file()
 
 
 def load(name: str | Path) -> Bundle:
     folder = locate(name)
-    if not (folder / _MANIFEST).is_file():
-        remedy = (
-            f"use {folder / 'model'}" if (folder / "model" / _MANIFEST).is_file() else "name a run's `model` folder"
-        )
+    if not is_bundle(folder):
+        remedy = "name a run's `model` folder, or make one with `wc-jax convert`"
+        remedy = f"use {folder / 'model'}" if is_bundle(folder / "model") else remedy
         raise InputError(f"{name}: not a bundle (no {_MANIFEST}); {remedy}")
     manifest = read_json(folder / _MANIFEST, _Manifest, FORMAT)
     spec, prompt = manifest.model, None

@@ -13,6 +13,7 @@ from wc_jax.weights.bundle import Bundle, locate
 
 FORMAT = 1
 DEFAULT = "shipped:state"
+WITHIN = "state"  # The folder of a bundle that holds its own state bundle, if it has one.
 _MANIFEST, _WEIGHTS = "state.json", "state.safetensors"
 
 
@@ -36,6 +37,11 @@ def save(folder: Path, made: StateBundle) -> None:
         manifest = _Manifest(made.spec, made.autoencoder_hash, made.provenance)
         write_json(draft / _MANIFEST, {"format": FORMAT, **dataclasses.asdict(manifest)})
         tensors.save(draft / _WEIGHTS, made.params)
+
+
+def beside(model: str | Path) -> str | None:
+    folder = locate(model) / WITHIN
+    return str(folder) if folder.is_dir() else None
 
 
 def load(name: str | Path, generator: Bundle) -> StateBundle:

@@ -1,17 +1,39 @@
-"""Parameter trees as safetensors files, checked against the shapes that a model expects."""
+"""Parameter trees as safetensors files. Tensors are mapped when read and written one by one, so none is held twice."""
 
-from collections.abc import Mapping
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
-import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from wc_jax.errors import InputError
+from wc_jax.files import require_content
 from wc_jax.models.layers import Params
+
+_DTYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": jnp.bfloat16, "I64": "i8", "I32": "i4", "BOOL": "?"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Lazy:
+    """An array that is made only when NumPy asks for it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    make: Callable[[], np.ndarray]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.make(), dtype or self.dtype).reshape(self.shape)
+
+
+def cast(tensor: Any, dtype: Any) -> Lazy:
+    return Lazy(tuple(tensor.shape), np.dtype(dtype), lambda: np.asarray(tensor))
 
 
 def mismatch(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:
@@ -28,19 +50,55 @@ def flat(params: Params) -> dict[str, Any]:
     return flatten_dict(params, sep="/")
 
 
+def write(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
+    """The library's writer needs all tensors in memory at once, twice over."""
+    codes = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # Keeps every tensor aligned.
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name, tensor in zip(names, map(tensors.__getitem__, names), strict=True):
+        start, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
+        header[name] = {
+            "dtype": codes[tensor.dtype],
+            "shape": list(map(int, tensor.shape)),
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data)
+
+
+def read(path: Path) -> dict[str, Lazy]:
+    require_content(path)
+    try:
+        safetensors.safe_open(path, "np")  # Checks the header against the file's length.
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path}: cannot be read as safetensors ({error}); copy or download it again") from None
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    found = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise InputError(f"{path}: tensor {name} has the type {entry['dtype']}; use weights that are not quantised")
+        dtype, shape = np.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
+        mapped = functools.partial(np.memmap, path, dtype, "r", start + entry["data_offsets"][0], (math.prod(shape),))
+        found[name] = Lazy(shape, dtype, mapped)
+    return found
+
+
 def save(path: Path, params: Params) -> None:
-    path.touch()
-    mode = path.stat().st_mode
-    safetensors.numpy.save_file({k: np.asarray(v, order="C") for k, v in flat(jax.device_get(params)).items()}, path)
-    path.chmod(mode)  # The library's temporary file is private to its owner.
+    write(path, flat(params))
 
 
 def load(path: Path, expected: Params) -> Params:
-    """Reads the tree, as float32 on the host."""
-    try:
-        found = safetensors.numpy.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path}: cannot be read as safetensors ({error}); copy or download it again") from None
+    """Reads the tree on the host. bfloat16 stays as it is, and all else becomes float32."""
+    found = read(path)
     if problem := mismatch(found, flat(expected)):
         raise InputError(f"{path}: {problem}; restore the file, and the settings that were saved with it")
-    return unflatten_dict({name: value.astype(np.float32, copy=False) for name, value in found.items()}, sep="/")
+    arrays = {name: np.asarray(x, x.dtype if x.dtype == jnp.bfloat16 else np.float32) for name, x in found.items()}
+    return unflatten_dict(arrays, sep="/")

@@ -56,14 +56,15 @@ def _tick(
     down: dict[str | None, jax.Array] = {None: jnp.zeros((), int)}
     down |= {name: (substep[index] > 0.5).astype(int) for index, name in enumerate(game.buttons)}
     cos, sin = jnp.cos(jnp.radians(yaw)), jnp.sin(jnp.radians(yaw))
-    ahead = (down["forward"] - down["back"]) * jnp.stack([cos, sin])
-    across = (down["move_right"] - down["move_left"]) * jnp.stack([sin, -cos])
+    forward, back, left, right = (down[name] for name in game.walk_buttons)
+    ahead, across = (forward - back) * jnp.stack([cos, sin]), (right - left) * jnp.stack([sin, -cos])
 
     def move(body: Body, seconds: float) -> Body:
         body = _collide(game, body, walls, others)
         return body._replace(position=body.position + seconds * body.velocity)
 
     rule = game.movement
+    assert rule is not None
     if isinstance(rule, Thrust):
         rate = game.tick_rate * rule.steps_per_tick
         push = rate * jnp.append(rule.forward * ahead + rule.sideways * across, 0)

@@ -1,0 +1,78 @@
+"""Whether the video really shows a point of the map. The mesh knows nothing of a HUD, a weapon or smoke."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+_GRAY = np.array([0.2126, 0.7152, 0.0722])
+_FREE_OF_HUD = np.array([[0.06, 0.12], [0.94, 0.78]])  # Corners, as shares of the width and the height.
+_EXPOSED = 0.025, 0.975
+_FOOTPRINT = 17
+
+
+class Photo(NamedTuple):
+    camera: np.ndarray
+    tans: np.ndarray
+    picture: np.ndarray  # uint8 [height, width, 3]
+
+    def locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Column and row [..., 2] of `points`, in pixels, and whether they are in front and clear of the HUD."""
+        seen = (points - self.camera[:3, 3]) @ self.camera[:3, :3]
+        place = (seen[..., :2] / np.maximum(seen[..., 2:], 1e-6) / self.tans + 1) / 2
+        inside = (seen[..., 2] > 0) & ((_FREE_OF_HUD[0] < place) & (place < _FREE_OF_HUD[1])).all(-1)
+        return place * self.picture.shape[1::-1], inside
+
+    def measurable(self, points: np.ndarray) -> np.ndarray:
+        """Whether the picture has some texture around each of `points` [n, 3]."""
+        pixels, inside = self.locate(points)
+        limits = np.array(self.picture.shape[1::-1])[:, None] - 1
+        columns, rows = (pixels[inside].astype(int)[..., None] + np.arange(-4, 5)).clip(0, limits).swapaxes(0, 1)
+        gray = self.picture[rows[:, :, None], columns[:, None]] @ _GRAY / 255
+        mean = gray.mean((1, 2))
+        inside[inside] = (_EXPOSED[0] < mean) & (mean < _EXPOSED[1]) & (gray.std((1, 2)) >= 0.015)
+        return inside
+
+    def read(self, points: np.ndarray, normal: np.ndarray) -> np.ndarray | None:
+        """The colours in 0..1 of `points` on a plane, unless any is hidden or is seen too obliquely."""
+        (pixels, inside), lines = self.locate(points), points - self.camera[:3, 3]
+        if not inside.all() or (np.abs(lines @ normal) < 0.1 * np.linalg.norm(lines, axis=-1)).any():
+            return None
+        at = np.moveaxis(pixels[..., ::-1] - 0.5, -1, 0)
+        return (
+            np.stack([ndimage.map_coordinates(self.picture[..., c], at, float, 1, "nearest") for c in range(3)], -1)
+            / 255
+        )
+
+
+def _cosine(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.vdot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b) + 1e-12))
+
+
+def _alike(a: np.ndarray, b: np.ndarray) -> bool:
+    grays, error = np.stack([a @ _GRAY, b @ _GRAY]), np.abs(a - b).mean(-1)
+    slopes = [np.stack(np.gradient(ndimage.gaussian_filter(gray, 1))) for gray in grays]
+    halves = slice(_FOOTPRINT // 2), slice(_FOOTPRINT // 2, None)
+    return bool(
+        grays.std((1, 2)).min() >= 0.02
+        and ((grays < _EXPOSED[0]) | (grays > _EXPOSED[1])).mean((1, 2)).max() <= 0.1
+        and _cosine(*(grays - grays.mean((1, 2), keepdims=True))) >= 0.85
+        and _cosine(*slopes) >= 0.65
+        and error.mean() <= 0.08
+        and np.quantile(error, 0.9) <= 0.15
+        and max(error[rows, columns].mean() for rows in halves for columns in halves) <= 0.1
+        and (error > 0.2).mean() <= 0.05
+    )
+
+
+def token_matches(target: Photo, source: Photo, point: np.ndarray, normal: np.ndarray, grid: tuple[int, int]) -> bool:
+    """Whether the patch of surface under the target's token at `point` looks the same in both pictures."""
+    eye, rotation = target.camera[:3, 3], target.camera[:3, :3]
+    centre = (point - eye) @ rotation
+    down, across = (2 * np.indices((_FOOTPRINT, _FOOTPRINT)) + 1) / _FOOTPRINT - 1
+    spread = np.stack([across * target.tans[0] / grid[1], down * target.tans[1] / grid[0], 0 * down], -1)
+    rays = (centre / centre[2] + spread) @ rotation.T
+    with np.errstate(divide="ignore", invalid="ignore"):
+        points = eye + rays * (((point - eye) @ normal) / (rays @ normal))[..., None]
+        ours, theirs = target.read(points, normal), source.read(points, normal)
+    return ours is not None and theirs is not None and _alike(ours, theirs)

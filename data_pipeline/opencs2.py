@@ -1,0 +1,66 @@
+"""Fetching part of OpenCS2 (Julien Blanchon, CC BY 4.0), by map and number of matches."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import huggingface_hub as hf
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from huggingface_hub.utils import disable_progress_bars
+from tqdm import tqdm
+
+from data_pipeline import layout
+from wc_jax.errors import InputError
+from wc_jax.files import read_json, write_json
+from wc_jax.game import COUNTER_STRIKE
+from wc_jax.weights.hub import reaching
+
+REPO = "blanchon/opencs2_dataset"
+_PIN = "opencs2.json"
+_TICK_BYTES = 150_000  # The index has only the videos' sizes.
+_FILE = re.compile(r"rounds/match_id=\d+/map_name=\w+/round=\d+/player=\d+/(video\.mp4|ticks\.parquet)$")
+
+
+@dataclasses.dataclass(frozen=True)
+class Subset:
+    out: Path
+    commit: str
+    matches: int
+    missing: dict[str, int]  # The files that are not here yet, with their sizes.
+
+    def download(self) -> None:
+        disable_progress_bars()
+        with tqdm(desc="Downloading", total=sum(self.missing.values()), unit="B", unit_scale=True) as progress:
+            for name, size in self.missing.items():
+                _download(self.out, self.commit, name)
+                progress.update(size)
+
+
+def _download(out: Path, commit: str, name: str) -> None:
+    with reaching(f"{REPO}/{name}"):
+        hf.HfApi().hf_hub_download(REPO, name, repo_type="dataset", revision=commit, local_dir=out)
+
+
+def choose(out: Path, maps: list[str], matches: int | None, held_out: int | None) -> Subset:
+    """Fetches the index, and takes each map's first `matches` for training and first `held_out` of the others."""
+    if not (out / _PIN).exists():
+        with reaching(REPO):
+            commit = hf.HfApi().dataset_info(REPO, expand=["sha"]).sha
+        write_json(out / _PIN, commit)
+    commit, path = read_json(out / _PIN, str), out / layout.OPENCS2_INDEX
+    if not path.exists():
+        _download(out, commit, layout.OPENCS2_INDEX)
+    index = pq.read_table(path, columns=["match_id", "map_name", "media_bytes", "video", "ticks_parquet_path"])
+    files, count = {}, 0
+    for name in maps:
+        rows = index.filter(pc.equal(index["map_name"], name)).to_pylist()
+        ids = sorted({int(row["match_id"]) for row in rows})
+        train, test = ([i for i in ids if COUNTER_STRIKE.is_held_out(i) == kind] for kind in (False, True))
+        count += len(wanted := {*train[:matches], *test[:held_out]})
+        for row in (row for row in rows if int(row["match_id"]) in wanted):
+            for address, size in (row["video"]["path"], row["media_bytes"]), (row["ticks_parquet_path"], _TICK_BYTES):
+                if not (match := _FILE.search(address)):
+                    raise InputError(f"{path}: lists {address}, which is not in the known layout; upgrade wc_jax")
+                files[match[0]] = size
+    return Subset(out, commit, count, {name: size for name, size in files.items() if not (out / name).exists()})

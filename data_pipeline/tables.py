@@ -1,0 +1,142 @@
+"""Reading a tick table from Parquet or CSV, and finding all that is wrong with it."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from wc_jax.errors import InputError
+from wc_jax.files import require_content
+from wc_jax.game import Game
+from wc_jax.geometry import wrap_degrees
+
+MAX_TICKS = 1 << 20
+_MAX_CSV_BYTES, _MAX_BUTTONS = 1 << 28, 128
+_REQUIRED = "tick", "x", "y", "yaw", "team_num"
+_DEFAULTS = {"z": 0.0, "pitch": 0.0, "is_alive": 1.0}
+_DERIVED = "t", "delta_yaw", "delta_pitch"
+
+
+@dataclasses.dataclass
+class Table:
+    numbers: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    held: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # By button.
+    weapons: list[str | None] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)  # Each with its column and its remedy.
+
+
+def _read_csv(path: Path) -> pa.Table:
+    """Every column as trimmed text."""
+    if path.stat().st_size > _MAX_CSV_BYTES:
+        raise InputError(f"{path}: is larger than {_MAX_CSV_BYTES >> 20} MB; split it into rounds")
+    with path.open("rb") as file:
+        header = file.readline(1 << 16)
+    if b"\0" in header:
+        raise InputError(f"{path}: is not UTF-8 text; save it as CSV in UTF-8")
+    layout = pyarrow.csv.ParseOptions(delimiter=max(",;\t", key=lambda mark: header.count(mark.encode())))
+    names = pyarrow.csv.open_csv(path, parse_options=layout).schema.names
+    types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    columns = [pc.utf8_trim_whitespace(c) for c in pyarrow.csv.read_csv(path, None, layout, types).columns]
+    if layout.delimiter == ";":  # As spreadsheets write it where the decimal mark is a comma.
+        columns = [
+            pc.replace_substring_regex(column, r"^([-+]?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2") for column in columns
+        ]
+    filled = np.any([pc.not_equal(column, "").to_numpy() for column in columns], 0)
+    return pa.Table.from_arrays(columns, names).filter(filled)
+
+
+def _read(path: Path) -> pa.Table:
+    require_content(path)
+    try:
+        if path.suffix == ".csv":
+            return _read_csv(path)
+        with pq.ParquetFile(path) as file:
+            if file.metadata.num_rows > MAX_TICKS:
+                raise InputError(f"{path}: has {file.metadata.num_rows} rows; split it into rounds of {MAX_TICKS}")
+            return file.read()
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        cause = str(error).splitlines()[0][:200]
+        raise InputError(f"{path}: cannot be read as a tick table ({cause}); export or copy it again") from None
+
+
+def _numbers(column: pa.ChunkedArray) -> np.ndarray:
+    if pa.types.is_string(column.type):
+        for text, number in ("true", "1"), ("false", "0"), ("", "nan"):
+            column = pc.if_else(pc.equal(pc.utf8_lower(column), text), number, column)
+    return column.cast(pa.float64(), safe=False).to_numpy()
+
+
+def _held(active: pa.ChunkedArray) -> dict[str, np.ndarray]:
+    """From lists of names, or from text in which anything but a letter, digit or underscore parts them."""
+    if pa.types.is_string(active.type) or pa.types.is_large_string(active.type):
+        active = pc.split_pattern_regex(active, r"[^\pL\pN_]+")
+    active = active.cast(pa.list_(pa.string()))
+    names = pc.list_flatten(active).combine_chunks().fill_null("").dictionary_encode()
+    if len(names.dictionary) > _MAX_BUTTONS:
+        raise pa.ArrowInvalid(f"it holds {len(names.dictionary)} different names")
+    held = np.zeros((len(names.dictionary), len(active)), bool)
+    held[names.indices.to_numpy(), pc.list_parent_indices(active).to_numpy()] = True
+    return {name: rows for name, rows in zip(names.dictionary.to_pylist(), held, strict=True) if name}
+
+
+def _problems(game: Game, numbers: dict[str, np.ndarray]) -> Iterator[str]:
+    """Of the columns that could be read. Rows count from 1."""
+    if "tick" in numbers:
+        offsets = numbers["tick"] - numbers["tick"][0]
+        if (wrong := np.append(False, np.diff(offsets) <= 0) | (offsets % 1 != 0)).any():
+            yield f"tick does not increase by a whole number in row {wrong.argmax() + 1}; sort, and drop repeats"
+        elif offsets[-1] > MAX_TICKS:
+            yield f"tick spans {offsets[-1]:.0f} ticks; split the table into rounds of at most {MAX_TICKS}"
+        elif "t" in numbers and not np.allclose(numbers["t"], offsets / game.tick_rate, 0, 0.1 / game.tick_rate):
+            yield f"t does not run from 0 at {game.tick_rate} ticks a second; correct it or tick_rate"
+    # OpenCS2 has 0 and 1 for players without a side.
+    if "team_num" in numbers and numbers["team_num"][0] not in range(max(team.id for team in game.teams) + 1):
+        yield f"team_num is {numbers['team_num'][0]:g}, which is none of the game's teams; correct it or the teams"
+
+
+def read_table(path: Path, game: Game) -> Table:
+    """Only a file that cannot be read at all raises."""
+    raw, table = _read(path), Table()
+    names = [name.strip().lower() for name in raw.column_names]
+    columns = dict(zip(names, raw.columns, strict=True))
+    if not 0 < raw.num_rows <= MAX_TICKS:
+        raise InputError(f"{path}: has {raw.num_rows} rows; a round needs 1 to {MAX_TICKS}")
+    buttons = [] if "active" in columns else [*game.buttons, *game.other_buttons]
+    if missing := [name for name in _REQUIRED if name not in columns]:
+        table.problems.append(f"has no column {', '.join(missing)} in its first row; add it")
+    if missing := [name for name in buttons if name.lower() not in columns]:
+        table.problems.append(f"has neither a column active nor one for the button {', '.join(missing)}; add it")
+
+    def read(name: str) -> None:
+        column = columns[name.lower()]
+        if name == "active":
+            table.held = _held(column)
+        elif name == "input_weapon":
+            table.weapons = column.cast(pa.string()).to_pylist()
+        elif not (finite := np.isfinite(values := _numbers(column))).all():
+            table.problems.append(f"{name} is empty or not finite in row {finite.argmin() + 1}; correct it")
+        else:
+            table.numbers[name] = values
+
+    for name in (*_REQUIRED, *_DEFAULTS, *_DERIVED, "active", "input_weapon", *buttons):
+        if names.count(name.lower()) > 1:
+            table.problems.append(f"has more than one column {name}; keep one")
+        elif name.lower() in columns:
+            try:
+                read(name)
+            except pa.ArrowException as error:
+                table.problems.append(f"{name} cannot be read ({str(error)[:120]}); correct it")
+    table.problems += _problems(game, table.numbers)
+    if not table.problems:
+        table.held |= {name: table.numbers.pop(name) > 0.5 for name in buttons}
+        table.numbers = {name: np.full(raw.num_rows, value) for name, value in _DEFAULTS.items()} | table.numbers
+        for name in ("yaw", "pitch"):
+            angles = table.numbers[name]
+            table.numbers.setdefault(f"delta_{name}", wrap_degrees(np.diff(angles, prepend=angles[0])))
+        table.weapons = table.weapons or [None] * raw.num_rows
+    return table

@@ -1,0 +1,105 @@
+"""Names on the command line to folders on this machine. What is on the Hub is downloaded and converted once."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+import jax
+import numpy as np
+
+from wc_jax.cli import convert
+from wc_jax.errors import InputError
+from wc_jax.files import cache_folder
+from wc_jax.models.autoencoder import Autoencoder
+from wc_jax.models.codecs.wan import WanVae
+from wc_jax.parallel.mesh import client_mesh
+from wc_jax.weights import bundle, hub, recognise, tensors
+
+_CLIENT_BYTES = 0.5
+"""What a client needs for its cache, its activations and its decoder, as a share of the generator's bytes."""
+
+
+class Published(NamedTuple):
+    clients: int
+    seconds: int
+
+
+PUBLISHED_ROUNDS = {
+    "dust2_r09": Published(5, 20),
+    "dust2_r16": Published(3, 30),
+    "mirage_r16": Published(3, 30),
+    "nuke_r07": Published(4, 20),
+    "ancient_r18": Published(4, 20),
+    "ancient_r02": Published(10, 60),
+}
+DEFAULT_ROUND = "mirage_r16"
+
+
+def on_hub(name: str) -> bool:
+    return name.startswith(hub.SCHEME)
+
+
+def device_bytes() -> int:
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def require_memory(generator_bytes: int, other_bytes: int, clients: int) -> None:
+    """An estimate, so that nobody downloads a model that cannot run."""
+    local, weights, each = (
+        clients // client_mesh(clients).size,
+        generator_bytes + other_bytes,
+        _CLIENT_BYTES * generator_bytes,
+    )
+    if weights + local * each > (room := device_bytes()):
+        fitting = int((room - weights) // each)
+        remedy = f"pass --clients {fitting}, or use more devices" if fitting > 0 else "use a larger device"
+        raise InputError(
+            f"--model: {local} client(s) on a device need about {(weights + local * each) / 1e9:.1f} GB, and this "
+            f"{jax.local_devices()[0].device_kind} has {room / 1e9:.1f}; {remedy}"
+        )
+
+
+def model(name: str, stage: int | None = None, clients: int = 0, autoencoder: str | None = None) -> str:
+    """A bundle's name. One from the Hub is of `stage`, and is only fetched if that many `clients` can run it."""
+    if not on_hub(name):
+        return name
+    chosen = convert.plan(name, stage, autoencoder)
+    if clients:
+        generator = sum(file.size for file in chosen.generator)
+        require_memory(generator, sum(file.size for file in chosen.files) - generator, clients)
+    key = hashlib.sha256(repr(chosen).encode()).hexdigest()[:16]
+    folder = cache_folder() / "models" / f"{chosen.generator[0].repo.replace('/', '--')}-stage{chosen.stage}-{key}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
+        if not folder.exists():
+            convert.to_bundle(folder, chosen)
+    return str(folder)
+
+
+def autoencoder(name: str, size: tuple[int, int] = WanVae.size) -> Autoencoder:
+    """That of a bundle, or published weights of the Wan2.2 VAE or taew2_2."""
+    if bundle.is_bundle(name):
+        return bundle.load(name).autoencoder
+    (path,) = hub.fetch([convert.autoencoder_file(name)])
+    return jax.tree.map(lambda x: np.asarray(x, np.float32), recognise.autoencoder(tensors.read(path), path, size))
+
+
+def require_round(name: str, round: str | None) -> None:
+    rounds = sorted({file.split("/")[2] for file in hub.listing(name) if file.startswith("examples/data/")})
+    if not rounds:
+        raise InputError(f"{name}: has no published rounds; name a folder of recordings as the data")
+    if round and round not in rounds:
+        raise InputError(f"{name}: has no round {round!r}; name one of {', '.join(rounds)}")
+
+
+def recordings(name: str, round: str | None = None) -> Path:
+    """A folder of recordings. From the Hub, it holds the published `round` and its authors' video, or all rounds."""
+    if not on_hub(name):
+        return bundle.locate(name)
+    require_round(name, round)
+    wanted = (f"examples/data/{round}/", f"examples/expected/{round}.mp4") if round else ("examples/data/",)
+    files = [file for file in hub.listing(name).values() if file.name.startswith(wanted)]
+    return hub.fetch(files)[0].parents[files[0].name.count("/")]

@@ -1,0 +1,75 @@
+"""What the causal convolutional codecs share: running a video in chunks, with each layer's last inputs as state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from wc_jax.models.layers import Params
+
+_STREAM = "stream"
+SCALE, CHANNELS = 16, 48
+"""Of Wan2.2's latent space: pixels along a latent cell's side, and channels."""
+
+
+def with_past(module: nn.Module, x: jax.Array, frames: int) -> jax.Array:
+    """`x` [B, T, ...] after the `frames` frames before it, which at the start of a video are zeros."""
+    past = module.variable(_STREAM, "past", jnp.zeros, (len(x), frames, *x.shape[2:]), x.dtype)
+    x = jnp.concatenate([past.value, x], 1)
+    past.value = x[:, -frames:]
+    return x
+
+
+def run_in_chunks(
+    module: nn.Module, params: Params, x: jax.Array, state: Any, first: int, size: int
+) -> tuple[jax.Array, Any]:
+    """Runs `module(chunk, is_first)` on the `first` frames of a new video, and then on `size` frames at a time."""
+    apply: Callable = module.apply
+
+    def step(state: Any, chunk: jax.Array) -> tuple[Any, jax.Array]:
+        y, state = apply({"params": params, **(state or {})}, chunk, state is None, mutable=_STREAM)
+        return state, y.astype(jnp.float32)
+
+    parts = []
+    if state is None:
+        (state, y), x = step(None, x[:, :first]), x[:, first:]
+        parts.append(y)
+    if x.shape[1]:
+        state, y = jax.lax.scan(step, state, x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1))
+        parts.append(jax.lax.collapse(y.swapaxes(0, 1), 1, 3))
+    return jnp.concatenate(parts, 1), state
+
+
+def shapes(encoder: nn.Module, decoder: nn.Module, first: int) -> Params:
+    key, pixels, latents = jax.random.key(0), jnp.zeros((1, first, SCALE, SCALE, 3)), jnp.zeros((1, 1, 1, 1, CHANNELS))
+    return jax.eval_shape(
+        lambda: {
+            "encoder": encoder.init(key, pixels, True)["params"],
+            "decoder": decoder.init(key, latents, True)["params"],
+        }
+    )
+
+
+def fold(x: jax.Array, rows_first: bool) -> jax.Array:
+    """Moves each 2 x 2 pixels of [B, T, H, W, C] into channels, as [C, row, column] or else [C, column, row]."""
+    b, t, h, w, c = x.shape
+    x = x.reshape(b, t, h // 2, 2, w // 2, 2, c).transpose(0, 1, 2, 4, 6, *((3, 5) if rows_first else (5, 3)))
+    return x.reshape(b, t, h // 2, w // 2, 4 * c)
+
+
+def unfold(x: jax.Array, rows_first: bool) -> jax.Array:
+    b, t, h, w, c = x.shape
+    row, column = (5, 6) if rows_first else (6, 5)
+    return x.reshape(b, t, h, w, c // 4, 2, 2).transpose(0, 1, 2, row, 3, column, 4).reshape(b, t, 2 * h, 2 * w, c // 4)
+
+
+def double(x: jax.Array) -> jax.Array:
+    return x.repeat(2, 2).repeat(2, 3)
+
+
+def into_frames(x: jax.Array, count: int) -> jax.Array:
+    """Turns each frame's channels into `count` frames."""
+    b, t, h, w, c = x.shape
+    return jnp.moveaxis(x.reshape(b, t, h, w, count, c // count), 4, 2).reshape(b, t * count, h, w, c // count)
