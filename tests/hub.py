@@ -58,8 +58,10 @@ def serving(root, cache, monkeypatch):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        endpoint = f"http://127.0.0.1:{server.server_port}"
         settings = {
-            "ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
             "HF_HUB_CACHE": str(cache / "hub"),
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_TELEMETRY": True,

@@ -28,7 +28,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config = presets.base_config(
         3, preset, data="shipped:rounds", steps=1500, batch_size=8, frames=9, optimizer=optimizer
     )
-    config.update(init="shipped:stage2", detach_first=0.5, seed=3, log_every=50, checkpoint_every=250)
+    config.update(init="shipped:stage2s", detach_first=0.5, seed=3, log_every=50, checkpoint_every=250)
     config.ema.update(decay=0.99, start=100)
     # Context is noised far more than in the paper, because a small model's own frames are far from recorded ones.
     config.loss.update(timestep_weight=False, foreground_gain=10.0, context_levels=(50.0, 500.0))

@@ -1,4 +1,4 @@
-"""Stage 4, from stage 3, with stage 2 as teacher and first critic. `doom` takes the shipped bundles by default."""
+"""Stage 4, from stage 3, with stage 2 or 2s as teacher and first critic. `doom` takes the shipped bundles by default."""
 
 from ml_collections import ConfigDict
 
@@ -15,7 +15,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         return config
 
     config = presets.base_config(4, preset, data="shipped:rounds", steps=300, batch_size=4, frames=9, detach_first=0.5)
-    config.update(init="shipped:stage3", teacher="shipped:stage2", seed=4, checkpoint_every=100, sample_every=300)
+    config.update(init="shipped:stage3", teacher="shipped:stage2s", seed=4, checkpoint_every=100, sample_every=300)
     config.optimizer.update(lr=5e-5, b2=0.99)
     config.critic_optimizer.update(lr=2e-4, b2=0.99)
     config.ema.update(decay=0.9, start=100)
