@@ -39,6 +39,7 @@ def _read_csv(path: Path) -> pa.Table:
     if b"\0" in header:
         raise InputError(f"{path}: is not UTF-8 text; save it as CSV in UTF-8")
     layout = pyarrow.csv.ParseOptions(delimiter=max(",;\t", key=lambda mark: header.count(mark.encode())))
+    layout.invalid_row_handler = lambda row: "error" if row.text.strip() else "skip"
     names = pyarrow.csv.open_csv(path, parse_options=layout).schema.names
     types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     columns = [pc.utf8_trim_whitespace(c) for c in pyarrow.csv.read_csv(path, None, layout, types).columns]

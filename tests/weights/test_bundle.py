@@ -46,7 +46,7 @@ def test_a_runs_folder_points_to_its_bundle(saved):
 
 
 def test_the_shipped_files_belong_together_and_fit_in_25_mb():
-    stages = {stage: bundle.load(f"shipped:stage{stage}") for stage in (2, 3, 4)}
-    assert all(found.spec.stage == stage for stage, found in stages.items())
+    stages = {stage: bundle.load(f"shipped:stage{stage}") for stage in ("2", "2s", "3", "4")}
+    assert all(found.spec.stage == int(stage[0]) for stage, found in stages.items())
     assert len({found.autoencoder.fingerprint for found in stages.values()}) == 1
     assert sum(path.stat().st_size for path in bundle.SHIPPED.rglob("*") if path.is_file()) <= 25e6

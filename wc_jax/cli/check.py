@@ -37,7 +37,7 @@ def check(data: str, out: Path | None) -> None:
     for line in Sources.of(recordings).left_out():
         print(line)
     if drawn:
-        print(f"Look at {', '.join(map(str, drawn))}: each box should hold a player.")
+        print(f"Look at {', '.join(map(str, drawn))}: each box should hold a player, unless a wall hides it.")
     if count:
         raise InputError(f"{data}: has {count} problem(s), listed above; correct them")
     print(f"{len(recordings.ids)} round(s), of which {len(recordings.split(held_out=True))} held out, have no problem.")

@@ -8,6 +8,7 @@ from wc_jax.cli import sources
 from wc_jax.client.conditions import FieldMode
 from wc_jax.client.program import Program, Weights
 from wc_jax.errors import InputError
+from wc_jax.models.transformer import as_bits
 from wc_jax.weights import bundle, state_bundle
 from wc_jax.weights.bundle import Bundle
 
@@ -36,7 +37,7 @@ def open_program(
         raise InputError(f"--states: {game.name} has no movement rule to predict by; pass --states recorded")
     program = Program(dataclasses.replace(model.spec, game=game), None, predicted, shares_scene, field)
     if not (predicted or shares_scene):
-        return program, Weights(model.params, model.prompt)
+        return program, Weights(as_bits(model.params), model.prompt)
     heads = state_bundle.load(state_model or state_bundle.DEFAULT, model)
     program = dataclasses.replace(program, heads=dataclasses.replace(heads.spec, game=game))
-    return program, Weights(model.params, model.prompt, heads.params)
+    return program, Weights(as_bits(model.params), model.prompt, heads.params)

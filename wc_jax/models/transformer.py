@@ -1,12 +1,16 @@
 """The Wan2.2 diffusion transformer, with a low-rank control adapter in each layer."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from wc_jax.models.conditioner import Embedded
 from wc_jax.models.config import GeneratorConfig
-from wc_jax.models.layers import XAVIER, ZEROS, Mlp, apply_rotary, frequencies, modulate, rotary_table
+from wc_jax.models.layers import XAVIER, ZEROS, Mlp, Params, apply_rotary, frequencies, modulate, rotary_table
 from wc_jax.parallel.attention import FrameMask, attend, attend_frames
 from wc_jax.parallel.mesh import split_batch
 
@@ -59,6 +63,18 @@ def _modulation(
         adapter = Mlp(c.adaln_rank, len(start) * c.dim, out_init=ZEROS, hidden_bias=False, name="control_adaln")
         rows = rows + adapter(nn.silu(control)).reshape(rows.shape)
     return jnp.unstack(rows[:, :, None], axis=3)
+
+
+def _retyped(old: Any, new: Any) -> Callable[[Params], Params]:
+    return functools.partial(jax.tree.map, lambda x: x.view(new) if x.dtype == old else x)
+
+
+def as_bits(params: Params) -> Params:
+    """Frozen weights, with the layers' bfloat16 ones as integers, which each layer turns back.
+
+    A CPU would otherwise widen all layers to float32 before its first, and need three times the memory.
+    """
+    return params | {"blocks": _retyped(jnp.bfloat16, jnp.uint16)(params["blocks"])}
 
 
 class Layer(nn.Module):
@@ -136,8 +152,9 @@ class Transformer(nn.Module):
         time = embed_time(jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], -1))
         rows = nn.Dense(6 * c.dim, kernel_init=XAVIER, name="time_projection")(nn.silu(time))
 
+        layer = nn.map_variables(Layer, "params", _retyped(jnp.uint16, jnp.bfloat16), init=self.is_initializing())
         stack = nn.scan(
-            nn.remat(Layer, prevent_cse=c.unroll) if c.remat else Layer,
+            nn.remat(layer, prevent_cse=c.unroll) if c.remat else layer,
             variable_axes={"params": 0},
             split_rngs={"params": True},
             in_axes=(0, 0, *[nn.broadcast] * 4),

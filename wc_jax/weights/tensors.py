@@ -17,6 +17,7 @@ from wc_jax.errors import InputError
 from wc_jax.files import require_content
 from wc_jax.models.layers import Params
 
+_ALIGNMENT = 64  # On a CPU, JAX uses a mapped tensor in place if it starts at a multiple of this.
 _DTYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": jnp.bfloat16, "I64": "i8", "I32": "i4", "BOOL": "?"}
 
 
@@ -53,18 +54,19 @@ def flat(params: Params) -> dict[str, Any]:
 def write(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
     """The library's writer needs all tensors in memory at once, twice over."""
     codes = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
-    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))  # Keeps every tensor aligned.
+    sizes = {name: math.prod(tensor.shape) * tensor.dtype.itemsize for name, tensor in tensors.items()}
+    names = sorted(tensors, key=lambda name: (-math.gcd(sizes[name], _ALIGNMENT), name))
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name, tensor in zip(names, map(tensors.__getitem__, names), strict=True):
-        start, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
+        start, end = end, end + sizes[name]
         header[name] = {
             "dtype": codes[tensor.dtype],
             "shape": list(map(int, tensor.shape)),
             "data_offsets": [start, end],
         }
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
