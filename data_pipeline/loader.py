@@ -1,6 +1,6 @@
 """Batches of windows from a training set. A batch depends only on the seed and the step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grain
@@ -102,12 +102,14 @@ def examples(split: Split, frames: int, depth_scale: int) -> Draw:
     return draw
 
 
-def batches(draw_at: Callable[[int], Draw], seed: int, size: int, start: int, stop: int) -> Iterator[Any]:
-    """Batches number `start` to `stop - 1`, each from the `Draw` for its number."""
+def batches(draw_at: Callable[[int], Draw], seed: int, rows: Sequence[int], start: int, stop: int) -> Iterator[Any]:
+    """These `rows` of batches number `start` to `stop - 1`, each from the `Draw` for its number."""
 
     def batch(step: int) -> Any:
-        rows = [draw_at(step)(np.random.default_rng([seed, step, row])) for row in range(size)]
-        return jax.tree.map(lambda *x: np.stack(x), *rows)
+        samples = [draw_at(step)(np.random.default_rng([seed, step, row])) for row in rows]
+        return jax.tree.map(lambda *x: np.stack(x), *samples)
 
+    if start >= stop:
+        return iter(())
     steps = grain.MapDataset.range(start, stop).map(batch)
     return iter(steps.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))

@@ -39,8 +39,8 @@ def _memory_draw(
     return loader.memory_windows(split, weights, kind, recent, first_target)
 
 
-def stage_batches(config: StageConfig, data: TrainingSet, count: int, stream: int = 0) -> BatchSource:
-    """`count` batches: short windows first, then full ones."""
+def stage_batches(config: StageConfig, data: TrainingSet, rows: list[int], count: int, stream: int = 0) -> BatchSource:
+    """These `rows` of `count` batches: short windows first, then full ones."""
     loader.require_frames("config.frames", config.frames)
     split, switch = data.split(dataset.TRAIN), round(config.short_share * count)
     weights = balanced_weights(split.index) if config.weighted_clips else np.ones(len(split.clips))
@@ -53,11 +53,11 @@ def stage_batches(config: StageConfig, data: TrainingSet, count: int, stream: in
     def draw_at(step: int) -> loader.Draw:
         return (remembering if is_memory_step(config.seed, step, share) else ordinary)[step >= switch]
 
-    return functools.partial(loader.batches, draw_at, 2 * config.seed + stream, config.batch_size, stop=count)
+    return functools.partial(loader.batches, draw_at, 2 * config.seed + stream, rows, stop=count)
 
 
 def sample_batch(config: StageConfig, data: TrainingSet) -> Window:
     """The windows of the sample videos, which are held out if the set has any."""
     split = data.split(dataset.HELD_OUT if data.manifest.parts[dataset.HELD_OUT] else dataset.TRAIN)
     draw = loader.windows(split, np.ones(len(split.clips)), config.frames)
-    return next(loader.batches(lambda _: draw, 0, _SAMPLES, 0, 1))
+    return next(loader.batches(lambda _: draw, 0, range(_SAMPLES), 0, 1))

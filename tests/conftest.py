@@ -35,6 +35,19 @@ def training_set(tmp_path_factory, private_cache):
     return out
 
 
+@pytest.fixture(scope="session")
+def opencs2(tmp_path_factory, private_cache):
+    """A folder with the synthetic match's `recordings`, a small VAE, and their training `set`."""
+    from tests import counter_strike as cs
+    from wc_jax.cli.main import main
+
+    root = tmp_path_factory.mktemp("opencs2")
+    cs.write_match(root / "recordings")
+    cs.write_vae(root / "vae.safetensors", cs.FRAME)
+    main(cs.prepare(root, root / "recordings", root / "set"))
+    return root
+
+
 @pytest.fixture
 def train(monkeypatch):
     """Runs a stage's script in this process."""

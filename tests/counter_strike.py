@@ -31,7 +31,7 @@ SIZES = {"dim": 16, "heads": 1, "ffn_dim": 16, "layers": 2, "freq_dim": 8, "text
 SIZES |= {"control_hidden": 8, "adaln_rank": 4, "signal_hidden": 8, "ray_hidden": 16, "injector_hidden": 4}
 ROOM = trimesh.creation.box(bounds=[(-200, -200, 0), (200, 200, 160)])
 TO_GLTF = np.array([[0, 0.0254, 0, 0], [0, 0, 0.0254, 0], [0.0254, 0, 0, 0], [0, 0, 0, 1]])
-TICKS = 680
+TICKS, FRAME = 680, (128, 160)
 
 
 def poses(slot):
@@ -96,10 +96,16 @@ def write_vae(path, size):
     tensors.write(path, released.export(small_vae(size).params, renames=released.CODEC))
 
 
-def write_release(folder, scratch, size, stage=4):
+def prepare(folder, recordings, out):
+    """The command, with the VAE in `folder`."""
+    vae = "--autoencoder", folder / "vae.safetensors", "--size", *FRAME
+    return list(map(str, ("prepare", recordings, "--out", out, *vae)))
+
+
+def write_release(folder, scratch, size, stage=4, dtype="bfloat16"):
     """The authors' files, through our export. The parity tests tie its names and layouts to theirs."""
     vae = small_vae(size)
-    model = dataclasses.replace(presets.PAPER, generator=GeneratorConfig(**SIZES))
+    model = dataclasses.replace(presets.PAPER, generator=GeneratorConfig(**SIZES, dtype=dtype))
     spec = ModelSpec(**vars(model), stage=stage, game=GAME, latent_shape=vae.config.latent_shape)
     params = jax.tree.map(lambda x: x.astype(jnp.bfloat16 if stage == 4 else np.float32), random_params(spec, stage))
     bundle.save(scratch, bundle.Bundle(spec, params, vae, np.ones((1, 4, 8), np.float32)))

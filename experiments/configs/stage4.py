@@ -1,4 +1,4 @@
-"""Stage 4, from stage 3, with stage 2 or 2s as teacher and first critic. `doom` takes the shipped bundles by default."""
+"""Stage 4, from stage 3, with stage 2 or 2s as teacher and first critic. `doom` has the shipped ones by default."""
 
 from ml_collections import ConfigDict
 

@@ -1,21 +1,14 @@
 import dataclasses
 import functools
-import json
 
-import chex
 import pytest
 
-from wc_jax.training import loop
 from wc_jax.weights import bundle
 
 
 @pytest.fixture
 def train(train, training_set):
     return functools.partial(train, data=training_set)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 @pytest.mark.parametrize(
@@ -28,6 +21,7 @@ def contents(folder):
         (4, {"preset": "quake"}, "no preset 'quake'"),
         (3, {"model.conditioning.ray_anchor": "sun"}, "model.conditioning.ray_anchor: .*'window' or 'map'"),
         (3, {"batch_size": 6}, "4 devices cannot share 6; use a multiple of 4"),
+        (3, {"accumulate": 4}, "4 does not divide a device's 2 samples"),
         (3, {"memory.recent": 8}, "for 4 recent frames .* prepare it with --recent 8"),
         (3, {"data": "nowhere"}, "nowhere: not a finished training set"),
         (3, {"data": "", "preset": "paper"}, "config.data: no training set is named"),
@@ -56,38 +50,3 @@ def test_a_bundle_of_another_autoencoder_or_game_is_refused(train, tmp_path):
         with pytest.raises(SystemExit, match=name):
             train(3, tmp_path / "run", init=tmp_path / name[8:])
     assert not (tmp_path / "run").exists()
-
-
-def test_a_resumed_run_equals_an_uninterrupted_one_and_keeps_its_folder(train, tmp_path, monkeypatch):
-    settings = {
-        "preset": "tiny",
-        "steps": 6,
-        "short_share": 1,
-        "checkpoint_every": 3,
-        "log_every": 1,
-        "sample_every": 0,
-    }
-    train(2, tmp_path / "whole", **settings)
-
-    def interrupted(*arguments, whole=loop.train, **keywords):
-        for _, result in zip(range(4), whole(*arguments, **keywords), strict=False):
-            yield result
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(loop, "train", interrupted)
-        train(2, tmp_path / "resumed", **settings)
-    assert not (tmp_path / "resumed" / "model").exists()
-    train(2, tmp_path / "resumed", **settings)
-
-    def outcome(name):
-        rows = map(json.loads, (tmp_path / name / "metrics.jsonl").read_text().splitlines())
-        return bundle.load(tmp_path / name / "model").params, [(row["step"], row["loss"]) for row in rows]
-
-    chex.assert_trees_all_equal(outcome("resumed"), outcome("whole"))
-
-    before = contents(tmp_path / "whole")
-    train(2, tmp_path / "whole", **settings)
-    with pytest.raises(SystemExit, match=r"holds another run \(seed is 2, not 7\)"):
-        train(2, tmp_path / "whole", **settings, seed=7)
-    assert contents(tmp_path / "whole") == before

@@ -12,36 +12,21 @@ import pyarrow.parquet as pq
 import pytest
 import trimesh
 
-from data_pipeline import appearance, dataset, layout, meshes, opencs2
+from data_pipeline import appearance, dataset, layout, meshes
 from data_pipeline.dataset import TrainingSet
+from data_pipeline.opencs2 import REPO
 from data_pipeline.recordings import Recordings
 from tests import counter_strike as cs
 from tests import hub as mock
 from wc_jax.cli.main import main
 from wc_jax.errors import InputError
-from wc_jax.weights import bundle
 
-SIZE = 128, 160
-HELD_OUT = 2393226
+SIZE, HELD_OUT = cs.FRAME, 2393226
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    root = tmp_path_factory.mktemp("opencs2")
-    cs.write_match(root / "recordings")
-    cs.write_vae(root / "vae.safetensors", SIZE)
-    return root
-
-
-def prepare(folder, recordings, out):
-    vae = "--autoencoder", folder / "vae.safetensors", "--size", *SIZE
-    return list(map(str, ("prepare", recordings, "--out", out, *vae)))
-
-
-@pytest.fixture(scope="module")
-def prepared(folder):
-    main(prepare(folder, folder / "recordings", folder / "set"))
-    return TrainingSet.open(folder / "set")
+@pytest.fixture
+def prepared(opencs2):
+    return TrainingSet.open(opencs2 / "set")
 
 
 def test_a_match_with_every_quirk_is_prepared_with_labels_depth_and_memory(prepared):
@@ -62,9 +47,9 @@ def test_a_match_with_every_quirk_is_prepared_with_labels_depth_and_memory(prepa
     assert not split.index.has_memory[3].any()  # Its teammates have no video.
 
 
-def test_a_latent_cache_is_imported_without_encoding_or_video(folder, prepared, tmp_path):
-    root = shutil.copytree(folder / "recordings", tmp_path / "recordings", ignore=shutil.ignore_patterns("*.mp4"))
-    clip, played = prepared.split(dataset.TRAIN).clips[0], Recordings.open(folder / "recordings").find(None)
+def test_a_latent_cache_is_imported_without_encoding_or_video(opencs2, prepared, tmp_path):
+    root = shutil.copytree(opencs2 / "recordings", tmp_path / "recordings", ignore=shutil.ignore_patterns("*.mp4"))
+    clip, played = prepared.split(dataset.TRAIN).clips[0], Recordings.open(opencs2 / "recordings").find(None)
     window = np.moveaxis(clip.frames.latents, -1, 1)[None]
     for name, arrays in (
         ("latents", {"win_000000": window, "win_000005": -window}),
@@ -72,15 +57,15 @@ def test_a_latent_cache_is_imported_without_encoding_or_video(folder, prepared, 
     ):
         (root / name).mkdir()
         np.savez(root / name / "1-de_mirage-r01-p00.npz", **arrays)
-    main(prepare(folder, root, tmp_path / "set"))
+    main(cs.prepare(opencs2, root, tmp_path / "set"))
     first, second = TrainingSet.open(tmp_path / "set").split(dataset.TRAIN).clips
     chex.assert_trees_all_equal(first.frames.replace(controls=None), clip.frames.replace(controls=None))
     np.testing.assert_array_equal(second.frames.latents, -clip.frames.latents)
     np.testing.assert_array_equal(second.frames.players.positions[0, 0], cs.poses(0)[10, :3])
 
 
-def test_smoke_in_one_picture_fails_the_appearance_check(folder):
-    played = Recordings.open(folder / "recordings").find(None)
+def test_smoke_in_one_picture_fails_the_appearance_check(opencs2):
+    played = Recordings.open(opencs2 / "recordings").find(None)
     cameras = np.asarray(cs.state_cameras(cs.GAME, cs.poses(0)[[0, 8]]))
     tans, pictures = np.array([cs.GAME.tan_h, cs.GAME.tan_v]), played.video(0, SIZE, 3)[::2]
     target, source = (
@@ -111,14 +96,14 @@ def test_only_the_opaque_part_of_a_visual_mesh_blocks_sight(tmp_path):
 
 
 def test_fetch_states_the_size_first_and_takes_only_the_chosen_matches(tmp_path, monkeypatch, capsys):
-    site, rows = tmp_path / "hub" / "datasets" / opencs2.REPO, []
+    site, rows = tmp_path / "hub" / "datasets" / REPO, []
     for match, name in (1, "de_mirage"), (2, "de_mirage"), (1, "de_nuke"), (HELD_OUT, "de_mirage"):
         player = layout.RoundId(match, name, 1).player(site, 0)
         player.mkdir(parents=True)
         address = {}
         for file in ("video.mp4", "ticks.parquet"):
             (player / file).write_text(f"{match} {file}")
-            address[file] = f"hf://datasets/{opencs2.REPO}@main/{(player / file).relative_to(site)}"
+            address[file] = f"hf://datasets/{REPO}@main/{(player / file).relative_to(site)}"
         rows.append(
             {"match_id": match, "map_name": name, "media_bytes": 10**7, "video": {"path": address["video.mp4"]}}
         )
@@ -140,10 +125,10 @@ def test_fetch_states_the_size_first_and_takes_only_the_chosen_matches(tmp_path,
 
 
 @pytest.mark.slow
-def test_two_hosts_of_which_one_is_killed_make_the_same_set_as_one_left_alone(folder, prepared, tmp_path):
-    root, out = shutil.copytree(folder / "recordings", tmp_path / "recordings"), tmp_path / "set"
+def test_two_hosts_of_which_one_is_killed_make_the_same_set_as_one_left_alone(opencs2, prepared, tmp_path):
+    root, out = shutil.copytree(opencs2 / "recordings", tmp_path / "recordings"), tmp_path / "set"
     shutil.copytree(root / "rounds" / "match_id=1", root / "rounds" / f"match_id={HELD_OUT}")
-    command = [*prepare(folder, root, out), "--hosts", "2", "--host"]
+    command = [*cs.prepare(opencs2, root, out), "--hosts", "2", "--host"]
     with subprocess.Popen([sys.executable, "-c", "from wc_jax.cli.main import main; main()", *command, "0"]) as process:
         while not (out / ".train-00000").exists() and process.poll() is None:
             time.sleep(0.01)
@@ -156,28 +141,3 @@ def test_two_hosts_of_which_one_is_killed_make_the_same_set_as_one_left_alone(fo
         chex.assert_trees_all_equal(
             list(TrainingSet.open(out).split(split).clips), list(prepared.split(dataset.TRAIN).clips)
         )
-
-
-@pytest.mark.slow
-def test_every_stage_trains_on_it_from_a_bare_backbone(folder, prepared, train, tmp_path):
-    cs.write_release(tmp_path / "release", tmp_path / "scratch", SIZE)
-    added = "control", "observer_signals", "ray_embedding", "state_injector"
-    whole = cs.tensors.read(tmp_path / "release" / "worldcast_4step_bf16.safetensors")
-    backbone = {name: x for name, x in whole.items() if not any(part in name for part in added)}
-    cs.tensors.write(tmp_path / "release" / "diffusion_pytorch_model.safetensors", backbone)
-    main(["convert", str(tmp_path / "release"), "--stage", "1", *prepare(folder, "", tmp_path / "0" / "model")[2:]])
-
-    before, common = "0", {"data": prepared.root, "steps": 2, "batch_size": 4, "sample_every": 0, "frames": 9}
-    for stage, absent, settings in [
-        ("1", ("injector_hidden", "signal_hidden", "ray_hidden"), {}),
-        ("2", ("signal_hidden", "ray_hidden"), {}),
-        ("2s", (), {"memory.share": 1.0}),
-        ("3", (), {"memory.share": 1.0}),
-        ("4", (), {"teacher": tmp_path / "2" / "model"}),
-    ]:
-        sizes = {f"model.generator.{key}": value for key, value in cs.SIZES.items() if key not in absent}
-        train(stage, tmp_path / stage, "paper", init=tmp_path / before / "model", **common, **sizes, **settings)
-        assert 0 < max(cs.losses(tmp_path / stage).values()) < 100
-        before = stage
-    assert "memory_loss" in cs.losses(tmp_path / "3")
-    assert bundle.load(tmp_path / "4" / "model").spec.game == cs.GAME

@@ -53,7 +53,7 @@ def test_a_batch_depends_only_on_seed_and_step(training_set):
     split = TrainingSet.open(training_set).split(dataset.TRAIN)
     draw = loader.windows(split, np.ones(len(split.clips)), frames=9, detach=0.5)
     whole, end, other = (
-        list(loader.batches(lambda _: draw, seed, 4, start, 5)) for seed, start in ((0, 0), (0, 3), (1, 4))
+        list(loader.batches(lambda _: draw, seed, range(4), start, 5)) for seed, start in ((0, 0), (0, 3), (1, 4))
     )
     chex.assert_trees_all_equal(end, whole[3:])
     assert not np.array_equal(other[0].frames.latents, whole[4].frames.latents)

@@ -249,7 +249,7 @@ def test_self_rollout(case):
     given = jax.tree.map(jnp.asarray, (case["in_position"], case["in_field"], case.get("in_signal")))
     cotangent, step_noise = case.latents("in_cotangent"), jnp.asarray(case.latents("in_step_noise"))
     noises = (case.latents("in_write_noise"), case.latents("in_context_noise")) if level else (step_noise[0], cotangent)
-    draws = self_rollout.Draws(jnp.array(case.config.exit_step), step_noise, *noises, None, None)
+    draws = self_rollout.Draws(jnp.array([case.config.exit_step]), step_noise.swapaxes(0, 1), *noises, None, None)
     generated, inputs = self_rollout.roll_out(
         Toy(weights, *given), schedule, level, case.latents("in_first_frame"), draws
     )

@@ -83,7 +83,7 @@ def distil(student, teacher, steps):
 
 
 def moments(params):
-    draws = self_rollout.draw(jax.random.key(9), SCHEDULE, SHAPE)._replace(exit_step=3)
+    draws = self_rollout.draw(jax.random.key(9), SCHEDULE, SHAPE)._replace(exit_step=[3])
     sample = self_rollout.roll_out(Gaussian(params), SCHEDULE, 0, jnp.zeros((SHAPE[0], 1, *SHAPE[2:])), draws)[0][:, 1:]
     return float(sample.mean()), float(sample.std())
 

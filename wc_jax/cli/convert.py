@@ -1,4 +1,4 @@
-"""`wc-jax convert`: published weights to a bundle, and a bundle to the authors' files."""
+"""`wc-jax convert`: published weights or a checkpoint to a bundle, and a bundle to the authors' files."""
 
 import dataclasses
 import re
@@ -204,9 +204,17 @@ def convert(
     prompt: str | None = None,
     size: tuple[int, int] = WanVae.size,
     state_model: str | None = None,
+    step: int | None = None,
+    live: bool = False,
 ) -> None:
     require_new(out)
-    if bundle.is_bundle(source):
+    if (run := bundle.locate(source)).joinpath("checkpoints").is_dir():
+        from wc_jax.training import checkpoints  # Orbax is slow to import.
+
+        checkpoints.to_bundle(run, out, step, live)
+    elif step or live:
+        raise InputError(f"{source}: is not a run's folder; name one, or leave out --step and --live")
+    elif bundle.is_bundle(source):
         to_authors(out, source, state_model)
     elif any(side % 32 for side in size):
         raise InputError(f"--size: {size[0]} x {size[1]} is not whole tokens; use multiples of 32")

@@ -12,6 +12,8 @@ from ml_collections import config_flags
 from wc_jax.cli import process
 from wc_jax.errors import InputError
 from wc_jax.files import parse
+from wc_jax.parallel import hosts
+from wc_jax.paths import local_path
 from wc_jax.training.config import DistillConfig, FlowConfig, HeadsRunConfig, StageConfig
 
 _KINDS: dict[int | str, Any] = {4: DistillConfig, "state": HeadsRunConfig}
@@ -34,7 +36,7 @@ def _read_flags(argv: list[str]) -> tuple[dict[str, Any], str | None, list[str]]
         raise InputError(f"{cause.removeprefix('ValueError: ').rstrip('.')}; correct it") from None
 
 
-def parse_arguments(argv: list[str], stage: int | str) -> tuple[StageConfig | HeadsRunConfig, Path]:
+def _settings(argv: list[str]) -> tuple[StageConfig | HeadsRunConfig, str | None]:
     overrides = [arg.split("=")[0].removeprefix(_OVERRIDE) for arg in argv if arg.startswith(_OVERRIDE)]
     known = flatten_dict(_read_flags([arg for arg in argv if not arg.startswith(_OVERRIDE)])[0], sep=".")
     for key in overrides:
@@ -42,11 +44,22 @@ def parse_arguments(argv: list[str], stage: int | str) -> tuple[StageConfig | He
             closest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
             raise InputError(f"{_OVERRIDE}{key}: the config has no such key; did you mean {_OVERRIDE}{closest}?")
     settings, workdir, rest = _read_flags(argv)
-    if rest or not settings or not workdir:
-        raise InputError(f"{rest[0] + ' is not expected' if rest else 'an argument is missing'}; pass {_USAGE}")
-    if settings.get("stage") != stage:
-        raise InputError(f"--config: is for stage {settings.get('stage')}, not {stage}; pass one for this script")
-    return parse(settings, _KINDS.get(stage, FlowConfig), "config"), Path(workdir).expanduser()
+    if rest or not settings:
+        raise InputError(f"{rest[0] + ' is not expected' if rest else '--config is missing'}; pass {_USAGE}")
+    return parse(settings, _KINDS.get(settings.get("stage", 0), FlowConfig), "config"), workdir
+
+
+def read_config(arguments: list[str]) -> StageConfig | HeadsRunConfig:
+    return _settings(["", *arguments])[0]
+
+
+def parse_arguments(argv: list[str], stage: int | str) -> tuple[StageConfig | HeadsRunConfig, Path]:
+    config, workdir = _settings(argv)
+    if not workdir:
+        raise InputError(f"--workdir is missing; pass {_USAGE}")
+    if config.stage != stage:
+        raise InputError(f"--config: is for stage {config.stage}, not {stage}; pass one for this script")
+    return config, local_path(workdir)
 
 
 def main(stage: int | str, description: str | None) -> None:
@@ -60,4 +73,5 @@ def main(stage: int | str, description: str | None) -> None:
         logging.set_verbosity(logging.ERROR)
         flags.FLAGS.mark_as_parsed()  # Grain reads flags of its own.
         process.cache_compilations()
+        hosts.connect()
         training.run(config, workdir)

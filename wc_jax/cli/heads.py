@@ -11,12 +11,16 @@ from data_pipeline.dataset import TrainingSet
 from data_pipeline.index import PLACE_UNIT, Index
 from wc_jax.errors import InputError
 from wc_jax.models.cells import CellTable
+from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import shardings, training_mesh
 from wc_jax.state_spec import StateSpec
 from wc_jax.training import heads, loop
+from wc_jax.training.batches import own_rows
 from wc_jax.training.config import HeadsRunConfig
+from wc_jax.training.optimizer import Learner
 from wc_jax.training.run import open_run
 from wc_jax.weights import state_bundle
+from wc_jax.weights.state_bundle import StateBundle
 
 
 def _cell_table(index: Index, size: tuple[float, float, float]) -> CellTable:
@@ -33,24 +37,24 @@ def train(config: HeadsRunConfig, workdir: Path, data: TrainingSet) -> None:
     if not data.manifest.depth:
         raise InputError(f"config.data: {config.data} has no depth; add a map mesh or depth.npz, and prepare again")
     loader.require_frames("config.model.state_model.window", frames)
-    mesh = training_mesh(config.batch_size, config.fsdp)
+    mesh = training_mesh(config.batch_size, config.fsdp, config.accumulate)
     split, latent_shape = data.split(dataset.TRAIN), data.autoencoder.config.latent_shape
     cells = _cell_table(split.index, config.cell_size)
     spec = StateSpec(**vars(config.model), game=game, latent_shape=latent_shape, cells=cells)
-    draw = loader.examples(split, frames, scale)
-    batches = functools.partial(loader.batches, lambda _: draw, config.seed, config.batch_size, stop=config.steps)
+    draw, rows = loader.examples(split, frames, scale), own_rows(mesh, config.batch_size)
+    batches = functools.partial(loader.batches, lambda _: draw, config.seed, rows, stop=config.steps)
+
+    def create() -> Learner:
+        return loop.initial_state(config, spec.init_params(jax.random.key(config.seed)))
 
     with open_run(workdir, config, data.hashes) as run:
-        if not (workdir / "model").exists():
-            state = run.state(
-                lambda: loop.initial_state(config, spec.init_params(jax.random.key(config.seed))),
-                (),
-                functools.partial(shardings, mesh=mesh),
-            )
-            steps = loop.train(
-                config, functools.partial(heads.heads_loss, spec, config), mesh, state, batches, run.start
-            )
-            state = run.follow("State model", state, steps)
-            made = state_bundle.StateBundle(spec, state.exported, data.manifest.autoencoder_hash, run.provenance)
-            state_bundle.save(workdir / "model", made)
+
+        def save(folder: Path, params: Params) -> None:
+            state_bundle.save(folder, StateBundle(spec, params, data.manifest.autoencoder_hash, run.provenance))
+
+        if not run.finished:
+            run.keep_template(save)
+            state = run.state(create, (), functools.partial(shardings, mesh=mesh))
+            steps = loop.train(config, heads.objective(spec, config), mesh, state, batches, run.start)
+            run.export(run.follow("State model", state, steps).exported, save)
     print(f"The state model is finished: {workdir / 'model'}")

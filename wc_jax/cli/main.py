@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from wc_jax.cli import process
+from wc_jax.errors import InputError
+from wc_jax.paths import local_path
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +27,10 @@ def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], f
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    try:
+        return local_path(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -92,19 +97,30 @@ def _parser() -> argparse.ArgumentParser:
     prepare("--hosts", type=count, help="how many share the work, in one --out folder (default: 1)")
     prepare("--host", type=_number(int, 0), help="which of them this is, from 0")
 
-    convert = command("convert", "Make a bundle from published weights, or the authors' files from a bundle.")
-    convert("source", help="a file, a folder or hf://OWNER/NAME[@REVISION][/FILE]; or a bundle")
+    convert = command("convert", "Make a bundle from published weights or a run, or the authors' files from one.")
+    convert("source", help="a file, a folder or hf://OWNER/NAME[@REVISION][/FILE]; a run's folder; or a bundle")
+    convert("--step", type=count, help="which of a run's checkpoints (default: the last)")
+    convert("--live", action="store_true", help="take a run's live weights, and not their EMA")
     convert("--stage", choices=["1", "2", "2s", "3", "4"], help="which weights; 1 is a backbone (default: the latest)")
     convert("--autoencoder", help="a Wan2.2 VAE or taew2_2 file (default: the VAE, from the Hub)")
     convert("--prompt", help="the prompt's embedding (default: the authors')")
     convert("--state-model", help="a state bundle to export with a bundle (default: the bundle's own)")
     for add, usual in (prepare, "48 64; Wan2.2: 384 672"), (convert, "384 672"):
         add("--size", type=_number(int, 8, 2048), nargs=2, metavar=("HEIGHT", "WIDTH"), help=f"of frames ({usual})")
+
+    text = (
+        "Say whether a stage fits, by part. It takes a training script's --config=FILE[:PRESET] and --config.KEY=VALUE."
+    )
+    plan = commands.add_parser("plan", help=text, description=text, argument_default=argparse.SUPPRESS).add_argument
+    plan("--devices", type=count, required=True, help="how many, over all hosts")
+    plan("--device", choices=["h100", "a100", "v4", "v5e", "v5p", "v6e"], help="their kind (default: h100)")
     return parser
 
 
 def main(argv: list[str] | None = None) -> None:
-    options = vars(_parser().parse_args(argv))
+    parser = _parser()
+    known, rest = parser.parse_known_args(argv)
+    options = vars(known) | {"arguments": rest} if known.command == "plan" else vars(parser.parse_args(argv))
     command = options.pop("command")
     with process.one_line_errors():
         if command != "record":

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from wc_jax.errors import InputError
+from wc_jax.errors import InputError, Preempted
 
 
 @contextlib.contextmanager
@@ -19,6 +19,9 @@ def one_line_errors() -> Iterator[None]:
         if error.filename is None:
             raise
         sys.exit(f"error: {error.filename}: {error.strerror}; check the path, its permissions and the free space")
+    except Preempted as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(143)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)

@@ -19,6 +19,7 @@ from wc_jax.evaluation.mosaic import Beside, Mosaic
 from wc_jax.evaluation.timing import Compiling
 from wc_jax.files import numbered_folder, require_new, staged_folder, write_json
 from wc_jax.game import BLOCK, Game, video_frames
+from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.video import video_writer
 from wc_jax.weights import bundle, state_bundle
@@ -123,7 +124,8 @@ def rollout(
     autoencoder: str | None = None,
     seed: int = 0,
 ) -> None:
-    require_new(out)
+    hosts.connect()
+    hosts.on_first(lambda: require_new(out))
     data = data or (model if sources.on_hub(model) else bundle.ROUNDS)
     round = round or (sources.DEFAULT_ROUND if sources.on_hub(data) else None)
     if sources.on_hub(data):
@@ -140,6 +142,9 @@ def rollout(
     mosaic = Beside(own, reference, "The authors' video") if reference.exists() else own
     mesh = client_mesh(len(slots))
     session = Session(program, weights, mesh)
+    if not hosts.is_first():
+        list(generate(session, found.autoencoder, replay, seed, blocks))
+        return
     with staged_folder(out) as draft:
         print(f"Compiling {len(slots)} client(s) for {mesh.size} x {mesh.devices[0].device_kind} ...", flush=True)
         compiling, made = Compiling(), generate(session, found.autoencoder, replay, seed, blocks)
@@ -157,7 +162,7 @@ def rollout(
             **counts,
         }
         write_json(draft / "summary.json", summary)
-    print(f"Wrote {out / 'views.mp4'} ({summary['fps_per_client']:.0f} frames a second for each client)")
+    print(f"Wrote {out / 'views.mp4'} ({summary['fps_per_client']:.3g} frames a second for each client)")
 
 
 def demo(out: Path | None) -> None:

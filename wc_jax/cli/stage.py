@@ -13,9 +13,12 @@ from data_pipeline import sampling
 from data_pipeline.dataset import TrainingSet
 from wc_jax.cli import sources
 from wc_jax.errors import InputError
+from wc_jax.models.layers import Params
+from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import shardings, training_mesh
 from wc_jax.spec import ModelSpec
-from wc_jax.training import distill, flow, inherit, loop, samples
+from wc_jax.training import cost, distill, flow, inherit, loop, samples
+from wc_jax.training.batches import own_rows
 from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig
 from wc_jax.training.run import open_run
 from wc_jax.weights import bundle
@@ -51,7 +54,8 @@ def train(config: StageConfig, workdir: Path, data: TrainingSet) -> None:
     """Everything is checked before anything is written."""
     latent_shape = data.autoencoder.config.latent_shape
     spec = ModelSpec(**vars(config.model), stage=config.stage, game=data.manifest.game, latent_shape=latent_shape)
-    mesh = training_mesh(config.batch_size, config.fsdp)
+    mesh = training_mesh(config.batch_size, config.fsdp, config.accumulate)
+    batches = functools.partial(sampling.stage_batches, config, data, own_rows(mesh, config.batch_size))
     shard = functools.partial(shardings, mesh=mesh)
 
     parents: dict[str, Bundle] = {}
@@ -76,29 +80,35 @@ def train(config: StageConfig, workdir: Path, data: TrainingSet) -> None:
             config,
             distill.generator_roles(spec, teacher.spec, critic.spec, prompt),
             mesh,
-            teacher=jax.device_put(teacher.params, shard(teacher.params)),
-            student_batches=sampling.stage_batches(config, data, config.generator_updates),
-            critic_batches=sampling.stage_batches(config, data, config.steps, stream=1),
+            teacher=hosts.place(teacher.params, shard(teacher.params)),
+            student_batches=batches(config.generator_updates),
+            critic_batches=batches(config.steps, stream=1),
         )
     else:
         assert isinstance(config, FlowConfig)
         create, arguments = lambda params: loop.initial_state(config, fill(params)), (inherited,)
-        loss = functools.partial(flow.window_loss, spec, config.loss, prompt)
-        steps = functools.partial(
-            loop.train, config, loss, mesh, batches=sampling.stage_batches(config, data, config.steps)
-        )
+        loss = flow.objective(spec, config.loss, prompt)
+        steps = functools.partial(loop.train, config, loss, mesh, batches=batches(config.steps))
 
     def sample(state: Any, path: Path) -> None:
         batch = sampling.sample_batch(config, data)
-        latents = jax.device_get(samples.sample_windows(spec, state.exported, prompt, batch))
-        samples.write_comparison(path, data.autoencoder, spec.game.fps, batch.frames.latents, latents)
+        latents = hosts.gather(samples.sample_windows(spec, state.exported, prompt, batch))
+        if hosts.is_first():
+            samples.write_comparison(path, data.autoencoder, spec.game.fps, batch.frames.latents, latents)
 
     inputs = data.hashes | {role: _digest(found) for role, found in parents.items()}
     with open_run(workdir, config, inputs) as run:
-        if not (workdir / "model").exists():
-            state = run.state(create, arguments, shard)
-            state = run.follow(
-                f"Stage {config.stage}", state, steps(state, start=run.start), sample, config.sample_every
+
+        def save(folder: Path, params: Params) -> None:
+            bundle.save(folder, Bundle(spec, params, data.autoencoder, prompt, run.provenance))
+
+        if not run.finished:
+            run.keep_template(save)
+            state, name, flops = (
+                run.state(create, arguments, shard),
+                f"Stage {config.stage}",
+                cost.step_flops(config, spec),
             )
-            bundle.save(workdir / "model", Bundle(spec, state.exported, data.autoencoder, prompt, run.provenance))
+            state = run.follow(name, state, steps(state, start=run.start), flops, sample, config.sample_every)
+            run.export(state.exported, save)
     print(f"Stage {config.stage} is finished: {workdir / 'model'}")

@@ -14,6 +14,7 @@ from wc_jax.client.session import Feed, Played, Session
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
 from wc_jax.geometry import wrap_degrees
 from wc_jax.models.autoencoder import Autoencoder
+from wc_jax.parallel import hosts
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.frames import Seat, take
 from wc_jax.world.table import PlayerTable
@@ -89,13 +90,14 @@ def _video_states(game: Game, table: PlayerTable) -> np.ndarray:
 def generate(
     session: Session, autoencoder: Autoencoder, replay: Replay, seed: int, blocks: int | None = None
 ) -> Iterator[Generated]:
-    """Yields frame 0, then block after block."""
+    """Yields frame 0, then block after block. Of several hosts, all must run it and only the first gets them."""
     state = session.start(seed, replay.seats, replay.first_latents, replay.feed(slice(1)))
-    autoencoder = autoencoder.on_device()
-    first, clients, decoder = state.client.first, len(replay.first_latents), None
-    given = Played(first.latents, first.players, jnp.full((clients, 2), NOTHING), state.client.restarts)
+    autoencoder, first, decoder = autoencoder.on_device(), state.client.first, None
+    given = Played(first.latents, first.players, jnp.full((len(first.latents), 2), NOTHING), state.client.restarts)
     for played in itertools.chain([given], session.run(state, replay.feeds(blocks))):
-        video, decoder = autoencoder.decode(played.latents, decoder)
-        latents, players, retrieved, restarts = jax.tree.map(np.array, played)
-        states = _video_states(session.program.spec.game, take(players, 0))
-        yield Generated(latents, np.asarray(video), states[-video.shape[1] :], retrieved, restarts)
+        latents, players, retrieved, restarts = hosts.gather(played)
+        if hosts.is_first():
+            # On one host, each device decodes its own clients.
+            video, decoder = autoencoder.decode(played.latents if jax.process_count() == 1 else latents, decoder)
+            states = _video_states(session.program.spec.game, take(players, 0))
+            yield Generated(latents, np.asarray(video), states[-video.shape[1] :], retrieved, restarts)

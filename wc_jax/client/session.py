@@ -7,7 +7,7 @@ from typing import NamedTuple
 import flax.struct
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from wc_jax.arrays import Array
@@ -15,6 +15,7 @@ from wc_jax.client import scene
 from wc_jax.client.block import Inputs
 from wc_jax.client.program import Program, State, Weights
 from wc_jax.client.window import Remembered
+from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import CLIENT
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.frames import Seat, take
@@ -82,23 +83,25 @@ def _step(program: Program, opening: bool, weights: Weights, state: State, feed:
     return state, Played(state.client.latest.latents, state.client.latest.players, retrieved, state.client.restarts)
 
 
+def compile_for(program: Program, mesh: Mesh | AbstractMesh) -> tuple[Callable, dict[bool, Callable]]:
+    """The start, and the step of an opening block and of any other."""
+
+    def on_mesh(function: Callable, *specs: P) -> Callable:
+        # Unchecked, because the samplers' loops start from constants, which the check takes for replicated.
+        return jax.shard_map(function, mesh=mesh, in_specs=(P(), *specs, _FEED), out_specs=P(CLIENT), check_vma=False)
+
+    return jax.jit(on_mesh(functools.partial(_start, program), P(), P(CLIENT), P(CLIENT))), {
+        opening: jax.jit(on_mesh(functools.partial(_step, program, opening), P(CLIENT)), donate_argnums=1)
+        for opening in (False, True)
+    }
+
+
 class Session:
-    """A program, compiled for one mesh. Its state has N in front of each array."""
+    """A program and its weights on a mesh. Its state has N in front of each array."""
 
     def __init__(self, program: Program, weights: Weights, mesh: Mesh) -> None:
-        self.program, self._weights = program, jax.device_put(weights, NamedSharding(mesh, P()))
-
-        def on_mesh(function: Callable, *specs: P) -> Callable:
-            # Unchecked, because the samplers' loops start from constants, which the check takes for replicated.
-            return jax.shard_map(
-                function, mesh=mesh, in_specs=(P(), *specs, _FEED), out_specs=P(CLIENT), check_vma=False
-            )
-
-        self._start = jax.jit(on_mesh(functools.partial(_start, program), P(), P(CLIENT), P(CLIENT)))
-        self._steps = {
-            opening: jax.jit(on_mesh(functools.partial(_step, program, opening), P(CLIENT)), donate_argnums=1)
-            for opening in (False, True)
-        }
+        self.program, self._weights = program, hosts.place(weights, NamedSharding(mesh, P()))
+        self._start, self._steps = compile_for(program, mesh)
 
     def start(self, seed: int, seats: Seat, latents: Array, feed: Feed) -> State:
         return self._start(self._weights, seed, seats, latents, feed)

@@ -79,11 +79,14 @@ class RunConfig:
 
     # These may change when a run is resumed.
     fsdp: int = 0  # Devices that share one copy of the weights; 0 for all.
+    accumulate: int = 1  # Parts in which each device works through its samples.
     log_every: int = 10
     checkpoint_every: int = 500
+    keep_steps: tuple[int, ...] = ()  # Checkpoints that are made and kept, besides the last two.
+    profile_step: int = 0  # After which three steps are profiled; 0 for none.
 
     def __post_init__(self) -> None:
-        for key in ("steps", "batch_size", "log_every", "checkpoint_every"):
+        for key in ("steps", "batch_size", "accumulate", "log_every", "checkpoint_every"):
             if getattr(self, key) < 1:
                 raise ValueError(f"{key} must be at least 1, not {getattr(self, key)}")
         if min(self.seed, self.fsdp) < 0:

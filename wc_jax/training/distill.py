@@ -1,6 +1,7 @@
 """Stage 4: distribution matching on the student's own rollouts, against a frozen teacher and a trained critic."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,17 +9,18 @@ from typing import Any
 import flax.struct
 import jax
 import optax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from wc_jax.client.conditions import bind
 from wc_jax.diffusion.samplers import Denoiser
 from wc_jax.models.layers import Params
-from wc_jax.parallel.mesh import BATCH, shardings
+from wc_jax.parallel.mesh import shardings
 from wc_jax.spec import ModelSpec
 from wc_jax.training import losses, self_rollout
-from wc_jax.training.batches import BatchSource, Metrics, as_trained
+from wc_jax.training.batches import BatchSource, Metrics, as_trained, mean_over_parts, on_mesh
 from wc_jax.training.config import DistillConfig
 from wc_jax.training.optimizer import Learner, make_optimizer
+from wc_jax.training.self_rollout import Draws
 from wc_jax.world.frames import Window
 
 Bind = Callable[[Params, Window], Denoiser]
@@ -72,33 +74,34 @@ def updates(config: DistillConfig, roles: Roles) -> tuple[Callable, Callable]:
     schedule, level = config.model.schedule, config.model.sampling.context_level
     student_optimizer, critic_optimizer = optimizers(config)
 
-    def generate(params: Params, batch: Window, step: jax.Array, stream: int) -> tuple[jax.Array, ...]:
-        """A sample that is differentiable in `params`, with the noise and the draw at which to judge it."""
+    def draw(batch: Window, step: jax.Array, stream: int) -> Draws:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(config.seed), step), stream)
-        latents = batch.frames.latents  # Only frame 0 is read.
-        draws = self_rollout.draw(key, schedule, latents.shape)
-        frozen = roles.student(jax.lax.stop_gradient(params), batch)
-        generated, inputs = self_rollout.roll_out(frozen, schedule, level, latents[:, :1], draws)
+        return self_rollout.draw(key, schedule, batch.frames.latents.shape)
+
+    def generate(params: Params, batch: Window, draws: Draws) -> tuple[jax.Array, ...]:
+        """A sample that is differentiable in `params`, with the noise and the draw at which to judge it."""
+        frozen, first = roles.student(jax.lax.stop_gradient(params), batch), batch.frames.latents[:, :1]
+        generated, inputs = self_rollout.roll_out(frozen, schedule, level, first, draws)
         sample = self_rollout.replay(roles.student(params, batch), schedule, level, generated, inputs, draws)
         return sample, draws.score_noise, draws.score_draw
 
     def update_student(student: Learner, teacher: Params, critic: Params, batch: Window, step: jax.Array) -> Any:
-        real, fake = roles.teacher(teacher, batch).bidirectional, roles.critic(critic, batch).bidirectional
+        def loss_of(params: Params, batch: Window, draws: Draws) -> jax.Array:
+            real, fake = roles.teacher(teacher, batch).bidirectional, roles.critic(critic, batch).bidirectional
+            return losses.matching_loss(schedule, real, fake, *generate(params, batch, draws))
 
-        def loss_of(params: Params) -> jax.Array:
-            return losses.matching_loss(schedule, real, fake, *generate(params, batch, step, stream=0))
-
-        loss, grads = jax.value_and_grad(loss_of)(student.params)
+        gradient = functools.partial(jax.value_and_grad(loss_of), student.params)
+        loss, grads = mean_over_parts(gradient, config.accumulate, batch, draw(batch, step, stream=0))
         student = student.update(student_optimizer, grads).average(config.ema, step)
         return student, {"generator_loss": loss, "generator_grad_norm": optax.tree.norm(grads)}
 
     def update_critic(critic: Learner, student: Params, batch: Window, step: jax.Array) -> Any:
-        judged = generate(student, batch, step, stream=1)
+        def loss_of(params: Params, batch: Window, draws: Draws) -> jax.Array:
+            judge = roles.critic(params, batch).bidirectional
+            return losses.critic_loss(schedule, judge, *generate(student, batch, draws))
 
-        def loss_of(params: Params) -> jax.Array:
-            return losses.critic_loss(schedule, roles.critic(params, batch).bidirectional, *judged)
-
-        loss, grads = jax.value_and_grad(loss_of)(critic.params)
+        gradient = functools.partial(jax.value_and_grad(loss_of), critic.params)
+        loss, grads = mean_over_parts(gradient, config.accumulate, batch, draw(batch, step, stream=1))
         return critic.update(critic_optimizer, grads), {"critic_loss": loss, "critic_grad_norm": optax.tree.norm(grads)}
 
     return update_student, update_critic
@@ -120,14 +123,14 @@ def train(
         jax.jit(update, donate_argnums=0, out_shardings=(shardings(learner, mesh), None))
         for update, learner in zip(updates(config, roles), (student, critic), strict=True)
     )
-    for_student, for_critic = (
-        (jax.device_put(batch, NamedSharding(mesh, BATCH)) for batch in batches)
-        for batches in (student_batches(math.ceil(start / config.generator_every)), critic_batches(start))
-    )
+    for_student = on_mesh(student_batches(math.ceil(start / config.generator_every)), mesh, config.batch_size)
+    for_critic = on_mesh(critic_batches(start), mesh, config.batch_size)
     for step in range(start, config.steps):
-        student_metrics: Metrics = {}
+        student_metrics, waited = {}, 0.0
         with jax.set_mesh(mesh):
             if step % config.generator_every == 0:
-                student, student_metrics = update_student(student, teacher, critic.params, next(for_student), step)
-            critic, critic_metrics = update_critic(critic, student.params, next(for_critic), step)
-        yield DistillState(student, critic), student_metrics | critic_metrics
+                batch, waited = next(for_student)
+                student, student_metrics = update_student(student, teacher, critic.params, batch, step)
+            batch, waited_again = next(for_critic)
+            critic, critic_metrics = update_critic(critic, student.params, batch, step)
+        yield DistillState(student, critic), student_metrics | critic_metrics | {"data_seconds": waited + waited_again}

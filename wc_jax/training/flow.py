@@ -1,6 +1,7 @@
 """Flow matching, the loss of stages 1 to 3."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from wc_jax.training import losses
 from wc_jax.training.batches import MemoryWindow, Metrics, as_trained
 from wc_jax.training.config import LossConfig
 from wc_jax.training.foreground import foreground_weight, view_angles
+from wc_jax.training.loop import Objective
 from wc_jax.world.frames import Window, concatenate, take
 
 
@@ -32,13 +34,35 @@ def _with_memory(sample: MemoryWindow) -> Window:
     return window.replace(frames=concatenate(first, memory_frames(first, window.seat.slot, sample.memory), rest))
 
 
+class Draws(NamedTuple):
+    """All that is random in a step. Only stage 3 noises a context."""
+
+    index: jax.Array  # [B, 1], or [B, blocks] if block-causal
+    noise: jax.Array
+    context_index: jax.Array | None = None
+    context_noise: jax.Array | None = None
+
+
+def draw(spec: ModelSpec, config: LossConfig, key: jax.Array, batch: Window | MemoryWindow) -> Draws:
+    remembering = isinstance(batch, MemoryWindow)
+    size, frames, *cells = (batch.window if isinstance(batch, MemoryWindow) else batch).frames.latents.shape
+    shape = size, frames + BLOCK * remembering, *cells
+    groups = size, int(block_index(shape[1])[-1]) + 1 if spec.block_causal else 1
+    index_key, noise_key, context_index_key, context_noise_key = jax.random.split(key, 4)
+    draws = Draws(losses.draw_indices(index_key, groups), jax.random.normal(noise_key, shape))
+    if spec.block_causal and len(entries := losses.entries_between(spec.schedule, config.context_levels)):
+        index = jax.random.choice(context_index_key, entries, groups)
+        return draws._replace(context_index=index, context_noise=jax.random.normal(context_noise_key, shape))
+    return draws
+
+
 def window_loss(
     spec: ModelSpec,
     config: LossConfig,
     prompt: jax.Array | None,
     params: Params,
     batch: Window | MemoryWindow,
-    key: jax.Array,
+    draws: Draws,
 ) -> tuple[jax.Array, Metrics]:
     """Stages 1 and 2 denoise a window at once. Stage 3 denoises each block given the recorded blocks before it."""
     schedule, mask = spec.schedule, None
@@ -47,21 +71,16 @@ def window_loss(
     else:
         batch = as_trained(spec, batch)
     clean = batch.frames.latents
-    size, frames = clean.shape[:2]
+    frames, noise = clean.shape[1], draws.noise
     scored = 1 if mask is None else frames - BLOCK  # The first frame with a loss.
     pinned = 1 if mask is None or spec.block_causal else 1 + BLOCK
-
-    groups = size, int(block_index(frames)[-1]) + 1 if spec.block_causal else 1
-    index_key, noise_key, context_index_key, context_noise_key = jax.random.split(key, 4)
-    noise = jax.random.normal(noise_key, clean.shape)
-    x, t = losses.noise_window(schedule, clean, noise, losses.draw_indices(index_key, groups), pinned)
+    x, t = losses.noise_window(schedule, clean, noise, draws.index, pinned)
 
     generator = bind(spec, params, prompt, batch, anchor=0 if mask is None else scored)
     if spec.block_causal:
         context = losses.Noised(clean, jnp.zeros_like(t))
-        if len(entries := losses.entries_between(schedule, config.context_levels)):
-            index = jax.random.choice(context_index_key, entries, groups)
-            context = losses.noise_window(schedule, clean, jax.random.normal(context_noise_key, clean.shape), index, 0)
+        if draws.context_noise is not None and draws.context_index is not None:
+            context = losses.noise_window(schedule, clean, draws.context_noise, draws.context_index, 0)
         # No other block sees a noisy one, so those without a loss need not run.
         flow = generator.teacher_forced(*context, x[:, scored:], t[:, scored:])
         flow = jnp.concatenate([jnp.zeros_like(x[:, :scored]), flow], 1)
@@ -75,3 +94,7 @@ def window_loss(
         weight *= losses.target_weight(mask, spec.generator.patch, frames)
     loss = losses.flow_loss(flow, noise - clean, weight)
     return loss, {"ordinary_loss" if mask is None else "memory_loss": loss}
+
+
+def objective(spec: ModelSpec, config: LossConfig, prompt: jax.Array | None) -> Objective:
+    return Objective(functools.partial(draw, spec, config), functools.partial(window_loss, spec, config, prompt))

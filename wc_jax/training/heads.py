@@ -1,5 +1,6 @@
 """The loss of the state model and the depth head. The authors publish none, so this recipe is ours."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from wc_jax.models.state_model import MOVE_UNIT
 from wc_jax.state_spec import StateSpec
 from wc_jax.training.batches import Metrics
 from wc_jax.training.config import HeadsRunConfig
+from wc_jax.training.loop import Objective
 from wc_jax.world.frames import Window
 
 _HUBER = 0.1
@@ -50,17 +52,25 @@ def _depth_losses(spec: StateSpec, params: Params, latents: jax.Array, depth: ja
     return {"depth_loss": jnp.abs(error).mean() + edges / 2, "depth_accuracy": (jnp.abs(error) < math.log(1.25)).mean()}
 
 
-def heads_loss(
-    spec: StateSpec, config: HeadsRunConfig, params: Params, batch: Example, key: jax.Array
+def _draw(config: HeadsRunConfig, key: jax.Array, batch: Example) -> tuple[jax.Array, jax.Array]:
+    """In use the networks read generated latents, so half the windows are noised."""
+    shape, (level_key, noise_key) = batch.window.frames.latents.shape, jax.random.split(key)
+    level = config.latent_noise * jnp.maximum(jax.random.uniform(level_key, (shape[0], 1, 1, 1, 1), minval=-1), 0)
+    return level, jax.random.normal(noise_key, shape)
+
+
+def _loss(
+    spec: StateSpec, config: HeadsRunConfig, params: Params, batch: Example, draws: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, Metrics]:
-    """Both networks train together on the same windows, and share no weight."""
-    latents = batch.window.frames.latents
-    level_key, noise_key = jax.random.split(key)
-    # In use they read generated latents, so half the windows are noised.
-    level = config.latent_noise * jnp.maximum(jax.random.uniform(level_key, (len(latents), 1, 1, 1, 1), minval=-1), 0)
-    latents = (1 - level) * latents + level * jax.random.normal(noise_key, latents.shape)
+    level, noise = draws
+    latents = (1 - level) * batch.window.frames.latents + level * noise
     metrics = jax.vmap(lambda x, window: _position_losses(spec, params, x, window))(latents, batch.window)
     end = slice(-config.depth_frames, None)
     metrics |= jax.vmap(lambda x, depth: _depth_losses(spec, params, x[end], depth[end]))(latents, batch.depth)
     metrics = jax.tree.map(jnp.mean, metrics)
     return metrics["motion_loss"] + metrics["place_loss"] + metrics["depth_loss"], metrics
+
+
+def objective(spec: StateSpec, config: HeadsRunConfig) -> Objective:
+    """Both networks train together on the same windows, and share no weight."""
+    return Objective(functools.partial(_draw, config), functools.partial(_loss, spec, config))

@@ -62,8 +62,11 @@ class Learner(flax.struct.PyTreeNode):
         return self.params if self.ema is None else self.ema
 
     def update(self, optimizer: optax.GradientTransformation, grads: Params) -> "Learner":
+        """Does nothing if the gradient is not finite."""
         updates, opt_state = optimizer.update(grads, self.opt_state, self.params)
-        return self.replace(params=optax.apply_updates(self.params, updates), opt_state=opt_state)
+        new, old = (optax.apply_updates(self.params, updates), opt_state), (self.params, self.opt_state)
+        params, opt_state = optax.tree.where(jnp.isfinite(optax.tree.norm(grads)), new, old)
+        return self.replace(params=params, opt_state=opt_state)
 
     def average(self, config: EmaConfig, step: jax.Array) -> "Learner":
         """Moves the EMA after the update of `step`."""

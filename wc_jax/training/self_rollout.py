@@ -14,8 +14,8 @@ from wc_jax.diffusion.schedule import ENTRIES, Schedule
 class Draws(NamedTuple):
     """All that is random in one update."""
 
-    exit_step: jax.Array  # Shared by the batch: with sharded weights, every device must make the same calls.
-    step_noise: jax.Array  # [steps, B, F - 1, ...]
+    exit_step: jax.Array  # [B], all equal: with sharded weights, every device must make the same calls.
+    step_noise: jax.Array  # [B, steps, F - 1, ...]
     write_noise: jax.Array  # [B, F - 1, ...]
     context_noise: jax.Array  # [B, F, ...]
     score_noise: jax.Array  # [B, F, ...]
@@ -26,8 +26,8 @@ def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...]) -> Draws:
     keys, steps = jax.random.split(key, 6), len(schedule.steps)
     generated = (shape[0], shape[1] - 1, *shape[2:])
     return Draws(
-        exit_step=jax.random.randint(keys[0], (), 0, steps),
-        step_noise=jax.random.normal(keys[1], (steps, *generated)),
+        exit_step=jnp.full(shape[0], jax.random.randint(keys[0], (), 0, steps)),
+        step_noise=jax.random.normal(keys[1], (steps, *generated)).swapaxes(0, 1),
         write_noise=jax.random.normal(keys[2], generated),
         context_noise=jax.random.normal(keys[3], shape),
         score_noise=jax.random.normal(keys[4], shape),
@@ -39,9 +39,10 @@ def roll_out(
     student: Denoiser, schedule: Schedule, level: float, first: jax.Array, draws: Draws
 ) -> tuple[jax.Array, jax.Array]:
     """The window as generated up to the exit step, and that step's inputs. Both start with the frame `first`."""
-    solve = functools.partial(samplers.few_steps, schedule, exit_step=draws.exit_step)
+    solve = functools.partial(samplers.few_steps, schedule, exit_step=draws.exit_step[0])
     start = first, jnp.zeros(first.shape[:2])
-    clean, inputs = samplers.rollout(student, schedule, solve, start, draws.step_noise, draws.write_noise, level)
+    noise = draws.step_noise.swapaxes(0, 1)
+    clean, inputs = samplers.rollout(student, schedule, solve, start, noise, draws.write_noise, level)
     return jnp.concatenate([first, clean], 1), jnp.concatenate([first, inputs], 1)
 
 
@@ -49,6 +50,6 @@ def replay(
     student: Denoiser, schedule: Schedule, level: float, generated: jax.Array, inputs: jax.Array, draws: Draws
 ) -> jax.Array:
     """Repeats the exit step of all blocks in one pass. Gradients also reach the context's keys and values."""
-    t = jnp.full(inputs.shape[:2], jnp.asarray(schedule.step_timesteps)[draws.exit_step]).at[:, 0].set(0)
+    t = jnp.full(inputs.shape[:2], jnp.asarray(schedule.step_timesteps)[draws.exit_step[0]]).at[:, 0].set(0)
     context = samplers.as_context(schedule, generated, draws.context_noise, level)
     return schedule.estimate(inputs, student.teacher_forced(*context, inputs, schedule.seen(t)), t)

@@ -13,6 +13,7 @@ from wc_jax.files import differences, read_json, staged, write_json
 from wc_jax.game import Game
 from wc_jax.models.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.layers import Params
+from wc_jax.paths import local_path
 from wc_jax.spec import ModelSpec
 from wc_jax.weights import tensors
 
@@ -47,7 +48,7 @@ class Bundle:
 def locate(name: str | Path) -> Path:
     """A path, or `shipped:NAME` for a folder inside the package."""
     text = str(name)
-    return SHIPPED / text.removeprefix("shipped:") if text.startswith("shipped:") else Path(text).expanduser()
+    return SHIPPED / text.removeprefix("shipped:") if text.startswith("shipped:") else local_path(text)
 
 
 def save_autoencoder(folder: Path, autoencoder: Autoencoder) -> None:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from wc_jax.errors import InputError
 from wc_jax.files import cache_folder, read_json, sha256, write_json
+from wc_jax.paths import local_path
 
 SCHEME = "hf://"
 RELEASE, WAN, WAN_DIFFUSERS = "ZiyangYe/WorldCast", "Wan-AI/Wan2.2-TI2V-5B", "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
@@ -63,7 +64,7 @@ class File:
 def listing(address: str) -> dict[str, File]:
     """The files of a folder or of `hf://OWNER/NAME[@REVISION]`, by name. A longer address is one file or folder."""
     if not address.startswith(SCHEME):
-        root = Path(address).expanduser()
+        root = local_path(address)
         if not root.exists():
             raise InputError(f"{address}: does not exist; name a file, a folder or hf://OWNER/NAME")
         paths = [root] if root.is_file() else [*root.glob("*.*"), *root.glob("*/*.*")]

@@ -51,26 +51,28 @@ def flat(params: Params) -> dict[str, Any]:
     return flatten_dict(params, sep="/")
 
 
+def _bytes(tensor: Any) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def in_file_order(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """The order that keeps every tensor aligned."""
+    return dict(sorted(tensors.items(), key=lambda item: (-math.gcd(_bytes(item[1]), _ALIGNMENT), item[0])))
+
+
 def write(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
     """The library's writer needs all tensors in memory at once, twice over."""
-    codes = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
-    sizes = {name: math.prod(tensor.shape) * tensor.dtype.itemsize for name, tensor in tensors.items()}
-    names = sorted(tensors, key=lambda name: (-math.gcd(sizes[name], _ALIGNMENT), name))
+    codes, tensors, end = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}, in_file_order(tensors), 0
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
-    end = 0
-    for name, tensor in zip(names, map(tensors.__getitem__, names), strict=True):
-        start, end = end, end + sizes[name]
-        header[name] = {
-            "dtype": codes[tensor.dtype],
-            "shape": list(map(int, tensor.shape)),
-            "data_offsets": [start, end],
-        }
+    for name, tensor in tensors.items():
+        start, end = end, end + _bytes(tensor)
+        header[name] = {"dtype": codes[tensor.dtype], "shape": [*map(int, tensor.shape)], "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.write(np.ascontiguousarray(tensors[name]).reshape(-1).view(np.uint8).data)
+        for tensor in tensors.values():
+            file.write(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
 
 
 def read(path: Path) -> dict[str, Lazy]:

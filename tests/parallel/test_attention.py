@@ -1,0 +1,18 @@
+import jax
+import pytest
+
+from tests.attention_cases import MODES, flow_and_gradients, worst_error
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_splash_equals_the_plain_kernel_forward_and_backward(mode):
+    plain, splash = (flow_and_gradients(mode, kernel, "float32") for kernel in ("plain", "splash_interpreted"))
+    assert worst_error(splash, plain) < 1e-5
+
+
+def test_the_call_that_cudnn_is_given_means_the_same_to_xla(monkeypatch):
+    library = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *x, implementation, **named: library(*x, **named))
+    assert (
+        worst_error(*(flow_and_gradients("cached", kernel, "float32", (2, 3)) for kernel in ("cudnn", "plain"))) < 1e-5
+    )

@@ -1,0 +1,43 @@
+"""Training runs as processes of their own, and what they leave in their folders."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from tests.paper import CONFIGS
+
+
+def stage(number, preset, workdir, **settings):
+    overrides = (f"--config.{key}={value}" for key, value in settings.items())
+    return [int(str(number)[0]), f"--config={CONFIGS}/stage{number}.py:{preset}", f"--workdir={workdir}", *overrides]
+
+
+def start(commands, log, **environment):
+    """These runs are a few steps of tiny models, so they are compiled without optimising."""
+    environment = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_DEFAULT_MATMUL_PRECISION": "highest"} | environment
+    with log.open("w") as file:
+        command = [sys.executable, "-m", "tests.worker", json.dumps(commands)]
+        return subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | environment, cwd=CONFIGS.parents[1])
+
+
+def finish(process, log, status=0):
+    try:
+        assert process.wait(900) == status, log.read_text()[-3000:]
+    finally:
+        process.kill()
+    return log.read_text()
+
+
+def logged(workdir):
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+def checkpoint(workdir, step):
+    folder, reader = workdir / "checkpoints" / str(step) / "default", ocp.PyTreeCheckpointer()
+    wanted = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), reader.metadata(folder).item_metadata.tree)
+    return reader.restore(folder, args=ocp.args.PyTreeRestore(restore_args=wanted))

@@ -1,0 +1,83 @@
+import dataclasses
+import random
+import signal
+import time
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from tests import runs
+from tests.paper import load_config
+from wc_jax.cli.main import main
+from wc_jax.parallel.mesh import training_mesh
+from wc_jax.training import loop
+from wc_jax.weights import bundle
+
+STEPS = 40
+
+
+def wait_for(process, condition):
+    while not condition():
+        assert process.poll() is None
+        time.sleep(0.002)
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_preempted_and_out_of_space_ends_like_one_left_alone(training_set, tmp_path):
+    settings = {"data": training_set, "steps": STEPS, "short_share": 1, "batch_size": 2, "sample_every": 0}
+    settings |= {
+        "checkpoint_every": 4,
+        "log_every": 1,
+        "keep_steps": "(6,)",
+        "ema.start": 14,
+        "model.generator.layers": 1,
+    }
+    log, whole, broken = tmp_path / "log", tmp_path / "whole", tmp_path / "broken"
+
+    def start(workdir, changes=(), **environment):
+        return runs.start([runs.stage(2, "tiny", workdir, **settings | dict(changes))], log, **environment)
+
+    def saved():
+        return max((int(path.name) for path in broken.glob("checkpoints/*") if path.name.isdecimal()), default=0)
+
+    runs.finish(start(whole, {"profile_step": 2}), log)
+    assert list(whole.glob("tensorboard/plugins/profile/*/*"))
+    assert {"tflops_per_device", "data_seconds", "step_seconds"} <= runs.logged(whole)[-1].keys()
+
+    for moment in (lambda: saved() and list(broken.glob("checkpoints/*tmp*")), lambda: saved() >= 16):
+        wait_for(process := start(broken), moment)
+        time.sleep(random.Random(saved()).uniform(0, 0.1) * (saved() >= 16))
+        process.kill()
+        process.wait()
+    before = saved()
+    output = runs.finish(start(broken, FILE_SIZE_LIMIT="20000"), log, status=1)
+    assert "a checkpoint could not be saved" in output.splitlines()[-1]
+    assert saved() == before
+    wait_for(process := start(broken), lambda: saved() > before)
+    process.send_signal(signal.SIGTERM)
+    assert f"saved step {saved() if process.wait() else None};" in runs.finish(process, log, status=143)
+    runs.finish(start(broken), log)
+
+    assert sorted(path.name for path in (broken / "checkpoints").iterdir())[1:] == [str(STEPS), "6"]
+    for step in (6, STEPS):
+        chex.assert_trees_all_equal(runs.checkpoint(broken, step), runs.checkpoint(whole, step))
+    assert [row["loss"] for row in runs.logged(broken)] == [row["loss"] for row in runs.logged(whole)]
+    assert "holds another run (seed is 2, not 7)" in runs.finish(start(broken, {"seed": 7}), log, status=1)
+
+    main(["convert", str(whole), "--out", str(tmp_path / "ema")])
+    main(["convert", str(whole), "--step", "6", "--live", "--out", str(tmp_path / "early")])
+    chex.assert_trees_all_equal(bundle.load(tmp_path / "ema").params, bundle.load(broken / "model").params)
+    chex.assert_trees_all_equal(bundle.load(tmp_path / "early").params, runs.checkpoint(whole, 6)["params"])
+
+
+def test_a_gradient_that_is_not_finite_changes_neither_weights_nor_optimizer():
+    config = dataclasses.replace(load_config(2, "tiny"), steps=3)
+    objective = loop.Objective(lambda key, batch: None, lambda params, batch, _: ((params["w"] * batch).sum(), {}))
+    batches = [np.full((4, 2), value, np.float32) for value in (1, np.nan, 1)]
+    state = loop.initial_state(config, {"w": np.ones(2, np.float32)})
+    steps = loop.train(config, objective, training_mesh(4), state, lambda _: iter(batches))
+    first, second, third = (jax.tree.map(np.array, (state.params, state.opt_state)) for state, _ in steps)
+    chex.assert_trees_all_equal(second, first)
+    assert (third[0]["w"] < first[0]["w"]).all()

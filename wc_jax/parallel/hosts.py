@@ -1,0 +1,88 @@
+"""Several hosts that run the same command. With one, everything here is trivial."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
+
+from wc_jax.errors import InputError
+
+T = TypeVar("T")
+
+
+def connect() -> None:
+    """Joins the other hosts of a TPU slice, of a Slurm step, or that the environment names. Call it first of all."""
+    environment = os.environ
+    if jax.distributed.is_initialized():
+        return
+    if "JAX_NUM_PROCESSES" in environment:
+        try:
+            address = environment["JAX_COORDINATOR_ADDRESS"]
+            count, index = int(environment["JAX_NUM_PROCESSES"]), int(environment["JAX_PROCESS_ID"])
+        except (KeyError, ValueError):
+            raise InputError(
+                "JAX_NUM_PROCESSES: needs a number, JAX_PROCESS_ID and JAX_COORDINATOR_ADDRESS; set all three"
+            ) from None
+        # By default the coordinator would listen on every interface.
+        options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+        jax.distributed.initialize(address, count, index, **options)  # type: ignore[arg-type]
+    elif int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 or (
+        importlib.util.find_spec("libtpu") and "tpu" in (environment.get("JAX_PLATFORMS") or "tpu")
+    ):
+        jax.distributed.initialize()
+
+
+def is_first() -> bool:
+    """The first host writes the files and shows the progress."""
+    return jax.process_index() == 0
+
+
+def on_first(action: Callable[[], T]) -> T | None:
+    """Runs `action` on the first host while the others wait. If it fails, all stop."""
+    succeeded = False
+    try:
+        result, succeeded = action() if is_first() else None, True
+    finally:
+        succeeded = agreed(succeeded)
+    if not succeeded:
+        raise InputError("the first host has stopped; see its output")
+    return result
+
+
+def agreed(value: Any) -> Any:
+    """The first host's number or flag."""
+    return multihost_utils.broadcast_one_to_all(np.asarray(value)).item() if jax.process_count() > 1 else value
+
+
+def place(tree: Any, shardings: Any) -> Any:
+    """Puts arrays that every host has on the devices. Of a mapped file, a host reads only its own shards."""
+
+    def put(x: Any, sharding: NamedSharding) -> jax.Array:
+        if sharding.is_fully_addressable:
+            return jax.device_put(x, sharding)
+        return jax.make_array_from_callback(x.shape, sharding, lambda index: np.asarray(x)[index])
+
+    return jax.tree.map(put, tree, jax.tree.broadcast(shardings, tree))
+
+
+def own_rows(sharding: NamedSharding, size: int) -> list[int]:
+    """Which of a batch's rows this host's devices hold."""
+    parts = sharding.addressable_devices_indices_map((size,)).values()
+    return sorted({row for index in parts if index for row in range(size)[index[0]]})
+
+
+def assemble(rows: Any, sharding: NamedSharding, size: int) -> Any:
+    """The whole batch, from each host's `own_rows`."""
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:])), rows)
+
+
+def gather(tree: Any) -> Any:
+    """Whole NumPy copies on every host, all of which must call this."""
+    return jax.tree.map(
+        lambda x: np.array(x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)), tree
+    )

@@ -1,0 +1,24 @@
+"""Paths as people write them."""
+
+import re
+from pathlib import Path
+
+from wc_jax.errors import InputError
+
+_MOUNTS = Path("/proc/mounts")
+
+
+def local_path(text: str | Path) -> Path:
+    """Expands `~`, and finds `gs://BUCKET/PATH` under that bucket's Cloud Storage FUSE mount.
+
+    Runs and training sets rename folders and map files, which a mount can do and the bucket's own interface cannot.
+    """
+    if not (match := re.fullmatch(r"gs://([^/]+)/*(.*)", str(text))):
+        return Path(text).expanduser()
+    for line in _MOUNTS.read_text().splitlines() if _MOUNTS.exists() else []:
+        source, folder, kind = line.split()[:3]
+        if (source, kind) == (match[1], "fuse.gcsfuse"):
+            return Path(folder.replace(r"\040", " ")) / match[2]
+    raise InputError(
+        f"{text}: its bucket is not mounted; run `mkdir -p ~/gcs && gcsfuse --implicit-dirs {match[1]} ~/gcs`"
+    )
