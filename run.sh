@@ -92,7 +92,7 @@ command="${1:-demo}"
 case "$command" in
   demo) setup; exec .venv/bin/wc-jax demo "$@" ;;
   setup) setup ;;
-  test) setup; exec .venv/bin/python -m pytest --numprocesses=auto --maxprocesses=4 "$@" ;;
+  test) setup; exec .venv/bin/python -m pytest --dist=worksteal --numprocesses=auto --maxprocesses=4 "$@" ;;
   train) train "$@" ;;
   -h | --help) sed -n '2,6s/^# //p' run.sh ;;
   *) fail "there is no command $command; see ./run.sh --help" ;;

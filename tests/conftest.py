@@ -25,6 +25,16 @@ def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_compilation(request):
+    """These tests run small models, for a shorter time than optimising them would take."""
+    folder, name = request.path.parent.name, request.path.stem
+    small = folder in ("parity", "world") or name in ("test_scene", "test_session", "test_generator", "test_attention")
+    jax.config.update("jax_disable_most_optimizations", small and name != "test_autoencoders")
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(scope="session")
 def training_set(tmp_path_factory, private_cache):
     """The shipped rounds, prepared."""

@@ -25,5 +25,5 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.ema.update(decay=0.99, start=100)
     config.loss.update(timestep_weight=False, foreground_gain=5.0)
     if preset == "tiny":
-        config.update(init="", steps=400, batch_size=4, short_share=0.8)
+        config.update(init="", steps=400, batch_size=4, short_share=1.0)
     return config

@@ -32,5 +32,6 @@ def get_config(preset: str = "paper") -> ConfigDict:
     # Without recent frames, every repainted panel in the target must be read from the memory.
     config.memory.update(share=0.8, recent=0)
     if preset == "tiny":
-        config.update(init="", steps=20, batch_size=4, log_every=10)
+        config.update(init="", steps=20, batch_size=4, log_every=10, sample_every=0)
+        config.memory.share = 1.0
     return config

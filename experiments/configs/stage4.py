@@ -20,5 +20,5 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.critic_optimizer.update(lr=2e-4, b2=0.99)
     config.ema.update(decay=0.9, start=100)
     if preset == "tiny":
-        config.update(init="", teacher="", steps=30)
+        config.update(init="", teacher="", steps=11, frames=5)
     return config

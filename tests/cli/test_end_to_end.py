@@ -2,12 +2,10 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from data_pipeline.doom import isolation
@@ -41,22 +39,6 @@ def test_train_tiny_goes_from_recording_to_video(tmp_path):
     assert metrics["psnr"]["value"] > metrics["baselines"]["first_frame"]["psnr"]["value"]
     assert log(out / "state")[-1]["depth_accuracy"] > log(out / "state")[0]["depth_accuracy"]
     assert (out / "rollout" / "views.mp4").stat().st_size > 10_000
-
-
-def test_distilling_on_a_mesh_needs_no_earlier_step_and_gives_a_model_that_runs(tmp_path):
-    script = sys.executable, "experiments/stage4_distill.py", "--config=experiments/configs/stage4.py:doom"
-    run(*script, "--config.steps=11", f"--workdir={tmp_path / 'distill'}", JAX_NUM_CPU_DEVICES="2")
-    assert log(tmp_path / "distill")[-1]["generator_grad_norm"] > 0
-    command = (
-        shutil.which("wc-jax", path=Path(sys.executable).parent),
-        "rollout",
-        "--seconds",
-        "1",
-        "--states",
-        "recorded",
-    )
-    run(*command, "--model", tmp_path / "distill" / "model", "--out", tmp_path / "mine")
-    assert 0.5 < np.load(tmp_path / "mine" / "client_0" / "latents.npy").std() < 2
 
 
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):

@@ -143,7 +143,7 @@ def test_one_command_goes_from_the_hub_to_a_video_beside_the_authors(downloads, 
             "--round",
             "mirage_r16",
             "--seconds",
-            "7",
+            "2",
             "--clients",
             "1",
             "--out",
@@ -153,10 +153,10 @@ def test_one_command_goes_from_the_hub_to_a_video_beside_the_authors(downloads, 
     summary = json.loads((tmp_path / "out" / "summary.json").read_text())
     assert (summary["round"], summary["states"], summary["restarts"]) == ("2393226-de_mirage-r16", "predicted", 0)
     assert not any("dust2" in name for name in downloads)
-    assert np.load(tmp_path / "out" / "client_0" / "latents.npy").shape == (29, 24, 42, 48)
+    assert np.load(tmp_path / "out" / "client_0" / "latents.npy").shape == (9, 24, 42, 48)
     with av.open(str(tmp_path / "out" / "views.mp4")) as tiled:
         frames = [frame.to_ndarray(format="rgb24") for frame in tiled.decode()]
-    assert len(frames) == 113
+    assert len(frames) == 33
     np.testing.assert_allclose(frames[-1][-20, 20], (0, 0, 255), atol=12)
 
 

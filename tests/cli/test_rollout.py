@@ -80,7 +80,7 @@ def test_another_runs_folder_is_not_overwritten(tmp_path, command):
 @pytest.mark.slow
 def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp_path):
     for field in ("on", "off"):
-        main(["evaluate", "--field", field, "--out", str(tmp_path / field)])
+        main(["evaluate", "--field", field, "--scene", "off", "--out", str(tmp_path / field)])
     on, off = (json.loads((tmp_path / field / "metrics.json").read_text()) for field in ("on", "off"))
     assert on["rendered"]["value"] >= max(0.45, 5 * off["rendered"]["value"])
     still = on["baselines"]["first_frame"]["psnr_by_second"][9]["value"]

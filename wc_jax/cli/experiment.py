@@ -1,11 +1,12 @@
 """The command line of the scripts in `experiments/`. A `ConfigDict` stops here."""
 
 import difflib
+import logging
 import sys
 from pathlib import Path
 from typing import Any
 
-from absl import flags, logging
+from absl import flags
 from flax.traverse_util import flatten_dict
 from ml_collections import config_flags
 
@@ -70,7 +71,9 @@ def main(stage: int | str, description: str | None) -> None:
         config, workdir = parse_arguments(sys.argv, stage)
         from wc_jax.cli import training  # Slow to import, so a typing error does not wait for it.
 
-        logging.set_verbosity(logging.ERROR)
+        # Orbax logs a failed save once for each array. It also raises the error, which is reported.
+        for name in ("absl", "asyncio", "concurrent.futures"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         flags.FLAGS.mark_as_parsed()  # Grain reads flags of its own.
         process.cache_compilations()
         hosts.connect()

@@ -1,6 +1,7 @@
 """What every entry point does first and last."""
 
 import contextlib
+import errno
 import os
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ def one_line_errors() -> Iterator[None]:
     except InputError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except OSError as error:
+        if error.errno == errno.ENOSPC:
+            sys.exit(f"error: {error.filename or 'the output'}: the disk is full; free some space, and run again")
         if error.filename is None:
             raise
         sys.exit(f"error: {error.filename}: {error.strerror}; check the path, its permissions and the free space")

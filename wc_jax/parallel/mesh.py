@@ -13,7 +13,7 @@ from wc_jax.errors import InputError
 DATA, FSDP, CLIENT = "data", "fsdp", "client"
 BATCH = P((DATA, FSDP))
 
-_MIN_SHARDED_SIZE = 1 << 18  # Gathering a smaller array costs more than its copies do.
+_MIN_SHARDED_SIZE = 1 << 20  # Gathering a smaller array costs more than its copies do.
 
 
 def require_layout(batch_size: int, fsdp: int, accumulate: int, devices: int) -> None:
