@@ -121,7 +121,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = _parser()
     known, rest = parser.parse_known_args(argv)
     options = vars(known) | {"arguments": rest} if known.command == "plan" else vars(parser.parse_args(argv))
-    command = options.pop("command")
+    command = str(options.pop("command"))
     with process.one_line_errors():
         if command != "record":
             process.cache_compilations()

@@ -52,7 +52,7 @@ def plan(arguments: list[str], devices: int, device: str = "h100") -> None:
         print(f"  {name:28}{size / 1e9:8.2f}")
     print(f"A step is {flops / 1e12:,.2f} TFLOP: {flops / devices / DEVICES[device].flops:.3g} s at the peak rate.")
     if needed > room:
-        remedies = [next((text for text, *layout in _remedies(config, devices) if peak(*layout) <= room), "")]
+        remedies = [next((text for text, other, n in _remedies(config, devices) if peak(other, n) <= room), "")]
         remedies += [f"--device {name}" for name, other in DEVICES.items() if needed <= _USABLE * other.memory][:1]
         advice = f"it would with {', or '.join(filter(None, remedies))}" if any(remedies) else "lower --config.frames"
         raise InputError(

@@ -131,7 +131,7 @@ def rollout(
     if sources.on_hub(data):
         sources.require_round(data, round)
     published = sources.PUBLISHED_ROUNDS.get(round or "", sources.Published(1, _DEFAULT_SECONDS))
-    folder = sources.model(model, clients=clients or published.clients, autoencoder=autoencoder)
+    folder = sources.model(model, clients=clients or published.clients)
     found, recordings = open_inputs(folder, sources.recordings(data, round), autoencoder)
     played = recordings.find(round)
     replay, blocks = _source(played, found, clients, seconds, published.seconds, states)

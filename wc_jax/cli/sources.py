@@ -62,11 +62,11 @@ def require_memory(generator_bytes: int, other_bytes: int, clients: int) -> None
         )
 
 
-def model(name: str, stage: int | None = None, clients: int = 0, autoencoder: str | None = None) -> str:
+def model(name: str, stage: int | None = None, clients: int = 0) -> str:
     """A bundle's name. One from the Hub is of `stage`, and is only fetched if that many `clients` can run it."""
     if not on_hub(name):
         return name
-    chosen = convert.plan(name, stage, autoencoder)
+    chosen = convert.plan(name, stage)
     if clients:
         generator = sum(file.size for file in chosen.generator)
         require_memory(generator, sum(file.size for file in chosen.files) - generator, clients)

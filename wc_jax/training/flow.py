@@ -37,9 +37,9 @@ def _with_memory(sample: MemoryWindow) -> Window:
 class Draws(NamedTuple):
     """All that is random in a step. Only stage 3 noises a context."""
 
-    index: jax.Array  # [B, 1], or [B, blocks] if block-causal
+    entries: jax.Array  # Of the schedule: [B, 1], or [B, blocks] if block-causal
     noise: jax.Array
-    context_index: jax.Array | None = None
+    context_entries: jax.Array | None = None
     context_noise: jax.Array | None = None
 
 
@@ -52,7 +52,7 @@ def draw(spec: ModelSpec, config: LossConfig, key: jax.Array, batch: Window | Me
     draws = Draws(losses.draw_indices(index_key, groups), jax.random.normal(noise_key, shape))
     if spec.block_causal and len(entries := losses.entries_between(spec.schedule, config.context_levels)):
         index = jax.random.choice(context_index_key, entries, groups)
-        return draws._replace(context_index=index, context_noise=jax.random.normal(context_noise_key, shape))
+        return draws._replace(context_entries=index, context_noise=jax.random.normal(context_noise_key, shape))
     return draws
 
 
@@ -74,13 +74,13 @@ def window_loss(
     frames, noise = clean.shape[1], draws.noise
     scored = 1 if mask is None else frames - BLOCK  # The first frame with a loss.
     pinned = 1 if mask is None or spec.block_causal else 1 + BLOCK
-    x, t = losses.noise_window(schedule, clean, noise, draws.index, pinned)
+    x, t = losses.noise_window(schedule, clean, noise, draws.entries, pinned)
 
     generator = bind(spec, params, prompt, batch, anchor=0 if mask is None else scored)
     if spec.block_causal:
         context = losses.Noised(clean, jnp.zeros_like(t))
-        if draws.context_noise is not None and draws.context_index is not None:
-            context = losses.noise_window(schedule, clean, draws.context_noise, draws.context_index, 0)
+        if draws.context_noise is not None and draws.context_entries is not None:
+            context = losses.noise_window(schedule, clean, draws.context_noise, draws.context_entries, 0)
         # No other block sees a noisy one, so those without a loss need not run.
         flow = generator.teacher_forced(*context, x[:, scored:], t[:, scored:])
         flow = jnp.concatenate([jnp.zeros_like(x[:, :scored]), flow], 1)
