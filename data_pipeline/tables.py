@@ -34,15 +34,15 @@ def _read_csv(path: Path) -> pa.Table:
     """Every column as trimmed text."""
     if path.stat().st_size > _MAX_CSV_BYTES:
         raise InputError(f"{path}: is larger than {_MAX_CSV_BYTES >> 20} MB; split it into rounds")
-    with path.open("rb") as file:
-        header = file.readline(1 << 16)
-    if b"\0" in header:
-        raise InputError(f"{path}: is not UTF-8 text; save it as CSV in UTF-8")
-    layout = pyarrow.csv.ParseOptions(delimiter=max(",;\t", key=lambda mark: header.count(mark.encode())))
-    layout.invalid_row_handler = lambda row: "error" if row.text.strip() else "skip"
-    names = pyarrow.csv.open_csv(path, parse_options=layout).schema.names
+    try:
+        lines = [line.encode() for line in path.read_text("utf-8-sig").split("\n") if line.strip()] or [b""]
+    except UnicodeError:
+        raise InputError(f"{path}: is not UTF-8 text; save it as CSV in UTF-8") from None
+    text = pa.py_buffer(b"\n".join([*lines, b""]))
+    layout = pyarrow.csv.ParseOptions(delimiter=max(",;\t", key=lambda mark: lines[0].count(mark.encode())))
+    names = pyarrow.csv.open_csv(text, parse_options=layout).schema.names
     types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-    columns = [pc.utf8_trim_whitespace(c) for c in pyarrow.csv.read_csv(path, None, layout, types).columns]
+    columns = [pc.utf8_trim_whitespace(c) for c in pyarrow.csv.read_csv(text, None, layout, types).columns]
     if layout.delimiter == ";":  # As spreadsheets write it where the decimal mark is a comma.
         columns = [
             pc.replace_substring_regex(column, r"^([-+]?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2") for column in columns

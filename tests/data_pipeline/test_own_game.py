@@ -104,7 +104,7 @@ CLEAN = "tick,x,y,yaw,team_num,active\n0,1.5,2,359,2,forward back\n1,2.5,-3,1,2,
     [
         "\ufeff" + CLEAN.replace("\n", "\r\n") + ",,,,,\r\n",
         CLEAN.replace(",", ";").replace(".", ","),
-        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "\t") + "  \n",
         CLEAN.replace(",", " , ").replace("tick", "Tick").replace("forward back", "['forward' 'back']"),
         "tick,x,y,yaw,team_num,forward,back,move_left,move_right\n0.0,1.5,2,359,2,1,TRUE,0,0\n1.0,2.5,-3,1,2,0,False,0,0",
     ],
