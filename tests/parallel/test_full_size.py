@@ -11,7 +11,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests import paper
@@ -52,7 +52,7 @@ def lower(function, *arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, "2s", 3, 4])
 def test_a_training_step_lowers(stage):
-    mesh = AbstractMesh((1, 64), (DATA, FSDP), abstract_device=TPU)
+    mesh = AbstractMesh((1, 64), (DATA, FSDP), (AxisType.Auto,) * 2, abstract_device=TPU)
     for step, state, batch in paper.steps(paper.load_config(stage))[stage == "2s" :]:
         jitted = jax.jit(step, out_shardings=(shardings(state[0], mesh), None))
         with on_tpus(mesh):
@@ -61,7 +61,7 @@ def test_a_training_step_lowers(stage):
 
 @pytest.mark.slow
 def test_a_closed_loop_block_lowers():
-    mesh, spec = AbstractMesh((64,), (CLIENT,), abstract_device=TPU), spec_for(paper.load_config(4))
+    mesh, spec = AbstractMesh((64,), (CLIENT,), (AxisType.Auto,), abstract_device=TPU), spec_for(paper.load_config(4))
     heads = StateSpec(
         game=spec.game, latent_shape=spec.latent_shape, cells=CellTable((256.0, 256.0, 64.0), ((0,) * 4,))
     )
