@@ -23,7 +23,7 @@ def game_problems(game: Game) -> Iterator[str]:
 
 
 def _tick_problems(game: Game, ticks: Ticks) -> Iterator[str]:
-    if unknown := sorted(ticks.held.keys() - {*game.buttons, *game.other_buttons, *game.ignored_buttons}):
+    if unknown := ticks.unknown_buttons(game):
         yield f"active holds the unknown button {', '.join(map(repr, unknown))}; list it in the game's buttons"
     if (gaps := np.diff(ticks.offsets) > LOOSE).sum() > 0.01 * len(gaps):
         yield f"tick skips ahead in {gaps.sum()} rows, whose clips are left out; number the rows 0, 1, 2, ..."

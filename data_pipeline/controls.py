@@ -47,7 +47,7 @@ def owned_rows(
     wanted = ends[:, None] + np.arange(1 - span, 1)
     rows = np.maximum(ticks.last_row(wanted), 0)
     exists = ticks.offsets[rows] == wanted
-    for name in sorted(ticks.held.keys() - {*game.buttons, *game.other_buttons, *game.ignored_buttons}):
+    for name in ticks.unknown_buttons(game):
         if ticks.held[name][rows[exists]].any():
             raise InputError(f"{ticks.path}: active holds the unknown button {name!r}; list it in the game's buttons")
     return rows, exists

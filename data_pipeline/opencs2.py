@@ -42,7 +42,7 @@ def _download(out: Path, commit: str, name: str) -> None:
         hf.HfApi().hf_hub_download(REPO, name, repo_type="dataset", revision=commit, local_dir=out)
 
 
-def choose(out: Path, maps: list[str], matches: int | None, held_out: int | None) -> Subset:
+def choose(out: Path, maps: list[str], matches: int, held_out: int) -> Subset:
     """Fetches the index, and takes each map's first `matches` for training and first `held_out` of the others."""
     if not (out / _PIN).exists():
         with reaching(REPO):

@@ -33,6 +33,9 @@ class Ticks:
         never = np.zeros(len(self.offsets), bool)
         return np.stack([self.held.get(name, never) for name in names], -1).astype(np.float32)
 
+    def unknown_buttons(self, game: Game) -> list[str]:
+        return sorted(self.held.keys() - {*game.buttons, *game.other_buttons, *game.ignored_buttons})
+
     def last_row(self, offsets: np.ndarray) -> np.ndarray:
         """The last row at or before each tick offset, or -1."""
         return np.searchsorted(self.offsets, offsets, side="right") - 1

@@ -76,7 +76,8 @@ class Game:
 
     def __post_init__(self) -> None:
         defaults = {"field_tan_v": self.tan_v, "crouch_height": self.body_height}
-        for key, value in (defaults | {"walk_buttons": self.buttons[:4], "field_buttons": self.buttons[:9]}).items():
+        buttons = {"walk_buttons": self.buttons[:4], "field_buttons": self.buttons[:FIELD_BUTTONS]}
+        for key, value in (defaults | buttons).items():
             object.__setattr__(self, key, getattr(self, key) or value)
         for key, value in vars(self).items():
             if type(value) in (int, float) and value + (key == "ticks_after_round") <= 0:

@@ -24,6 +24,11 @@ def round_bf16(x: ArrayLike) -> jax.Array:
     return jax.lax.reduce_precision(jnp.asarray(x, jnp.float32), exponent_bits=8, mantissa_bits=7)
 
 
+def round_float16(x: jax.Array) -> jax.Array:
+    """Likewise to float16's values, as training sets and messages hold them."""
+    return jax.lax.reduce_precision(x, exponent_bits=5, mantissa_bits=10)
+
+
 def camera(feet: jax.Array, yaw: jax.Array, pitch: jax.Array, eye_height: float) -> jax.Array:
     """The camera of a player at `feet` [..., 3]."""
     yaw, pitch = jnp.radians(yaw), jnp.radians(pitch)

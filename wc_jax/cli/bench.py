@@ -5,21 +5,21 @@ import json
 from collections.abc import Iterator
 
 from wc_jax.cli.models import open_inputs, open_program
+from wc_jax.cli.rollout import control_source
 from wc_jax.client.replay import generate
 from wc_jax.client.session import Session
 from wc_jax.evaluation import timing
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.weights import bundle
 
+_WHOLE_ROUND = 3600  # Seconds: more than a shipped round has.
+
 
 def _rows(clients: list[int], minutes: int) -> Iterator[dict]:
     model, recordings = open_inputs(bundle.DEFAULT, bundle.ROUNDS)
     played, game = recordings.find(None), recordings.game
     for count in clients:
-        slots = list(played.ticks)[:count]
-        stretch = played.stretch(0, min(map(played.latent_frames, slots)))
-        replay = played.replay(slots, stretch, played.first_latents(slots, model.autoencoder))
-        replay = replay.crowded(count) if count > len(slots) else replay
+        replay, _ = control_source(played, model, count, None, _WHOLE_ROUND, "predicted")
         program, weights = open_program(model, None, "predicted", "on", players=replay.seats.teams.shape[1])
         if minutes:
             session = Session(program, weights, client_mesh(count))

@@ -91,7 +91,7 @@ def _tally(slots: np.ndarray, written: Iterator[tuple[Generated, float]]) -> tup
     return {name: int(count) for name, count in counts.items()}, seconds
 
 
-def _source(
+def control_source(
     played: Round, model: Bundle, clients: int | None, seconds: float | None, usual: float, states: str
 ) -> tuple[Replay, int]:
     """What feeds the clients, and how many blocks they play."""
@@ -134,7 +134,7 @@ def rollout(
     folder = sources.model(model, clients=clients or published.clients)
     found, recordings = open_inputs(folder, sources.recordings(data, round), autoencoder)
     played = recordings.find(round)
-    replay, blocks = _source(played, found, clients, seconds, published.seconds, states)
+    replay, blocks = control_source(played, found, clients, seconds, published.seconds, states)
     state_model = state_model or state_bundle.beside(folder)
     program, weights = open_program(found, state_model, states, scene, players=replay.seats.teams.shape[1])
     slots, reference = np.asarray(replay.seats.slot), recordings.root / "examples" / "expected" / f"{round}.mp4"

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from wc_jax.client.block import Client
 from wc_jax.client.window import Remembered, remembered
 from wc_jax.game import BLOCK, Game
+from wc_jax.geometry import round_float16
 from wc_jax.world import bank
 from wc_jax.world.bank import NOTHING, Bank, Entry, Shelf
 
@@ -53,8 +54,8 @@ def place_of(held: jax.Array, block: jax.Array) -> jax.Array:
 def store(game: Game, depth_of: DepthOf, scene: Scene, client: Client, good: jax.Array) -> tuple[Scene, Notice]:
     """Shelves the client's latest block, if it is `good`."""
 
-    def last_depth(latents: jax.Array) -> jax.Array:  # Rounded as messages carry it.
-        return jax.lax.reduce_precision(depth_of(latents)[:, -1], exponent_bits=5, mantissa_bits=10)
+    def last_depth(latents: jax.Array) -> jax.Array:
+        return round_float16(depth_of(latents)[:, -1])
 
     block, recent = client.latest, len(scene.recent_depth)
     depth = last_depth(block.latents)

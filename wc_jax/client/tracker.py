@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.game import BLOCK
+from wc_jax.geometry import round_float16
 from wc_jax.models.layers import Params
 from wc_jax.models.state_model import Estimate, Memory
 from wc_jax.state_spec import StateSpec
@@ -20,16 +21,11 @@ class Tracker(flax.struct.PyTreeNode):
     bias: jax.Array  # [3], added to every estimated place
 
 
-def _as_stored(latents: jax.Array) -> jax.Array:
-    """Rounded to float16, as in a training set."""
-    return jax.lax.reduce_precision(latents, exponent_bits=5, mantissa_bits=10)
-
-
 def start(
     spec: StateSpec, params: Params, map_id: jax.Array, latents: jax.Array, ticks: jax.Array, feet: jax.Array
 ) -> Tracker:
     """Reads frame 0, which was taken at `feet`."""
-    estimate, memory = spec.read(params, _as_stored(latents), ticks, map_id)
+    estimate, memory = spec.read(params, round_float16(latents), ticks, map_id)
     bias = (feet - estimate.place[0]) * spec.tracking.anchor_at_start
     return Tracker(map_id, memory, jnp.zeros((), int), (latents, ticks), bias)
 
@@ -39,7 +35,9 @@ def read(
 ) -> tuple[Tracker, Estimate]:
     """Reads the next block. The frame before it is read again, so that starting a new window is no branch."""
     seen = concatenate(tracker.last, (latents, ticks))
-    estimate, memory = spec.read(params, _as_stored(seen[0]), seen[1], tracker.map_id, tracker.memory, tracker.position)
+    estimate, memory = spec.read(
+        params, round_float16(seen[0]), seen[1], tracker.map_id, tracker.memory, tracker.position
+    )
     position = (tracker.position + BLOCK) % (spec.state_model.window - 1)
     tracker = tracker.replace(memory=memory, position=position, last=take(seen, slice(-1, None)))
     return tracker, take(estimate, slice(1, None))

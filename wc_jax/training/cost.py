@@ -76,13 +76,12 @@ def step_flops(config: StageConfig, spec: ModelSpec) -> float:
     return config.batch_size * (student / config.generator_every + critic)
 
 
-def state_shapes(config: StageConfig, spec: ModelSpec, teacher: ModelSpec | None = None) -> dict[str, Any]:
-    """All that stays on the devices between steps, by part."""
+def state_shapes(config: StageConfig, spec: ModelSpec) -> dict[str, Any]:
+    """All that stays on the devices between steps, by part. Teacher and critic count as having the student's size."""
     params = spec.param_shapes()
     if isinstance(config, DistillConfig):
-        judges = (teacher or spec).param_shapes()
-        state = jax.eval_shape(lambda s, c: distill.initial_state(config, s, c), params, judges)
-        learner, more = state.student, {"critic and its optimizer": state.critic, "teacher": judges}
+        state = jax.eval_shape(lambda s, c: distill.initial_state(config, s, c), params, params)
+        learner, more = state.student, {"critic and its optimizer": state.critic, "teacher": params}
     else:
         learner, more = jax.eval_shape(lambda p: loop.initial_state(config, p), params), {}
     return {"weights": learner.params, "optimizer": learner.opt_state, "EMA": learner.ema, **more}

@@ -1,7 +1,8 @@
 """What the causal convolutional codecs share: running a video in chunks, with each layer's last inputs as state."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import flax.linen as nn
 import jax
@@ -12,6 +13,24 @@ from wc_jax.models.layers import Params
 _STREAM = "stream"
 SCALE, CHANNELS = 16, 48
 """Of Wan2.2's latent space: pixels along a latent cell's side, and channels."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WanLatents:
+    """The settings of a codec for Wan2.2's latent space. All such codecs can read each other's latents."""
+
+    size: tuple[int, int] = (384, 672)
+    dtype: Literal["float32", "bfloat16"] = "bfloat16"
+
+    local: ClassVar[bool] = False
+    bilinear: ClassVar[bool] = True
+
+    @property
+    def latent_shape(self) -> tuple[int, int, int]:
+        return self.size[0] // SCALE, self.size[1] // SCALE, CHANNELS
+
+    def latent_space(self, params: Params) -> bytes:
+        return b"Wan2.2"
 
 
 def with_past(module: nn.Module, x: jax.Array, frames: int) -> jax.Array:

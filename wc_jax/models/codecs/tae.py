@@ -1,7 +1,7 @@
 """taew2_2, Ollin Boer Bohan's tiny autoencoder for Wan2.2's latents. Modules have the names of its tensors."""
 
 import dataclasses
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -13,20 +13,8 @@ from wc_jax.models.layers import Params
 
 
 @dataclasses.dataclass(frozen=True)
-class TinyVae:
+class TinyVae(stream.WanLatents):
     kind: Literal["tae"] = "tae"
-    size: tuple[int, int] = (384, 672)
-    dtype: Literal["float32", "bfloat16"] = "bfloat16"
-
-    local: ClassVar[bool] = False
-    bilinear: ClassVar[bool] = True
-
-    @property
-    def latent_shape(self) -> tuple[int, int, int]:
-        return self.size[0] // stream.SCALE, self.size[1] // stream.SCALE, stream.CHANNELS
-
-    def latent_space(self, params: Params) -> bytes:
-        return b"Wan2.2"
 
     def param_shapes(self) -> Params:
         return stream.shapes(Encoder(self.dtype), Decoder(self.dtype), first=VIDEO_PER_LATENT)

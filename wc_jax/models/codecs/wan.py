@@ -1,7 +1,7 @@
 """The Wan2.2 VAE, without its unused variance. Modules have the names of the original tensors."""
 
 import dataclasses
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -27,26 +27,14 @@ _STD = np.array([
 
 
 @dataclasses.dataclass(frozen=True)
-class WanVae:
+class WanVae(stream.WanLatents):
     """The defaults are the published model's."""
 
     kind: Literal["wan"] = "wan"
-    size: tuple[int, int] = (384, 672)
     dim: int = 160
     decoder_dim: int = 256
     multipliers: tuple[int, int, int, int] = (1, 2, 4, 4)
     blocks: int = 2
-    dtype: Literal["float32", "bfloat16"] = "bfloat16"
-
-    local: ClassVar[bool] = False
-    bilinear: ClassVar[bool] = True
-
-    @property
-    def latent_shape(self) -> tuple[int, int, int]:
-        return self.size[0] // stream.SCALE, self.size[1] // stream.SCALE, stream.CHANNELS
-
-    def latent_space(self, params: Params) -> bytes:
-        return b"Wan2.2"
 
     def param_shapes(self) -> Params:
         return stream.shapes(Encoder(self), Decoder(self), first=1)
