@@ -7,13 +7,14 @@ import optax
 from tqdm import trange
 
 from wc_jax.models.autoencoder import Autoencoder
-from wc_jax.models.codecs.patches import PatchCodec, Refiner, patchify
+from wc_jax.models.codecs.patches import PatchCodec, patchify
 from wc_jax.models.layers import Params
 
 _COLOUR_POWER = -0.375  # Of the RGB covariance. Plain components spend nothing on the teams' colours.
 _PLAYER_WEIGHT = 11.0  # Of a patch that shows a player.
 _LATENT_NOISE = 0.15  # The most that the refiner trains on, since generated latents are never exact.
 _BATCH = 8
+_LINEAR_STRIDE = 3  # The principal components need only every third clip.
 
 
 def _colour_metric(clips: np.ndarray) -> np.ndarray:
@@ -43,7 +44,7 @@ def fit(config: PatchCodec, clips: np.ndarray, players: np.ndarray, steps: int) 
     `players` [N, 4, height, width] marks the pixels of those four that lie in a player's box.
     """
     colour = _colour_metric(clips)
-    linear = Autoencoder(config, _fit_linear(config, clips, players, colour))
+    linear = Autoencoder(config, _fit_linear(config, clips[::_LINEAR_STRIDE], players[::_LINEAR_STRIDE], colour))
     optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 20, steps + 1), b2=0.99)
 
     def loss(params: Params, clip: jax.Array, marked: jax.Array, key: jax.Array) -> jax.Array:
@@ -60,7 +61,7 @@ def fit(config: PatchCodec, clips: np.ndarray, players: np.ndarray, steps: int) 
         return optax.apply_updates(params, updates), state
 
     example = jnp.zeros((1, *clips.shape[1:]))
-    params = jax.jit(Refiner(config.hidden).init)(jax.random.key(0), example[:, 1:], example[:, 0])["params"]
+    params = jax.jit(config.refiner.init)(jax.random.key(0), example[:, 1:], example[:, 0])["params"]
     state, rng = optimizer.init(params), np.random.default_rng(0)
     for step in trange(steps, desc="Fitting the decoder", unit="step"):
         chosen = rng.integers(len(clips), size=_BATCH)

@@ -12,14 +12,16 @@ from wc_jax.arrays import Array
 from wc_jax.game import VIDEO_PER_LATENT
 from wc_jax.models.layers import ZEROS, Params
 
+_CELLS = 4  # Of the refiner's grid, along the side of a patch.
+
 
 @dataclasses.dataclass(frozen=True)
 class PatchCodec:
     """Its weights are the patches' `mean`, the `encoder` and `decoder` matrices, and the `refiner`."""
 
     kind: Literal["patches"] = "patches"
-    size: tuple[int, int] = (48, 64)  # Of a video frame.
-    patch: int = 8
+    size: tuple[int, int] = (72, 96)  # Of a video frame.
+    patch: int = 12
     channels: int = 64
     hidden: int = 48
 
@@ -27,8 +29,14 @@ class PatchCodec:
     bilinear: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
+        if self.patch <= 0 or self.patch % _CELLS:
+            raise ValueError(f"patch must be a multiple of {_CELLS}")
         if any(side <= 0 or side % self.patch for side in self.size):
             raise ValueError(f"size must be multiples of {self.patch}")
+
+    @property
+    def refiner(self) -> "Refiner":
+        return Refiner(self.hidden, self.patch // _CELLS)
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:
@@ -37,7 +45,7 @@ class PatchCodec:
     def param_shapes(self) -> Params:
         def init() -> Params:
             frames, patch = jnp.zeros((1, VIDEO_PER_LATENT, *self.size, 3)), VIDEO_PER_LATENT * self.patch**2 * 3
-            refiner = Refiner(self.hidden).init(jax.random.key(0), frames, frames[:, 0])["params"]
+            refiner = self.refiner.init(jax.random.key(0), frames, frames[:, 0])["params"]
             matrix = jnp.zeros((patch, self.channels))
             return {"mean": matrix[:, 0], "encoder": matrix, "decoder": matrix.T, "refiner": refiner}
 
@@ -56,7 +64,7 @@ class PatchCodec:
         return unpatchify(latents @ params["decoder"] + params["mean"], self.patch)
 
     def refine(self, params: Params, frames: jax.Array, before: jax.Array) -> Array:
-        return Refiner(self.hidden).apply({"params": params}, frames, before)
+        return self.refiner.apply({"params": params}, frames, before)
 
     def decode(self, params: Params, latents: jax.Array, state: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         frames = self.linear_frames(params, latents)
@@ -84,10 +92,13 @@ class Refiner(nn.Module):
     """Removes the patch grid from frames [N, 4, height, width, 3], given the frame before them."""
 
     hidden: int
+    cell: int  # Pixels along a side.
 
     @nn.compact
     def __call__(self, frames: jax.Array, before: jax.Array) -> jax.Array:
-        x = nn.Conv(self.hidden, (3, 3))(4 * patchify(jnp.concatenate([before[:, None], frames], 1), 2) - 1.5)
-        x = x + self.param("place", ZEROS, (4, 4, self.hidden))[np.ix_(*(np.arange(n) % 4 for n in x.shape[1:3]))]
+        x = nn.Conv(self.hidden, (3, 3))(4 * patchify(jnp.concatenate([before[:, None], frames], 1), self.cell) - 1.5)
+        place = self.param("place", ZEROS, (_CELLS, _CELLS, self.hidden))
+        x = x + place[np.ix_(*(np.arange(n) % _CELLS for n in x.shape[1:3]))]
         x = x + nn.Conv(self.hidden, (3, 3))(nn.relu(nn.Conv(self.hidden, (3, 3))(nn.relu(x))))
-        return frames + unpatchify(nn.Dense(VIDEO_PER_LATENT * 12, kernel_init=ZEROS)(x), 2) / 4
+        x = nn.Dense(VIDEO_PER_LATENT * 3 * self.cell**2, kernel_init=ZEROS)(x)
+        return frames + unpatchify(x, self.cell) / 4
