@@ -53,7 +53,8 @@ def test_a_run_that_is_killed_preempted_and_out_of_space_ends_like_one_left_alon
         process.wait()
     before = saved()
     output = runs.finish(start(broken, FILE_SIZE_LIMIT="20000"), log, status=1)
-    assert "a checkpoint could not be saved" in output.splitlines()[-1]
+    (error,) = (line for line in output.splitlines() if line.startswith("error: "))
+    assert "a checkpoint could not be saved" in error
     assert saved() == before
     wait_for(process := start(broken), lambda: saved() > before)
     process.send_signal(signal.SIGTERM)

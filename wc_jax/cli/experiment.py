@@ -3,6 +3,7 @@
 import difflib
 import logging
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,9 @@ def main(stage: int | str, description: str | None) -> None:
         config, workdir = parse_arguments(sys.argv, stage)
         from wc_jax.cli import training  # Slow to import, so a typing error does not wait for it.
 
-        # Orbax logs a failed save once for each array. It also raises the error, which is reported.
+        # Orbax logs a failed save once for each array, and abandons the other writes. It also raises the error, which
+        # is reported.
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
         for name in ("absl", "asyncio", "concurrent.futures"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         flags.FLAGS.mark_as_parsed()  # Grain reads flags of its own.
