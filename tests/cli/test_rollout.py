@@ -31,10 +31,10 @@ def test_a_rollout_writes_each_players_view(tmp_path):
     assert (summary["clients"], summary["states"]) == (2, "recorded")
     with av.open(str(tmp_path / "views.mp4")) as tiled:
         assert sum(1 for _ in tiled.decode()) == 49
-    recorded = np.stack([shipped_round().video(slot, (48, 64), 49) for slot in range(4)])
+    recorded = np.stack([shipped_round().video(slot, (72, 96), 49) for slot in range(4)])
     for slot in range(2):
         folder = tmp_path / f"client_{slot}"
-        likeness = psnr(frame_error(read_video(folder / "video.mp4", (48, 64), 49), recorded))
+        likeness = psnr(frame_error(read_video(folder / "video.mp4", (72, 96), 49), recorded))
         assert likeness.argmax() == slot
         assert likeness[slot] > 19
         assert np.load(folder / "latents.npy").std((1, 2, 3)).min() > 0.1

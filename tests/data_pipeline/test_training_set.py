@@ -33,7 +33,7 @@ def test_a_window_holds_what_a_client_starting_there_would_be_given(training_set
     np.testing.assert_array_equal(window.controls.ticks, replay.inputs.controls.ticks[0])
     chex.assert_trees_all_equal(window.players.replace(history=None), replay.players.replace(path=None))
     np.testing.assert_array_equal(window.visible[1:], replay.inputs.visible[0, 1:])
-    latents = data.autoencoder.encode(played.video(2, (48, 64), 33, start=4 * 7))
+    latents = data.autoencoder.encode(played.video(2, (72, 96), 33, start=4 * 7))
     np.testing.assert_allclose(window.latents, latents, rtol=2e-3, atol=1e-3)
 
 

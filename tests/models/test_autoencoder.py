@@ -10,7 +10,7 @@ from wc_jax.weights import bundle
 
 @pytest.fixture(scope="module")
 def video():
-    return shipped_round().video(0, (48, 64), 161)
+    return shipped_round().video(0, (72, 96), 161)
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +42,8 @@ def test_the_shipped_autoencoder_keeps_the_picture(shipped, video):
 
 
 def test_fitting_gives_unit_latents_that_keep_another_view(video):
-    frames = shipped_round().video(1, (48, 64), 401)
+    frames = shipped_round().video(1, (72, 96), 401)
     clips = frames[4 * np.arange(100)[:, None] + np.arange(5)]
-    fitted = fit(PatchCodec(hidden=8), clips, np.zeros((100, 4, 48, 64), bool), steps=20)
+    fitted = fit(PatchCodec(hidden=8), clips, np.zeros((100, 4, 72, 96), bool), steps=20)
     assert np.std(fitted.encode(frames)) == pytest.approx(1, abs=0.1)
     assert round_trip(fitted, video) > 23
