@@ -86,7 +86,7 @@ class Projection(NamedTuple):
 
 
 def project_bodies(
-    cameras: jax.Array, feet: jax.Array, height: ArrayLike, tans: tuple[float, float], grid: tuple[int, int]
+    cameras: jax.Array, feet: jax.Array, height: ArrayLike, tans: tuple[float, float], grid: tuple[int, ...]
 ) -> Projection:
     """Projects bodies at `feet` [..., P, 3] into `cameras` [..., 4, 4]."""
     x, y, depth = jnp.unstack(to_camera(cameras[..., None, :, :], feet), axis=-1)

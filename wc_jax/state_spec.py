@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from wc_jax.game import VIDEO_PER_LATENT, Game
 from wc_jax.models.cells import CellTable
@@ -47,12 +48,12 @@ class StateSpec(HeadsConfig):
         apply: Callable = self._modules()[0].apply
         return apply({"params": params["state_model"]}, *inputs, **options)
 
-    def log_depth(self, params: Params, latents: jax.Array) -> jax.Array:
+    def log_depth(self, params: Params, latents: jax.Array, triples: np.ndarray | None = None) -> jax.Array:
         apply: Callable = self._modules()[1].apply
-        return apply({"params": params["depth_head"]}, latents)
+        return apply({"params": params["depth_head"]}, latents, triples)
 
-    def depth(self, params: Params, latents: jax.Array) -> jax.Array:
-        return jnp.exp(self.log_depth(params, latents))
+    def depth(self, params: Params, latents: jax.Array, triples: np.ndarray | None = None) -> jax.Array:
+        return jnp.exp(self.log_depth(params, latents, triples))
 
     @property
     def depth_grid(self) -> tuple[int, int]:

@@ -8,6 +8,8 @@ import pytest
 
 from tests.small import assert_close, first_window, normal, random_params, small_spec
 from wc_jax.client.conditions import bind
+from wc_jax.models.conditioner import without_padding
+from wc_jax.models.frozen import in_fp8
 from wc_jax.training import inherit
 
 FRAMES = 13
@@ -86,3 +88,22 @@ def test_modules_added_to_a_pretrained_model_change_nothing_at_first(inputs):
     filled = jax.jit(functools.partial(inherit.fill, full, 0))(params)
     assert filled.keys() - params.keys() == {"state_injector", "ray_embedding", "observer_signals"}
     assert_close(teacher_forced(full, filled, *inputs[1:]), teacher_forced(bare, params, *inputs[1:]))
+
+
+def test_one_row_of_padding_stands_for_all_of_it(inputs):
+    spec = small_spec(3, generator={"text_dim": 8, "text_len": 40})
+    params, (_, batch, x, t) = random_params(spec), inputs
+    padded = np.pad(normal(1, 3, 8), ((0, 0), (0, 37), (0, 0)))
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(params, prompt):
+        return (bind(spec, params, prompt, batch).bidirectional(x, t[0]) * x).mean()
+
+    assert without_padding(padded).shape == (1, 3, 8)
+    assert_close(loss(params, without_padding(padded)), loss(params, padded), 1e-5)
+
+
+def test_fp8_stays_near_float32(inputs):
+    exact, rounded = (teacher_forced(SPEC, params, *inputs[1:]) for params in (inputs[0], in_fp8(inputs[0])))
+    assert 1e-3 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1

@@ -7,9 +7,10 @@ import numpy as np
 
 from tests.parity.cases import arrays, cases
 from wc_jax.client import closed_loop, sight, tracker
+from wc_jax.client.depths import Depths
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.models.cells import CellTable
-from wc_jax.models.depth_head import DepthConfig
+from wc_jax.models.depth_head import DepthConfig, in_a_row
 from wc_jax.models.state_model import MOVE_UNIT, StateModelConfig
 from wc_jax.state_spec import StateSpec
 from wc_jax.weights.released import import_head
@@ -177,33 +178,35 @@ def test_visibility(case):
     angles = (by_latent_frame(np.asarray(angle[:, c.client_slot])) for angle in (yaw, pitch))
     views = sight.sight_of(GAME, c.client_slot, table, *angles)
 
-    def depth_of(numbers):
+    def depth_of(numbers, triples):
         """The stand-in for the depth head. A latent frame is its own number."""
-        bias = c.first_bias * (numbers == numbers[0]) + c.last_bias * (numbers == numbers[-1])
-        return jnp.exp(jnp.asarray(log_depth)[numbers] + bias[:, None, None, None])
+        before, own, after = numbers[triples.T]
+        bias = c.first_bias * (before == own) + c.last_bias * (after == own)
+        return jnp.exp(jnp.asarray(log_depth)[own] + bias[:, None, None, None])
 
     @functools.partial(jax.jit, static_argnums=2)
-    def judge(trail, s, opening):
-        ahead, depth = take(views, s + jnp.arange(4)), trail.recent_depth(depth_of, opening)
-        after = trail.add(ahead, s + jnp.arange(4))
+    def judge(depths, s, opening):
+        block, depth = s + jnp.arange(4), depths.of_recent(opening)
+        ahead, seen = take(views, block), take(views, jnp.maximum(s + jnp.arange(-c.recent, 0), 0))
+        after = depths.add(depth_of, block)
         return after, {
-            "first": trail.first_labels(GAME, depth_of, opening),
-            "recent": sight.labels(GAME, trail.recent, depth),
-            "target": sight.labels(GAME, ahead, sight.expected_depth(GAME, trail.recent, depth, ahead)),
-            "retest": sight.labels(GAME, ahead, depth_of(s + jnp.arange(4))),
-            "kept": after.last_labels(GAME, depth_of),
+            "first": sight.labels(GAME, take(views, slice(1)), depths.of_first(opening)),
+            "recent": sight.labels(GAME, seen, depth),
+            "target": sight.labels(GAME, ahead, sight.expected_depth(GAME, seen, depth, ahead)),
+            "retest": sight.labels(GAME, ahead, depth_of(block, in_a_row(4))),
+            "kept": sight.labels(GAME, ahead, after.recent[-4:]),
         }
 
     views = jax.tree.map(jnp.asarray, views)
-    trail = sight.Trail.start(take(views, slice(1)), jnp.zeros(1, int), c.recent)
+    depths = Depths.start(depth_of, jnp.zeros(1, int), c.recent)
     for s in range(1, len(log_depth), 4):
         if s == c.block_start:
-            _, late = judge(trail, s, False)
+            _, late = judge(depths, s, False)
             want = by_latent_frame(case["out_visible"].T).any(1)
             np.testing.assert_array_equal(late["first"], want[:1])
             np.testing.assert_array_equal(np.concatenate([late["recent"], late["target"]]), want[s - c.recent : s + 4])
             np.testing.assert_array_equal(late["retest"], case["out_retest_visible"].T.reshape(4, 4, -1).any(1))
-        trail, early = judge(trail, s, True)
+        depths, early = judge(depths, s, True)
         case.check("out_early_generated", early["first"], np.s_[:1])
         case.check("out_early_target", early["target"], np.s_[s - 1 : s + 3])
         case.check("out_early_generated", early["kept"], np.s_[s : s + 4])

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from tests.parity.cases import arrays, cases
-from wc_jax import geometry
-from wc_jax.cli import presets
+from wc_jax import geometry, presets
 from wc_jax.diffusion import samplers, unipc
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.errors import InputError

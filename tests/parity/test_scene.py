@@ -9,7 +9,7 @@ from tests.parity.cases import cases
 from wc_jax import geometry
 from wc_jax.client import window
 from wc_jax.game import COUNTER_STRIKE as GAME
-from wc_jax.world import bank
+from wc_jax.world import bank, z_buffers
 from wc_jax.world.bank import NOTHING, Bank, Entry, Shelf
 from wc_jax.world.frames import Controls, Frames, take
 from wc_jax.world.table import History, by_latent_frame, fold, with_history
@@ -19,11 +19,11 @@ OPENING, RECENT = 6, 12
 
 @cases("scene_geometry")
 def test_geometry(case):
-    poses, depth, grid = case["in_source_poses"], case["in_source_depth"], case["in_source_depth"].shape[1:]
+    poses, depth = case["in_source_poses"], case["in_source_depth"]
     cameras = geometry.camera(poses[:, :3], poses[:, 3], poses[:, 4], GAME.eye_height)
-    points = bank.surface_points(GAME, cameras, depth, case["in_source_tans"])
-    views = zip(case["in_target_c2w"], case["in_target_tans"], strict=True)
-    buffers = np.stack([bank.z_buffer(points, camera, tans, grid) for camera, tans in views])
+    depth, tans = bank.surface(GAME, depth), (case["in_source_tans"], case["in_target_tans"][:, None])
+    points = z_buffers.back_project(cameras, depth, tans[0])
+    buffers = z_buffers.seen_from(GAME, cameras, depth, case["in_target_c2w"], tans)
     case.check("out_source_c2w", cameras)
     case.check("out_surface", bank.has_surface(GAME, depth))
     case.check("out_points", np.nan_to_num(points))

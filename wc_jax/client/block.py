@@ -23,8 +23,9 @@ from wc_jax.world.table import PlayerTable, with_history
 class Client(flax.struct.PyTreeNode):
     seat: Seat
     key: Array
-    blocks: Array  # Generated so far.
-    restarts: Array  # How many of them were not finite, and were dropped.
+    blocks: Array  # The next block's number on the session's clock.
+    kept: Array  # Blocks that it has made and kept.
+    restarts: Array  # Blocks that were not finite, and were dropped.
     first: Frames  # Frame 0.
     recent: Frames  # The context, oldest first. Copies of frame 0 fill the room that is not used yet.
     latest: Frames  # The last block, as it was published and shown.
@@ -65,7 +66,7 @@ def start(spec: ModelSpec, seed: int, seat: Seat, latent: jax.Array, inputs: Inp
     first = _frames(spec, seat, latent, inputs, with_history(spec.game, players))
     recent, latest = (take(first, jnp.zeros(frames, int)) for frames in (_room(spec, opening=True), BLOCK))
     key = jax.random.fold_in(jax.random.key(seed), seat.slot)
-    return Client(seat, key, jnp.zeros((), int), jnp.zeros((), int), first, recent, latest)
+    return Client(seat, key, jnp.zeros((), int), jnp.zeros((), int), jnp.zeros((), int), first, recent, latest)
 
 
 def step(
@@ -99,7 +100,7 @@ def step(
     if memory is not None:
         block, found = memory[0].replace(latents=memory[0].latents.astype(jnp.float32)), memory[1]
         remembered = _noised(spec, window.memory_frames(client.first, client.seat.slot, block), keys[1])
-    held = jnp.minimum(BLOCK * (client.blocks - client.restarts), room)
+    held = jnp.minimum(BLOCK * client.kept, room)
     first, recent = _noised(spec, client.first, keys[0]), _noised(spec, recent, keys[2], opening * (room - held))
     frames, position = window.gather(first, remembered, found, recent, held, target)
     if opening and not spec.conditioning.history_in_training:
@@ -131,4 +132,4 @@ def step(
 
     latest = target.replace(latents=latents[0])
     recent = concatenate(take(client.recent, slice(BLOCK, None)), latest)
-    return client.replace(blocks=client.blocks + 1, recent=recent, latest=latest)
+    return client.replace(blocks=client.blocks + 1, kept=client.kept + 1, recent=recent, latest=latest)

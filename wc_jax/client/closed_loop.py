@@ -4,7 +4,6 @@ Before a block it extrapolates its own path and publishes that. It judges visibi
 frames, and again against the first denoising step's. Afterwards it corrects its position from what it drew.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +13,12 @@ import jax.numpy as jnp
 
 from wc_jax.client import sight, tracker
 from wc_jax.client.block import Client, Inputs
+from wc_jax.client.depths import Depths
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
 from wc_jax.models.layers import Params
 from wc_jax.state_spec import StateSpec
 from wc_jax.world import extrapolation
-from wc_jax.world.frames import take
+from wc_jax.world.frames import concatenate, take
 from wc_jax.world.table import History, PlayerTable, video_angles
 from wc_jax.world.walls import Walls, observe
 
@@ -26,13 +26,13 @@ _COASTING = 0.9  # The share of its speed that another player is taken to keep i
 
 
 class Senses(flax.struct.PyTreeNode):
-    """What a client carries besides a `Client`. `depth` and `known` cover its recent frames."""
+    """What a client carries besides a `Client`. `seen` and `known` cover its recent frames."""
 
     tracker: tracker.Tracker
     body: extrapolation.Body
     origin: jax.Array  # Where the block began.
-    trail: sight.Trail
-    depth: jax.Array  # [F, 4, rows, columns]
+    first: sight.Sight  # Of frame 0.
+    seen: sight.Sight
     known: jax.Array  # [F, 3]: corrected positions
     walls: Walls | None
 
@@ -54,12 +54,13 @@ def start(spec: StateSpec, params: Params, recent: int, client: Client) -> Sense
     game, first, slot = spec.game, client.first, client.seat.slot
     own = take(first.players, (0, slot))
     yaw, pitch = (jnp.full((1, VIDEO_PER_LATENT), angle) for angle in own.states[3:5])
+    view = sight.sight_of(game, slot, first.players, yaw, pitch)
     return Senses(
         tracker=tracker.start(spec, params, client.seat.map_id, first.latents, first.controls.ticks, own.positions),
         body=extrapolation.setting_off(game, own.states, own.substeps),
         origin=own.positions,
-        trail=sight.Trail.start(sight.sight_of(game, slot, first.players, yaw, pitch), first.latents, recent),
-        depth=jnp.zeros((recent, VIDEO_PER_LATENT, *spec.depth_grid)),
+        first=view,
+        seen=take(view, jnp.zeros(recent, int)),
         known=jnp.tile(own.positions, (recent, 1)),
         walls=Walls.unseen(spec.tracking.wall_cells) if spec.tracking.wall_cells else None,
     )
@@ -70,18 +71,19 @@ def at_known_positions(game: Game, cameras: jax.Array, known: jax.Array) -> jax.
     return cameras.at[-len(known) :, :3, 3].set(known + jnp.array([0, 0, game.eye_height]))
 
 
-def review(spec: StateSpec, params: Params, client: Client, senses: Senses, opening: bool) -> tuple[Client, Senses]:
+def review(game: Game, client: Client, senses: Senses, depths: Depths, opening: bool) -> tuple[Client, Senses]:
     """Looks over the context before a block: who is in it, where it really was, and which walls it shows."""
-    game, trail, recent, walls = spec.game, senses.trail, client.recent, senses.walls
-    depth_of = functools.partial(spec.depth, params)
-    depth = trail.recent_depth(depth_of, opening)
-    if not opening:
-        visible = recent.visible.at[-len(depth) :].set(sight.labels(game, trail.recent, depth))
-        recent = recent.replace(visible=visible, cameras=at_known_positions(game, recent.cameras, senses.known))
+    recent, walls, depth = client.recent, senses.walls, depths.of_recent(opening)
+    if opening:  # Only the newest block is judged, and it keeps those labels for the other opening blocks.
+        visible = sight.labels(game, *take((senses.seen, depths.recent), slice(-BLOCK, None)))
+    else:
+        visible = sight.labels(game, senses.seen, depth)
+        recent = recent.replace(cameras=at_known_positions(game, recent.cameras, senses.known))
+    recent = recent.replace(visible=recent.visible.at[-len(visible) :].set(visible))
     if walls is not None:
-        walls = observe(game, walls, trail.recent.cameras[-BLOCK:, -1], depth[-BLOCK:, -1])
-    first = client.first.replace(visible=trail.first_labels(game, depth_of, opening))
-    return client.replace(first=first, recent=recent), senses.replace(depth=depth, walls=walls)
+        walls = observe(game, walls, senses.seen.cameras[-BLOCK:, -1], depth[-BLOCK:, -1])
+    first = client.first.replace(visible=sight.labels(game, senses.first, depths.of_first(opening)))
+    return client.replace(first=first, recent=recent), senses.replace(walls=walls)
 
 
 def plan(
@@ -101,7 +103,7 @@ def _coasting(seen: sight.Sight) -> jax.Array:
 
 
 def publish(spec: StateSpec, client: Client, senses: Senses, own: PlayerTable) -> tuple[Senses, PlayerTable]:
-    others = _coasting(senses.trail.recent) if spec.tracking.solid_players else None
+    others = _coasting(senses.seen) if spec.tracking.solid_players else None
     body, own = plan(spec.game, senses.body, _own_history(client), own, senses.walls, others)
     return senses.replace(body=body, origin=senses.body.position), own
 
@@ -112,24 +114,22 @@ def step(
     generate: Callable[..., Client],
     client: Client,
     senses: Senses,
+    depth: jax.Array,
     inputs: Inputs,
     players: PlayerTable,
-    opening: bool,
 ) -> tuple[Client, Senses]:
-    """Advances a client by a block with `generate`, which is `block.step` with its model filled in."""
-    game, slot, depth_of = spec.game, client.seat.slot, functools.partial(spec.depth, params)
+    """Advances a client by a block with `generate`, which is `block.step` with its model filled in.
+
+    `depth` is that of the recent frames.
+    """
+    game, slot = spec.game, client.seat.slot
     ahead = sight.sight_of(game, slot, players, *_angles(game, _own_history(client), players.turns[:, slot]))
-    expected = sight.labels(game, ahead, sight.expected_depth(game, senses.trail.recent, senses.depth, ahead))
-    client = generate(
-        client, inputs.replace(visible=expected), players, retest=lambda x: sight.labels(game, ahead, depth_of(x))
-    )
-    trail = senses.trail.add(ahead, client.latest.latents)
-    if opening:
-        visible = client.recent.visible.at[-BLOCK:].set(trail.last_labels(game, depth_of))
-        client = client.replace(recent=client.recent.replace(visible=visible))
+    inputs = inputs.replace(visible=sight.labels(game, ahead, sight.expected_depth(game, senses.seen, depth, ahead)))
+    client = generate(client, inputs, players, retest=lambda x: sight.labels(game, ahead, spec.depth(params, x)))
+    seen = take(concatenate(senses.seen, ahead), slice(BLOCK, None))
 
     reader, estimate = tracker.read(spec, params, senses.tracker, client.latest.latents, inputs.controls.ticks)
     published = players.positions[:, slot]
     known = published + spec.tracking.gain * (tracker.locate(spec, reader, estimate, senses.origin) - published)
     body, known = senses.body._replace(position=known[-1]), jnp.concatenate([senses.known[BLOCK:], known])
-    return client, senses.replace(tracker=reader, body=body, trail=trail, known=known)
+    return client, senses.replace(tracker=reader, body=body, seen=seen, known=known)

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from wc_jax.client import block, closed_loop, scene
 from wc_jax.client.block import Client, Inputs
 from wc_jax.client.conditions import FieldMode
+from wc_jax.client.depths import Depths
+from wc_jax.client.scene import Scene
 from wc_jax.client.window import Remembered
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
@@ -31,8 +33,9 @@ class Weights(NamedTuple):
 
 class State(NamedTuple):
     client: Client
-    senses: closed_loop.Senses | None
-    scene: scene.Scene | None
+    depths: Depths | None = None
+    senses: closed_loop.Senses | None = None
+    scene: Scene | None = None
 
 
 def _finite(tree: Any) -> jax.Array:
@@ -69,26 +72,27 @@ class Program:
     ) -> State:
         """One of `owners` clients at frame 0. The last three arguments cover that one frame."""
         sampling, client = self.spec.sampling, block.start(self.spec, seed, seat, latent, inputs, table)
-        state = State(client, None, None)
-        if self.heads and self.predicted:
-            state = state._replace(senses=closed_loop.start(self.heads, weights.heads, sampling.recent, client))
-        if self.heads and self.shares_scene:
-            empty = scene.start(client, owners, sampling.bank, sampling.recent, self.heads.depth_grid)
-            state = state._replace(scene=empty)
-        return state
+        if self.heads is None:
+            return State(client)
+        return State(
+            client,
+            Depths.start(functools.partial(self.heads.depth, weights.heads), latent, sampling.recent),
+            closed_loop.start(self.heads, weights.heads, sampling.recent, client) if self.predicted else None,
+            scene.start(client, owners, sampling.bank, self.heads.depth_grid) if self.shares_scene else None,
+        )
 
-    def announce(self, weights: Weights, opening: bool, state: State, own: PlayerTable) -> tuple[State, PlayerTable]:
+    def announce(self, opening: bool, state: State, own: PlayerTable) -> tuple[State, PlayerTable]:
         """The client's column of the table for the next block, given the one that its control source made."""
-        if self.heads is None or state.senses is None:
+        if self.heads is None or state.depths is None or state.senses is None:
             return state, own
-        client, senses = closed_loop.review(self.heads, weights.heads, state.client, state.senses, opening)
+        client, senses = closed_loop.review(self.spec.game, state.client, state.senses, state.depths, opening)
         senses, own = closed_loop.publish(self.heads, client, senses, own)
-        return State(client, senses, state.scene), own
+        return state._replace(client=client, senses=senses), own
 
-    def request(self, state: State, table: PlayerTable) -> Retrieval:
-        assert state.scene is not None
-        cameras = state_cameras(self.spec.game, table.states[:, state.client.seat.slot])
-        return scene.request(self.spec.game, state.scene, state.client, cameras)
+    def request(self, state: State, own: PlayerTable) -> Retrieval:
+        assert state.scene is not None and state.depths is not None
+        game = self.spec.game
+        return scene.request(game, state.scene, state.client, state.depths, state_cameras(game, own.states))
 
     def generate(
         self,
@@ -103,20 +107,22 @@ class Program:
         step: Callable = functools.partial(
             block.step, self.spec, weights.generator, weights.prompt, memory=memory, opening=opening, field=self.field
         )
-        if self.heads is None or state.senses is None:
-            client, senses = step(state.client, inputs, table), None
+        client, depths, senses, _ = state
+        if self.heads and depths and senses:
+            depth = depths.of_recent(opening)
+            client, senses = closed_loop.step(self.heads, weights.heads, step, client, senses, depth, inputs, table)
         else:
-            before = state.client, state.senses
-            client, senses = closed_loop.step(self.heads, weights.heads, step, *before, inputs, table, opening)
+            client = step(client, inputs, table)
+        if self.heads and depths:
+            depths = depths.add(functools.partial(self.heads.depth, weights.heads), client.latest.latents)
         # Latents travel as float16, so they must fit that too.
         good = _finite((client.latest.latents.astype(jnp.float16), senses and senses.known))
-        fallback = _restarted(state.client, client), state.senses
-        client, senses = jax.tree.map(lambda a, b: jax.lax.select(good, a, b), (client, senses), fallback)
-        if self.heads is None or state.scene is None:
-            return State(client, senses, None), None
-        depth_of = functools.partial(self.heads.depth, weights.heads)
-        stored, notice = scene.store(self.spec.game, depth_of, state.scene, client, good)
-        return State(client, senses, stored), notice
+        new, old = State(client, depths, senses), state._replace(client=_restarted(state.client, client), scene=None)
+        new = jax.tree.map(lambda a, b: jax.lax.select(good, a, b), new, old)
+        if state.scene is None:
+            return new, None
+        stored, notice = scene.store(self.spec.game, state.scene, new.client, new.depths, good)
+        return new._replace(scene=stored), notice
 
     def receive(self, state: State, slots: jax.Array, notices: scene.Notice) -> State:
         assert state.scene is not None

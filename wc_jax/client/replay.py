@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.client.block import Inputs
@@ -74,7 +73,7 @@ class Generated(NamedTuple):
     restarts: np.ndarray  # [N], so far
 
 
-def _video_states(game: Game, table: PlayerTable) -> np.ndarray:
+def video_states(game: Game, table: PlayerTable) -> np.ndarray:
     """A state row for each video frame, found by undoing the turns before a latent frame's end."""
     turns = np.asarray(table.turns)[..., ::-1]
     states = np.repeat(table.states[:, :, None], VIDEO_PER_LATENT, 2)
@@ -90,14 +89,28 @@ def _video_states(game: Game, table: PlayerTable) -> np.ndarray:
 def generate(
     session: Session, autoencoder: Autoencoder, replay: Replay, seed: int, blocks: int | None = None
 ) -> Iterator[Generated]:
-    """Yields frame 0, then block after block. Of several hosts, all must run it and only the first gets them."""
+    """Yields frame 0, then block after block. Of several hosts, all must run it and only the first gets them.
+
+    The devices are kept a block ahead, so that they generate and decode while the caller writes.
+    """
     state = session.start(seed, replay.seats, replay.first_latents, replay.feed(slice(1)))
-    autoencoder, first, decoder = autoencoder.on_device(), state.client.first, None
-    given = Played(first.latents, first.players, jnp.full((len(first.latents), 2), NOTHING), state.client.restarts)
-    for played in itertools.chain([given], session.run(state, replay.feeds(blocks))):
-        latents, players, retrieved, restarts = hosts.gather(played)
-        if hosts.is_first():
-            # On one host, each device decodes its own clients.
-            video, decoder = autoencoder.decode(played.latents if jax.process_count() == 1 else latents, decoder)
-            states = _video_states(session.program.spec.game, take(players, 0))
-            yield Generated(latents, np.asarray(video), states[-video.shape[1] :], retrieved, restarts)
+    autoencoder, first, nothing = (
+        autoencoder.on_device(),
+        state.client.first,
+        np.full((len(replay.first_latents), 2), NOTHING),
+    )
+    given = Played(*hosts.gather((first.latents, first.players)), nothing, np.zeros(len(nothing), int))
+
+    def started() -> Iterator[tuple[Played, jax.Array]]:
+        decoder = None
+        for played in itertools.chain([given], session.run(state, replay.feeds(blocks))):
+            if jax.process_count() > 1 and played is not given:  # On one host, each device decodes its own clients.
+                played = hosts.gather(played)
+            if hosts.is_first():
+                video, decoder = autoencoder.decode(played.latents, decoder)
+                yield played, video
+
+    for block, _ in itertools.pairwise(itertools.chain(started(), [None])):
+        (latents, players, retrieved, restarts), video = jax.device_get(block)
+        states = video_states(session.program.spec.game, take(players, 0))
+        yield Generated(latents, video, states[-video.shape[1] :], retrieved, restarts)

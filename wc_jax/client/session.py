@@ -69,11 +69,12 @@ def _start(program: Program, weights: Weights, seed: int, seats: Seat, latents: 
 
 
 def _step(program: Program, opening: bool, weights: Weights, state: State, feed: Feed) -> tuple[State, Played]:
-    state, own = jax.vmap(functools.partial(program.announce, weights, opening))(state, feed.own)
+    state, own = jax.vmap(functools.partial(program.announce, opening))(state, feed.own)
     table, slots = _exchange(state.client.seat, own, feed.bystanders), _everyone(state.client.seat.slot)
     memory, retrieved = None, jnp.full((len(own.states), 2), NOTHING)
     if state.scene is not None and not opening:
-        owner, block, _, _ = jax.vmap(program.request, (0, None))(state, table)
+        # One by one, because each client's culling leaves another amount of work.
+        owner, block, _, _ = jax.lax.map(lambda row: program.request(*row), (state, own))
         memory = _fetch(state.scene, owner, block), owner != NOTHING
         retrieved = jnp.stack([jnp.where(owner != NOTHING, slots[owner], NOTHING), block], -1)
     generate = jax.vmap(functools.partial(program.generate, weights, opening), (0, 0, None, 0))

@@ -23,7 +23,7 @@ class Conditions(flax.struct.PyTreeNode):
     signals: jax.Array  # [B, F, 5]: flash, flash valid, scope on, scope level, scope valid
     rays: jax.Array | None  # [B, F, h, w, 6]. None drops the ray term, which zeros would not.
     field: jax.Array | None  # [B, F, h, w, 23]. Likewise.
-    prompt: jax.Array | None  # [B or 1, rows, text_dim]
+    prompt: jax.Array | None  # [B or 1, rows, text_dim]. Zeros follow, up to text_len rows.
 
 
 class Embedded(flax.struct.PyTreeNode):
@@ -33,11 +33,16 @@ class Embedded(flax.struct.PyTreeNode):
     signal: jax.Array | None = None  # [B, F, D]
     ray: jax.Array | None = None  # [B, F, S, D]
     delta: jax.Array | None = None  # [B, F, S, D], the injector's output
-    text: jax.Array | None = None  # [B or 1, text_len, D]
+    text: jax.Array | None = None  # [B or 1, rows, D]. Of fewer than text_len rows, the last stands for the rest.
 
     def frames(self, start: jax.Array | int, count: int) -> "Embedded":
         part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count, 1), self.replace(text=None))
         return part.replace(text=self.text)
+
+
+def without_padding(prompt: np.ndarray | None) -> np.ndarray | None:
+    """A stored prompt [1, text_len, text_dim] up to its last row that is not zero."""
+    return None if prompt is None else prompt[:, : 1 + np.flatnonzero(prompt.any((0, 2))).max(initial=0)]
 
 
 class ControlEmbedding(nn.Module):
@@ -133,8 +138,10 @@ class Conditioner(nn.Module):
         if c.text_dim:
             if given.prompt is None:
                 raise ValueError("a generator with text_dim needs a prompt")
-            # The padding is not masked: the biases make it a token that every query sees.
-            prompt = jnp.pad(given.prompt, ((0, 0), (0, c.text_len - given.prompt.shape[1]), (0, 0)))
+            # The padding is not masked: the biases make it a token that every query sees. One copy of it is enough.
+            rows = given.prompt.shape[1]
+            padding = min(1, c.text_len - rows) if c.heads * (rows + 1) <= c.dim else c.text_len - rows
+            prompt = jnp.pad(given.prompt, ((0, 0), (0, padding), (0, 0)))
             init = nn.initializers.normal(0.02)
             terms["text"] = Mlp(c.dim, c.dim, c.dtype, nn.gelu, init, init, name="text_embedding")(prompt)
         return Embedded(**terms)

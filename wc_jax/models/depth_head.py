@@ -26,6 +26,11 @@ class DepthConfig:
     scale: int = 1  # Depth cells along the side of a latent cell.
 
 
+def in_a_row(frames: int) -> np.ndarray:
+    """Each of consecutive frames between its neighbours, [F, 3]. The first and last stand in for those they lack."""
+    return np.clip(np.arange(frames)[:, None] + np.arange(-1, 2), 0, frames - 1)
+
+
 class Residual(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -37,14 +42,14 @@ class DepthHead(nn.Module):
     config: DepthConfig
 
     @nn.compact
-    def __call__(self, latents: jax.Array) -> jax.Array:
-        """Log depth [F, 4, rows, columns] of consecutive `latents` [F, H, W, C], for each video frame.
+    def __call__(self, latents: jax.Array, triples: np.ndarray | None = None) -> jax.Array:
+        """Log depth [n, 4, rows, columns] for each video frame, of the middle frames of `triples` [n, 3].
 
-        A frame sees its two neighbours. The first and last stand in for those they lack, so the range matters.
+        These index `latents` [F, H, W, C], and by default are `in_a_row`.
         """
-        c, (frames, height, width, _) = self.config, latents.shape
-        neighbours = [latents[np.clip(np.arange(frames) + shift, 0, frames - 1)] for shift in (-1, 0, 1)]
-        x = conv3(c.width, "inp")(jnp.concatenate(neighbours, -1))
+        triples = in_a_row(len(latents)) if triples is None else triples
+        c, frames, (_, height, width, _) = self.config, len(triples), latents.shape
+        x = conv3(c.width, "inp")(jnp.concatenate([latents[column] for column in triples.T], -1))
         for index in range(c.blocks):
             x = Residual(name=f"blocks_{index}")(x)
         half = conv3(c.width, "down", 2)(x)

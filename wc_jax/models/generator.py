@@ -60,10 +60,11 @@ class Generator:
         start: jax.Array | int = 0,
         past: KeysValues | None = None,
         key_valid: jax.Array | None = None,
+        keys_only: bool = False,
     ) -> tuple[jax.Array, KeysValues]:
         given = self.embedded.frames(start, x.shape[1])
         apply: Callable = Transformer(self.config).apply
-        return apply({"params": self.params}, x, t, given, frame_mask(allowed), start, past, key_valid)
+        return apply({"params": self.params}, x, t, given, frame_mask(allowed), start, past, key_valid, keys_only)
 
     def bidirectional(self, x: jax.Array, t: jax.Array) -> jax.Array:
         return self._run(x, t, np.ones((x.shape[1],) * 2, bool))[0]
@@ -74,29 +75,29 @@ class Generator:
         own, earlier = blocks[-x.shape[1] :], blocks[blocks < blocks[-1]]  # Nothing reads the last context block.
         delta = self.embedded.delta if self.field_on_context else None
         writer = dataclasses.replace(self, embedded=self.embedded.replace(signal=None, delta=delta))
-        past = writer.prefill(context[:, : len(earlier)], context_t[:, : len(earlier)]).layers
+        past = writer._run(context[:, : len(earlier)], context_t[:, : len(earlier)], earlier <= earlier[:, None])[1]
         allowed = np.concatenate([earlier < own[:, None], own == own[:, None]], 1)
         return self._run(x, t, allowed, len(blocks) - len(own), past)[0]
 
     def prefill(self, x: jax.Array, t: jax.Array, spare: int = 0) -> KVCache:
         """The cache of the window's first frames, from one block-causal pass, with room for `spare` more."""
         blocks = block_index(x.shape[1])
-        layers = self._run(x, t, blocks <= blocks[:, None])[1]
+        layers = self._run(x, t, blocks <= blocks[:, None], keys_only=True)[1]
         padding = [(0, spare * (axis == 3)) for axis in range(6)]
         return KVCache(jax.tree.map(lambda y: jnp.pad(y, padding), layers), jnp.array(x.shape[1]))
 
-    def _after(self, cache: KVCache, x: jax.Array, t: jax.Array) -> tuple[jax.Array, KeysValues]:
+    def _after(self, cache: KVCache, x: jax.Array, t: jax.Array, keys_only: bool) -> tuple[jax.Array, KeysValues]:
         frames = x.shape[1]
         valid = jnp.concatenate([jnp.arange(cache.layers[0].shape[3]) < cache.length, jnp.ones(frames, bool)])
-        return self._run(x, t, np.ones((frames, len(valid)), bool), cache.length, cache.layers, valid)
+        return self._run(x, t, np.ones((frames, len(valid)), bool), cache.length, cache.layers, valid, keys_only)
 
     def cached(self, cache: KVCache, x: jax.Array, t: jax.Array) -> jax.Array:
         """The flow of the block that follows the cached frames."""
-        return self._after(cache, x, t)[0]
+        return self._after(cache, x, t, keys_only=False)[0]
 
     def write(self, cache: KVCache, x: jax.Array, t: jax.Array) -> KVCache:
         """Appends a block to the cache."""
-        own = self._after(cache, x, t)[1]
+        own = self._after(cache, x, t, keys_only=True)[1]
         layers = jax.tree.map(
             lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, cache.length, 3), cache.layers, own
         )

@@ -15,6 +15,25 @@ FAN_IN = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 ZEROS = nn.initializers.zeros
 
 
+def to_fp8(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """`x` in 8 bits, and the factor by which each vector along `axis` was divided to fill their range."""
+    x, top = jnp.asarray(x, jnp.float32), float(jnp.finfo(jnp.float8_e4m3fn).max)
+    scale = jnp.maximum(jnp.abs(x).max(axis, keepdims=True), 1e-12) / top
+    return jnp.clip(x / scale, -top, top).astype(jnp.float8_e4m3fn), scale
+
+
+class Linear(nn.Dense):
+    """Multiplies in FP8 if its weights are: a `kernel` and a `kernel_scale` from `to_fp8`."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if not self.has_variable("params", "kernel_scale"):
+            return super().__call__(x)
+        weights, (x, scale) = self.variables["params"], to_fp8(x, -1)
+        y = jnp.matmul(x, weights["kernel"], preferred_element_type=jnp.float32)
+        return (y * scale * weights["kernel_scale"] + weights["bias"]).astype(self.dtype)
+
+
 class Mlp(nn.Module):
     hidden: int
     features: int
@@ -26,8 +45,8 @@ class Mlp(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = nn.Dense(self.hidden, self.hidden_bias, self.dtype, kernel_init=self.hidden_init, name="hidden")(x)
-        return nn.Dense(self.features, dtype=self.dtype, kernel_init=self.out_init, name="out")(self.activation(x))
+        x = Linear(self.hidden, self.hidden_bias, self.dtype, kernel_init=self.hidden_init, name="hidden")(x)
+        return Linear(self.features, dtype=self.dtype, kernel_init=self.out_init, name="out")(self.activation(x))
 
 
 def conv3(features: int, name: str, stride: int = 1) -> nn.Conv:

@@ -1,16 +1,14 @@
 """The Wan2.2 diffusion transformer, with a low-rank control adapter in each layer."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from wc_jax.models.conditioner import Embedded
 from wc_jax.models.config import GeneratorConfig
-from wc_jax.models.layers import XAVIER, ZEROS, Mlp, Params, apply_rotary, frequencies, modulate, rotary_table
+from wc_jax.models.frozen import from_bits
+from wc_jax.models.layers import XAVIER, ZEROS, Linear, Mlp, apply_rotary, frequencies, modulate, rotary_table
 from wc_jax.parallel.attention import FrameMask, attend, attend_frames
 from wc_jax.parallel.mesh import split_batch
 
@@ -25,26 +23,38 @@ class Attention(nn.Module):
 
     def setup(self) -> None:
         c = self.config
-        self.q, self.k, self.v, self.o = (nn.Dense(c.dim, dtype=c.dtype, kernel_init=XAVIER) for _ in range(4))
+        self.q, self.k, self.v, self.o = (Linear(c.dim, dtype=c.dtype, kernel_init=XAVIER) for _ in range(4))
         self.norm_q, self.norm_k = (nn.RMSNorm(c.eps, c.dtype) for _ in range(2))  # Over all heads together.
 
-    def _project(self, x: jax.Array, source: jax.Array) -> list[jax.Array]:
-        projected = self.norm_q(self.q(x)), self.norm_k(self.k(source)), self.v(source)
-        return [jnp.moveaxis(y.reshape(*y.shape[:-1], self.config.heads, -1), -2, 1) for y in projected]
+    def _split(self, x: jax.Array) -> jax.Array:
+        return jnp.moveaxis(x.reshape(*x.shape[:-1], self.config.heads, -1), -2, 1)
 
     def _merge(self, heads: jax.Array) -> jax.Array:
         return self.o(jax.lax.collapse(jnp.moveaxis(heads, 1, -2), -2))
 
+    def keys_values(self, x: jax.Array, rotary: Rotary | None = None) -> KeysValues:
+        k = self._split(self.norm_k(self.k(x)))
+        return k if rotary is None else apply_rotary(k, rotary), self._split(self.v(x))
+
     def to_frames(
         self, x: jax.Array, rotary: Rotary, past: KeysValues | None, mask: FrameMask, key_valid: jax.Array | None
     ) -> tuple[jax.Array, KeysValues]:
-        q, k, v = self._project(x, x)
-        q, k = apply_rotary(q, rotary), apply_rotary(k, rotary)
+        q, (k, v) = apply_rotary(self._split(self.norm_q(self.q(x))), rotary), self.keys_values(x, rotary)
         keys, values = (k, v) if past is None else (jnp.concatenate([past[0], k], 2), jnp.concatenate([past[1], v], 2))
         return self._merge(attend_frames(q, keys, values, mask, key_valid)), (k, v)
 
     def to_text(self, x: jax.Array, text: jax.Array) -> jax.Array:
-        return self._merge(attend(*self._project(jax.lax.collapse(x, 1, 3), text))).reshape(x.shape)
+        c, rows = self.config, text.shape[1]
+        q, (k, v) = self._split(self.norm_q(self.q(jax.lax.collapse(x, 1, 3)))), self.keys_values(text)
+        if rows == c.text_len or self.is_initializing():
+            return self._merge(attend(q, k, v)).reshape(x.shape)
+        # The last row counts for all the padding. With so few keys, the output layer is cheaper on the values.
+        repeats = np.log([1] * (rows - 1) + [c.text_len - rows + 1], dtype=np.float32)
+        logits = jnp.einsum("bhqd,bhkd->bqhk", q, k, preferred_element_type=jnp.float32)
+        weights = jax.nn.softmax(logits * q.shape[-1] ** -0.5 + repeats).astype(c.dtype)
+        kernel, bias = (self.o.variables["params"][name].astype(c.dtype) for name in ("kernel", "bias"))
+        values = jnp.einsum("bhkd,hdo->bhko", v, kernel.reshape(c.heads, -1, c.dim))
+        return (jnp.einsum("bqhk,bhko->bqo", weights, values) + bias).reshape(x.shape)
 
 
 def _modulation(
@@ -65,18 +75,6 @@ def _modulation(
     return jnp.unstack(rows[:, :, None], axis=3)
 
 
-def _retyped(old: Any, new: Any) -> Callable[[Params], Params]:
-    return functools.partial(jax.tree.map, lambda x: x.view(new) if x.dtype == old else x)
-
-
-def as_bits(params: Params) -> Params:
-    """Frozen weights, with the layers' bfloat16 ones as integers, which each layer turns back.
-
-    A CPU would otherwise widen all layers to float32 before its first, and need three times the memory.
-    """
-    return params | {"blocks": _retyped(jnp.bfloat16, jnp.uint16)(params["blocks"])}
-
-
 class Layer(nn.Module):
     config: GeneratorConfig
     mask: FrameMask
@@ -86,25 +84,32 @@ class Layer(nn.Module):
         self,
         x: jax.Array,
         inject: jax.Array,
+        stop: jax.Array | None,
         past: KeysValues | None,
         time: jax.Array,
         given: Embedded,
         rotary: Rotary,
         key_valid: jax.Array | None,
     ) -> tuple[jax.Array, KeysValues]:
+        """With `stop`, only the keys and values are computed."""
         c = self.config
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = _modulation(self, c, time, given.control, (0, 0, 1) * 2)
         x = split_batch(x)
-        attention = Attention(c, name="self_attn")
-        mixed, own = attention.to_frames(modulate(x, shift, scale, c.eps), rotary, past, self.mask, key_valid)
-        x = x + gate * mixed
-        if given.text is not None:
-            x = x + Attention(c, name="cross_attn").to_text(nn.LayerNorm(c.eps, name="norm3")(x), given.text)
-        ffn = Mlp(c.ffn_dim, c.dim, c.dtype, nn.gelu, XAVIER, XAVIER, name="ffn")
-        x = x + ffn_gate * ffn(modulate(x, ffn_shift, ffn_scale, c.eps))
-        if given.delta is not None:
-            x = jnp.where(inject, x + given.delta, x)
-        return x, own
+        normed = modulate(x, shift, scale, c.eps)
+
+        def keys_only(_: nn.Module) -> tuple[jax.Array, KeysValues]:
+            return x, Attention(c, name="self_attn").keys_values(normed, rotary)
+
+        def whole(_: nn.Module) -> tuple[jax.Array, KeysValues]:
+            mixed, own = Attention(c, name="self_attn").to_frames(normed, rotary, past, self.mask, key_valid)
+            y = x + gate * mixed
+            if given.text is not None:
+                y = y + Attention(c, name="cross_attn").to_text(nn.LayerNorm(c.eps, name="norm3")(y), given.text)
+            ffn = Mlp(c.ffn_dim, c.dim, c.dtype, nn.gelu, XAVIER, XAVIER, name="ffn")
+            y = y + ffn_gate * ffn(modulate(y, ffn_shift, ffn_scale, c.eps))
+            return y if given.delta is None else jnp.where(inject, y + given.delta, y), own
+
+        return whole(self) if stop is None else nn.cond(stop, keys_only, whole, self)
 
 
 class Head(nn.Module):
@@ -130,11 +135,12 @@ class Transformer(nn.Module):
         start: jax.Array | int = 0,
         past: KeysValues | None = None,
         key_valid: jax.Array | None = None,
+        keys_only: bool = False,
     ) -> tuple[jax.Array, KeysValues]:
         """The flow of `latents` [B, F, H, W, C] at `timestep` [B, F], and every layer's keys and values.
 
         The frames lie at window positions `start`, `start + 1`, ... `mask` and `key_valid` cover the frames of `past`
-        followed by these.
+        followed by these. With `keys_only` the flow is not to be used, because the last layer stops at its keys.
         """
         c = self.config
         batch, frames, height, width, channels = latents.shape
@@ -152,17 +158,19 @@ class Transformer(nn.Module):
         time = embed_time(jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], -1))
         rows = nn.Dense(6 * c.dim, kernel_init=XAVIER, name="time_projection")(nn.silu(time))
 
-        layer = nn.map_variables(Layer, "params", _retyped(jnp.uint16, jnp.bfloat16), init=self.is_initializing())
+        layer = nn.map_variables(Layer, "params", from_bits, init=self.is_initializing())
         stack = nn.scan(
             nn.remat(layer, prevent_cse=c.unroll) if c.remat else layer,
             variable_axes={"params": 0},
             split_rngs={"params": True},
-            in_axes=(0, 0, *[nn.broadcast] * 4),
+            in_axes=(0, 0, 0, *[nn.broadcast] * 4),
             unroll=c.layers if c.unroll else 1,
         )(c, mask, name="blocks")
         inject = jnp.arange(c.layers) == c.injector_block
+        # Of unrolled layers, the compiler drops the unused part by itself.
+        stop = jnp.arange(c.layers) == c.layers - 1 if keys_only and not c.unroll else None
         rotary = rotary_table(start + jnp.arange(frames), (h, w), c.dim // c.heads)
-        x, own = stack(x, inject, past, rows.reshape(batch, frames, 6, c.dim), given, rotary, key_valid)
+        x, own = stack(x, inject, stop, past, rows.reshape(batch, frames, 6, c.dim), given, rotary, key_valid)
 
         flow = Head(c, p * p * channels, name="head")(x, time, given.control)
         return flow.reshape(batch, frames, h, w, p, p, channels).swapaxes(3, 4).reshape(latents.shape), own

@@ -3,15 +3,15 @@
 Blocks are known by their owner and their number in the round. Latents stay with the owner.
 """
 
+import functools
 from typing import NamedTuple
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 
-from wc_jax import geometry
 from wc_jax.game import BLOCK, Game
-from wc_jax.world.visibility import back_project
+from wc_jax.world import z_buffers
 
 NOTHING = -1
 """The block number of an empty place."""
@@ -38,19 +38,8 @@ def tolerance(game: Game, depth: jax.Array) -> jax.Array:
     return jnp.maximum(_TOLERANCE_FLOOR * game.body_width, _TOLERANCE_SHARE * depth)
 
 
-def surface_points(game: Game, cameras: jax.Array, depth: jax.Array, tans: jax.Array | None = None) -> jax.Array:
-    """The world points [..., rows, columns, 3] of `depth`, which are NaN where it has no surface."""
-    return back_project(game, cameras, jnp.where(has_surface(game, depth), depth, jnp.nan), tans)
-
-
-def z_buffer(points: jax.Array, camera: jax.Array, tans: tuple[float, float], grid: tuple[int, ...]) -> jax.Array:
-    """The depth [rows, columns] of the nearest of `points` [..., 3] in each cell of a view, or infinity."""
-    (rows, columns), (x, y, z) = grid, jnp.unstack(geometry.to_camera(camera, points.reshape(-1, 3)), axis=-1)
-    across, down = x / (z * tans[0]), y / (z * tans[1])
-    lands = (z > geometry.NEAR) & (jnp.abs(across) <= 1) & (jnp.abs(down) <= 1)
-    row, column = (jnp.minimum((n * (at + 1) / 2).astype(int), n - 1) for at, n in ((down, rows), (across, columns)))
-    cell = jnp.where(lands, row * columns + column, rows * columns)
-    return jnp.full(rows * columns, jnp.inf).at[cell].min(z, mode="drop").reshape(grid)
+def surface(game: Game, depth: jax.Array) -> jax.Array:
+    return jnp.where(has_surface(game, depth), depth, jnp.nan)
 
 
 def covered(game: Game, depth: jax.Array, buffer: jax.Array) -> jax.Array:
@@ -59,8 +48,7 @@ def covered(game: Game, depth: jax.Array, buffer: jax.Array) -> jax.Array:
 
 def seen_from(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array) -> jax.Array:
     """The z-buffers [4, rows, columns], in the cameras `viewers`, of frames with `cameras` and `depth`."""
-    points, tans = surface_points(game, cameras, depth), (game.tan_h, game.tan_v)
-    return jax.vmap(lambda viewer: z_buffer(points, viewer, tans, depth.shape[-2:]))(viewers)
+    return z_buffers.seen_from(game, cameras, surface(game, depth), viewers)
 
 
 class Shelf(flax.struct.PyTreeNode):
@@ -111,18 +99,23 @@ class Retrieval(NamedTuple):
 class Bank(flax.struct.PyTreeNode):
     """A client's copy of every owner's entries, its own among them."""
 
-    entries: Entry  # [owners, E, ...]
+    entries: Entry  # [owners, E, ...], with a depth of NaN where there is no surface
     order: jax.Array  # [owners, E]: of equally good entries for one block, the highest wins
+    boxes: jax.Array  # [owners, E, 4, 2, 3]: around each frame's points
 
     @classmethod
     def empty(cls, owners: int, places: int, grid: tuple[int, int]) -> "Bank":
-        return cls(_empty((owners, places), grid), jnp.zeros((owners, places), int))
+        return cls(
+            _empty((owners, places), grid), jnp.zeros((owners, places), int), jnp.zeros((owners, places, BLOCK, 2, 3))
+        )
 
     def admit(self, game: Game, new: Entry, order: jax.Array) -> "Bank":
         """Stores one entry [owners, ...] of each owner, over its oldest if there is no room."""
         new, blocks = jax.vmap(lambda entry: _if_surface(game, entry))(new), self.entries.block
         place = jnp.arange(len(blocks)), jnp.where(new.block != NOTHING, blocks.argmin(1), blocks.shape[1])
-        return jax.tree.map(lambda rows, row: rows.at[place].set(row, mode="drop"), self, Bank(new, order))
+        new = new.replace(depth=surface(game, new.depth))
+        boxes = jax.vmap(functools.partial(z_buffers.bounds, game))(new.cameras, new.depth)
+        return jax.tree.map(lambda rows, row: rows.at[place].set(row, mode="drop"), self, Bank(new, order, boxes))
 
     def follow(self, held: jax.Array, newest: jax.Array) -> "Bank":
         """Drops the entries that are not in their owner's list `held` [owners, n], made after its block `newest`."""
@@ -133,9 +126,19 @@ class Bank(flax.struct.PyTreeNode):
     def retrieve(self, game: Game, recent_cameras: jax.Array, recent_depth: jax.Array, cameras: jax.Array) -> Retrieval:
         """The entry that shows most of what the recent frames leave missing in the next block's `cameras`."""
         missing = jnp.isinf(seen_from(game, recent_cameras, recent_depth, cameras))
-        entries = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), self.entries)
-        buffers = jax.vmap(lambda entry: seen_from(game, entry.cameras, entry.depth, cameras))(entries)
-        buffers = jnp.where((entries.block != NOTHING)[:, None, None, None], buffers, jnp.inf)
+        entries, boxes = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (self.entries, self.boxes))
+        held = entries.block != NOTHING
+
+        def culled() -> jax.Array:
+            pairs = jax.vmap(functools.partial(z_buffers.may_land, game, boxes), out_axes=-1)(cameras, missing)
+            return z_buffers.seen_where(game, entries.cameras, entries.depth, cameras, pairs & held[:, None, None])
+
+        def whole() -> jax.Array:
+            buffers = jax.vmap(lambda entry: seen_from(game, entry.cameras, entry.depth, cameras))(entries)
+            return jnp.where(held[:, None, None, None], buffers, jnp.inf)
+
+        # A GPU would ask its host whether the culled loop is done, on every turn.
+        buffers = jax.lax.platform_dependent(cuda=whole, default=culled)
         nearest = buffers.min(0)
         scores = (missing & jnp.isfinite(buffers) & (buffers <= nearest + tolerance(game, nearest))).sum((1, 2, 3))
         best = jnp.lexsort((self.order.ravel(), entries.block, scores))[-1]

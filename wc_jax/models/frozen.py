@@ -1,0 +1,37 @@
+"""A generator's weights in the forms that only inference can use."""
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from wc_jax.models.layers import Params, to_fp8
+
+_LARGE = {"self_attn": ("q", "k", "v", "o"), "cross_attn": ("q",), "ffn": ("hidden", "out")}
+"""The matrices of a layer that every token goes through."""
+
+
+def as_bits(params: Params) -> Params:
+    """With the layers' bfloat16 weights as integers, which each layer turns back.
+
+    A CPU would otherwise widen all layers to float32 before its first, and need three times the memory.
+    """
+    blocks = jax.tree.map(lambda x: x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x, params["blocks"])
+    return params | {"blocks": blocks}
+
+
+def from_bits(params: Params) -> Params:
+    return jax.tree.map(lambda x: x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x, params)
+
+
+@jax.jit
+def _layers_to_fp8(kernels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.map(lambda kernel: to_fp8(from_bits(kernel), 0), kernels)
+
+
+def in_fp8(params: Params) -> Params:
+    """With the layers' large matrices in FP8, scaled by column. Their inputs are then scaled by token."""
+    flat = flatten_dict(params)
+    for module, names in _LARGE.items():
+        for path in (("blocks", module, name) for name in names if module in params["blocks"]):
+            flat[*path, "kernel"], flat[*path, "kernel_scale"] = _layers_to_fp8(flat[*path, "kernel"])
+    return unflatten_dict(flat)

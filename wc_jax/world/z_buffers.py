@@ -1,0 +1,90 @@
+"""Moving depth into other cameras. A cell without a point is NaN, and one on which no point lands is infinite."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from wc_jax import geometry
+from wc_jax.game import Game
+
+_CHUNK = 1 << 16  # Points at a time, which stay in a processor's cache.
+_SLACK = 1.0  # u, so that rounding culls no point that lands.
+
+
+def back_project(cameras: jax.Array, depth: jax.Array, tans: ArrayLike) -> jax.Array:
+    """The world point [..., rows, columns, 3] of each cell of `depth` [..., rows, columns]."""
+    rays, cameras = geometry.cell_rays((depth.shape[-2], depth.shape[-1]), tans), cameras[..., None, None, :, :]
+    return cameras[..., :3, 3] + depth[..., None] * geometry.rotate(cameras[..., :3, :3], rays)
+
+
+def _draw(
+    buffers: jax.Array, into: ArrayLike, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, *tans: ArrayLike
+) -> jax.Array:
+    """Draws frames [...] as `viewers` see them `into` rows of `buffers` [n, cells + 1], whose last cell is for misses.
+
+    `tans` are the frames' and the viewers'. No array has an axis of three coordinates, which would not vectorise.
+    """
+    rows, columns = depth.shape[-2:]
+    theirs, ours = (jnp.concatenate([pair, jnp.ones_like(pair[..., :1])], -1) for pair in map(jnp.asarray, tans))
+    axes = cameras[..., :3, :3] * theirs[..., None, :]
+    eye = cameras[..., :3, 3:] - viewers[..., :3, 3:]
+    pose = jnp.concatenate([jnp.broadcast_to(axes, (*eye.shape[:-1], 3)), eye], -1)
+    pose = jnp.einsum("...ji,...jk->...ik", viewers[..., :3, :3] / ours[..., None, :], pose, precision="highest")
+    cells = np.indices((rows, columns), np.float32).reshape(2, -1)
+    down, across = (2 * cells + 1) / np.float32([[rows], [columns]]) - 1
+    depth = jax.lax.collapse(depth, -2)
+    x, y, z = (
+        m[..., 3:] + depth * (m[..., :1] * across + m[..., 1:2] * down + m[..., 2:3])
+        for m in jnp.unstack(pose, axis=-2)
+    )
+    lands = (z > geometry.NEAR) & (jnp.abs(x) <= z) & (jnp.abs(y) <= z)
+    row, column = (jnp.minimum(((at / z + 1) * (n / 2)).astype(int), n - 1) for at, n in ((y, rows), (x, columns)))
+    cell = jnp.where(lands, row * columns + column, rows * columns) + buffers.shape[1] * jnp.asarray(into)[..., None]
+    return buffers.ravel().at[cell].min(z, mode="promise_in_bounds", wrap_negative_indices=False).reshape(buffers.shape)
+
+
+def seen_from(
+    game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, tans: tuple[ArrayLike, ...] = ()
+) -> jax.Array:
+    """The nearest depth [m, rows, columns] that m `viewers` see of the frames with `depth` [F, rows, columns].
+
+    `tans` are the frames' [F, 2] and the viewers' [m, 1, 2], if those are not the game's.
+    """
+    buffers, into = jnp.full((len(viewers), depth[0].size + 1), jnp.inf), np.arange(len(viewers))[:, None]
+    tans = tans or (np.float32([game.tan_h, game.tan_v]),) * 2
+    return _draw(buffers, into, cameras, depth, viewers[:, None], *tans)[:, :-1].reshape(-1, *depth.shape[1:])
+
+
+def bounds(game: Game, cameras: jax.Array, depth: jax.Array) -> jax.Array:
+    """The lowest and highest corner [F, 2, 3] of each frame's points, or NaN if it has none."""
+    points = back_project(cameras, depth, np.float32([game.tan_h, game.tan_v]))
+    return jnp.stack([jnp.nanmin(points, (1, 2)), jnp.nanmax(points, (1, 2))], 1)
+
+
+def may_land(game: Game, boxes: jax.Array, viewer: jax.Array, wanted: jax.Array) -> jax.Array:
+    """Whether `boxes` [..., 2, 3] reach into the view's rectangle around the cells `wanted` [rows, columns]."""
+    sides = [jnp.array([0.0, 0.0, 1.0])]
+    for axis, (used, tan) in enumerate([(wanted.any(0), game.tan_h), (wanted.any(1), game.tan_v)]):
+        for sign, margin in (1, used.argmax()), (-1, used[::-1].argmax()):
+            sides.append(jnp.zeros(3).at[axis].set(sign).at[2].set(tan * (1 - 2 * margin / len(used))))
+    normals = geometry.rotate(viewer[:3, :3], jnp.stack(sides))
+    reach = ((boxes - viewer[:3, 3])[..., None, :, :] * normals[:, None]).max(-2).sum(-1)
+    return (reach > -_SLACK).all(-1) & wanted.any()
+
+
+def seen_where(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, pairs: jax.Array) -> jax.Array:
+    """`seen_from` for n groups of frames at once, [n, m, rows, columns], with only the `pairs` [n, F, m] drawn."""
+    groups, chunk, tans = len(depth), max(_CHUNK // depth[0, 0].size, 1), np.float32([game.tan_h, game.tan_v])
+    (chosen,) = jnp.nonzero(pairs.ravel(), size=pairs.size + chunk, fill_value=pairs.argmax())  # Repeats do no harm.
+
+    def draw(index: jax.Array, buffers: jax.Array) -> jax.Array:
+        group, frame, viewer = jnp.unravel_index(
+            jax.lax.dynamic_slice_in_dim(chosen, index * chunk, chunk), pairs.shape
+        )
+        into = group * len(viewers) + viewer
+        return _draw(buffers, into, cameras[group, frame], depth[group, frame], viewers[viewer], tans, tans)
+
+    empty = jnp.full((groups * len(viewers), depth[0, 0].size + 1), jnp.inf, float)
+    buffers = jax.lax.fori_loop(0, -(-pairs.sum() // chunk), draw, empty)
+    return buffers[:, :-1].reshape(groups, len(viewers), *depth.shape[2:])
