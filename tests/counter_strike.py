@@ -12,7 +12,7 @@ import trimesh
 
 from data_pipeline import layout, raycast
 from tests.small import random_params
-from wc_jax.cli import presets
+from wc_jax import presets
 from wc_jax.cli.main import main
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.models.autoencoder import Autoencoder

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from data_pipeline.recordings import Recordings
-from wc_jax.cli import presets
+from wc_jax import presets
 from wc_jax.game import DOOM
 from wc_jax.models.cells import CellTable
 from wc_jax.models.depth_head import DepthConfig

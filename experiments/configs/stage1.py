@@ -2,21 +2,21 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import presets
+from wc_jax.cli import configs
 from wc_jax.training.config import OptimizerConfig
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    presets.require(preset, "paper", "paper_long", "doom", "tiny")
+    configs.require(preset, "paper", "paper_long", "doom", "tiny")
     if preset.startswith("paper"):
-        config = presets.base_config(1, "paper_noscene", data="", steps=34_000, batch_size=256, frames=21)
+        config = configs.base_config(1, "paper_noscene", data="", steps=34_000, batch_size=256, frames=21)
         config.update(seed=20260714, checkpoint_every=1000)
         config.optimizer.lr = 1e-5
         if preset == "paper_long":
             config.update(steps=6000, frames=41)
     else:
         optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20)
-        config = presets.base_config(
+        config = configs.base_config(
             1, preset, data="shipped:rounds", steps=500, batch_size=8, frames=5, optimizer=optimizer
         )
         config.loss.timestep_weight = False

@@ -2,14 +2,14 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import presets
+from wc_jax.cli import configs
 from wc_jax.training.config import OptimizerConfig
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    presets.require(preset, "paper", "doom", "tiny")
+    configs.require(preset, "paper", "doom", "tiny")
     if preset == "paper":
-        config = presets.base_config(2, "paper_noscene", data="", steps=25_000, batch_size=64, frames=41, seed=20260829)
+        config = configs.base_config(2, "paper_noscene", data="", steps=25_000, batch_size=64, frames=41, seed=20260829)
         config.optimizer.module_lrs.state_injector = 1.4e-3
         config.update(weighted_clips=True, keep_steps=(20_000,))  # Stage 2s starts there.
         config.ema.update(decay=0.999, start=300)
@@ -17,7 +17,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         return config
 
     optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.7)
-    config = presets.base_config(
+    config = configs.base_config(
         2, preset, data="shipped:rounds", steps=8000, batch_size=8, frames=9, optimizer=optimizer
     )
     # Rays and the field explain most of a frame, so most steps can be spent on windows of one block.

@@ -5,14 +5,14 @@ The `_noscene` presets train without memory windows. `paper_noscene` starts from
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import presets
+from wc_jax.cli import configs
 from wc_jax.training.config import OptimizerConfig
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    presets.require(preset, "paper", "paper_noscene", "doom", "doom_noscene", "tiny")
+    configs.require(preset, "paper", "paper_noscene", "doom", "doom_noscene", "tiny")
     if preset.startswith("paper"):
-        config = presets.base_config(3, preset, data="", steps=15000, batch_size=64, frames=41, seed=20260901)
+        config = configs.base_config(3, preset, data="", steps=15000, batch_size=64, frames=41, seed=20260901)
         config.weighted_clips = True
         config.optimizer.clip = "per_group"
         config.optimizer.module_lrs.update(state_injector=1.4e-3, observer_signals=1.98e-4, ray_embedding=1e-4)
@@ -25,7 +25,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         return config
 
     optimizer = OptimizerConfig(lr=1.5e-3, muon_lr=4e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.9)
-    config = presets.base_config(
+    config = configs.base_config(
         3, preset, data="shipped:rounds", steps=1500, batch_size=8, frames=9, optimizer=optimizer
     )
     config.update(init="shipped:stage2s", detach_first=0.5, seed=3, log_every=50, checkpoint_every=250)

@@ -2,19 +2,19 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import presets
+from wc_jax.cli import configs
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    presets.require(preset, "paper", "paper_noscene", "doom", "doom_noscene", "tiny")
+    configs.require(preset, "paper", "paper_noscene", "doom", "doom_noscene", "tiny")
     if preset.startswith("paper"):
-        config = presets.base_config(4, preset, data="", steps=600, batch_size=64, frames=41, seed=20260912)
+        config = configs.base_config(4, preset, data="", steps=600, batch_size=64, frames=41, seed=20260912)
         config.optimizer.lr, config.critic_optimizer.lr = 2e-6, 4e-7
         config.ema.update(decay=0.99, start=200)
         config.update(checkpoint_every=100, sample_every=100, weighted_clips=True)
         return config
 
-    config = presets.base_config(4, preset, data="shipped:rounds", steps=300, batch_size=4, frames=9, detach_first=0.5)
+    config = configs.base_config(4, preset, data="shipped:rounds", steps=300, batch_size=4, frames=9, detach_first=0.5)
     config.update(init="shipped:stage3", teacher="shipped:stage2s", seed=4, checkpoint_every=100, sample_every=300)
     config.optimizer.update(lr=5e-5, b2=0.99)
     config.critic_optimizer.update(lr=2e-4, b2=0.99)

@@ -114,7 +114,7 @@ def test_a_rollout_that_cannot_work_stops_before_downloading(downloads, tmp_path
     if problem == "hash":
         monkeypatch.setitem(hub.PUBLISHED_HASHES, (hub.RELEASE, GENERATOR), ("0" * 64,))
     elif problem == "memory":
-        monkeypatch.setattr(sources, "device_bytes", lambda: 1000)
+        monkeypatch.setattr(sources.devices, "memory_bytes", lambda: 1000)
     model, name = "hf://nobody/nothing" if problem == "repository" else MODEL, "r61" if problem == "round" else "r16"
     with pytest.raises(SystemExit, match=message):
         main(["rollout", "--model", model, "--round", f"mirage_{name}", "--out", str(tmp_path / "out")])

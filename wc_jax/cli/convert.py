@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.cli import presets
+from wc_jax import presets
 from wc_jax.errors import InputError
 from wc_jax.files import read_json, require_new, staged_folder
 from wc_jax.game import COUNTER_STRIKE

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from wc_jax.bench import options as bench_options
 from wc_jax.cli import process
 from wc_jax.errors import InputError
 from wc_jax.paths import local_path
@@ -62,16 +63,20 @@ def _parser() -> argparse.ArgumentParser:
     rollout("--autoencoder", help="another decoder for the same latents, such as taew2_2's file")
     rollout("--clients", type=_number(int, 1, 16), help="how many players run one; more are added (default: all)")
     rollout("--seconds", type=seconds, help="rounded up to whole blocks (default: 20, or all of a shorter round)")
+    rollout("--fp8", action="store_true", help="multiply by the generator's large matrices in FP8, for an H100")
     evaluate(
         "--field", choices=["on", "off", "dropped"], help="off empties it; dropped skips the injector (default: on)"
     )
     evaluate("--seconds", type=seconds, help="the length of each rollout (default: 10)")
     evaluate("--against", type=_path, metavar="DIR", help="an evaluation of the same stretches, for paired differences")
 
-    text = "Time the shipped model's clients, as their number grows or over a long session."
+    text = "Time a block part by part, and training steps, beside the device's ceiling and two baselines."
     bench = commands.add_parser("bench", help=text, description=text, argument_default=argparse.SUPPRESS).add_argument
-    bench("--clients", type=_number(int, 1, 16), nargs="+", help="session sizes (default: 2 4 8 16, or 1 for minutes)")
-    bench("--minutes", type=count, help="play for this much game time, and report on each minute")
+    bench_options.declare(bench)
+    bench(
+        "--model", help="a bundle to time instead of a preset (default for doom: the shipped one; else random weights)"
+    )
+    bench("--minutes", type=count, help="instead, play the shipped model for this long, and report on each minute")
 
     record = command("record", "Record four-player ViZDoom matches. Running it again goes on where it stopped.")
     record("--matches", type=count, required=True, help="how many the folder should hold; 1, 9, 17, ... are held out")

@@ -1,23 +1,33 @@
-"""From a command's options to the program that its clients run."""
+"""From a command's options to the program that its clients run, and to their controls."""
 
 import dataclasses
 from pathlib import Path
 
 from data_pipeline.recordings import Recordings
+from data_pipeline.rounds import Round
 from wc_jax.cli import sources
 from wc_jax.client.conditions import FieldMode
 from wc_jax.client.program import Program, Weights
+from wc_jax.client.replay import Replay
 from wc_jax.errors import InputError
-from wc_jax.models.transformer import as_bits
+from wc_jax.game import BLOCK
+from wc_jax.models.conditioner import without_padding
+from wc_jax.models.frozen import as_bits, in_fp8
 from wc_jax.weights import bundle, state_bundle
 from wc_jax.weights.bundle import Bundle
 
 
-def open_inputs(model: str, data: str | Path, autoencoder: str | None = None) -> tuple[Bundle, Recordings]:
-    """A model that clients can run, with another `autoencoder` if one is named, and recordings of its game."""
-    found, recordings = bundle.load(model), Recordings.open(bundle.locate(data))
+def open_model(model: str) -> Bundle:
+    """One that clients can run."""
+    found = bundle.load(model)
     if not found.spec.block_causal:
         raise InputError(f"{model}: is from stage {found.spec.stage}, which is not causal; use one from stage 3 or 4")
+    return found
+
+
+def open_inputs(model: str, data: str | Path, autoencoder: str | None = None) -> tuple[Bundle, Recordings]:
+    """A model, with another `autoencoder` if one is named, and recordings of its game."""
+    found, recordings = open_model(model), Recordings.open(bundle.locate(data))
     found.require_game(model, recordings.game, data)
     if autoencoder:
         other = sources.autoencoder(autoencoder, found.autoencoder.config.size)
@@ -28,7 +38,13 @@ def open_inputs(model: str, data: str | Path, autoencoder: str | None = None) ->
 
 
 def open_program(
-    model: Bundle, state_model: str | None, states: str, scene: str, field: FieldMode = "on", players: int = 0
+    model: Bundle,
+    state_model: str | None,
+    states: str,
+    scene: str,
+    field: FieldMode = "on",
+    players: int = 0,
+    fp8: bool = False,
 ) -> tuple[Program, Weights]:
     """With `players`, a round has that many slots instead of the game's number."""
     predicted, shares_scene = states == "predicted", scene == "on" and model.spec.sampling.bank > 0
@@ -36,8 +52,29 @@ def open_program(
     if predicted and game.movement is None:
         raise InputError(f"--states: {game.name} has no movement rule to predict by; pass --states recorded")
     program = Program(dataclasses.replace(model.spec, game=game), None, predicted, shares_scene, field)
+    weights = Weights(in_fp8(as_bits(model.params)) if fp8 else as_bits(model.params), without_padding(model.prompt))
     if not (predicted or shares_scene):
-        return program, Weights(as_bits(model.params), model.prompt)
+        return program, weights
     heads = state_bundle.load(state_model or state_bundle.DEFAULT, model)
     program = dataclasses.replace(program, heads=dataclasses.replace(heads.spec, game=game))
-    return program, Weights(as_bits(model.params), model.prompt, heads.params)
+    return program, weights._replace(heads=heads.params)
+
+
+def control_source(
+    played: Round, model: Bundle, clients: int | None, seconds: float | None, usual: float, states: str
+) -> tuple[Replay, int]:
+    """What feeds the clients, and how many blocks they play."""
+    game, slots = played.game, list(played.views)[:clients]
+    available = min(map(played.latent_frames, slots), default=0) // BLOCK
+    blocks = game.blocks(seconds) if seconds else min(game.blocks(usual), available)
+    if not available:
+        raise InputError(f"--round: {played.id} has no view as long as a block; name another")
+    if states == "recorded" and len(slots) < (clients or 0):
+        raise InputError(f"--clients: round {played.id} has {len(slots)} players; ask for fewer, or predict the states")
+    if states == "recorded" and blocks > available:
+        limit = int(10 * available * game.block_seconds) / 10
+        raise InputError(f"--seconds: round {played.id} lasts {limit} s; ask for less, or predict the states")
+    crowd = len(slots) < (clients or 0)
+    stretch = played.stretch(0, 1 + BLOCK * (available if crowd else min(blocks, available)))
+    replay = played.replay(slots, stretch, played.first_latents(slots, model.autoencoder))
+    return replay.crowded(clients) if clients and crowd else replay, blocks

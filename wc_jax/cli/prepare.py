@@ -9,7 +9,8 @@ from data_pipeline.fitting import fit_autoencoder as fit
 from data_pipeline.memory import Search
 from data_pipeline.prepare import Encoder, Sources
 from data_pipeline.recordings import Recordings
-from wc_jax.cli import presets, sources
+from wc_jax import presets
+from wc_jax.cli import sources
 from wc_jax.errors import InputError
 from wc_jax.files import parse
 from wc_jax.game import COUNTER_STRIKE, DOOM

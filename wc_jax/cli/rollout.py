@@ -10,13 +10,13 @@ import numpy as np
 from tqdm import tqdm
 
 from data_pipeline.rounds import Round
+from wc_jax.bench.timing import Compiling
 from wc_jax.cli import sources
-from wc_jax.cli.models import open_inputs, open_program
+from wc_jax.cli.models import control_source, open_inputs, open_program
 from wc_jax.client.replay import Generated, Replay, generate
 from wc_jax.client.session import Session
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import Beside, Mosaic
-from wc_jax.evaluation.timing import Compiling
 from wc_jax.files import numbered_folder, require_new, staged_folder, write_json
 from wc_jax.game import BLOCK, Game, video_frames
 from wc_jax.parallel import hosts
@@ -47,8 +47,8 @@ def _array_writer(path: Path, shape: tuple[int, ...]) -> Iterator[Callable[[np.n
 
 def _write_views(
     out: Path, model: Bundle, slots: np.ndarray, blocks: int, mosaic: Mosaic | Beside, made: Iterator[Generated]
-) -> Iterator[tuple[Generated, float]]:
-    """Writes block by block. Yields each with the seconds spent generating and decoding it."""
+) -> Iterator[Generated]:
+    """Writes block by block, and passes each on."""
     fps, frames = model.spec.game.fps, 1 + BLOCK * blocks
     with contextlib.ExitStack() as stack:
         append_tiled = stack.enter_context(video_writer(out / "views.mp4", fps, mosaic.size))
@@ -64,23 +64,21 @@ def _write_views(
             )
             appends.append([stack.enter_context(writer) for writer in writers])
 
-        clock = time.perf_counter()
         for block in tqdm(made, "Generating", blocks + 1, unit="block"):
-            yield block, time.perf_counter() - clock
+            yield block
             rows = block.latents, block.video, block.states.swapaxes(0, 1)[slots], block.retrieved
             for own, *parts in zip(appends, *rows, strict=True):
                 for append, part in zip(own, parts, strict=True):
                     append(part)
             append_tiled(np.stack(list(map(mosaic.draw, block.video.swapaxes(0, 1), block.states))))
-            clock = time.perf_counter()
 
 
-def _tally(slots: np.ndarray, written: Iterator[tuple[Generated, float]]) -> tuple[dict[str, int], float]:
-    """Drives the rollout. Returns counts of what happened in it, and the seconds that it took."""
-    seconds, own, peers = 0.0, 0, 0
+def _tally(slots: np.ndarray, written: Iterator[Generated]) -> dict[str, int]:
+    """Drives the rollout. Returns counts of what happened in it."""
+    own = peers = 0
     restarts, in_a_row = np.zeros((2, len(slots)), int)
-    for index, (block, spent) in enumerate(written):
-        seconds, owners = seconds + spent, block.retrieved[:, 0]
+    for index, block in enumerate(written):
+        owners = block.retrieved[:, 0]
         own, peers = own + np.sum(owners == slots), peers + np.sum((owners != slots) & (owners != NOTHING))
         failed, restarts = block.restarts > restarts, block.restarts
         for slot in slots[failed]:
@@ -88,27 +86,7 @@ def _tally(slots: np.ndarray, written: Iterator[tuple[Generated, float]]) -> tup
         if (in_a_row := (in_a_row + 1) * failed).max() >= _MAX_RESTARTS_IN_A_ROW:
             raise InputError(f"--model: gave {in_a_row.max()} blocks in a row that are not finite; use other weights")
     counts = {"retrieved_from_peers": peers, "retrieved_from_self": own, "restarts": restarts.sum()}
-    return {name: int(count) for name, count in counts.items()}, seconds
-
-
-def control_source(
-    played: Round, model: Bundle, clients: int | None, seconds: float | None, usual: float, states: str
-) -> tuple[Replay, int]:
-    """What feeds the clients, and how many blocks they play."""
-    game, slots = played.game, list(played.views)[:clients]
-    available = min(map(played.latent_frames, slots), default=0) // BLOCK
-    blocks = game.blocks(seconds) if seconds else min(game.blocks(usual), available)
-    if not available:
-        raise InputError(f"--round: {played.id} has no view as long as a block; name another")
-    if states == "recorded" and len(slots) < (clients or 0):
-        raise InputError(f"--clients: round {played.id} has {len(slots)} players; ask for fewer, or predict the states")
-    if states == "recorded" and blocks > available:
-        limit = int(10 * available * game.block_seconds) / 10
-        raise InputError(f"--seconds: round {played.id} lasts {limit} s; ask for less, or predict the states")
-    crowd = len(slots) < (clients or 0)
-    stretch = played.stretch(0, 1 + BLOCK * (available if crowd else min(blocks, available)))
-    replay = played.replay(slots, stretch, played.first_latents(slots, model.autoencoder))
-    return replay.crowded(clients) if clients and crowd else replay, blocks
+    return {name: int(count) for name, count in counts.items()}
 
 
 def rollout(
@@ -123,6 +101,7 @@ def rollout(
     state_model: str | None = None,
     autoencoder: str | None = None,
     seed: int = 0,
+    fp8: bool = False,
 ) -> None:
     hosts.connect()
     hosts.on_first(lambda: require_new(out))
@@ -136,7 +115,7 @@ def rollout(
     played = recordings.find(round)
     replay, blocks = control_source(played, found, clients, seconds, published.seconds, states)
     state_model = state_model or state_bundle.beside(folder)
-    program, weights = open_program(found, state_model, states, scene, players=replay.seats.teams.shape[1])
+    program, weights = open_program(found, state_model, states, scene, players=replay.seats.teams.shape[1], fp8=fp8)
     slots, reference = np.asarray(replay.seats.slot), recordings.root / "examples" / "expected" / f"{round}.mp4"
     own = _mosaic(played, program.spec.game, replay, found.autoencoder.config.size)
     mosaic = Beside(own, reference, "The authors' video") if reference.exists() else own
@@ -148,7 +127,8 @@ def rollout(
     with staged_folder(out) as draft:
         print(f"Compiling {len(slots)} client(s) for {mesh.size} x {mesh.devices[0].device_kind} ...", flush=True)
         compiling, made = Compiling(), generate(session, found.autoencoder, replay, seed, blocks)
-        counts, spent = _tally(slots, _write_views(draft, found, slots, blocks, mosaic, made))
+        clock, counts = time.perf_counter(), _tally(slots, _write_views(draft, found, slots, blocks, mosaic, made))
+        spent = time.perf_counter() - clock
         summary = {
             "model": model,
             "round": str(played.id),

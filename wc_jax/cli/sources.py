@@ -1,7 +1,6 @@
 """Names on the command line to folders on this machine. What is on the Hub is downloaded and converted once."""
 
 import hashlib
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from wc_jax.errors import InputError
 from wc_jax.files import cache_folder
 from wc_jax.models.autoencoder import Autoencoder
 from wc_jax.models.codecs.wan import WanVae
+from wc_jax.parallel import devices
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.weights import bundle, hub, recognise, tensors
 
@@ -41,11 +41,6 @@ def on_hub(name: str) -> bool:
     return name.startswith(hub.SCHEME)
 
 
-def device_bytes() -> int:
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
 def require_memory(generator_bytes: int, other_bytes: int, clients: int) -> None:
     """An estimate, so that nobody downloads a model that cannot run."""
     local, weights, each = (
@@ -53,7 +48,7 @@ def require_memory(generator_bytes: int, other_bytes: int, clients: int) -> None
         generator_bytes + other_bytes,
         _CLIENT_BYTES * generator_bytes,
     )
-    if weights + local * each > (room := device_bytes()):
+    if weights + local * each > (room := devices.memory_bytes()):
         fitting = int((room - weights) // each)
         remedy = f"pass --clients {fitting}, or use more devices" if fitting > 0 else "use a larger device"
         raise InputError(

@@ -13,6 +13,7 @@ from data_pipeline import sampling
 from data_pipeline.dataset import TrainingSet
 from wc_jax.cli import sources
 from wc_jax.errors import InputError
+from wc_jax.models.conditioner import without_padding
 from wc_jax.models.layers import Params
 from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import shardings, training_mesh
@@ -62,7 +63,8 @@ def train(config: StageConfig, workdir: Path, data: TrainingSet) -> None:
     if config.init or spec.distilled or not spec.generator.from_scratch or spec.generator.text_dim:
         parents["init"] = _load(config, "init", _STARTS_FROM[config.stage], data)
         inherit.require_sizes(config.init, parents["init"], spec)
-    inherited, prompt = (parents["init"].params, parents["init"].prompt) if parents else ({}, None)
+    inherited, stored = (parents["init"].params, parents["init"].prompt) if parents else ({}, None)
+    prompt = without_padding(stored)
     fill = functools.partial(inherit.fill, spec, config.seed)
 
     create: Callable[..., Any]
@@ -100,7 +102,7 @@ def train(config: StageConfig, workdir: Path, data: TrainingSet) -> None:
     with open_run(workdir, config, inputs) as run:
 
         def save(folder: Path, params: Params) -> None:
-            bundle.save(folder, Bundle(spec, params, data.autoencoder, prompt, run.provenance))
+            bundle.save(folder, Bundle(spec, params, data.autoencoder, stored, run.provenance))
 
         if not run.finished:
             run.keep_template(save)

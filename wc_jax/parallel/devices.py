@@ -1,6 +1,9 @@
 """What their makers state for some accelerators. A device is what JAX calls one: on TPU v4 and v5p, a whole chip."""
 
+import os
 from typing import NamedTuple
+
+import jax
 
 
 class Device(NamedTuple):
@@ -21,3 +24,9 @@ DEVICES = {
 
 def peak_flops(kind: str) -> float | None:
     return next((device.flops for device in DEVICES.values() if any(part in kind for part in device.kinds)), None)
+
+
+def memory_bytes() -> int:
+    """Of this host's first device."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -50,6 +50,12 @@ def forward_flops(spec: ModelSpec, work: Pass) -> float:
     return c.layers * tokens * (work.frames * linear + work.pairs * tokens * 4 * c.dim)
 
 
+def block_flops(spec: ModelSpec, frames: int) -> float:
+    """Of a client's block on a window of `frames`, before any exact saving: the prefill, and the steps."""
+    step = Pass(BLOCK, BLOCK * frames)
+    return forward_flops(spec, _causal(frames - BLOCK)) + len(spec.schedule.steps) * forward_flops(spec, step)
+
+
 def _flow_passes(config: FlowConfig) -> list[tuple[float, Pass]]:
     """Each kind of window, with its share of the steps."""
     share, short, kinds = config.memory.share, config.short_share, []

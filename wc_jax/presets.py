@@ -1,14 +1,13 @@
-"""What the configs in `experiments/configs/` start from: the model of each preset, as a `ConfigDict`."""
+"""The sizes and settings of each preset's generator, state model and depth head."""
 
 import dataclasses
-from typing import Any
-
-from ml_collections import ConfigDict
 
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.models.config import GeneratorConfig
+from wc_jax.models.depth_head import DepthConfig
+from wc_jax.models.state_model import StateModelConfig
 from wc_jax.spec import Conditioning, ModelConfig, Sampling
-from wc_jax.training.config import DistillConfig, FlowConfig
+from wc_jax.state_spec import HeadsConfig, Tracking
 from wc_jax.world.field import FieldConfig
 
 PAPER = ModelConfig(schedule=Schedule(round_timesteps=True))
@@ -69,13 +68,23 @@ TINY = dataclasses.replace(
 
 MODELS = {"paper": PAPER, "paper_noscene": PAPER_NOSCENE, "doom": DOOM, "doom_noscene": DOOM_NOSCENE, "tiny": TINY}
 
-
-def base_config(stage: int, preset: str, **settings: Any) -> ConfigDict:
-    """Every key of a run, with `settings` and the preset's model over the defaults."""
-    kind = DistillConfig if stage == 4 else FlowConfig
-    return ConfigDict(dataclasses.asdict(kind(**{"stage": stage, "model": MODELS[preset], **settings})))
-
-
-def require(preset: str, *known: str) -> None:
-    if preset not in known:
-        raise ValueError(f"--config: there is no preset {preset!r}, only {', '.join(known)}")
+DOOM_HEADS = HeadsConfig(
+    StateModelConfig(
+        window=5,
+        encoder_channels=(48, 48, 64, 64),
+        encoder_strides=(1, 1, 2, 2),
+        dim=96,
+        layers=1,
+        heads=4,
+        action_dim=16,
+        action_layers=1,
+        action_heads=2,
+        grid_channels=(48, 32),
+        body=(256, 128),
+        embeddings=(4, 32, 8),
+        stage_hidden=128,
+    ),
+    DepthConfig(width=48, blocks=1, half_blocks=1, channels=48, readout_width=48, scale=2),
+    # The generator draws whichever camera it is given, so any steady error in the estimate would add up block by block.
+    Tracking(anchor_at_start=False, gain=0.3, wall_cells=64, solid_players=True),
+)

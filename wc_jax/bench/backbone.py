@@ -1,0 +1,67 @@
+"""A window through our generator and through Diffusers' Wan transformer of the same size, in PyTorch.
+
+Ours also has the controls, the rays and the field. Neither rematerialises, and neither runs an optimizer.
+"""
+
+import dataclasses
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from wc_jax.bench import timing
+from wc_jax.bench.workload import Workload, random_params, windows
+from wc_jax.client.conditions import bind
+from wc_jax.models.layers import Params
+from wc_jax.spec import ModelSpec
+from wc_jax.world.frames import Window
+
+FRAMES = 21
+
+
+def comparable(spec: ModelSpec) -> bool:
+    """Diffusers' model always has cross-attention, and must run on the same device."""
+    if not (spec.generator.text_dim and importlib.util.find_spec("torch") and importlib.util.find_spec("diffusers")):
+        return False
+    import torch
+
+    return jax.default_backend() == "cpu" or torch.cuda.is_available()
+
+
+def ours(work: Workload, layers: int) -> tuple[float, float]:
+    """Seconds forward, and forward with backward."""
+    sizes = dataclasses.replace(work.spec.generator, layers=layers, remat=False)
+    spec = dataclasses.replace(work.spec, generator=sizes, stage=2)
+
+    def loss(params: Params, prompt: jax.Array, batch: Window) -> jax.Array:
+        generator = bind(spec, params, prompt, batch)
+        return jnp.square(generator.bidirectional(batch.frames.latents, jnp.full((1, FRAMES), 500.0))).mean()
+
+    arguments = random_params(spec.param_shapes(), sizes.dtype), work.weights.prompt, windows(spec, 1, FRAMES)
+    return timing.jitted_seconds(loss, *arguments), timing.jitted_seconds(jax.grad(loss), *arguments)
+
+
+def theirs(work: Workload, layers: int) -> tuple[float, float]:
+    import diffusers
+    import torch
+
+    c, (height, width, channels) = work.spec.generator, work.spec.latent_shape
+    device, dtype = "cpu" if jax.default_backend() == "cpu" else "cuda", getattr(torch, c.dtype)
+    model = diffusers.WanTransformer3DModel(
+        (1, c.patch, c.patch), c.heads, c.dim // c.heads, channels, channels, c.text_dim, c.freq_dim, c.ffn_dim, layers
+    ).to(device=device)
+    torch.nn.Module.to(model, dtype)  # Its own method warns about norms, whose precision does not change the time.
+    latents = torch.randn(1, channels, FRAMES, height, width, device=device, dtype=dtype)
+    prompt = torch.zeros(1, c.text_len, c.text_dim, device=device, dtype=dtype)
+    prompt[:, : work.weights.prompt.shape[1]] = torch.tensor(np.asarray(work.weights.prompt, np.float32))
+
+    def run(backward: bool) -> float:
+        model.zero_grad()
+        with torch.set_grad_enabled(backward):
+            loss = model(latents, torch.tensor([500.0], device=device), prompt).sample.square().mean()
+        if backward:
+            loss.backward()
+        return loss.item()
+
+    return timing.median_seconds(run, False), timing.median_seconds(run, True)

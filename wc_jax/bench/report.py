@@ -1,0 +1,112 @@
+"""Runs the benchmark's parts, and prints what they found."""
+
+import dataclasses
+import json
+import math
+import os
+import platform
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from wc_jax.bench import backbone, blocks, options, retrieval, timing, training, workload
+from wc_jax.bench.workload import Workload
+from wc_jax.models.frozen import in_fp8
+from wc_jax.training import cost
+
+Figures = dict[str, Any]
+
+
+def _ms(seconds: dict[str, float]) -> Figures:
+    return {f"{name}_ms": 1e3 * value for name, value in seconds.items()}
+
+
+def _setting(work: Workload, clients: int) -> Figures:
+    c, device = work.spec.generator, jax.local_devices()[0]
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return {
+        "hardware": f"{cores} {platform.machine()} cores" if device.platform == "cpu" else device.device_kind,
+        "jax": jax.__version__,
+        "precision": c.dtype,
+        "sizes": f"width {c.dim}, {c.heads} heads, feed-forward {c.ffn_dim}, {c.layers} layers",
+        "tokens": "{} x {}".format(*work.spec.token_grid),
+        "window_frames": blocks.window_frames(work),
+        "clients": clients,
+    }
+
+
+def _fp8_error(exact: Workload, rounded: Workload, clients: int) -> float:
+    """Of a block's latents, relative to their norm."""
+    step, arguments = blocks.generator_block(exact, clients)
+    want, got = (np.asarray(step(work.weights, *arguments)) for work in (exact, rounded))
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
+
+
+def measure(exact: Workload, parts: Sequence[str], clients: int, fp8: bool) -> Iterator[Figures]:
+    """Yields the figures as they come. The closed loop goes first, so that the peak of memory is its own."""
+    spec, work = exact.spec, exact
+    yield _setting(work, clients) | {"fp8": fp8}
+    if fp8:
+        work = dataclasses.replace(exact, weights=exact.weights._replace(generator=in_fp8(exact.weights.generator)))
+        yield {"fp8_error": _fp8_error(exact, work, clients)}
+    if "block" in parts:
+        seconds = blocks.closed_loop(work, clients)
+        realtime = spec.game.block_seconds / seconds["block"]
+        yield _ms(seconds) | {"realtime_factor": realtime, "peak_gib": timing.peak_bytes() / 2**30}
+    ceiling = timing.matmul_ceiling(spec.generator.dtype)
+    yield {"matmul_tflops": ceiling / 1e12}
+    if "generator" in parts:
+        seconds, flops = blocks.generator_parts(work, clients), cost.block_flops(spec, blocks.window_frames(work))
+        share = clients * flops / seconds["generator"] / ceiling
+        yield _ms(seconds) | {"block_tflop": flops / 1e12, "block_share_of_matmul": share}
+    if "retrieval" in parts:
+        found = retrieval.compare()
+        times = _ms({"large_retrieval": found["ours"], "plain_retrieval": found["plain"]})
+        yield times | {"retrieval_same_decisions": found["same"], "retrieval_vs_plain": found["plain"] / found["ours"]}
+    if "diffusers" in parts and backbone.comparable(spec):
+        # Without rematerialisation, and with both frameworks on the device, few of the paper's layers fit.
+        layers = min(spec.generator.layers, 4)
+        pairs = zip(backbone.ours(exact, layers), backbone.theirs(exact, layers), strict=True)
+        for name, (ours, theirs) in zip(("forward", "train_step"), pairs, strict=True):
+            yield _ms({name: ours, f"diffusers_{name}": theirs}) | {f"{name}_vs_diffusers": theirs / ours}
+    elif "diffusers" in parts:
+        yield {"forward_vs_diffusers": None, "train_step_vs_diffusers": None}
+    for stage in (2, 4) if "training" in parts else ():
+        config, cut = training.fitting(exact, stage)
+        step = training.step_seconds(config, cut, exact.weights.prompt)
+        yield {
+            f"stage{stage}_sizes": f"{config.batch_size} x {config.frames} frames, {cut.generator.layers} layers",
+            f"stage{stage}_step_ms": 1e3 * step,
+            f"stage{stage}_share_of_matmul": cost.step_flops(config, cut) / step / ceiling,
+        }
+
+
+def _rounded(value: Any) -> Any:
+    return round(value, 3 - math.floor(math.log10(value))) if isinstance(value, float) and value > 0 else value
+
+
+def main(
+    preset: str = "doom",
+    parts: Sequence[str] = options.PARTS,
+    clients: int | None = None,
+    precision: str | None = None,
+    fp8: bool = False,
+    as_json: bool = False,
+    given: Workload | None = None,
+) -> None:
+    """With `as_json`, the table goes to standard error, as progress."""
+    clients, figures = clients or (2 if preset == "doom" else 1), {"preset": preset}
+    work = (given or workload.of_preset(preset, precision)).changed(clients, precision)
+    for found in measure(jax.device_put(work), parts, clients, fp8):
+        for key, value in found.items():
+            figures[key] = _rounded(value)
+            print(
+                f"{key:28}{'not run' if value is None else figures[key]}",
+                file=sys.stderr if as_json else None,
+                flush=True,
+            )
+    if as_json:
+        print(json.dumps(figures))
