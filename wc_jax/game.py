@@ -106,6 +106,11 @@ class Game:
     def block_seconds(self) -> float:
         return BLOCK * VIDEO_PER_LATENT / self.fps
 
+    @property
+    def speed_limit(self) -> float:
+        """u/s that nobody reaches: twice the movement rule's top speed, which leaves room for being pushed."""
+        return 2 * self.movement.top_speed(self.tick_rate) if self.movement else 32 * self.body_width
+
     def blocks(self, seconds: float) -> int:
         """The fewest blocks that last `seconds`."""
         return math.ceil(round(seconds / self.block_seconds, 6))

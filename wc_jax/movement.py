@@ -1,6 +1,7 @@
 """The rules by which a game's players move, as data. `wc_jax.world.extrapolation` applies them."""
 
 import dataclasses
+import math
 
 
 @dataclasses.dataclass(frozen=True)
@@ -11,6 +12,9 @@ class Thrust:
     sideways: float
     friction: float  # The share of the velocity that is kept.
     steps_per_tick: int
+
+    def top_speed(self, tick_rate: float) -> float:
+        return math.hypot(self.forward, self.sideways) / max(1 - self.friction, 1e-3) * self.steps_per_tick * tick_rate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +29,9 @@ class Gaits:
     jump_speed: float
     jump_ticks: int
     gravity: float
+
+    def top_speed(self, tick_rate: float) -> float:
+        return max(map(max, self.speeds))
 
 
 DOOM = Thrust(forward=25 / 32, sideways=24 / 32, friction=0.90625, steps_per_tick=2)

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -11,6 +12,8 @@ from wc_jax.bench import options as bench_options
 from wc_jax.cli import process
 from wc_jax.errors import InputError
 from wc_jax.paths import local_path
+
+_ELSEWHERE = {"record": "data_pipeline.doom.record", "demo": "wc_jax.cli.rollout", "keys": "wc_jax.cli.client"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,48 +37,76 @@ def _path(text: str) -> Path:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def _address(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+:[1-9]\d{0,4}", text, re.ASCII) or int(text.split(":")[1]) >> 16:
+        raise argparse.ArgumentTypeError(f"{text} is not HOST:PORT")
+    return text
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="wc-jax", description="WorldCast, a multiplayer video world model, in JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
     count, seed, seconds = _number(int, 1), _number(int, 0, 2**30), _number(float, 0.1, 86_400)
 
-    def command(name: str, text: str, out: str | None = None) -> Callable[..., argparse.Action]:
+    def plain(name: str, text: str) -> Callable[..., argparse.Action]:
         # An option that is not given is not passed on, so each default is stated once: in the function that it sets.
-        add = commands.add_parser(name, help=text, description=text, argument_default=argparse.SUPPRESS).add_argument
+        return commands.add_parser(name, help=text, description=text, argument_default=argparse.SUPPRESS).add_argument
+
+    def command(name: str, text: str, out: str | None = None) -> Callable[..., argparse.Action]:
+        add = plain(name, text)
         add("--out", type=_path, required=not out, default=None, metavar="DIR", help=out or "the output folder")
         return add
 
     command("demo", "Run the shipped model on a shipped held-out round.", "default: runs/demo, then runs/demo-2, ...")
 
+    play = plain("play", "Play in a browser, alone or with others. Scripts play the free seats.")
     rollout = command("rollout", "Generate each player's view of a recorded round.")
+    client = command("client", "Run one peer of a networked session, on a recorded round's controls.")
     evaluate = command("evaluate", "Score a model on held-out rounds.")
-    for add, states in (rollout, "predicted"), (evaluate, "recorded"):
+    for add in play, rollout, client, evaluate:
         add("--model", help="a bundle from stage 3 or 4, or hf://OWNER/NAME (default: shipped:stage4)")
         add("--data", help="a folder of recordings (default: shipped:rounds)")
-        add("--states", choices=["recorded", "predicted"], help=f"predicted closes the loop (default: {states})")
-        add("--scene", choices=["on", "off"], help="whether clients retrieve each other's blocks (default: on)")
-        add(
-            "--state-model",
-            help="a state bundle, for predicted states and scene state (default: the model's own, or shipped)",
-        )
+        add("--state-model", help="a state bundle (default: the model's own, or the shipped one)")
+    for add in play, rollout, client:
+        add("--autoencoder", help="another decoder for the same latents, such as taew2_2's file")
+        add("--fp8", action="store_true", help="multiply by the generator's large matrices in FP8, for an H100")
+    for add in play, rollout, evaluate:
         add("--seed", type=seed, help="of the noise (default: 0)")
-    rollout("--round", help="such as 1-arena-r01 or mirage_r16 (default: the first that is held out)")
-    rollout("--autoencoder", help="another decoder for the same latents, such as taew2_2's file")
+    for add, states in (rollout, "predicted"), (evaluate, "recorded"):
+        add("--states", choices=["recorded", "predicted"], help=f"predicted closes the loop (default: {states})")
+    for add in play, rollout:
+        add("--round", help="such as 1-arena-r01 or mirage_r16 (default: the first that is held out)")
+
+    play("--players", type=_number(int, 1, 16), help="seats, with those of guests (default: 4)")
+    play("--host", help="where the page listens; beyond loopback its link has a token (default: 127.0.0.1)")
+    play("--port", type=_number(int, 0, 65535), help="of the page (default: 8600, or any if that is taken)")
+    play("--invite", action="append", metavar="FILE[=HOST:PORT]", help="keep a seat for a guest, and write its key")
+    play("--address", metavar="HOST[:PORT]", help="where guests reach this machine (default: loopback)")
+    play("--join", type=_path, metavar="FILE", help="take the seat of an invitation")
+
+    rollout("--scene", choices=["on", "off"], help="whether clients retrieve each other's blocks (default: on)")
     rollout("--clients", type=_number(int, 1, 16), help="how many players run one; more are added (default: all)")
     rollout("--seconds", type=seconds, help="rounded up to whole blocks (default: 20, or all of a shorter round)")
-    rollout("--fp8", action="store_true", help="multiply by the generator's large matrices in FP8, for an H100")
+    rollout("--transport", choices=["mesh", "network"], help="network has a process for each client (default: mesh)")
+
+    client("session", type=_path, help="the session file, the same for all peers")
+    client("--slot", type=_number(int, 0), required=True, help="which of its peers this is")
+    client("--key", type=_path, metavar="FILE", help="this peer's file from `wc-jax keys`")
+    client("--listen", type=_address, metavar="HOST:PORT", help="where to listen, if its address is forwarded")
+    client("--device", type=_number(int, 0), help="which of this machine's devices to use (default: 0)")
+    keys = plain("keys", "Make a peer's CURVE keys, which any address but loopback needs.")
+    keys("--out", type=_path, required=True, metavar="FILE", help="for the secret key")
+
+    evaluate("--scene", choices=["on", "off"], help="whether clients retrieve each other's blocks (default: on)")
     evaluate(
         "--field", choices=["on", "off", "dropped"], help="off empties it; dropped skips the injector (default: on)"
     )
     evaluate("--seconds", type=seconds, help="the length of each rollout (default: 10)")
     evaluate("--against", type=_path, metavar="DIR", help="an evaluation of the same stretches, for paired differences")
 
-    text = "Time a block part by part, and training steps, beside the device's ceiling and two baselines."
-    bench = commands.add_parser("bench", help=text, description=text, argument_default=argparse.SUPPRESS).add_argument
+    bench = plain("bench", "Time a block part by part, and training steps, beside the device's ceiling and baselines.")
     bench_options.declare(bench)
-    bench(
-        "--model", help="a bundle to time instead of a preset (default for doom: the shipped one; else random weights)"
-    )
+    bench("--model", help="a bundle to time instead of a preset; doom is the shipped one, and the others are random")
     bench("--minutes", type=count, help="instead, play the shipped model for this long, and report on each minute")
 
     record = command("record", "Record four-player ViZDoom matches. Running it again goes on where it stopped.")
@@ -116,7 +147,7 @@ def _parser() -> argparse.ArgumentParser:
     text = (
         "Say whether a stage fits, by part. It takes a training script's --config=FILE[:PRESET] and --config.KEY=VALUE."
     )
-    plan = commands.add_parser("plan", help=text, description=text, argument_default=argparse.SUPPRESS).add_argument
+    plan = plain("plan", text)
     plan("--devices", type=count, required=True, help="how many, over all hosts")
     plan("--device", choices=["h100", "a100", "v4", "v5e", "v5p", "v6e"], help="their kind (default: h100)")
     return parser
@@ -130,5 +161,8 @@ def main(argv: list[str] | None = None) -> None:
     with process.one_line_errors():
         if command != "record":
             process.cache_compilations()
-        module = {"record": "data_pipeline.doom.record", "demo": "wc_jax.cli.rollout"}.get(command)
-        getattr(importlib.import_module(module or f"wc_jax.cli.{command}"), command)(**options)
+        getattr(importlib.import_module(_ELSEWHERE.get(command, f"wc_jax.cli.{command}")), command)(**options)
+
+
+if __name__ == "__main__":
+    main()

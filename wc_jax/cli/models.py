@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import NamedTuple
 
 from data_pipeline.recordings import Recordings
 from data_pipeline.rounds import Round
@@ -15,6 +16,8 @@ from wc_jax.models.conditioner import without_padding
 from wc_jax.models.frozen import as_bits, in_fp8
 from wc_jax.weights import bundle, state_bundle
 from wc_jax.weights.bundle import Bundle
+
+_DEFAULT_SECONDS = 20
 
 
 def open_model(model: str) -> Bundle:
@@ -35,6 +38,29 @@ def open_inputs(model: str, data: str | Path, autoencoder: str | None = None) ->
             raise InputError(f"--autoencoder: {autoencoder} has another latent space than {model}; leave it out")
         found = dataclasses.replace(found, autoencoder=other)
     return found, recordings
+
+
+class Opened(NamedTuple):
+    folder: str  # The model's.
+    model: Bundle
+    played: Round
+    published: sources.Published
+    reference: Path  # Where the authors' video of the round would be.
+
+
+def open_round(
+    model: str, data: str | None, round: str | None, clients: int | None, autoencoder: str | None = None
+) -> Opened:
+    """A model from the Hub brings its own rounds, and is only fetched if that many `clients` fit."""
+    data = data or (model if sources.on_hub(model) else bundle.ROUNDS)
+    round = round or (sources.DEFAULT_ROUND if sources.on_hub(data) else None)
+    if sources.on_hub(data):
+        sources.require_round(data, round)
+    published = sources.PUBLISHED_ROUNDS.get(round or "", sources.Published(1, _DEFAULT_SECONDS))
+    folder = sources.model(model, clients=clients or published.clients)
+    found, recordings = open_inputs(folder, sources.recordings(data, round), autoencoder)
+    reference = recordings.root / "examples" / "expected" / f"{round}.mp4"
+    return Opened(folder, found, recordings.find(round), published, reference)
 
 
 def open_program(

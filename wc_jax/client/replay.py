@@ -49,6 +49,10 @@ class Replay:
             take(self.players, (frames.T, columns)),
         )
 
+    def only(self, slot: int) -> "Replay":
+        """For just that client."""
+        return Replay(*take((self.seats, self.first_latents, self.inputs), self.seats.slot == slot), self.players)
+
     def feed(self, frames: slice) -> Feed:
         table, slots = take(self.players, frames), np.asarray(self.seats.slot)
         own = jax.tree.map(lambda x: x[:, slots].swapaxes(0, 1), table)

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -16,32 +17,37 @@ _SUITS = {"green": (70, 190, 80), "red": (225, 70, 65)}
 _OTHER_COLOURS = (235, 170, 50), (80, 150, 240)
 
 
+def team_colours(game: Game, teams: np.ndarray) -> list[tuple[int, int, int]]:
+    """Of each slot."""
+    colours = {t.id: _SUITS.get(t.suit or "", _OTHER_COLOURS[i % 2]) for i, t in enumerate(game.teams)}
+    return [colours.get(team, _WALL) for team in teams.tolist()]
+
+
+class FloorPlan(NamedTuple):
+    walls: np.ndarray  # [n, 2, 2]: line segments
+    reach: np.ndarray  # [m, 2]: other points that it covers
+
+    def square(self, game: Game) -> tuple[np.ndarray, float]:
+        """The centre and the side of one that holds it all."""
+        points = np.concatenate([self.walls.reshape(-1, 2), self.reach])
+        return (points.min(0) + points.max(0)) / 2, float(max(np.ptp(points, axis=0).max(), game.body_width))
+
+
 class Mosaic:
-    def __init__(
-        self,
-        game: Game,
-        slots: list[int],
-        teams: np.ndarray,
-        size: tuple[int, int],
-        walls: np.ndarray,
-        reach: np.ndarray,
-    ) -> None:
-        """`walls` [n, 2, 2] are line segments. The map also covers the points `reach` [m, 2]."""
+    def __init__(self, game: Game, slots: list[int], teams: np.ndarray, size: tuple[int, int], plan: FloorPlan) -> None:
         self._game, self._slots = game, slots
         self._view = 2 * round(_VIEW_HEIGHT * size[1] / size[0] / 2), _VIEW_HEIGHT
         self._columns = math.ceil(math.sqrt(len(slots)))
         self._side = math.ceil(len(slots) / self._columns) * (_VIEW_HEIGHT + _GAP) - _GAP
         self.size = self._side, self._columns * (self._view[0] + _GAP) + self._side
 
-        colours = {t.id: _SUITS.get(t.suit or "", _OTHER_COLOURS[i % 2]) for i, t in enumerate(game.teams)}
-        self._colours = [colours.get(team, _WALL) for team in teams.tolist()]
+        self._colours = team_colours(game, teams)
         self._label_font, self._map_font = ImageFont.load_default(16), ImageFont.load_default(15 * _SMOOTH)
 
-        points = np.concatenate([walls.reshape(-1, 2), reach])
-        self._centre = (points.min(0) + points.max(0)) / 2
-        self._scale = _SMOOTH * (self._side - 2 * _MARGIN) / max(np.ptp(points, axis=0).max(), game.body_width)
+        self._centre, extent = plan.square(game)
+        self._scale = _SMOOTH * (self._side - 2 * _MARGIN) / extent
         self._plan = Image.new("RGB", (_SMOOTH * self._side,) * 2, _BACKGROUND)
-        for wall in walls:
+        for wall in plan.walls:
             ImageDraw.Draw(self._plan).line(self._on_map(wall).ravel().tolist(), _WALL, 2 * _SMOOTH)
 
     def _on_map(self, points: np.ndarray) -> np.ndarray:

@@ -1,0 +1,128 @@
+"""One peer's sockets, and sockets of the test's own that misbehave towards it."""
+
+import contextlib
+import json
+import runpy
+
+import pytest
+import zmq
+
+from tests.network import CODEC, PROGRAM, eventually, session
+from tests.paper import CONFIGS
+from wc_jax.cli.main import main
+from wc_jax.errors import InputError
+from wc_jax.net.links import RATE, Links
+from wc_jax.net.mail import Mail
+from wc_jax.net.messages import Kind, Message, Wire
+from wc_jax.net.roster import Keys
+from wc_jax.net.traffic import received_mbps
+
+WIRE = Wire(PROGRAM, CODEC)
+
+
+def peer(roster, keys, slot, wire=WIRE):
+    mail = Mail(roster, slot, wire)
+    return Links(roster, slot, keys[slot], wire, mail), mail
+
+
+@contextlib.contextmanager
+def dialled(roster, claims, keys):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
+        dealer.linger, dealer.routing_id = 0, bytes([1 + claims]) + b"test"
+        if keys:
+            dealer.curve_publickey, dealer.curve_secretkey = keys.public.encode(), keys.secret.encode()
+            dealer.curve_serverkey = roster.member(0).key.encode()
+        dealer.connect(f"tcp://{roster.member(0).address}")
+        yield dealer
+
+
+def column(slot, sequence, block=0, epoch=5, x=0.0):
+    body = WIRE.blank(Kind.COLUMN)
+    body["states"][:, 0] = body["path"][..., 0] = x
+    return WIRE.encode(Message(Kind.COLUMN, slot, epoch, sequence, block, body))
+
+
+@pytest.mark.parametrize("secure", [True, False])
+def test_bad_messages_are_dropped_and_counted_and_good_ones_still_pass(secure):
+    roster, keys = session(3, secure)
+    links, mail = peer(roster, keys, 0)
+    with links.open(), dialled(roster, 1, keys[1]) as dealer:
+        replays = column(1, 1), column(1, 2, epoch=4)
+        for data in column(1, 1), *replays, b"", bytes(WIRE.largest + 1), column(2, 3), column(1, 4, 1, x=9000.0):
+            dealer.send(data)
+        dealer.send_multipart([column(1, 5), b"more"])
+        dealer.send(column(1, 6, block=1))
+        eventually(lambda: 1 in mail.peers[1].columns)
+        assert links.dropped == {"replayed": 2, "malformed": 2, "oversized": 1, "impersonating": 1, "too_fast": 1}
+        assert not mail.peers[2].columns
+        dealer.send(bytes(5 << 20))
+        eventually(lambda: links.dropped["disconnects"])
+
+
+def test_only_a_listed_key_is_heard_and_only_for_its_own_slot():
+    roster, keys = session(3)
+    links, mail = peer(roster, keys, 0)
+    with links.open():
+        for used, reason in (Keys.new(), "unauthenticated"), (None, "unauthenticated"), (keys[1], "impersonating"):
+            links.dropped.clear()
+            with dialled(roster, 2, used) as dealer:
+                dealer.send(column(2, 1))
+                eventually(lambda: links.dropped[reason])  # noqa: B023
+        assert not mail.peers[2].epoch
+
+
+def test_a_flood_of_fetches_is_cut_off():
+    roster, keys = session(2)
+    links, _ = peer(roster, keys, 0)
+    with links.open(), dialled(roster, 1, keys[1]) as dealer:
+        for sequence in range(RATE):
+            dealer.send(WIRE.encode(Message(Kind.FETCH, 1, 5, sequence, 0, {})))
+        eventually(lambda: links.dropped["too_many"] > RATE / 2)
+
+
+def test_both_sides_of_a_lockstep_name_the_autoencoder_that_differs():
+    roster, keys = session(2, mode="lockstep")
+    (ours, mail), (theirs, their_mail) = peer(roster, keys, 0), peer(roster, keys, 1, Wire(PROGRAM, "cd" * 32))
+    with ours.open(), theirs.open():
+        for waiting, words in (mail, "slot 1 has the autoencoder cdcd"), (their_mail, "slot 0 has the autoencoder abab"):
+            with pytest.raises(InputError, match=words):
+                waiting.wait_for_all(lambda *_: False)
+
+
+def test_lockstep_names_a_silent_peer():
+    with pytest.raises(InputError, match="slot 1 has been silent"):
+        Mail(session(2, mode="lockstep", timeout=0.01)[0], 0, WIRE).wait_for_all(lambda *_: False)
+
+
+def test_sixteen_peers_of_the_papers_size_stay_within_their_bandwidth():
+    pushed, whole = received_mbps(runpy.run_path(str(CONFIGS.parent / "network.py"))["paper_program"](), 2)
+    assert 1 < pushed <= 1.5
+    assert pushed + 3 < whole <= 4.7
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"peers": [{"slot": 0, "address": "192.0.2.1:8610"}]}, "not loopback, so every peer needs a key"),
+        ({"peers": [{"slot": 0, "address": "127.0.0.1"}]}, "address must be HOST:PORT"),
+        ({"peers": [{"slot": 0}, {"slot": 1}]}, "only one member without an address"),
+        ({"peers": [{"slot": 1}]}, r"lists only the slots \[1\]"),
+        ({"peers": [{"slot": 0, "key": Keys.new().public}]}, "--key: does not match"),
+        ({"mode": "lockstep", "simulate": {"loss": 0.1}}, "lockstep needs every message"),
+        ({"second": 3}, "second: unknown key"),
+    ],
+)
+def test_a_bad_session_file_gets_one_line(tmp_path, changes, message):
+    (tmp_path / "session.json").write_text(json.dumps({"format": 1, "peers": [{"slot": 0}]} | changes))
+    with pytest.raises(SystemExit, match=message):
+        main(["client", str(tmp_path / "session.json"), "--slot", "0", "--out", str(tmp_path / "out")])
+
+
+def test_a_key_file_is_private_and_never_replaced(tmp_path, capsys):
+    main(command := ["keys", "--out", str(tmp_path / "mine")])
+    pair, said = json.loads((tmp_path / "mine").read_text()), capsys.readouterr().out
+    assert pair["public"] in said
+    assert pair["secret"] not in said
+    assert (tmp_path / "mine").stat().st_mode & 0o777 == 0o600
+    with pytest.raises(SystemExit, match="already exists"):
+        main(command)

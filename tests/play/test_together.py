@@ -1,0 +1,125 @@
+"""The networked commands as processes of their own, with the shipped model, and the page in headless Chromium."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.network import eventually
+from wc_jax.cli.main import main
+from wc_jax.net.roster import free_addresses
+
+pytestmark = pytest.mark.slow
+CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
+PIXELS = "c => [...c.getContext('2d').getImageData(0, 200, c.width, 1).data]"
+
+
+@contextlib.contextmanager
+def play(folder, *options):
+    """Yields the page's link."""
+    command = [sys.executable, "-m", "wc_jax.cli.main", "play", "--port", "0", *map(str, options)]
+    folder.mkdir(exist_ok=True)
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield next(match[0] for line in process.stdout if (match := re.search(r"http://\S+", line)))
+            process.terminate()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def forwarded(link):
+    """As `ssh -L` does."""
+    target = "127.0.0.1", int(link.split(":")[2].strip("/"))
+
+    def pump(source, sink):
+        with contextlib.suppress(OSError), source:
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                pair = listener.accept()[0], socket.create_connection(target)
+                for ends in pair, pair[::-1]:
+                    threading.Thread(target=pump, args=ends, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield f"http://localhost:{listener.getsockname()[1]}/"
+
+
+@contextlib.contextmanager
+def browser():
+    """Yields a function that opens a tab and takes a seat."""
+    errors = []
+
+    def sit(link, button):
+        tab = chromium.new_page(viewport={"width": 1200, "height": 760})
+        tab.on("pageerror", lambda error: errors.append(error))
+        tab.goto(link)
+        tab.click(button)
+        expect(tab.locator("#fps")).to_contain_text("fps", timeout=120_000)
+        return tab
+
+    with sync_playwright() as driver:
+        chromium = driver.chromium.launch(executable_path=CHROMIUM, args=QUIET.split())
+        yield sit
+    assert not errors
+
+
+def position(tab, slot):
+    text = eventually(lambda: re.search(r"(-?\d+), (-?\d+)", tab.inner_text(f"#peer-{slot}")))
+    return np.array(text.groups(), float)
+
+
+def picture(tab, index=0):
+    return np.array(tab.locator("#views canvas").nth(index).evaluate(PIXELS), float)
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH, or its path in CHROMIUM")
+def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_path):
+    address = free_addresses(1)[0]
+    with play(tmp_path / "host", "--players", 3, "--invite", f"guest.json={address}") as link, browser() as sit:
+        with forwarded(link) as outside:
+            first, second = sit(link, "#seat-0"), sit(outside, "#seat-1")
+            expect(second.locator("#seat-0")).to_be_disabled()
+            start, before = position(second, 0), picture(first)
+            for key in ("KeyS", "ArrowLeft"):
+                first.keyboard.down(key)
+            eventually(lambda: np.linalg.norm(position(second, 0) - start) > 100)
+            eventually(lambda: np.abs(picture(first) - before).mean() > 10)
+            expect(first.locator("#delay")).to_contain_text("ms")
+            second.check("#depth")
+            eventually(lambda: np.diff(picture(second).reshape(-1, 4)[:, :2]).mean() < -8)  # Its colours are warm.
+            expect(second.locator("#peer-2")).to_contain_text("away")
+            second.close()
+        with play(tmp_path / "guest", "--join", tmp_path / "host" / "guest.json") as other:
+            guest = sit(other, "#seat-2")
+            for tab, peer in (guest, "#peer-0"), (first, "#peer-2"):
+                expect(tab.locator(peer)).to_contain_text("in time", timeout=120_000)
+            first.click("#spectate")
+            eventually(lambda: picture(first, 2).reshape(-1, 4)[:, :3].mean() > 10)
+
+
+def test_three_processes_in_lockstep_play_as_the_mesh_does(tmp_path):
+    for transport in ("mesh", "network"):
+        main(["rollout", "--clients", "3", "--seconds", "3", "--transport", transport, "--out", str(tmp_path / transport)])
+    for slot in range(3):
+        for name, tolerance in ("retrieved", 0), ("states", 0.02), ("latents", 0.01):
+            mesh, network = (np.load(tmp_path / way / f"client_{slot}" / f"{name}.npy") for way in ("mesh", "network"))
+            np.testing.assert_allclose(network, mesh, atol=tolerance, rtol=0, err_msg=name)
+    summary = json.loads((tmp_path / "network" / "summary.json").read_text())
+    assert summary["retrieved_from_peers"] > 0
+    assert summary["fetched_mbps"] > 0

@@ -1,0 +1,231 @@
+"""A peer's ZeroMQ sockets, on a thread of their own. What it hands on is well formed, fresh and from whom it says."""
+
+import collections
+import contextlib
+import heapq
+import itertools
+import os
+import queue
+import random
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils.monitor import recv_monitor_message
+
+from wc_jax.errors import InputError
+from wc_jax.net.messages import Body, Kind, Message, Refused, Wire
+from wc_jax.net.roster import Keys, Member, Roster, is_loopback, split_address
+
+RATE = 400  # Messages in a second from each peer, and in a burst.
+_FETCH_COST = 20  # In messages, because the answer is large.
+_MAX_FRAME = 1 << 22  # Above this and twice the largest message, ZeroMQ hangs up unread.
+_GREET_SECONDS, _LINGER_SECONDS, _QUEUE = 0.5, 2.0, 16
+_FAILED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+
+
+class Receiver(Protocol):
+    """Is called on the sockets' thread."""
+
+    def deliver(self, message: Message) -> tuple[Kind, Body] | None:
+        """Returns any answer. It may raise `Refused`."""
+
+    def complain(self, slot: int, remark: str) -> None: ...
+
+
+class Bucket:
+    """Allows `rate` in a second, and as much at once."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate, self._level, self._time = rate, rate, time.monotonic()
+
+    def take(self, cost: float = 1) -> bool:
+        now = time.monotonic()
+        self._level, self._time = min(self._level + self._rate * (now - self._time), self._rate), now
+        self._level -= cost * (allowed := self._level >= cost)
+        return allowed
+
+
+class _Link:
+    """To one other peer."""
+
+    def __init__(self, member: Member) -> None:
+        self.member, self.dealer, self.route = member, None, b""
+        self.waiting: collections.deque[tuple[Kind, int, Body]] = collections.deque(maxlen=_QUEUE)
+        self.sent, self.seen = itertools.count(), (0, 0)  # The latter is an epoch and a sequence number.
+        self.inward, self.outward = Bucket(RATE), Bucket(RATE / 2)
+
+
+class _KnownKeys:
+    def __init__(self, roster: Roster) -> None:
+        self._keys = {str(peer.key).encode() for peer in roster.peers}
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key in self._keys
+
+
+class Links:
+    """`dropped` counts messages by reason, and `received` counts bytes by kind."""
+
+    def __init__(self, roster: Roster, slot: int, keys: Keys | None, wire: Wire, receiver: Receiver) -> None:
+        self._roster, self._own, self._keys, self._wire = roster, roster.member(slot), keys, wire
+        self._receiver, self._epoch, self._random = receiver, time.time_ns(), random.Random(f"{roster.seed} {slot}")
+        self._links = {peer.slot: _Link(peer) for peer in roster.peers if peer.slot != slot}
+        self._outbox: queue.SimpleQueue[tuple[int, Kind, int, Body]] = queue.SimpleQueue()
+        self._delayed: list[tuple] = []
+        self._order, self._closing = itertools.count(), float("inf")
+        self.dropped: collections.Counter[str] = collections.Counter()
+        self.received: collections.Counter[Kind] = collections.Counter()
+
+    def send(self, slot: int, kind: Kind, block: int, body: Body) -> None:
+        """From any thread. It never blocks."""
+        self._outbox.put((slot, kind, block, body))
+        with contextlib.suppress(BlockingIOError):
+            self._bell.send(b".")
+
+    def broadcast(self, kind: Kind, block: int, body: Body) -> None:
+        for slot in self._links:
+            self.send(slot, kind, block, body)
+
+    @contextlib.contextmanager
+    def open(self, listen: str | None = None) -> Iterator[None]:
+        """Listens at the member's own address, or at `listen` if that is another on this machine."""
+        with contextlib.ExitStack() as stack:
+            context = zmq.Context()
+            stack.callback(context.term)
+            self._ear, self._bell = map(stack.enter_context, socket.socketpair())
+            self._bell.setblocking(False)
+            if self._keys:
+                guard = ThreadAuthenticator(context)
+                guard.configure_curve_callback("*", _KnownKeys(self._roster))
+                guard.start()
+                stack.callback(guard.stop)
+            self._router = stack.enter_context(self._socket(context, zmq.ROUTER))
+            self._monitor = stack.enter_context(self._router.get_monitor_socket(_FAILED | zmq.EVENT_DISCONNECTED))
+            stack.callback(self._router.disable_monitor)
+            if address := listen or self._own.address:
+                self._bind(address)
+            for link in self._links.values():
+                if self._own.dials(link.member):
+                    link.dealer = stack.enter_context(self._dial(context, link.member))
+            thread = threading.Thread(target=self._run, name=f"links {self._own.slot}", daemon=True)
+            thread.start()
+            try:
+                yield
+            finally:
+                self._closing = time.monotonic() + _LINGER_SECONDS + self._roster.simulate.delay
+                thread.join()
+
+    def _socket(self, context: zmq.Context, kind: int) -> zmq.Socket:
+        made = context.socket(kind)
+        made.maxmsgsize, made.rcvhwm, made.sndhwm = max(_MAX_FRAME, 2 * self._wire.largest), _QUEUE, _QUEUE
+        made.linger, made.heartbeat_ivl, made.heartbeat_timeout = int(1e3 * _LINGER_SECONDS), 2000, 10_000
+        if self._keys:
+            made.curve_publickey, made.curve_secretkey = self._keys.public.encode(), self._keys.secret.encode()
+        return made
+
+    def _bind(self, address: str) -> None:
+        host, port = split_address(address)
+        if not (self._keys or is_loopback(host)):
+            raise InputError(f"{address}: is not loopback; give every peer a key from `wc-jax keys`")
+        self._router.curve_server, self._router.router_mandatory = bool(self._keys), True
+        try:
+            self._router.bind(f"tcp://{socket.gethostbyname(host)}:{port}")
+        except (OSError, zmq.ZMQError) as error:
+            cause = str(error.strerror).split(" (")[0]
+            raise InputError(f"{address}: cannot be listened on ({cause}); use a free port of this machine") from None
+
+    def _dial(self, context: zmq.Context, other: Member) -> zmq.Socket:
+        dealer = self._socket(context, zmq.DEALER)
+        dealer.immediate, dealer.routing_id = True, bytes([1 + self._own.slot]) + os.urandom(15)
+        if other.key:
+            dealer.curve_serverkey = other.key.encode()
+        dealer.connect(f"tcp://{other.address}")
+        return dealer
+
+    def _run(self) -> None:
+        poller, greeting = zmq.Poller(), 0.0
+        dealers = {link.dealer: link for link in self._links.values() if link.dealer}
+        for source in (self._ear, self._router, self._monitor, *dealers):
+            poller.register(source, zmq.POLLIN)
+        while (now := time.monotonic()) < self._closing:
+            if now >= greeting and self._closing == float("inf"):
+                self.broadcast(Kind.HELLO, 0, self._wire.hello(now))
+                greeting = now + _GREET_SECONDS
+            if not self._flush(now) and self._closing < float("inf"):
+                return
+            pause = min([0.05, *(due - now for due, *_ in self._delayed[:1])])
+            for source, _ in poller.poll(max(1, 1e3 * pause)):
+                if source is self._monitor:
+                    failed = recv_monitor_message(source)["event"] & _FAILED
+                    self.dropped["unauthenticated" if failed else "disconnects"] += 1
+                elif isinstance(source, zmq.Socket):
+                    self._receive(source.recv_multipart(copy=False), dealers.get(source))
+                else:
+                    self._ear.recv(4096)
+
+    def _flush(self, now: float) -> bool:
+        """Sends what is due and can be sent. Returns whether anything but a greeting is still to go."""
+        weather = self._roster.simulate
+        while not self._outbox.empty():
+            item, due = self._outbox.get(), now + self._random.gauss(weather.delay, weather.jitter)
+            if self._random.random() >= weather.loss:
+                heapq.heappush(self._delayed, (due, next(self._order), *item))
+        while self._delayed and self._delayed[0][0] <= now:
+            _, _, slot, kind, block, body = heapq.heappop(self._delayed)
+            if kind == Kind.HELLO:  # A late one would spoil the round trip's time.
+                self._transmit(self._links[slot], kind, block, body)
+            else:
+                self._links[slot].waiting.append((kind, block, body))
+        for link in self._links.values():
+            while link.waiting and self._transmit(link, *link.waiting[0]):
+                link.waiting.popleft()
+        return any(item[3] != Kind.HELLO for item in self._delayed) or any(link.waiting for link in self._links.values())
+
+    def _transmit(self, link: _Link, kind: Kind, block: int, body: Body) -> bool:
+        ready = link.dealer.events & zmq.POLLOUT if link.dealer else link.route
+        if not (ready and link.outward.take(1 + _FETCH_COST * (kind == Kind.FETCH))):
+            return False
+        data = self._wire.encode(Message(kind, self._own.slot, self._epoch, next(link.sent), block, body))
+        try:
+            (link.dealer or self._router).send_multipart([data] if link.dealer else [link.route, data], zmq.DONTWAIT)
+        except zmq.ZMQError as error:  # Its queue is full, or it has hung up.
+            link.route *= error.errno == zmq.EAGAIN
+            return False
+        return True
+
+    def _receive(self, frames: list[zmq.Frame], link: _Link | None) -> None:
+        """`link` is that of a connection which this peer made, to a server whose key it knew."""
+        route = b"" if link else frames.pop(0).bytes
+        link = link or self._links.get(route[0] - 1)
+        try:
+            if link is None or (route and self._keys and frames[0].get("User-Id") != link.member.key):
+                raise Refused("impersonating")
+            if not link.inward.take():
+                raise Refused("too_many")
+            message = self._accept(link, frames, route)
+            if answer := self._receiver.deliver(message):
+                self.send(message.slot, answer[0], message.block, answer[1])
+        except Refused as refusal:
+            self.dropped[refusal.reason] += 1
+            if link and refusal.remark:
+                link.route = link.route or route  # So that it hears this peer's greeting, and can say what differs.
+                self._receiver.complain(link.member.slot, refusal.remark)
+
+    def _accept(self, link: _Link, frames: list[zmq.Frame], route: bytes) -> Message:
+        if len(frames) != 1:
+            raise Refused("malformed")
+        message = self._wire.decode(frames[0].bytes)
+        if message.slot != link.member.slot:
+            raise Refused("impersonating")
+        if (message.epoch, message.sequence) <= link.seen:
+            raise Refused("replayed")
+        if message.kind == Kind.FETCH and not link.inward.take(_FETCH_COST):
+            raise Refused("too_many")
+        link.seen, link.route = (message.epoch, message.sequence), route
+        self.received[message.kind] += len(frames[0])
+        return message

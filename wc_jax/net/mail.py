@@ -1,0 +1,143 @@
+"""What a peer has heard from the others and what it can serve them, in bounded room; and their block clock."""
+
+import collections
+import dataclasses
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from wc_jax.errors import InputError
+from wc_jax.net.messages import Body, Kind, Message, Refused, Wire
+from wc_jax.net.roster import Roster
+from wc_jax.world.bank import NOTHING
+
+SILENT_BLOCKS = 4  # After which a peer counts as gone.
+_KEPT, _CACHED = 4, 64  # Of each peer: its newest columns and notices, and the entries fetched from it.
+_CLOCK_SLACK = 0.05  # Seconds by which a peer's clock must lead to be followed, or jitter would push both forward.
+
+
+@dataclasses.dataclass
+class Heard:
+    """From one epoch of one peer."""
+
+    epoch: int = 0
+    time: float = -math.inf  # Of its last message.
+    round_trip: float = math.inf  # The shortest.
+    columns: dict[int, Body] = dataclasses.field(default_factory=dict)
+    notices: dict[int, Body] = dataclasses.field(default_factory=dict)  # Those not yet taken.
+    noticed: int = NOTHING  # The newest notice's block, and its list.
+    held: np.ndarray | None = None
+    fetched: dict[int, Body | None] = dataclasses.field(default_factory=dict)  # None until it has come.
+    gone: int = NOTHING  # The last block that it could not serve.
+
+
+def _add(newest: dict[int, Body], block: int, body: Body) -> None:
+    newest[block] = body
+    if len(newest) > _KEPT:
+        del newest[min(newest)]
+
+
+class Mail:
+    def __init__(self, roster: Roster, slot: int, wire: Wire) -> None:
+        self._roster, self._wire, self._opened = roster, wire, time.monotonic()
+        self.changed = threading.Condition()  # Guards all else.
+        self.peers = {other: Heard() for other in roster.slots if other != slot}
+        self.own: dict[int, Body] = {}
+        self._held = np.zeros(0)
+        self.zero = math.inf  # When block 0 began.
+        self.remarks: dict[int, str] = {}
+        self.counts: collections.Counter[str] = collections.Counter()
+
+    def deliver(self, message: Message) -> tuple[Kind, Body] | None:
+        (kind, slot, epoch, _, block, body), now = message, time.monotonic()
+        with self.changed:
+            self.changed.notify_all()
+            if self.peers[slot].epoch != epoch:
+                if self.peers[slot].epoch and self._roster.mode == "lockstep":
+                    self.complain(slot, "has started again, which lockstep cannot follow; start all again")
+                self.peers[slot] = Heard(epoch)
+            peer = self.peers[slot]
+            peer.time = now
+            if kind == Kind.HELLO and not body["times"][1]:
+                return Kind.HELLO, self._wire.hello(now, body["times"][0])
+            if kind == Kind.FETCH:
+                return (Kind.BLOCK, self.own[block]) if block in self.own else (Kind.GONE, {})
+            if kind == Kind.HELLO:
+                peer.round_trip = min(peer.round_trip, max(now - float(body["times"][1]), 0))
+            elif kind == Kind.COLUMN:
+                self._take_column(peer, block, body, now)
+            elif kind == Kind.NOTICE:
+                _add(peer.notices, block, body)
+                if block > peer.noticed:
+                    peer.noticed, peer.held = block, body["held"]
+            elif kind == Kind.GONE:
+                peer.gone = block
+            elif block in peer.fetched:
+                peer.fetched[block] = body
+        return None
+
+    def _take_column(self, peer: Heard, block: int, body: Body, now: float) -> None:
+        game = self._wire.game
+        if self._roster.mode == "latest" and peer.columns:
+            # Between blocks a client corrects its position, so this allows it a whole block's run more.
+            last = max(peer.columns)
+            jump = np.linalg.norm(body["path"][0, 0, :2] - peer.columns[last]["path"][0, 0, :2])
+            if jump > (1 + abs(block - last)) * game.block_seconds * game.speed_limit:
+                raise Refused("too_fast", "jumped farther than the game allows")
+        _add(peer.columns, block, body)
+        # No peer sends before its clock says so. All follow the clock that is farthest ahead.
+        zero = now - (peer.round_trip / 2 if peer.round_trip < 1 else 0) - block * game.block_seconds
+        if zero < self.zero - _CLOCK_SLACK:
+            self.zero = zero
+
+    def complain(self, slot: int, remark: str) -> None:
+        with self.changed:
+            if slot not in self.remarks and self._roster.mode == "latest":
+                print(f"Refusing messages: the peer in slot {slot} {remark}", file=sys.stderr, flush=True)
+            self.remarks[slot] = remark
+            self.changed.notify_all()
+
+    def present(self) -> dict[int, Heard]:
+        """Those that are playing, and have been heard lately."""
+        since = time.monotonic() - SILENT_BLOCKS * self._wire.game.block_seconds
+        with self.changed:
+            return {slot: peer for slot, peer in self.peers.items() if peer.columns and peer.time > since}
+
+    def want(self, slot: int, block: int) -> bool:
+        """Notes that an entry is wanted. Returns whether it has to be asked for."""
+        with self.changed:
+            fetched = self.peers[slot].fetched
+            fetched[block] = fetched.pop(block, None)
+            if len(fetched) > _CACHED:
+                del fetched[next(iter(fetched))]
+            self.counts["fetches" if fetched[block] is None else "cached"] += 1
+            return fetched[block] is None
+
+    def keep(self, block: int, body: Body, held: np.ndarray) -> None:
+        """Serves a new entry. One that was just evicted stays for a block, as a peer may be about to ask for it."""
+        with self.changed:
+            self.own = {n: kept for n, kept in self.own.items() if n in held or n in self._held} | {block: body}
+            self._held = held
+
+    def wait_until(self, deadline: float, has: Callable[[int, Heard], bool]) -> None:
+        """Returns at `deadline`, or sooner if each peer that is present `has` sent what is wanted."""
+        with self.changed:
+            self.changed.wait_for(lambda: all(has(*row) for row in self.present().items()), deadline - time.monotonic())
+
+    def wait_for_all(self, has: Callable[[int, Heard], bool]) -> None:
+        """For lockstep, which a peer's silence or refusal ends."""
+        with self.changed:
+            while late := [slot for slot, peer in self.peers.items() if not has(slot, peer)]:
+                for slot in late:
+                    if slot in self.remarks:
+                        raise InputError(f"the peer in slot {slot} {self.remarks[slot]}")
+                    if time.monotonic() - max(self.peers[slot].time, self._opened) > self._roster.timeout:
+                        raise InputError(
+                            f"the peer in slot {slot} has been silent for {self._roster.timeout:g} s; "
+                            "check that it runs with the same session file, or raise timeout there"
+                        )
+                self.changed.wait(0.5)

@@ -1,0 +1,1 @@
+"""Play in a browser: seats that people or scripts control, and the server of the page."""

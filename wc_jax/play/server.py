@@ -1,0 +1,162 @@
+"""The page's server. It admits only its own origin, and beyond loopback only who has the token."""
+
+import asyncio
+import contextlib
+import dataclasses
+import hmac
+import json
+import secrets
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from aiohttp import WSMsgType, web
+
+from wc_jax.errors import InputError
+from wc_jax.files import parse
+from wc_jax.net.links import Bucket
+from wc_jax.net.roster import is_loopback
+from wc_jax.play.pilots import Hands
+from wc_jax.play.seat import Seat
+
+_STATIC = Path(__file__).with_name("static")
+_FILES = {"/": "index.html", "/play.js": "play.js", "/play.css": "play.css"}
+_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
+_MAX_BYTES, _RATE, _MAX_TABS, _BACKLOG = 1024, 250, 32, 32  # Of a tab's message, in a second; and of those sent to it.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    """All that a tab says: where it wants to sit, and what its person's hands do."""
+
+    seat: int | None = None
+    spectate: bool = False
+    held: tuple[str, ...] = ()
+    turn: tuple[float, float] = (0.0, 0.0)
+    stamp: float = 0.0
+
+    def __post_init__(self) -> None:
+        if max(map(abs, self.turn)) > 1e4:
+            raise ValueError("turn is too large")
+
+
+@dataclasses.dataclass(eq=False)
+class _Tab:
+    seat: Seat | None = None
+    spectating: bool = False
+    outbox: asyncio.Queue[str] = dataclasses.field(default_factory=lambda: asyncio.Queue(_BACKLOG))
+
+    def send(self, text: str) -> None:
+        if self.outbox.full():
+            self.outbox.get_nowait()
+        self.outbox.put_nowait(text)
+
+
+class Server:
+    """`world` is what the page needs to know at first. Its `seats` include those on other machines."""
+
+    def __init__(self, seats: list[Seat], world: dict[str, Any], host: str) -> None:
+        self._seats, self._world, self._host = {seat.slot: seat for seat in seats}, world, host
+        self._token = secrets.token_urlsafe(16)
+        self._tabs: set[_Tab] = set()
+
+    def show(self, block: dict[str, Any]) -> None:
+        """From a seat's thread."""
+        text = json.dumps({"block": block})
+
+        def send() -> None:
+            for tab in self._tabs:
+                if tab.spectating or (tab.seat and tab.seat.slot == block["slot"]):
+                    tab.send(text)
+
+        self._loop.call_soon_threadsafe(send)
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Callable[[web.Request], Awaitable]) -> web.StreamResponse:
+        """The name in `Host` is checked too, because another site can point a name of its own at loopback."""
+        try:
+            host, origin = request.url.host or "", urlsplit(request.headers.get("Origin", f"//{request.host}")).netloc
+        except ValueError:
+            raise web.HTTPBadRequest() from None
+        cookie = f"wc_jax_{self._port}"
+        token = request.query.get("token") or request.cookies.get(cookie, "")
+        known = hmac.compare_digest(token.encode(errors="replace"), self._token.encode())
+        if origin != request.host or not (known or (is_loopback(self._host) and is_loopback(host))):
+            raise web.HTTPForbidden(text="Open the link that `wc-jax play` printed, with its token.")
+        response = await handler(request)
+        if not response.prepared:
+            response.headers.update({"Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer"})
+            if known:
+                response.set_cookie(cookie, token, httponly=True, samesite="Strict")
+        return response
+
+    async def _file(self, request: web.Request) -> web.StreamResponse:
+        return web.FileResponse(_STATIC / _FILES[request.path], headers={"Cache-Control": "no-cache"})
+
+    def _place(self, tab: _Tab, slot: int | None, spectating: bool) -> None:
+        """Gives a tab the seat in `slot` if it is free, and tells all tabs."""
+        if tab.seat:
+            tab.seat.hands = None
+        seat = self._seats.get(slot) if slot is not None else None
+        tab.seat, tab.spectating = seat if seat and not seat.hands else None, spectating
+        if tab.seat:
+            tab.seat.hands = Hands()
+        spectators, seats = any(other.spectating for other in self._tabs), list(self._seats.values())
+        for seat in seats:
+            seat.watched = spectators or seat.hands is not None
+        seats[0].relayed = [row["slot"] for row in self._world["seats"] if spectators and not row["local"]]
+        for other in self._tabs:
+            taken = [seat.slot for seat in seats if seat.hands]
+            other.send(json.dumps({"seating": {"taken": taken, "own": other.seat and other.seat.slot}}))
+
+    async def _socket(self, request: web.Request) -> web.StreamResponse:
+        if len(self._tabs) >= _MAX_TABS:
+            raise web.HTTPServiceUnavailable(text=f"{_MAX_TABS} tabs are open; close one.")
+        socket, tab, allowance = web.WebSocketResponse(max_msg_size=_MAX_BYTES, heartbeat=10, compress=False), _Tab(), Bucket(_RATE)
+        await socket.prepare(request)
+
+        async def forward() -> None:
+            with contextlib.suppress(ConnectionError):
+                await socket.send_json({"world": self._world})
+                while True:
+                    await socket.send_str(await tab.outbox.get())
+
+        sending, place = asyncio.create_task(forward()), (None, False)
+        self._tabs.add(tab)
+        try:
+            self._place(tab, *place)
+            async for message in socket:
+                if message.type != WSMsgType.TEXT or not allowance.take():
+                    break
+                try:
+                    said = parse(json.loads(message.data), _Request, "a tab")
+                except (ValueError, RecursionError):
+                    break
+                if place != (said.seat, said.spectate):
+                    self._place(tab, *(place := (said.seat, said.spectate)))  # type: ignore[assignment]
+                if tab.seat and tab.seat.hands:
+                    tab.seat.hands.update(set(said.held) & set(self._world["keys"].values()), said.turn, said.stamp)
+        finally:
+            self._tabs.remove(tab)
+            self._place(tab, None, False)
+            sending.cancel()
+        await socket.close()
+        return socket
+
+    @contextlib.asynccontextmanager
+    async def listening(self, port: int) -> Any:
+        """Yields the page's link."""
+        app, self._loop = web.Application(middlewares=[self._guard]), asyncio.get_running_loop()
+        app.add_routes([web.get("/socket", self._socket), *(web.get(path, self._file) for path in _FILES)])
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, self._host, port).start()
+            except OSError as error:
+                raise InputError(f"--port: cannot listen on {self._host}:{port} ({error.strerror}); choose another") from None
+            self._port = runner.addresses[0][1]
+            yield f"http://{self._host}:{self._port}/" + f"?token={self._token}" * (not is_loopback(self._host))
+        finally:
+            await runner.cleanup()
