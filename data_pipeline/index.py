@@ -1,5 +1,6 @@
 """What is known about a training set's clips without reading them, and how often each is drawn."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ class Index(NamedTuple):
     map_id: np.ndarray  # [clips]
     pairs: np.ndarray  # [clips]
     has_memory: np.ndarray  # [clips, 2, blocks]
+    moment: np.ndarray  # [clips]: equal for those that show the same seconds of a round
     places: np.ndarray  # [n, 4]: the map and lattice index of everywhere that a player has stood
 
     @classmethod
@@ -24,7 +26,8 @@ class Index(NamedTuple):
         assert clip.choices is not None
         feet = clip.frames.players.positions[:, clip.seat.slot] // PLACE_UNIT
         places = np.insert(feet, 0, clip.seat.map_id, 1).astype(np.int32)
-        return cls(clip.seat.map_id[None], clip.pairs[None], clip.choices.mask.any((2, 3, 4))[None], places)
+        moment = np.frombuffer(hashlib.sha256(clip.frames.players.states.tobytes()).digest(), np.int64, 1)
+        return cls(clip.seat.map_id[None], clip.pairs[None], clip.choices.mask.any((2, 3, 4))[None], moment, places)
 
     @classmethod
     def join(cls, parts: Sequence["Index"]) -> "Index":

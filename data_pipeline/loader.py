@@ -1,5 +1,6 @@
 """Batches of windows from a training set. A batch depends only on the seed and the step."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,8 +17,8 @@ from wc_jax.training.batches import MemoryWindow
 from wc_jax.training.heads import Example
 from wc_jax.world.frames import Window, take
 
-Draw = Callable[[np.random.Generator], Any]
-"""Makes one sample."""
+Draw = Callable[[np.random.Generator, int], Any]
+"""Makes one view of a sample. All its views get the same random numbers."""
 
 
 def cut_window(clip: Clip, first: int, start: int, frames: int) -> Window:
@@ -48,17 +49,31 @@ def _draw_start(rng: np.random.Generator, frames: int) -> int:
     return int(rng.integers(1, CLIP_FRAMES - frames + 2))
 
 
+def _cut_at_random(rng: np.random.Generator, clip: Clip, frames: int, detach: float) -> Window:
+    start, detached = _draw_start(rng, frames), rng.random() < detach
+    first = int(rng.integers(start)) if detached else start - 1
+    if clip.stills is None:  # Only the clip's own frame 0 was encoded alone.
+        first, start = 0, start if detached else 1
+    return cut_window(clip, first, start, frames)
+
+
 def windows(split: Split, weights: np.ndarray, frames: int, detach: float = 0.0) -> Draw:
     """With probability `detach`, frame 0 comes from anywhere earlier, as it does for a client well into a round."""
     pick = _picker(weights)
+    return lambda rng, _: _cut_at_random(rng, split.clips[pick(rng)], frames, detach)
 
-    def draw(rng: np.random.Generator) -> Window:
-        clip, start = split.clips[pick(rng)], _draw_start(rng, frames)
-        detached = rng.random() < detach
-        first = int(rng.integers(start)) if detached else start - 1
-        if clip.stills is None:  # Only the clip's own frame 0 was encoded alone.
-            first, start = 0, start if detached else 1
-        return cut_window(clip, first, start, frames)
+
+def joint_windows(split: Split, weights: np.ndarray, frames: int, detach: float, views: int) -> Draw:
+    """Windows of `views` players over the same frames."""
+    moments = split.index.moment
+    _, group, sizes = np.unique(moments, return_inverse=True, return_counts=True)
+    if sizes.max() < views:
+        raise InputError(f"config.model.generator.views: no {views} clips show the same seconds; lower it, or add data")
+    pick = _picker(weights * (sizes[group] >= views))
+
+    def draw(rng: np.random.Generator, view: int) -> Window:
+        together = rng.permutation(np.flatnonzero(moments == moments[pick(rng)]))
+        return _cut_at_random(rng, split.clips[int(together[view])], frames, detach)
 
     return draw
 
@@ -71,7 +86,7 @@ def memory_windows(split: Split, weights: np.ndarray, kind: int, recent: int, fi
         raise InputError("config.memory.share: no clip has a teammate's block to remember; set it to 0, or add data")
     pick = _picker(weights * usable)
 
-    def draw(rng: np.random.Generator) -> MemoryWindow:
+    def draw(rng: np.random.Generator, _: int) -> MemoryWindow:
         index = pick(rng)
         clip = split.clips[index]
         block = _picker(clip.choices.mask[kind].sum((1, 2, 3)) * allowed)(rng)
@@ -87,7 +102,7 @@ def memory_windows(split: Split, weights: np.ndarray, kind: int, recent: int, fi
 def examples(split: Split, frames: int, depth_scale: int) -> Draw:
     """Windows with their depth. Half start from a still, as a round does, and half in mid-video, as later ones do."""
 
-    def draw(rng: np.random.Generator) -> Example:
+    def draw(rng: np.random.Generator, _: int) -> Example:
         clip, start = split.clips[int(rng.integers(len(split.clips)))], _draw_start(rng, frames)
         window = cut_window(clip, start - 1, start, frames)
         depth = clip.depth[start - 1 : start - 1 + frames].astype(np.float32)
@@ -102,12 +117,17 @@ def examples(split: Split, frames: int, depth_scale: int) -> Draw:
     return draw
 
 
-def batches(draw_at: Callable[[int], Draw], seed: int, rows: Sequence[int], start: int, stop: int) -> Iterator[Any]:
-    """These `rows` of batches number `start` to `stop - 1`, each from the `Draw` for its number."""
+def batches(
+    draw_at: Callable[[int], Draw], seed: int, rows: Sequence[int], start: int, stop: int, samples: int = sys.maxsize
+) -> Iterator[Any]:
+    """These `rows` of batches number `start` to `stop - 1`, each from the `Draw` for its number.
+
+    The rows after the first `samples` are further views of those.
+    """
 
     def batch(step: int) -> Any:
-        samples = [draw_at(step)(np.random.default_rng([seed, step, row])) for row in rows]
-        return jax.tree.map(lambda *x: np.stack(x), *samples)
+        made = [draw_at(step)(np.random.default_rng([seed, step, row % samples]), row // samples) for row in rows]
+        return jax.tree.map(lambda *x: np.stack(x), *made)
 
     if start >= stop:
         return iter(())

@@ -55,7 +55,7 @@ def map_depth(
     game: Game, mesh: Mesh, cameras: np.ndarray, grid: tuple[int, int], tans: np.ndarray | None = None
 ) -> np.ndarray:
     """The depth [T, rows, columns] of the bare map. The field of view is the game's, unless `tans` [T, 2] zoom it."""
-    eyes, rays = view_rays(np.asarray(cameras), np.array([game.tan_h, game.tan_v]) if tans is None else tans, grid)
+    eyes, rays = view_rays(np.asarray(cameras), np.array(game.tans) if tans is None else tans, grid)
     return mesh.cast(eyes, rays)[0].clip(geometry.NEAR, game.far)
 
 
@@ -71,7 +71,7 @@ def screen_share(game: Game, mesh: Mesh | None, states: np.ndarray, slot: int) -
     A player is a flat sprite that faces the camera, and hides what is behind the middle half of its width.
     """
     across, up = (2 * np.indices((_PROBES, _PROBES)).reshape(2, -1, 1) + 1) / (2 * _PROBES)
-    cameras, tans = np.asarray(state_cameras(game, states[:, slot])), np.array([game.tan_h, game.tan_v])
+    cameras, tans = np.asarray(state_cameras(game, states[:, slot])), np.array(game.tans)
     eyes, right = cameras[:, None, None, :3, 3], cameras[:, None, None, :3, 0]
     probes = states[:, :, None, :3] + (across - 0.5) * game.body_width * right + up * (0, 0, game.body_height)
     seen = in_frustum(cameras[:, None], tans, probes) & (mesh is None or mesh.cast(eyes, probes - eyes)[0] > 1)

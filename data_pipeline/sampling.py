@@ -39,12 +39,18 @@ def _memory_draw(
     return loader.memory_windows(split, weights, kind, recent, first_target)
 
 
+def _ordinary(config: StageConfig, split: Split, weights: np.ndarray, frames: int, detach: float) -> loader.Draw:
+    if (views := config.model.generator.views) > 1:
+        return loader.joint_windows(split, weights, frames, detach, views)
+    return loader.windows(split, weights, frames, detach)
+
+
 def stage_batches(config: StageConfig, data: TrainingSet, rows: list[int], count: int, stream: int = 0) -> BatchSource:
     """These `rows` of `count` batches: short windows first, then full ones."""
     loader.require_frames("config.frames", config.frames)
     split, switch = data.split(dataset.TRAIN), round(config.short_share * count)
     weights = balanced_weights(split.index) if config.weighted_clips else np.ones(len(split.clips))
-    ordinary = [loader.windows(split, weights, frames, config.detach_first) for frames in (1 + BLOCK, config.frames)]
+    ordinary = [_ordinary(config, split, weights, frames, config.detach_first) for frames in (1 + BLOCK, config.frames)]
     share, remembering = 0.0, []
     if isinstance(config, FlowConfig) and (share := config.memory.share):
         draw = functools.partial(_memory_draw, config, data.manifest.memory, split, weights)
@@ -53,11 +59,13 @@ def stage_batches(config: StageConfig, data: TrainingSet, rows: list[int], count
     def draw_at(step: int) -> loader.Draw:
         return (remembering if is_memory_step(config.seed, step, share) else ordinary)[step >= switch]
 
-    return functools.partial(loader.batches, draw_at, 2 * config.seed + stream, rows, stop=count)
+    samples = config.batch_size // config.model.generator.views
+    return functools.partial(loader.batches, draw_at, 2 * config.seed + stream, rows, stop=count, samples=samples)
 
 
 def sample_batch(config: StageConfig, data: TrainingSet) -> Window:
     """The windows of the sample videos, which are held out if the set has any."""
     split = data.split(dataset.HELD_OUT if data.manifest.parts[dataset.HELD_OUT] else dataset.TRAIN)
-    draw = loader.windows(split, np.ones(len(split.clips)), config.frames)
-    return next(loader.batches(lambda _: draw, 0, range(_SAMPLES), 0, 1))
+    draw, views = _ordinary(config, split, np.ones(len(split.clips)), config.frames, 0), config.model.generator.views
+    samples = max(_SAMPLES // views, 1)
+    return next(loader.batches(lambda _: draw, 0, range(samples * views), 0, 1, samples))

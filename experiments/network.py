@@ -45,22 +45,31 @@ def play(model: Bundle, played: Round, weather: Weather) -> list[dict[str, Any]]
     """A row for each client of a session. It is scored against where the others said they were, heard or not."""
     game, members = played.game, tuple(Member(*row) for row in enumerate(free_addresses(len(played.views))))
     roster = Roster(members, round=str(played.id), simulate=weather)
-    (replay, blocks), (program, weights) = session_source(played, model, roster), open_program(model, None, "predicted", "on")
+    (replay, blocks), (program, weights) = (
+        session_source(played, model, roster),
+        open_program(model, None, "predicted", "on"),
+    )
     sources = [replay.only(slot) for slot in roster.slots]
     peers = [Peer(roster, None, program, weights, model.autoencoder.fingerprint, source) for source in sources]
     runs = [replayed(peer, model.autoencoder, source, blocks) for peer, source in zip(peers, sources, strict=True)]
     with contextlib.ExitStack() as stack:
         for peer in peers:
             stack.enter_context(peer.links.open())
-        sessions = list(stack.enter_context(ThreadPoolExecutor(len(runs))).map(list, runs))
+        sessions: list[list] = list(stack.enter_context(ThreadPoolExecutor(len(runs))).map(list, runs))
     drawn = np.stack([np.concatenate([block.states for block in made[1:]]) for made in sessions])
     said, rows = drawn.diagonal(0, 0, 2).swapaxes(1, 2), []
     for slot, made in enumerate(sessions):
-        video, share = np.concatenate([block.video[0] for block in made[1:]]), raycast.screen_share(game, played.mesh, said, slot)
+        video, share = (
+            np.concatenate([block.video[0] for block in made[1:]]),
+            raycast.screen_share(game, played.mesh, said, slot),
+        )
         counts = count_players(game, video, said, replay.seats.teams[0], slot, share)
         gaps = np.delete(np.linalg.norm(drawn[slot, ..., :3] - said[..., :3], axis=-1), slot, 1)
         heard = gaps < game.far  # Else the peer was taken for gone.
-        terms = {"rendered": (counts.rendered.sum(), counts.scored.sum()), "disagreement": (gaps[heard].sum(), heard.sum())}
+        terms = {
+            "rendered": (counts.rendered.sum(), counts.scored.sum()),
+            "disagreement": (gaps[heard].sum(), heard.sum()),
+        }
         terms["from_peers"] = sum(block.retrieved[0, 0] not in (-1, slot) for block in made), blocks
         rows.append(terms | peers[slot].traffic(blocks * game.block_seconds))
     return rows
@@ -74,12 +83,17 @@ def summarise(weather: Weather, rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 def plot(path: Path, results: dict[Weather, dict[str, Any]]) -> None:
     figure = Figure((8, 5), layout="constrained")
-    sweeps = ("Delay (ms), with a third of it as jitter", "delay", 1e3, DELAYS), ("Loss (%), at 150 ms", "loss", 100, LOSSES)
+    sweeps = (
+        ("Delay (ms), with a third of it as jitter", "delay", 1e3, DELAYS),
+        ("Loss (%), at 150 ms", "loss", 100, LOSSES),
+    )
     measures = ("rendered", "Rendered"), ("disagreement", "Position disagreement (u)")
     for row, (name, title) in zip(figure.subplots(2, 2, sharex="col", sharey="row"), measures, strict=True):
         for axes, (label, key, scale, sweep) in zip(row, sweeps, strict=True):
             value, low, high = np.array([list(results[weather][name].values()) for weather in sweep]).T
-            axes.errorbar([scale * getattr(w, key) for w in sweep], value, [value - low, high - value], fmt="o-", capsize=3)
+            axes.errorbar(
+                [scale * getattr(w, key) for w in sweep], value, [value - low, high - value], fmt="o-", capsize=3
+            )
             axes.set(xlabel=label, ylabel=title)
             axes.grid(alpha=0.3)
             axes.label_outer()

@@ -94,6 +94,10 @@ class Game:
         return match in self.held_out if self.held_out else match % 8 == 1
 
     @property
+    def tans(self) -> tuple[float, float]:
+        return self.tan_h, self.tan_v
+
+    @property
     def substeps(self) -> int:
         """Q, the ticks in a video frame."""
         return self.ticks_per_source_frame * self.frame_stride

@@ -14,6 +14,7 @@ from wc_jax.models.conditioner import FIELD_CHANNELS, Conditions
 from wc_jax.models.config import GeneratorConfig
 from wc_jax.models.layers import Params
 from wc_jax.world.field import FieldConfig
+from wc_jax.world.tokens import FEATURES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,8 @@ class ModelSpec(ModelConfig):
     def __post_init__(self) -> None:
         if any(side % self.generator.patch for side in self.latent_shape[:2]):
             raise InputError(f"generator.patch must divide the latent grid {self.latent_shape[:2]}; choose a divisor")
+        if self.generator.views > 1 and self.block_causal:
+            raise InputError("generator.views: clients generate one view each; set it to 1 from stage 3 on")
 
     @property
     def block_causal(self) -> bool:
@@ -83,17 +86,19 @@ class ModelSpec(ModelConfig):
         return self.latent_shape[0] // self.generator.patch, self.latent_shape[1] // self.generator.patch
 
     def init_params(self, key: jax.Array) -> Params:
-        controls, tokens = (1, 1, VIDEO_PER_LATENT), (1, 1, *self.token_grid)
+        frames = self.generator.views, 1
+        controls, tokens = (*frames, VIDEO_PER_LATENT), (*frames, *self.token_grid)
         given = Conditions(
             buttons=jnp.zeros((*controls, len(self.game.buttons))),
             turns=jnp.zeros((*controls, 2)),
             weapon=jnp.zeros(controls, int),
-            signals=jnp.zeros((1, 1, 5), int),
+            signals=jnp.zeros((*frames, 5), int),
             rays=jnp.zeros((*tokens, 6)),
             field=jnp.zeros((*tokens, FIELD_CHANNELS)),
             prompt=jnp.zeros((1, 1, self.generator.text_dim)),
+            players=(jnp.zeros((*frames, 1, FEATURES + len(self.game.field_buttons))), jnp.zeros((*frames, 1), int)),
         )
-        latents = jnp.zeros((1, 1, *self.latent_shape))
+        latents = jnp.zeros((*frames, *self.latent_shape))
         return generator.init_params(self.generator, len(self.game.weapons), key, latents, given)
 
     def param_shapes(self) -> Params:

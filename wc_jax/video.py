@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,8 @@ import numpy as np
 
 from wc_jax.errors import InputError
 from wc_jax.files import require_content
+
+_VIEW_HEIGHT = 216
 
 
 @contextlib.contextmanager
@@ -32,6 +34,17 @@ def video_writer(
 
         yield append
         container.mux(stream.encode())
+
+
+def write_rows(path: Path, fps: float, rows: Sequence[np.ndarray]) -> None:
+    """One video of several [N, T, height, width, 3], each a row of N. Small pictures are enlarged."""
+    height, width = rows[0].shape[2:4]
+    zoom = max(1, _VIEW_HEIGHT // height)
+    with video_writer(path, fps, (zoom * len(rows) * height, zoom * len(rows[0]) * width)) as append:
+        for time in range(rows[0].shape[1]):
+            append(
+                np.concatenate([np.concatenate(row[:, time], 1) for row in rows]).repeat(zoom, 0).repeat(zoom, 1)[None]
+            )
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ def _look(
     """For each frame [T]: whether any of the panel is in view, whether its middle is in plain view, and its colour."""
     start, end = np.array(panel.start), np.array(panel.end)
     points = np.column_stack([start + _GRID[:, :1] * (end - start), _GRID[:, 1] * arena.CEILING])
-    cameras, tans = np.asarray(state_cameras(game, states[:, slot])), np.array([game.tan_h, game.tan_v])
+    cameras, tans = np.asarray(state_cameras(game, states[:, slot])), np.array(game.tans)
     eyes = cameras[:, None, :3, 3]
     in_view = raycast.in_frustum(cameras, tans, points) & (mesh.cast(eyes, points - eyes)[0] > 0.99)
     shots = memory.Shots(np.full(len(states), slot), cameras, cameras[:, 0, :2], states)

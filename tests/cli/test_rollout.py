@@ -7,7 +7,7 @@ import pytest
 
 from tests.small import shipped_round
 from wc_jax.cli.main import main
-from wc_jax.evaluation.scores import frame_error, psnr
+from wc_jax.evaluation.pictures import frame_error, psnr
 from wc_jax.video import read_video
 
 
@@ -75,13 +75,3 @@ def test_another_runs_folder_is_not_overwritten(tmp_path, command):
     with pytest.raises(SystemExit, match="already holds other files"):
         main([command, "--out", str(tmp_path)])
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
-
-
-@pytest.mark.slow
-def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp_path):
-    for field in ("on", "off"):
-        main(["evaluate", "--field", field, "--scene", "off", "--out", str(tmp_path / field)])
-    on, off = (json.loads((tmp_path / field / "metrics.json").read_text()) for field in ("on", "off"))
-    assert on["rendered"]["value"] >= max(0.45, 5 * off["rendered"]["value"])
-    still = on["baselines"]["first_frame"]["psnr_by_second"][9]["value"]
-    assert on["psnr_by_second"][9]["value"] >= max(19, still + 4)

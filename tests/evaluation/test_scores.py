@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from wc_jax.evaluation import scores
+from wc_jax.evaluation import intervals, scores
 from wc_jax.evaluation.detector import Counts, count_players
 from wc_jax.game import DOOM
 
@@ -15,25 +15,40 @@ def test_a_player_counts_only_in_its_colour_and_place(colour, left, rendered, un
     states, share, video = np.zeros((1, 4, 6)), np.array([[0, 0, 0.05, 0]]), np.full((1, 48, 64, 3), 90, np.uint8)
     states[0, 2, 0] = 100
     video[0, 22:34, left : left + 6] = colour
-    counts = count_players(DOOM, video, states, np.array([2, 2, 3, 3]), 0, share)
-    assert (counts.scored[0], counts.rendered[0], counts.unmatched[0]) == (1, rendered, unmatched)
+    for zoom in (1, 3):
+        counts = count_players(DOOM, video.repeat(zoom, 1).repeat(zoom, 2), states, np.array([2, 2, 3, 3]), 0, share)
+        assert (counts.scored.sum(), counts.rendered.sum(), counts.unmatched[0]) == (1, rendered, unmatched)
 
 
-def test_each_second_is_scored_on_its_own_frames():
-    errors = np.where(np.arange(176) < 157.5, 1e-2, 1e-3)[None]
-    summary = scores.summarise([scores.Scored(errors, Counts(*np.zeros((4, 1, 176))))], DOOM.fps)
-    assert [row["value"] for row in summary["psnr_by_second"]] == pytest.approx([20] * 9 + [30])
-    assert summary["rendered"] is None
+def scored(errors, players=None):
+    views, frames = errors.shape
+    players = players or Counts(*np.zeros((2, views, frames, 4), bool), *np.zeros((2, views, frames), int))
+    unknown = np.nan * errors
+    return scores.Scored(errors, unknown, unknown, players, np.zeros((3, frames // 4, 2)), unknown[:, ::4])
+
+
+def test_each_second_and_each_side_of_30_s_is_scored_on_its_own_frames():
+    summary = scores.summarise([scored(np.where(np.arange(560) < 525, 1e-2, 1e-3)[None])], DOOM.fps)
+    assert [row["psnr"]["value"] for row in summary["by_second"]] == pytest.approx([20] * 30 + [30] * 2)
+    assert [summary[f"{side}_30_s"]["psnr"]["value"] for side in ("before", "after")] == pytest.approx([20, 30])
+    assert summary["rendered"] is summary["ssim"] is summary["depth_agreement"] is summary["position_error"] is None
+
+
+def test_both_draw_counts_the_pairs_of_clients_that_should_show_one_player():
+    should, does = np.zeros((2, 3, 4, 4), bool)
+    should[:, 0, 3] = does[:2, 0, 3] = should[0, 1, 2] = does[0, 1, 2] = True
+    terms = scores.by_stretch([scored(np.ones((3, 4)), Counts(should, does, *np.zeros((2, 3, 4), int)))])
+    assert (terms["both_draw"], terms["rendered"]) == ([(1, 3)], [(3, 4)])
 
 
 def test_an_interval_has_the_width_that_theory_gives():
     values = np.random.default_rng(0).normal(5, 1, 400)
-    interval = scores.ratio([(value, 1) for value in values])
+    interval = intervals.ratio([(value, 1) for value in values])
     assert interval["high"] - interval["low"] == pytest.approx(2 * 1.96 / 20, rel=0.15)
     assert interval["low"] < interval["value"] < interval["high"]
 
 
 def test_a_paired_difference_cancels_what_the_stretches_share():
     values = np.random.default_rng(0).normal(5, 1, 20)
-    gap = scores.difference([(value + 0.1, 1) for value in values], [(value, 1) for value in values])
+    gap = intervals.difference([(value + 0.1, 1) for value in values], [(value, 1) for value in values])
     assert list(gap.values()) == pytest.approx([0.1] * 3)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.small import shipped_round
-from wc_jax.evaluation.scores import frame_error, psnr
+from wc_jax.evaluation.pictures import frame_error, psnr
 from wc_jax.models.codecs.patches import PatchCodec
 from wc_jax.training.autoencoder import fit
 from wc_jax.weights import bundle

@@ -84,7 +84,10 @@ def test_both_sides_of_a_lockstep_name_the_autoencoder_that_differs():
     roster, keys = session(2, mode="lockstep")
     (ours, mail), (theirs, their_mail) = peer(roster, keys, 0), peer(roster, keys, 1, Wire(PROGRAM, "cd" * 32))
     with ours.open(), theirs.open():
-        for waiting, words in (mail, "slot 1 has the autoencoder cdcd"), (their_mail, "slot 0 has the autoencoder abab"):
+        for waiting, words in (
+            (mail, "slot 1 has the autoencoder cdcd"),
+            (their_mail, "slot 0 has the autoencoder abab"),
+        ):
             with pytest.raises(InputError, match=words):
                 waiting.wait_for_all(lambda *_: False)
 

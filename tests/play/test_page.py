@@ -82,7 +82,7 @@ def test_live_controls_have_the_form_of_recorded_ones():
     own = take(feed.own, 0)
     moved = carried_on(DOOM, own.replace(substeps=own.substeps[[0] * 4]), True).path[-1, -1] - own.path[0, 0]
     yaw = np.radians(own.states[0, 3])
-    assert moved[:2] @ [np.cos(yaw), np.sin(yaw)] > 100
+    assert np.dot(moved[:2], [np.cos(yaw), np.sin(yaw)]) > 100
 
 
 def test_a_script_turns_to_the_only_player_who_is_there():

@@ -115,7 +115,19 @@ def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_pat
 
 def test_three_processes_in_lockstep_play_as_the_mesh_does(tmp_path):
     for transport in ("mesh", "network"):
-        main(["rollout", "--clients", "3", "--seconds", "3", "--transport", transport, "--out", str(tmp_path / transport)])
+        main(
+            [
+                "rollout",
+                "--clients",
+                "3",
+                "--seconds",
+                "3",
+                "--transport",
+                transport,
+                "--out",
+                str(tmp_path / transport),
+            ]
+        )
     for slot in range(3):
         for name, tolerance in ("retrieved", 0), ("states", 0.02), ("latents", 0.01):
             mesh, network = (np.load(tmp_path / way / f"client_{slot}" / f"{name}.npy") for way in ("mesh", "network"))

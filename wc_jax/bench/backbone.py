@@ -5,6 +5,7 @@ Ours also has the controls, the rays and the field. Neither rematerialises, and 
 
 import dataclasses
 import importlib.util
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import numpy as np
 from wc_jax.bench import timing
 from wc_jax.bench.workload import Workload, random_params, windows
 from wc_jax.client.conditions import bind
+from wc_jax.game import BLOCK
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.world.frames import Window
@@ -42,16 +44,32 @@ def ours(work: Workload, layers: int) -> tuple[float, float]:
     return timing.jitted_seconds(loss, *arguments), timing.jitted_seconds(jax.grad(loss), *arguments)
 
 
+def each_player(work: Workload, players: int, jointly: bool) -> float:
+    """Seconds a player, for one pass over a window of one block: alone with a field, or jointly with tokens."""
+    c, game = work.spec.generator, dataclasses.replace(work.spec.game, players=players)
+    joint = dataclasses.replace(c, views=players, injector_hidden=0, state_hidden=min(c.dim, 1024))
+    spec = dataclasses.replace(work.spec, game=game, generator=joint if jointly else c, stage=2)
+
+    def flow(params: Params, prompt: jax.Array, batch: Window) -> jax.Array:
+        latents = batch.frames.latents
+        return bind(spec, params, prompt, batch).bidirectional(latents, jnp.full(latents.shape[:2], 500.0))
+
+    arguments = random_params(spec.param_shapes(), c.dtype), work.weights.prompt, windows(spec, players, 1 + BLOCK)
+    return timing.jitted_seconds(flow, *arguments) / players
+
+
 def theirs(work: Workload, layers: int) -> tuple[float, float]:
     import diffusers
     import torch
 
     c, (height, width, channels) = work.spec.generator, work.spec.latent_shape
     device, dtype = "cpu" if jax.default_backend() == "cpu" else "cuda", getattr(torch, c.dtype)
-    model = diffusers.WanTransformer3DModel(
+    model: Any = diffusers.WanTransformer3DModel(
         (1, c.patch, c.patch), c.heads, c.dim // c.heads, channels, channels, c.text_dim, c.freq_dim, c.ffn_dim, layers
-    ).to(device=device)
-    torch.nn.Module.to(model, dtype)  # Its own method warns about norms, whose precision does not change the time.
+    )
+    torch.nn.Module.to(
+        model, device, dtype
+    )  # Its own method warns about norms, whose precision does not change the time.
     latents = torch.randn(1, channels, FRAMES, height, width, device=device, dtype=dtype)
     prompt = torch.zeros(1, c.text_len, c.text_dim, device=device, dtype=dtype)
     prompt[:, : work.weights.prompt.shape[1]] = torch.tensor(np.asarray(work.weights.prompt, np.float32))

@@ -57,7 +57,7 @@ def closed_loop(work: Workload, clients: int) -> dict[str, float]:
 
     assert state.senses is not None
     read = functools.partial(tracker.read, heads)
-    parts = {
+    parts: dict[str, tuple] = {
         "state_model": (jax.vmap(read, (None, 0, 0, 0)), work.weights.heads, state.senses.tracker, latents, ticks),
         "depth": (jax.vmap(depth, (None, 0, 0)), work.weights.heads, state.depths, latents),
         "decoding": (type(autoencoder).decode, autoencoder, latents, decoder),

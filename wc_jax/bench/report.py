@@ -74,6 +74,13 @@ def measure(exact: Workload, parts: Sequence[str], clients: int, fp8: bool) -> I
             yield _ms({name: ours, f"diffusers_{name}": theirs}) | {f"{name}_vs_diffusers": theirs / ours}
     elif "diffusers" in parts:
         yield {"forward_vs_diffusers": None, "train_step_vs_diffusers": None}
+    for players in (2, 4, 8, 16) if "crowd" in parts else ():
+        yield _ms(
+            {
+                f"{kind}_{players}_players": backbone.each_player(exact, players, kind == "joint")
+                for kind in ("client", "joint")
+            }
+        )
     for stage in (2, 4) if "training" in parts else ():
         config, cut = training.fitting(exact, stage)
         step = training.step_seconds(config, cut, exact.weights.prompt)

@@ -16,7 +16,7 @@ from wc_jax.training.config import DistillConfig, EmaConfig, FlowConfig, LossCon
 _USABLE = 0.7  # Of the memory that the benchmark's other weights leave.
 
 
-def _settings(work: Workload, stage: int, layers: int) -> tuple[Any, ModelSpec]:
+def _settings(work: Workload, stage: Any, layers: int) -> tuple[Any, ModelSpec]:
     """The paper's windows on an accelerator. A CPU gets those that take it seconds."""
     spec = dataclasses.replace(
         work.spec, generator=dataclasses.replace(work.spec.generator, layers=layers), stage=stage
@@ -31,7 +31,7 @@ def _settings(work: Workload, stage: int, layers: int) -> tuple[Any, ModelSpec]:
     return DistillConfig(stage=4, model=model, **common), spec
 
 
-def fitting(work: Workload, stage: int) -> tuple[StageConfig, ModelSpec]:
+def fitting(work: Workload, stage: Any) -> tuple[StageConfig, ModelSpec]:
     """A stage, cut to the layers that fit on the device."""
     room = _USABLE * (memory_bytes() - sum(x.nbytes for x in jax.tree.leaves(work.weights)))
     least = work.spec.generator.injector_block + 1

@@ -27,7 +27,7 @@ from wc_jax.world.frames import Controls, Frames, Seat, Window, state_cameras, t
 from wc_jax.world.table import PlayerTable, with_history
 
 _PROMPT_ROWS, _CELLS = 10, 1860  # As released.
-_ROOM, _ROOMS = np.float32([768, 768, 256]), 6  # The map is a square of rooms, about as large as de_dust2.
+_ROOM, _ROOMS = np.array([768, 768, 256], np.float32), 6  # The map is a square of rooms, about as large as de_dust2.
 
 
 class Workload(flax.struct.PyTreeNode):
@@ -97,7 +97,7 @@ def room_views(game: Game, states: jax.Array, grid: tuple[int, int]) -> tuple[ja
     """The cameras and the depth of state rows [..., 6]."""
     cameras = state_cameras(game, states)
     pose = cameras[..., None, None, :3, :]
-    rays = geometry.rotate(pose[..., :3], geometry.cell_rays(grid, np.float32([game.tan_h, game.tan_v])))
+    rays = geometry.rotate(pose[..., :3], geometry.cell_rays(grid, np.array(game.tans, np.float32)))
     return cameras, (jnp.abs(_ROOM * (rays > 0) - pose[..., 3] % _ROOM) / jnp.abs(rays)).min(-1)
 
 
@@ -122,7 +122,7 @@ def made_up_round(spec: ModelSpec, clients: int, frames: int) -> Replay:
         turns=np.zeros((*video, 2), np.float32),
         weapon=np.zeros(video, np.int32),
         signals=np.zeros((clients, frames, 5), np.int32),
-        tans=np.tile(np.float32([game.tan_h, game.tan_v]), (clients, frames, 1)),
+        tans=np.tile(np.array(game.tans, np.float32), (clients, frames, 1)),
         ticks=np.zeros((clients, frames, ticks, len(game.buttons + game.other_buttons) + 3), np.float32),
     )
     slots = np.arange(clients, dtype=np.int32)

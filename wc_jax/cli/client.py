@@ -75,7 +75,11 @@ def client(
     secret = rosters.read_keys(key, roster, slot)
     folder, found, played, *_ = open_round(model, data, roster.round, 1, autoencoder)
     roster, (replay, blocks) = dataclasses.replace(roster, round=str(played.id)), session_source(played, found, roster)
-    state_model, players, source = state_model or state_bundle.beside(folder), replay.seats.teams.shape[1], replay.only(slot)
+    state_model, players, source = (
+        state_model or state_bundle.beside(folder),
+        replay.seats.teams.shape[1],
+        replay.only(slot),
+    )
     program, weights = open_program(found, state_model, roster.states, roster.scene, players=players, fp8=fp8)
 
     print(f"Compiling the client in slot {slot} ...", flush=True)

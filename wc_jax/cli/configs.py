@@ -1,6 +1,8 @@
 """What the files in `experiments/configs/` start from."""
 
 import dataclasses
+import runpy
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -18,3 +20,8 @@ def base_config(stage: int, preset: str, **settings: Any) -> ConfigDict:
 def require(preset: str, *known: str) -> None:
     if preset not in known:
         raise ValueError(f"--config: there is no preset {preset!r}, only {', '.join(known)}")
+
+
+def load(beside: str | Path, name: str, preset: str) -> ConfigDict:
+    """The config in the file `name`.py, relative to the file `beside`."""
+    return runpy.run_path(str(Path(beside).parent / f"{name}.py"))["get_config"](preset)

@@ -64,6 +64,16 @@ def parse_arguments(argv: list[str], stage: int | str) -> tuple[StageConfig | He
     return config, local_path(workdir)
 
 
+def prepare_process() -> None:
+    """For training."""
+    # Orbax logs a failed save once for each array, and abandons the other writes. It also raises the error, which
+    # is reported.
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
+    for name in ("absl", "asyncio", "concurrent.futures"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    flags.FLAGS.mark_as_parsed()  # Grain reads flags of its own.
+
+
 def main(stage: int | str, description: str | None) -> None:
     if {"-h", "--help"} & set(sys.argv):
         print(f"{description}\nusage: python {sys.argv[0]} {_USAGE}")
@@ -72,12 +82,7 @@ def main(stage: int | str, description: str | None) -> None:
         config, workdir = parse_arguments(sys.argv, stage)
         from wc_jax.cli import training  # Slow to import, so a typing error does not wait for it.
 
-        # Orbax logs a failed save once for each array, and abandons the other writes. It also raises the error, which
-        # is reported.
-        warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
-        for name in ("absl", "asyncio", "concurrent.futures"):
-            logging.getLogger(name).setLevel(logging.CRITICAL)
-        flags.FLAGS.mark_as_parsed()  # Grain reads flags of its own.
+        prepare_process()
         process.cache_compilations()
         hosts.connect()
         training.run(config, workdir)

@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     client = command("client", "Run one peer of a networked session, on a recorded round's controls.")
     evaluate = command("evaluate", "Score a model on held-out rounds.")
     for add in play, rollout, client, evaluate:
-        add("--model", help="a bundle from stage 3 or 4, or hf://OWNER/NAME (default: shipped:stage4)")
+        add("--model", help="a bundle, or hf://OWNER/NAME (default: shipped:stage4)")
         add("--data", help="a folder of recordings (default: shipped:rounds)")
         add("--state-model", help="a state bundle (default: the model's own, or the shipped one)")
     for add in play, rollout, client:
@@ -97,12 +97,30 @@ def _parser() -> argparse.ArgumentParser:
     keys = plain("keys", "Make a peer's CURVE keys, which any address but loopback needs.")
     keys("--out", type=_path, required=True, metavar="FILE", help="for the secret key")
 
-    evaluate("--scene", choices=["on", "off"], help="whether clients retrieve each other's blocks (default: on)")
     evaluate(
-        "--field", choices=["on", "off", "dropped"], help="off empties it; dropped skips the injector (default: on)"
+        "--scene", choices=["on", "off", "own", "least", "recorded"], help="the last three are ablations of the memory"
     )
-    evaluate("--seconds", type=seconds, help="the length of each rollout (default: 10)")
+    evaluate("--field", choices=["on", "off", "dropped", "ungated"], help="empty; no injector; or shown through walls")
     evaluate("--against", type=_path, metavar="DIR", help="an evaluation of the same stretches, for paired differences")
+    evaluate("--clips", action="store_true", help="also write the views as ten-second videos, as VBench reads them")
+    ablate = command("ablate", "Train ablations and their control, and compare them. Running it again goes on.")
+    ablate("names", nargs="+", metavar="NAME", help="files of experiments/configs/ablations, without .py")
+    ablate("--preset", choices=["paper", "doom", "tiny"], help="default: doom")
+    ablate("--data", help="a folder of recordings, to train on and to score (default: shipped:rounds)")
+    ablate("--training-set", help="the same recordings, if they are prepared already")
+    ablate("--seeds", type=count, help="runs of each, which are pooled (default: 1)")
+    ablate("--given", action="append", metavar="NAME=BUNDLE", help="a trained model to use for a parent or a row")
+    ablate("--set", action="append", dest="settings", metavar="KEY=VALUE", help="overrides a key in every run")
+    ablate("--state-model", help="a state bundle (default: the shipped one)")
+    for add in evaluate, ablate:
+        add("--seconds", type=seconds, help="the length of each rollout (default: 10)")
+        add("--stretches", type=count, help="score only this many (default: all that are held out)")
+        for name, usual in (
+            ("lpips", "microsoft/resnet-18"),
+            ("fvd", "MCG-NJU/videomae-base"),
+            ("detector", "facebook/detr-resnet-50"),
+        ):
+            add(f"--{name}", nargs="?", const=usual, metavar="NETWORK", help=f"needs the torch extra (usually {usual})")
 
     bench = plain("bench", "Time a block part by part, and training steps, beside the device's ceiling and baselines.")
     bench_options.declare(bench)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from data_pipeline.recordings import Recordings
 from data_pipeline.rounds import Round
@@ -73,11 +73,12 @@ def open_program(
     fp8: bool = False,
 ) -> tuple[Program, Weights]:
     """With `players`, a round has that many slots instead of the game's number."""
-    predicted, shares_scene = states == "predicted", scene == "on" and model.spec.sampling.bank > 0
+    predicted, shares_scene = states == "predicted", scene != "off" and model.spec.sampling.bank > 0
     game = dataclasses.replace(model.spec.game, players=players or model.spec.game.players)
     if predicted and game.movement is None:
         raise InputError(f"--states: {game.name} has no movement rule to predict by; pass --states recorded")
-    program = Program(dataclasses.replace(model.spec, game=game), None, predicted, shares_scene, field)
+    rule: Any = scene if shares_scene else "on"
+    program = Program(dataclasses.replace(model.spec, game=game), None, predicted, shares_scene, field, rule)
     weights = Weights(in_fp8(as_bits(model.params)) if fp8 else as_bits(model.params), without_padding(model.prompt))
     if not (predicted or shares_scene):
         return program, weights

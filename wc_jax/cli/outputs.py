@@ -34,7 +34,9 @@ def array_writer(path: Path, shape: tuple[int, ...]) -> Iterator[Callable[[np.nd
         yield lambda rows: file.write(rows.astype("<f4").tobytes())
 
 
-def with_clients(folders: dict[int, Path], model: Bundle, blocks: int, made: Iterator[Generated]) -> Iterator[Generated]:
+def with_clients(
+    folders: dict[int, Path], model: Bundle, blocks: int, made: Iterator[Generated]
+) -> Iterator[Generated]:
     """Writes each client's files into the folder for its slot, and passes the blocks on."""
     frames, appends = 1 + BLOCK * blocks, []
     with contextlib.ExitStack() as stack:

@@ -31,13 +31,17 @@ from wc_jax.weights import bundle, state_bundle
 _PLAYERS, _PORT, _PEER_PORT = 4, 8600, 8610
 
 
-def _hosted(slots: list[int], guests: list[str | None], address: str | None, **settings: Any) -> tuple[Roster, dict[int, Keys]]:
+def _hosted(
+    slots: list[int], guests: list[str | None], address: str | None, **settings: Any
+) -> tuple[Roster, dict[int, Keys]]:
     """The guests get the last seats. The others listen at `address` and the ports after it."""
     if (own := len(slots) - len(guests)) < 1:
         raise InputError(f"--invite: {len(slots)} seats leave none for this machine; raise --players")
     keys = {slot: Keys.new() for slot in slots}
     try:
-        host, port = rosters.split_address(address if ":" in address else f"{address}:{_PEER_PORT}") if address else ("", 0)
+        host, port = (
+            rosters.split_address(address if ":" in address else f"{address}:{_PEER_PORT}") if address else ("", 0)
+        )
         places = [f"{host}:{port + n}" for n in range(own)] if address else rosters.free_addresses(own)
         members = (Member(slot, at, keys[slot].public) for slot, at in zip(slots, [*places, *guests], strict=True))
         return Roster(tuple(members), **settings), keys
@@ -101,22 +105,34 @@ def play(
     guests = {Path(file).expanduser(): at or None for file, _, at in (text.partition("=") for text in invite or [])}
     if taken := [file for file in guests if file.exists()]:
         raise InputError(f"--invite: {taken[0]} exists, and served only its own game; remove it, or name a new file")
-    round, count = invitation.session.round if invitation else round, 1 if invitation else (players or _PLAYERS) - len(guests)
+    round, count = (
+        invitation.session.round if invitation else round,
+        1 if invitation else (players or _PLAYERS) - len(guests),
+    )
     folder, found, played, *_ = open_round(model, data, round, max(count, 1), autoencoder)
     if invitation:
         roster, keys = invitation.session, {invitation.slot: invitation.keys}
     else:
-        slots = list(played.views)[: players or _PLAYERS] if (players or 0) <= len(played.views) else range(players or 0)
+        slots = (
+            list(played.views)[: players or _PLAYERS] if (players or 0) <= len(played.views) else range(players or 0)
+        )
         roster, keys = _hosted(list(slots), list(guests.values()), address, round=round, seed=seed)
     away = dict(zip(guests, roster.slots[len(roster.slots) - len(guests) :], strict=True))
 
     named = dataclasses.replace(roster, round=str(played.id), mode="latest", states="predicted")
     replay, _ = session_source(played, found, named)
-    state_model, teams, codec = state_model or state_bundle.beside(folder), replay.seats.teams[0], found.autoencoder.on_device()
+    state_model, teams, codec = (
+        state_model or state_bundle.beside(folder),
+        replay.seats.teams[0],
+        found.autoencoder.on_device(),
+    )
     program, weights = open_program(found, state_model, "predicted", roster.scene, players=len(teams), fp8=fp8)
     print("Compiling; the first time, this takes a minute ...", flush=True)
     weights, sources = jax.device_put(weights), {slot: replay.only(slot) for slot in keys if slot not in away.values()}
-    seats = [Seat(Peer(named, keys[slot], program, weights, codec.fingerprint, own), codec, own) for slot, own in sources.items()]
+    seats = [
+        Seat(Peer(named, keys[slot], program, weights, codec.fingerprint, own), codec, own)
+        for slot, own in sources.items()
+    ]
     world = _world(program.spec.game, roster, seats, teams, codec.config.size, outputs.floor_plan(played, replay))
     with contextlib.ExitStack() as stack:
         for seat in seats:

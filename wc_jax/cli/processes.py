@@ -33,21 +33,30 @@ def _wait(processes: dict[int, subprocess.Popen], scratch: Path) -> None:
 
 
 def run(folders: dict[int, Path], summary: dict[str, Any], options: dict[str, Any], fp8: bool) -> dict[str, Any]:
-    """Has each slot's client play what `summary` says into its folder. Returns the slowest's times, and mean traffic."""
+    """Has each client play what `summary` says into its folder. Returns the worst times, and the mean traffic."""
     if jax.default_backend() == "tpu":
         raise InputError("--transport: one process owns a host's TPU chips; use the mesh")
     keys, processes = {slot: Keys.new() for slot in folders}, {}
-    peers = tuple(Member(slot, at, keys[slot].public) for slot, at in zip(folders, free_addresses(len(keys)), strict=True))
+    peers = tuple(
+        Member(slot, at, keys[slot].public) for slot, at in zip(folders, free_addresses(len(keys)), strict=True)
+    )
     settings = {name: summary[name] for name in ("round", "seconds", "states", "scene", "seed")}
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         Roster(peers, "lockstep", timeout=3600, **settings).write(scratch / "session.json")
         for index, (slot, folder) in enumerate(folders.items()):
             write_secret(scratch / f"{slot}.key", keys[slot])
-            own = {"slot": slot, "key": scratch / f"{slot}.key", "out": folder, "device": index % jax.local_device_count()}
-            flags = [f"--{name}={value}" for name, value in (options | own).items() if value is not None] + ["--fp8"] * fp8
+            own = {
+                "slot": slot,
+                "key": scratch / f"{slot}.key",
+                "out": folder,
+                "device": index % jax.local_device_count(),
+            }
+            flags = [f"--{name}={value}" for name, value in (options | own).items() if value is not None] + [
+                "--fp8"
+            ] * fp8
             log = stack.enter_context((scratch / f"{slot}.log").open("w"))
-            command = [sys.executable, "-m", "wc_jax.cli.main", "client", scratch / "session.json", *flags]
+            command = [sys.executable, "-m", "wc_jax.cli.main", "client", str(scratch / "session.json"), *flags]
             processes[slot] = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
             stack.callback(processes[slot].kill)
         print(f"Started {len(processes)} client(s), which compile and then play in lockstep ...", flush=True)

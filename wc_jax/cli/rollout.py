@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from wc_jax.bench.timing import Compiling
-from wc_jax.cli import outputs, sources
+from wc_jax.cli import outputs
 from wc_jax.cli.models import control_source, open_program, open_round
 from wc_jax.client.replay import generate
 from wc_jax.client.session import Session
@@ -46,8 +46,18 @@ def rollout(
     game, size = program.spec.game, found.autoencoder.config.size
     own = Mosaic(game, list(slots), np.asarray(replay.seats.teams[0]), size, outputs.floor_plan(played, replay))
     mosaic = Beside(own, reference, "The authors' video") if reference.exists() else own
-    summary: dict = {"model": model, "round": str(played.id), "clients": len(slots), "seconds": blocks * game.block_seconds}
-    summary |= {"states": states, "scene": "on" if program.shares_scene else "off", "seed": seed, "transport": transport}
+    summary: dict = {
+        "model": model,
+        "round": str(played.id),
+        "clients": len(slots),
+        "seconds": blocks * game.block_seconds,
+    }
+    summary |= {
+        "states": states,
+        "scene": "on" if program.shares_scene else "off",
+        "seed": seed,
+        "transport": transport,
+    }
     if transport == "mesh":
         mesh = client_mesh(len(slots))
         made = generate(Session(program, weights, mesh), found.autoencoder, replay, seed, blocks)
@@ -65,7 +75,11 @@ def rollout(
             summary |= outputs.tally(slots, blocks, outputs.with_mosaic(draft / "views.mp4", game.fps, mosaic, made))
         else:
             print(f"Compiling {len(slots)} client(s) for {mesh.size} x {mesh.devices[0].device_kind} ...", flush=True)
-            compiling, clock, made = Compiling(), time.perf_counter(), outputs.with_clients(folders, found, blocks, made)
+            compiling, clock, made = (
+                Compiling(),
+                time.perf_counter(),
+                outputs.with_clients(folders, found, blocks, made),
+            )
             summary |= outputs.tally(slots, blocks, outputs.with_mosaic(draft / "views.mp4", game.fps, mosaic, made))
             rate = video_frames(1 + BLOCK * blocks) / (time.perf_counter() - clock - compiling.seconds)
             summary |= {"compile_seconds": compiling.seconds, "fps_per_client": rate}

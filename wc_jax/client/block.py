@@ -36,6 +36,7 @@ class Inputs(flax.struct.PyTreeNode):
 
     controls: Controls
     visible: Array  # [F, P]
+    recorded: Array = None  # Latents, which only the ablation with recorded memory is given.
 
 
 def block_solver(spec: ModelSpec) -> samplers.BlockSolver:

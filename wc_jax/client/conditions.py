@@ -13,9 +13,10 @@ from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.world.field import player_field
 from wc_jax.world.frames import Window
+from wc_jax.world.tokens import player_features
 
-FieldMode = Literal["on", "off", "dropped"]
-"""`off` is an empty field, as if nobody were in view. `dropped` removes the injector's biases too."""
+FieldMode = Literal["on", "off", "dropped", "ungated"]
+"""`off` is an empty field, and `dropped` removes the injector's biases too. `ungated` shows players through walls."""
 
 
 def round_floats(tree: Any) -> Any:
@@ -37,7 +38,11 @@ def _conditions(spec: ModelSpec, params: Params, window: Window, anchor: jax.Arr
         weapons = params["state_injector"]["weapon_embedding"]
         field = build(spec.game, options.field, frames.players, frames.visible, seat.teams, seat.slot, weapons)
     turns = jnp.clip(controls.turns, -1, 1) if options.clip_turns else controls.turns
-    return Conditions(controls.buttons, turns, controls.weapon, controls.signals, rays, field, prompt=None)
+    given = Conditions(controls.buttons, turns, controls.weapon, controls.signals, rays, field, prompt=None)
+    if not spec.generator.state_hidden:
+        return given
+    features = player_features(spec.game, options.field, options.ray_unit, frames, seat)
+    return given.replace(players=(features, frames.players.weapons))
 
 
 def bind(
@@ -49,7 +54,9 @@ def bind(
     field: FieldMode = "on",
 ) -> Generator:
     """The generator for a batch of windows. Rays are anchored at frame `anchor`, and left out if that is None."""
+    if field == "ungated":
+        batch = batch.replace(frames=batch.frames.replace(visible=jnp.ones_like(batch.frames.visible)))
     given = jax.vmap(lambda window: _conditions(spec, params, window, anchor))(batch)
-    fields = {"on": given.field, "off": jax.tree.map(jnp.zeros_like, given.field), "dropped": None}
-    given = given.replace(prompt=prompt, field=fields[field])
+    fields = {"off": jax.tree.map(jnp.zeros_like, given.field), "dropped": None}
+    given = given.replace(prompt=prompt, field=fields.get(field, given.field))
     return Generator.bind(spec.generator, len(spec.game.weapons), params, given, spec.conditioning.field_on_context)

@@ -20,7 +20,7 @@ from wc_jax.client.window import Remembered
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import StateSpec
-from wc_jax.world.bank import Retrieval
+from wc_jax.world.bank import NOTHING, Retrieval
 from wc_jax.world.frames import Seat, state_cameras
 from wc_jax.world.table import PlayerTable
 
@@ -56,6 +56,7 @@ class Program:
     predicted: bool = False  # Whether it closes the loop, or publishes the states that it is fed.
     shares_scene: bool = False
     field: FieldMode = "on"
+    memory: scene.MemoryRule = "on"
 
     def is_opening(self, index: int) -> bool:
         return index < self.spec.sampling.opening_blocks
@@ -92,7 +93,9 @@ class Program:
     def request(self, state: State, own: PlayerTable) -> Retrieval:
         assert state.scene is not None and state.depths is not None
         game = self.spec.game
-        return scene.request(game, state.scene, state.client, state.depths, state_cameras(game, own.states))
+        return scene.request(
+            game, state.scene, state.client, state.depths, state_cameras(game, own.states), self.memory == "least"
+        )
 
     def generate(
         self,
@@ -121,9 +124,15 @@ class Program:
         new = jax.tree.map(lambda a, b: jax.lax.select(good, a, b), new, old)
         if state.scene is None:
             return new, None
-        stored, notice = scene.store(self.spec.game, state.scene, new.client, new.depths, good)
+        shelved = new.client
+        if self.memory == "recorded":
+            shelved = shelved.replace(latest=shelved.latest.replace(latents=inputs.recorded))
+        stored, notice = scene.store(self.spec.game, state.scene, shelved, new.depths, good)
         return new._replace(scene=stored), notice
 
     def receive(self, state: State, slots: jax.Array, notices: scene.Notice) -> State:
         assert state.scene is not None
+        if self.memory == "own":
+            own = jnp.where(slots == state.client.seat.slot, notices.entry.block, NOTHING)
+            notices = notices.replace(entry=notices.entry.replace(block=own))
         return state._replace(scene=scene.receive(self.spec.game, state.scene, state.client, slots, notices))

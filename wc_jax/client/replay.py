@@ -103,7 +103,7 @@ def generate(
         state.client.first,
         np.full((len(replay.first_latents), 2), NOTHING),
     )
-    given = Played(*hosts.gather((first.latents, first.players)), nothing, np.zeros(len(nothing), int))
+    given = Played(hosts.gather(first.latents), hosts.gather(first.players), nothing, np.zeros(len(nothing), int))
 
     def started() -> Iterator[tuple[Played, jax.Array]]:
         decoder = None

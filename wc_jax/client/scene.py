@@ -1,9 +1,12 @@
 """A client's share of the scene state: what it keeps, tells its peers, asks them for and serves them."""
 
+from typing import Literal
+
 import flax.struct
 import jax
 import jax.numpy as jnp
 
+from wc_jax.arrays import Array
 from wc_jax.client.block import Client
 from wc_jax.client.depths import Depths
 from wc_jax.client.window import Remembered, remembered
@@ -11,6 +14,9 @@ from wc_jax.game import BLOCK, Game
 from wc_jax.geometry import round_float16
 from wc_jax.world import bank
 from wc_jax.world.bank import NOTHING, Bank, Entry, Shelf
+
+MemoryRule = Literal["on", "own", "least", "recorded"]
+"""The last three are ablations: only own entries; the entry that covers least; recorded latents in the entries."""
 
 
 class Scene(flax.struct.PyTreeNode):
@@ -23,7 +29,7 @@ class Notice(flax.struct.PyTreeNode):
     """What a client publishes after a block."""
 
     entry: Entry  # Its block number is NOTHING if peers are not to use it.
-    held: jax.Array  # [E]: the numbers of the blocks that it can serve
+    held: Array  # [E]: the numbers of the blocks that it can serve
 
 
 def packed(client: Client) -> Remembered:
@@ -42,10 +48,12 @@ def _kept(game: Game, depth: jax.Array) -> jax.Array:
     return jnp.where(bank.has_surface(game, depth), depth, 0)
 
 
-def request(game: Game, scene: Scene, client: Client, depths: Depths, cameras: jax.Array) -> bank.Retrieval:
+def request(
+    game: Game, scene: Scene, client: Client, depths: Depths, cameras: jax.Array, least: bool
+) -> bank.Retrieval:
     """Which block to fetch, for the next block's `cameras`."""
     frames = len(depths.recent)
-    return scene.bank.retrieve(game, client.recent.cameras[-frames:], _kept(game, depths.alone(frames)), cameras)
+    return scene.bank.retrieve(game, client.recent.cameras[-frames:], _kept(game, depths.alone(frames)), cameras, least)
 
 
 def place_of(held: jax.Array, block: jax.Array) -> jax.Array:

@@ -33,10 +33,10 @@ class Feed(flax.struct.PyTreeNode):
 class Played(NamedTuple):
     """One block of N clients."""
 
-    latents: jax.Array  # [N, 4, H, W, C]
+    latents: Array  # [N, 4, H, W, C]
     players: PlayerTable  # [N, 4, P, ...], as published
-    retrieved: jax.Array  # [N, 2]: the slot of the memory's owner and its block number, or NOTHING
-    restarts: jax.Array  # [N], so far
+    retrieved: Array  # [N, 2]: the slot of the memory's owner and its block number, or NOTHING
+    restarts: Array  # [N], so far
 
 
 _FEED = Feed(P(CLIENT), P(CLIENT), P())  # type: ignore[arg-type]

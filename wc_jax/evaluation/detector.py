@@ -1,6 +1,7 @@
 """Finds players by the colour of their suits, and matches them to where their states put them.
 
-A match says "the right colour in the right place". It is not comparable with the paper's person detector.
+A match says "the right colour in the right place". It is not comparable with the paper's person detector. Its sizes
+are stated for 64 x 48 pictures, and grow with the picture, so the same players are scored at any size.
 """
 
 import functools
@@ -18,22 +19,22 @@ _SUITS = {
     "green": lambda r, g, b: g - np.maximum(r, b) > 0.035,
     "red": lambda r, g, b: r - g - 2 * np.abs(g - b) > 0.06,
 }
-_MIN_BLOB = 2  # Pixels.
+_SIZE, _SMOOTHING, _MIN_BLOB = (48, 64), (3, 2), 2  # Pixels.
 _MIN_HEIGHT, _MIN_FILL = 8, 0.3  # A player is scored if it is this many pixels tall, and fills this much of its box.
 
 
 class Counts(NamedTuple):
-    """For each frame, [T]."""
+    """For each frame of a view."""
 
-    scored: np.ndarray
-    rendered: np.ndarray  # Scored players that a blob matches.
-    blobs: np.ndarray
-    unmatched: np.ndarray  # Blobs that match no visible player.
+    scored: np.ndarray  # [T, P]
+    rendered: np.ndarray  # [T, P]: scored players that a blob matches
+    blobs: np.ndarray  # [T]
+    unmatched: np.ndarray  # [T]: blobs that match no visible player
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def _boxes(game: Game, states: jax.Array, slot: int, size: tuple[int, int]) -> jax.Array:
-    cameras, tans = state_cameras(game, states[:, slot]), (game.tan_h, game.tan_v)
+    cameras, tans = state_cameras(game, states[:, slot]), game.tans
     bodies = geometry.project_bodies(cameras, states[..., :3], game.body_height, tans, size)
     return bodies.boxes(game.body_width / game.body_height * (size[1] / game.tan_h) / (size[0] / game.tan_v))
 
@@ -49,7 +50,7 @@ def _blob_centres(mask: np.ndarray) -> np.ndarray:
     sizes, rows, columns = (
         np.bincount(labels.ravel(), w, count + 1)[1:] for w in (None, *np.indices(mask.shape).reshape(2, -1))
     )
-    return (np.stack([columns, rows], -1) / sizes[:, None] + 0.5)[sizes >= _MIN_BLOB]
+    return (np.stack([columns, rows], -1) / sizes[:, None] + 0.5)[sizes >= _MIN_BLOB * mask.size / np.prod(_SIZE)]
 
 
 def count_players(
@@ -59,10 +60,13 @@ def count_players(
     size = video.shape[1], video.shape[2]
     boxes = body_boxes(game, states, slot, size)
     centres, extent = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
-    scored = (extent[..., 1] >= _MIN_HEIGHT) & (share * np.prod(size) >= _MIN_FILL * extent.prod(-1))
-    colours = np.moveaxis(ndimage.uniform_filter(video / np.float32(255), (1, 3, 2, 1)), -1, 0)
+    scored = (extent[..., 1] >= _MIN_HEIGHT * size[0] / _SIZE[0]) & (
+        share * np.prod(size) >= _MIN_FILL * extent.prod(-1)
+    )
+    window = np.maximum(np.multiply(_SMOOTHING, size) // _SIZE, 1)
+    colours = np.moveaxis(ndimage.uniform_filter(video / np.float32(255), (1, *window, 1)), -1, 0)
 
-    counts = Counts(*np.zeros((4, len(video)), int))
+    counts = Counts(*np.zeros((2, *scored.shape), bool), *np.zeros((2, len(video)), int))
     for team in game.teams:
         if team.suit is None:
             continue
@@ -70,8 +74,8 @@ def count_players(
             members = (teams == team.id) & (share[t] > 0)
             gaps = np.abs(_blob_centres(mask)[:, None] - centres[t, members])
             matches = (gaps <= extent[t, members] * (1, 0.5)).all(-1)  # A body's width across, half its height up.
-            counts.scored[t] += scored[t, members].sum()
-            counts.rendered[t] += (matches.any(0) & scored[t, members]).sum()
+            counts.scored[t, members] = scored[t, members]
+            counts.rendered[t, members] = matches.any(0) & scored[t, members]
             counts.blobs[t] += len(matches)
             counts.unmatched[t] += (~matches.any(1)).sum()
     return counts

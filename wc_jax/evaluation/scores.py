@@ -1,25 +1,30 @@
-"""Scores of generated views against the recording, with intervals over stretches of play."""
+"""From what was measured on each stretch of play to scores with intervals. It is stretches that are resampled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from wc_jax.evaluation import agreement, intervals, pictures
 from wc_jax.evaluation.detector import Counts
+from wc_jax.evaluation.intervals import Terms, mean_terms
 from wc_jax.game import VIDEO_PER_LATENT
 
-_RESAMPLES = 2000
-
-Terms = Sequence[tuple[Any, Any]]
-"""A numerator and a denominator for each stretch."""
+SPLIT_SECONDS = 30
+_MIN_COUNT = 8  # Of scored players or detections, for one view to have a rate.
 
 
 class Scored(NamedTuple):
-    """One stretch of a round, for each client and generated frame: every array is [N, T]."""
+    """One video of a stretch, for N views and the T frames after frame 0. NaN is not measured."""
 
-    errors: np.ndarray
-    players: Counts
+    errors: np.ndarray  # [N, T]
+    ssim: np.ndarray
+    lpips: np.ndarray
+    players: Counts  # With N in front.
+    depth: np.ndarray  # [kinds, latent frames, 2], from `agreement.by_frame`
+    position_errors: np.ndarray  # [N, latent frames]
     paint: tuple[int, int] = (0, 0)  # Right first sights of a repainted panel, and all of them.
+    features: np.ndarray | None = None  # [clips, width]
 
 
 class Tracked(NamedTuple):
@@ -27,7 +32,6 @@ class Tracked(NamedTuple):
 
     error: np.ndarray
     extrapolation_error: np.ndarray  # With controls alone.
-    recorded_video_error: np.ndarray  # Of the state model and filter, when they read the recording.
     on_floor: np.ndarray  # [N, T - 1]
     recorded_video_depth: np.ndarray  # [N, T - 1]: `depth_accuracy`, when the depth head reads the recording.
 
@@ -37,73 +41,70 @@ def depth_accuracy(depth: np.ndarray, truth: np.ndarray) -> np.ndarray:
     return (np.abs(np.log(depth / truth)) < np.log(1.25)).mean((-2, -1))
 
 
-def frame_error(video: np.ndarray, recorded: np.ndarray) -> np.ndarray:
-    """The mean squared error of each uint8 frame [..., height, width, 3], on a scale of 0 to 1."""
-    return np.square((video.astype(np.float32) - recorded) / 255).mean((-3, -2, -1))
+def _pairs(counts: np.ndarray) -> int:
+    return int((counts * (counts - 1) // 2).sum())
 
 
-def psnr(errors: np.ndarray) -> np.ndarray:
-    """Of clips with frame errors [..., T]. As in the paper, the errors are pooled before the logarithm."""
-    return -10 * np.log10(np.maximum(errors.mean(-1), 1e-12))
-
-
-def _interval(statistic: Callable[[np.ndarray], Any], values: np.ndarray) -> dict[str, float]:
-    """A statistic of all `values`, with a 95% bootstrap interval over their first axis."""
-    picks = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))
-    with np.errstate(invalid="ignore"):
-        low, high = np.nanquantile([statistic(values[pick]) for pick in picks], [0.025, 0.975])
-    return {name: round(float(x), 4) for name, x in {"value": statistic(values), "low": low, "high": high}.items()}
-
-
-def _rate(terms: np.ndarray) -> np.ndarray:
-    return terms[..., 0].sum(0) / terms[..., 1].sum(0)
-
-
-def ratio(terms: Terms) -> dict[str, float] | None:
-    """The ratio of two sums. None if there is nothing to count."""
-    return _interval(_rate, np.array(terms, float)) if any(bottom for _, bottom in terms) else None
-
-
-def difference(terms: Terms, others: Terms) -> dict[str, float] | None:
-    """One ratio minus another over the same stretches, which are resampled in pairs."""
-    pairs = np.stack([terms, others], 1).astype(float)
-    return _interval(lambda x: np.subtract(*_rate(x)), pairs) if pairs[..., 1].sum(0).all() else None
-
-
-def _psnr_terms(stretches: Sequence[Scored], frames: np.ndarray | slice) -> Terms:
-    return [(float(psnr(s.errors[:, frames]).sum()), len(s.errors)) for s in stretches]
-
-
-def by_stretch(stretches: Sequence[Scored]) -> dict[str, Terms]:
-    totals = [Counts(*(column.sum().item() for column in s.players)) for s in stretches]
+def _terms(s: Scored, frames: np.ndarray) -> dict[str, tuple[Any, Any]]:
+    """Over a mask of the stretch's frames."""
+    scored, rendered, blobs, unmatched = (x[:, frames] for x in s.players)
+    depth = s.depth[:, frames[VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT]].sum(1)
+    between, chance = (mean_terms(a / b if b else np.nan) for a, b in depth[[agreement.BETWEEN, agreement.CHANCE]])
     return {
-        "rendered": [(total.rendered, total.scored) for total in totals],
-        "unmatched": [(total.unmatched, total.blobs) for total in totals],
-        "psnr": _psnr_terms(stretches, slice(None)),
-        "right_paint": [s.paint for s in stretches],
+        "rendered": (int(rendered.sum()), int(scored.sum())),
+        "unmatched": (int(unmatched.sum()), int(blobs.sum())),
+        "both_draw": (_pairs(rendered.sum(0)), _pairs(scored.sum(0))),
+        "psnr": mean_terms(pictures.psnr(s.errors[:, frames])),
+        "ssim": mean_terms(s.ssim[:, frames]),
+        "lpips": mean_terms(s.lpips[:, frames]),
+        "depth_agreement": between,
+        "depth_agreement_by_chance": chance,
     }
+
+
+def by_stretch(stretches: Sequence[Scored], frames: np.ndarray | None = None) -> dict[str, Terms]:
+    """Over all frames, or a mask of them."""
+    rows = [_terms(s, np.ones(s.errors.shape[1], bool) if frames is None else frames) for s in stretches]
+    paint: dict = {"right_paint": [s.paint for s in stretches]} if frames is None else {}
+    return {name: [row[name] for row in rows] for name in rows[0]} | paint
+
+
+def view_rates(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
+    """Rendered and Unmatched [N] of each view, or NaN where it has too little to count."""
+    scored, rendered, blobs, unmatched = (x.reshape(len(x), -1).sum(1) for x in counts)
+    top, bottom = np.array([rendered, unmatched]), np.array([scored, blobs])
+    return tuple(top / np.where(bottom >= _MIN_COUNT, bottom, np.nan))
+
+
+def _over(stretches: Sequence[Scored], frames: np.ndarray) -> dict[str, Any]:
+    return {name: intervals.ratio(terms) for name, terms in by_stretch(stretches, frames).items()}
 
 
 def summarise(stretches: Sequence[Scored], fps: float) -> dict[str, Any]:
-    """Views of one stretch show the same scene, so it is stretches that are resampled."""
-    terms, frames = by_stretch(stretches), stretches[0].errors.shape[1]
-    second = np.arange(frames) // fps  # Generated frame k is the picture at the end of the interval k to k + 1.
-    return {name: ratio(rows) for name, rows in terms.items()} | {
-        "psnr_by_second": [ratio(_psnr_terms(stretches, second == index)) for index in range(int(frames // fps))],
-        "scored_players": sum(count for _, count in terms["rendered"]),
-        "first_sights": sum(count for _, count in terms["right_paint"]),
+    terms, count = by_stretch(stretches), stretches[0].errors.shape[1]
+    times = np.arange(count) / fps  # At which each frame's interval starts.
+    scores: dict[str, Any] = {name: intervals.ratio(rows) for name, rows in terms.items()}
+    for name, rates in zip(
+        ("rendered", "unmatched"), zip(*(view_rates(s.players) for s in stretches), strict=True), strict=True
+    ):
+        scores[f"{name}_median"] = intervals.pooled(rates)
+    for name, frames in ("before_30_s", times < SPLIT_SECONDS), ("after_30_s", times >= SPLIT_SECONDS):
+        errors = [s.position_errors[:, frames[VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT]] for s in stretches]
+        scores[name] = _over(stretches, frames) | {"position_error": intervals.pooled(errors)} if frames.any() else None
+    return scores | {
+        "position_error": intervals.pooled([s.position_errors for s in stretches]),
+        "by_second": [_over(stretches, np.arange(count) // fps == second) for second in range(int(count // fps))],
+        "scored_players": sum(bottom for _, bottom in terms["rendered"]),
+        "first_sights": sum(bottom for _, bottom in terms["right_paint"]),
     }
 
 
-def summarise_tracking(stretches: Sequence[Tracked], fps: float) -> dict[str, dict[str, float]]:
+def summarise_tracking(stretches: Sequence[Tracked], fps: float) -> dict[str, intervals.Interval]:
     """Errors are medians, in u. `_at_end` covers the last ten seconds."""
-    every = Tracked(*map(np.stack, zip(*stretches, strict=True)))
-    end = np.s_[..., -round(10 * fps / VIDEO_PER_LATENT) :]
+    end = np.s_[:, -round(10 * fps / VIDEO_PER_LATENT) :]
     return {
-        "position_error": _interval(np.median, every.error),
-        "position_error_at_end": _interval(np.median, every.error[end]),
-        "extrapolation_error_at_end": _interval(np.median, every.extrapolation_error[end]),
-        "on_floor": _interval(np.mean, every.on_floor),
-        "recorded_video_position_error": _interval(np.median, every.recorded_video_error),
-        "recorded_video_depth_accuracy": _interval(np.mean, every.recorded_video_depth),
+        "position_error_at_end": intervals.pooled([s.error[end] for s in stretches]),
+        "extrapolation_error_at_end": intervals.pooled([s.extrapolation_error[end] for s in stretches]),
+        "on_floor": intervals.ratio([mean_terms(s.on_floor) for s in stretches]),
+        "recorded_video_depth_accuracy": intervals.ratio([mean_terms(s.recorded_video_depth) for s in stretches]),
     }

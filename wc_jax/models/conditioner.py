@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Array
 from wc_jax.models.config import GeneratorConfig
 from wc_jax.models.layers import FAN_IN, ZEROS, Mlp
+from wc_jax.models.state_tokens import Reader, StateTokens
 
 FIELD_CHANNELS = 23
 FIELD_WEAPON_CHANNELS = 4
@@ -24,6 +26,7 @@ class Conditions(flax.struct.PyTreeNode):
     rays: jax.Array | None  # [B, F, h, w, 6]. None drops the ray term, which zeros would not.
     field: jax.Array | None  # [B, F, h, w, 23]. Likewise.
     prompt: jax.Array | None  # [B or 1, rows, text_dim]. Zeros follow, up to text_len rows.
+    players: tuple[jax.Array, jax.Array] | None = None  # Features [B, F, P, n] and weapons, for state tokens.
 
 
 class Embedded(flax.struct.PyTreeNode):
@@ -33,14 +36,17 @@ class Embedded(flax.struct.PyTreeNode):
     signal: jax.Array | None = None  # [B, F, D]
     ray: jax.Array | None = None  # [B, F, S, D]
     delta: jax.Array | None = None  # [B, F, S, D], the injector's output
+    states: jax.Array | None = None  # [B, F, P, ...], the state tokens
+    reader: Reader | None = None
     text: jax.Array | None = None  # [B or 1, rows, D]. Of fewer than text_len rows, the last stands for the rest.
 
     def frames(self, start: jax.Array | int, count: int) -> "Embedded":
-        part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count, 1), self.replace(text=None))
-        return part.replace(text=self.text)
+        by_frame = self.replace(text=None, reader=None)
+        part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count, 1), by_frame)
+        return part.replace(text=self.text, reader=self.reader)
 
 
-def without_padding(prompt: np.ndarray | None) -> np.ndarray | None:
+def without_padding(prompt: Array | None) -> Array | None:
     """A stored prompt [1, text_len, text_dim] up to its last row that is not zero."""
     return None if prompt is None else prompt[:, : 1 + np.flatnonzero(prompt.any((0, 2))).max(initial=0)]
 
@@ -125,7 +131,7 @@ class Conditioner(nn.Module):
     @nn.compact
     def __call__(self, given: Conditions) -> Embedded:
         c = self.config
-        terms = {}
+        terms: dict = {}
         if c.control_hidden:
             embed_controls = ControlEmbedding(c, self.weapons, name="controls")
             terms["control"] = embed_controls(given.buttons, given.turns, given.weapon)
@@ -135,6 +141,8 @@ class Conditioner(nn.Module):
             terms["ray"] = jax.lax.collapse(RayEmbedding(c, name="ray_embedding")(given.rays), 2, 4)
         if c.injector_hidden and given.field is not None:
             terms["delta"] = jax.lax.collapse(StateInjector(c, self.weapons, name="state_injector")(given.field), 2, 4)
+        if c.state_hidden and given.players is not None:
+            terms["states"], terms["reader"] = StateTokens(c, self.weapons, name="state_tokens")(*given.players)
         if c.text_dim:
             if given.prompt is None:
                 raise ValueError("a generator with text_dim needs a prompt")

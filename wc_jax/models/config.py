@@ -30,6 +30,11 @@ class GeneratorConfig:
     injector_block: int = 1  # The field is added to this layer's output.
     field_downsample: int = 1
 
+    # For the baselines. State tokens say in world coordinates what the field says in the camera's.
+    state_hidden: int = 0  # Of the tokens, which are read after `injector_block`.
+    views: int = 1  # That are generated jointly. A batch has all first views, then all second ones, and so on.
+    side_by_side: bool = False  # The views form one wide frame, instead of having an embedding each.
+
     # With a pretrained backbone, each added path starts at zero. From scratch, paths and gates start open.
     from_scratch: bool = False
     dtype: Literal["float32", "bfloat16"] = "bfloat16"  # Of matrix products; weights and residuals are float32.
@@ -37,9 +42,23 @@ class GeneratorConfig:
     unroll: bool = False  # Unrolls the scan over layers, which is faster on a CPU.
 
     def __post_init__(self) -> None:
-        if min(self.dim, self.heads, self.ffn_dim, self.layers, self.patch, self.freq_dim, self.control_history) < 1:
-            raise ValueError("dim, heads, ffn_dim, layers, patch, freq_dim and control_history must be positive")
+        if (
+            min(
+                self.dim,
+                self.heads,
+                self.ffn_dim,
+                self.layers,
+                self.patch,
+                self.freq_dim,
+                self.control_history,
+                self.views,
+            )
+            < 1
+        ):
+            raise ValueError("dim, heads, ffn_dim, layers, patch, freq_dim, control_history and views must be positive")
         if self.dim % (2 * self.heads):
             raise ValueError(f"dim ({self.dim}) must be a multiple of twice heads ({self.heads})")
-        if self.injector_hidden and not 0 <= self.injector_block < self.layers:
+        if self.state_hidden % (self.dim // self.heads):
+            raise ValueError(f"state_hidden must be a multiple of a head's width, {self.dim // self.heads}")
+        if (self.injector_hidden or self.state_hidden) and not 0 <= self.injector_block < self.layers:
             raise ValueError(f"injector_block ({self.injector_block}) must be one of the {self.layers} layers")

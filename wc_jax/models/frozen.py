@@ -1,5 +1,7 @@
 """A generator's weights in the forms that only inference can use."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -19,7 +21,7 @@ def as_bits(params: Params) -> Params:
     return params | {"blocks": blocks}
 
 
-def from_bits(params: Params) -> Params:
+def from_bits(params: Any) -> Any:
     return jax.tree.map(lambda x: x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x, params)
 
 

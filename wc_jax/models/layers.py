@@ -59,7 +59,7 @@ def group_norm(name: str) -> nn.GroupNorm:
     return nn.GroupNorm(8, epsilon=1e-5, name=name)
 
 
-def modulate(x: jax.Array, shift: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+def modulate(x: jax.Array, shift: jax.Array | float, scale: jax.Array | float, eps: float) -> jax.Array:
     """Adaptive layer norm."""
     x = x - x.mean(-1, keepdims=True)
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * (1 + scale) + shift

@@ -41,7 +41,11 @@ class Attention(nn.Module):
     ) -> tuple[jax.Array, KeysValues]:
         q, (k, v) = apply_rotary(self._split(self.norm_q(self.q(x))), rotary), self.keys_values(x, rotary)
         keys, values = (k, v) if past is None else (jnp.concatenate([past[0], k], 2), jnp.concatenate([past[1], v], 2))
-        return self._merge(attend_frames(q, keys, values, mask, key_valid)), (k, v)
+        if (views := self.config.views) == 1:
+            return self._merge(attend_frames(q, keys, values, mask, key_valid)), (k, v)
+        joint = (jnp.concatenate(jnp.split(y, views), 3) for y in (q, keys, values))
+        mixed = attend_frames(*joint, mask, key_valid)  # type: ignore[call-arg, arg-type]
+        return self._merge(jnp.concatenate(jnp.split(mixed, views, 3))), (k, v)
 
     def to_text(self, x: jax.Array, text: jax.Array) -> jax.Array:
         c, rows = self.config, text.shape[1]
@@ -90,11 +94,12 @@ class Layer(nn.Module):
         given: Embedded,
         rotary: Rotary,
         key_valid: jax.Array | None,
+        view: jax.Array | None,
     ) -> tuple[jax.Array, KeysValues]:
         """With `stop`, only the keys and values are computed."""
         c = self.config
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = _modulation(self, c, time, given.control, (0, 0, 1) * 2)
-        x = split_batch(x)
+        x = split_batch(x if view is None else x + view)
         normed = modulate(x, shift, scale, c.eps)
 
         def keys_only(_: nn.Module) -> tuple[jax.Array, KeysValues]:
@@ -107,6 +112,8 @@ class Layer(nn.Module):
                 y = y + Attention(c, name="cross_attn").to_text(nn.LayerNorm(c.eps, name="norm3")(y), given.text)
             ffn = Mlp(c.ffn_dim, c.dim, c.dtype, nn.gelu, XAVIER, XAVIER, name="ffn")
             y = y + ffn_gate * ffn(modulate(y, ffn_shift, ffn_scale, c.eps))
+            if (read := given.reader) and (states := given.states) is not None:
+                y = jax.lax.cond(inject, lambda y: y + read(y, states), lambda y: y, y)
             return y if given.delta is None else jnp.where(inject, y + given.delta, y), own
 
         return whole(self) if stop is None else nn.cond(stop, keys_only, whole, self)
@@ -124,6 +131,17 @@ class Head(nn.Module):
 
 class Transformer(nn.Module):
     config: GeneratorConfig
+
+    def _places(self, frames: jax.Array, grid: tuple[int, int], batch: int) -> tuple[Rotary, jax.Array | None]:
+        """The rotary table. Joint views are told apart by their columns in it, or else by an embedding [B, 1, 1, D]."""
+        c, view = self.config, np.arange(batch) * self.config.views // batch
+        if c.views > 1 and c.side_by_side:
+            wide = rotary_table(frames, (grid[0], c.views * grid[1]), c.dim // c.heads)
+            parts = (jnp.moveaxis(x.reshape(len(frames), grid[0], c.views, grid[1], -1), 2, 0) for x in wide)
+            cos, sin = (jax.lax.collapse(x, 2, 4)[view, None] for x in parts)
+            return (cos, sin), None
+        embedding = self.param("view_embedding", ZEROS, (c.views, c.dim))[view, None, None] if c.views > 1 else None
+        return rotary_table(frames, grid, c.dim // c.heads), embedding
 
     @nn.compact
     def __call__(
@@ -163,14 +181,14 @@ class Transformer(nn.Module):
             nn.remat(layer, prevent_cse=c.unroll) if c.remat else layer,
             variable_axes={"params": 0},
             split_rngs={"params": True},
-            in_axes=(0, 0, 0, *[nn.broadcast] * 4),
+            in_axes=(0, 0, 0, *[nn.broadcast] * 5),
             unroll=c.layers if c.unroll else 1,
         )(c, mask, name="blocks")
         inject = jnp.arange(c.layers) == c.injector_block
         # Of unrolled layers, the compiler drops the unused part by itself.
         stop = jnp.arange(c.layers) == c.layers - 1 if keys_only and not c.unroll else None
-        rotary = rotary_table(start + jnp.arange(frames), (h, w), c.dim // c.heads)
-        x, own = stack(x, inject, stop, past, rows.reshape(batch, frames, 6, c.dim), given, rotary, key_valid)
+        rotary, view = self._places(start + jnp.arange(frames), (h, w), batch)
+        x, own = stack(x, inject, stop, past, rows.reshape(batch, frames, 6, c.dim), given, rotary, key_valid, view)
 
         flow = Head(c, p * p * channels, name="head")(x, time, given.control)
         return flow.reshape(batch, frames, h, w, p, p, channels).swapaxes(3, 4).reshape(latents.shape), own

@@ -54,7 +54,8 @@ class _Link:
     """To one other peer."""
 
     def __init__(self, member: Member) -> None:
-        self.member, self.dealer, self.route = member, None, b""
+        self.member, self.route = member, b""  # The latter if the other dials.
+        self.dealer: zmq.Socket | None = None
         self.waiting: collections.deque[tuple[Kind, int, Body]] = collections.deque(maxlen=_QUEUE)
         self.sent, self.seen = itertools.count(), (0, 0)  # The latter is an epoch and a sequence number.
         self.inward, self.outward = Bucket(RATE), Bucket(RATE / 2)
@@ -159,7 +160,7 @@ class Links:
             if not self._flush(now) and self._closing < float("inf"):
                 return
             pause = min([0.05, *(due - now for due, *_ in self._delayed[:1])])
-            for source, _ in poller.poll(max(1, 1e3 * pause)):
+            for source, _ in poller.poll(max(1, int(1e3 * pause))):
                 if source is self._monitor:
                     failed = recv_monitor_message(source)["event"] & _FAILED
                     self.dropped["unauthenticated" if failed else "disconnects"] += 1
@@ -184,7 +185,9 @@ class Links:
         for link in self._links.values():
             while link.waiting and self._transmit(link, *link.waiting[0]):
                 link.waiting.popleft()
-        return any(item[3] != Kind.HELLO for item in self._delayed) or any(link.waiting for link in self._links.values())
+        return any(item[3] != Kind.HELLO for item in self._delayed) or any(
+            link.waiting for link in self._links.values()
+        )
 
     def _transmit(self, link: _Link, kind: Kind, block: int, body: Body) -> bool:
         ready = link.dealer.events & zmq.POLLOUT if link.dealer else link.route

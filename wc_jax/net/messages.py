@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wc_jax.arrays import Array
 from wc_jax.client.program import Program
 from wc_jax.client.window import Remembered
 from wc_jax.game import BLOCK, TURN_UNIT, VIDEO_PER_LATENT
@@ -22,7 +23,7 @@ _HEADER = struct.Struct("<2sBBB8sQQI")  # Mark, version, kind, slot, world, epoc
 _MARK, _NAME_BYTES, _DIGEST_BYTES = b"wc", 32, 8
 _WORLD_SIZE = 1e6  # u
 
-Body = dict[str, np.ndarray]
+Body = dict[str, Array]
 
 
 class Kind(enum.IntEnum):
@@ -116,7 +117,9 @@ class Wire:
 
     def hello(self, sent: float, echo: float = 0.0) -> Body:
         """An answer has the time that it answers as its `echo`."""
-        return {key: np.frombuffer(value, np.uint8) for key, value in self._names.items()} | {"times": np.array([sent, echo])}
+        return {key: np.frombuffer(value, np.uint8) for key, value in self._names.items()} | {
+            "times": np.array([sent, echo])
+        }
 
     def blank(self, kind: Kind) -> Body:
         return {name: np.full(f.shape, np.clip(0, f.low, f.high), f.dtype) for name, f in self.layouts[kind].items()}
@@ -141,8 +144,13 @@ class Wire:
             raise Refused("malformed")
         body, offset = {}, _HEADER.size
         for name, f in self.layouts[kind].items():
-            body[name], offset = np.frombuffer(data, f.dtype, math.prod(f.shape), offset).reshape(f.shape), offset + f.size
-            if not (np.isfinite(body[name]).all() and f.low <= float(body[name].min()) <= float(body[name].max()) <= f.high):
+            body[name], offset = (
+                np.frombuffer(data, f.dtype, math.prod(f.shape), offset).reshape(f.shape),
+                offset + f.size,
+            )
+            if not (
+                np.isfinite(body[name]).all() and f.low <= float(body[name].min()) <= float(body[name].max()) <= f.high
+            ):
                 raise Refused("malformed", f"sent {name} that are out of range")
         if world != self._world:
             raise Refused("other_world", self._difference(body))
@@ -171,11 +179,19 @@ class Wire:
 
 def of_column(own: PlayerTable) -> Body:
     keys = np.delete(own.substeps, [-3, -2], -1)
-    return {"states": own.states, "path": own.path, "weapons": own.weapons, "keys": keys, "tick_turns": own.substeps[..., -3:-1]}
+    return {
+        "states": own.states,
+        "path": own.path,
+        "weapons": own.weapons,
+        "keys": keys,
+        "tick_turns": own.substeps[..., -3:-1],
+    }
 
 
 def to_column(body: Body) -> PlayerTable:
-    substeps = np.concatenate([body["keys"][..., :-1], body["tick_turns"], body["keys"][..., -1:]], -1, dtype=np.float32)
+    substeps = np.concatenate(
+        [body["keys"][..., :-1], body["tick_turns"], body["keys"][..., -1:]], -1, dtype=np.float32
+    )
     return PlayerTable(body["states"], substeps, body["weapons"].astype(np.int32), path=body["path"])
 
 

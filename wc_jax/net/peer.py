@@ -1,11 +1,10 @@
 """One client on a network. It runs the same program as a mesh session, and carries the messages over `Links`."""
 
-import contextlib
 import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -40,13 +39,24 @@ class Made(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _announce(program: Program, opening: bool, state: State, own: PlayerTable, number: int) -> tuple[State, PlayerTable]:
-    return program.announce(opening, state._replace(client=state.client.replace(blocks=0 * state.client.blocks + number)), own)
+def _announce(
+    program: Program, opening: bool, state: State, own: PlayerTable, number: int
+) -> tuple[State, PlayerTable]:
+    return program.announce(
+        opening, state._replace(client=state.client.replace(blocks=0 * state.client.blocks + number)), own
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _generate(
-    program: Program, opening: bool, exact: bool, weights: Weights, state: State, inputs: Inputs, table: PlayerTable, memory: Any
+    program: Program,
+    opening: bool,
+    exact: bool,
+    weights: Weights,
+    state: State,
+    inputs: Inputs,
+    table: PlayerTable,
+    memory: Any,
 ) -> tuple[State, tuple]:
     if not exact and (before := state.client.latest.players.history):
         table = guesses.realigned(table, before, state.client.seat.slot)
@@ -107,10 +117,12 @@ class Peer:
         with self.mail.changed:
             queues = [[peer.notices.pop(n) for n in sorted(peer.notices) if n < before] for peer in rows]
             held = np.stack([blank["held"] if peer.held is None else peer.held for peer in rows])
-        for bodies in list(itertools.zip_longest(*queues, fillvalue=blank)) or [[blank] * len(rows)]:
-            block, cameras, depth = (np.stack([body[name] for body in bodies]) for name in ("entry", "cameras", "depth"))
+        for bodies in list(itertools.zip_longest(*queues, fillvalue=blank)) or [(blank,) * len(rows)]:
+            block, cameras, depth = (
+                np.stack([body[name] for body in bodies]) for name in ("entry", "cameras", "depth")
+            )
             notices = scene.Notice(Entry(block, cameras, depth.astype(np.float32)), held)
-            state = _receive(self.program, state, np.int32(self.roster.slots), notices)
+            state = _receive(self.program, state, np.array(self.roster.slots), notices)
         return state
 
     def _next_block(self, last: int) -> tuple[int, float]:
@@ -169,7 +181,12 @@ class Peer:
         return (owner, block, found) if found else (NOTHING, NOTHING, None)
 
     def _publish(self, number: int, notice: scene.Notice, block: Any) -> None:
-        body = {"entry": notice.entry.block, "cameras": notice.entry.cameras, "depth": notice.entry.depth, "held": notice.held}
+        body = {
+            "entry": notice.entry.block,
+            "cameras": notice.entry.cameras,
+            "depth": notice.entry.depth,
+            "held": notice.held,
+        }
         self.mail.keep(number, messages.of_block(block), notice.held)
         self.links.broadcast(Kind.NOTICE, number, body)
         self._notice = Heard(notices={number: body}, held=notice.held)
@@ -191,7 +208,10 @@ class Peer:
             owner, block, fetched = self._exchange(number, opening, own, began + self.roster.patience * seconds)
             time.sleep(max(began + self.lag * seconds - time.monotonic(), 0))
 
-            table, peers = jax.tree.map(np.array, feed.bystanders), self.mail.peers if self._lockstep else self.mail.present()
+            table, peers = (
+                jax.tree.map(np.array, feed.bystanders),
+                self.mail.peers if self._lockstep else self.mail.present(),
+            )
             for slot in self.roster.slots:
                 column = own if slot == self.slot else self._column(peers.get(slot), number, own)
                 jax.tree.map(lambda rows, row, at=np.s_[:, slot]: rows.__setitem__(at, row), table, column)
@@ -199,12 +219,19 @@ class Peer:
             latents, restarts, notice, packed = jax.device_get(results)
             if notice:
                 self._publish(number, notice, packed)
-            yield Made(number, latents, table, (owner, block), fetched and fetched["latents"], int(restarts))
+            yield Made(number, latents, table, (owner, block), fetched["latents"] if fetched else None, int(restarts))
 
     def traffic(self, seconds: float) -> dict[str, Any]:
         """What it has received in a session of `seconds`."""
         received = dict(self.links.received)
         fetched = received.pop(Kind.BLOCK, 0)
         rates = {"pushed_mbps": sum(received.values()), "fetched_mbps": fetched}
-        counts = {name: self.mail.counts[name] for name in ("fetches", "cached", "missed_fetches", "guessed_columns", "late_blocks")}
-        return {name: round(8e-6 * size / seconds, 4) for name, size in rates.items()} | counts | {"dropped": dict(self.links.dropped)}
+        counts = {
+            name: self.mail.counts[name]
+            for name in ("fetches", "cached", "missed_fetches", "guessed_columns", "late_blocks")
+        }
+        return (
+            {name: round(8e-6 * size / seconds, 4) for name, size in rates.items()}
+            | counts
+            | {"dropped": dict(self.links.dropped)}
+        )

@@ -22,7 +22,14 @@ from wc_jax.world.frames import Controls, take
 FRAMES = BLOCK * VIDEO_PER_LATENT
 TURNS = {"turn_left": 1, "turn_right": -1}
 _KEY_TURN, _TAP_FRAMES = 4.0, 4  # Degrees in a frame; and for how long a key that is already up again counts.
-_USUAL_KEYS = {"jump": "Space", "duck": "KeyC", "speed": "ShiftLeft", "reload": "KeyR", "attack": "Mouse0", "attack2": "Mouse2"}
+_USUAL_KEYS = {
+    "jump": "Space",
+    "duck": "KeyC",
+    "speed": "ShiftLeft",
+    "reload": "KeyR",
+    "attack": "Mouse0",
+    "attack2": "Mouse2",
+}
 
 
 def key_map(game: Game) -> dict[str, str]:
@@ -59,7 +66,7 @@ class Hands:
         """Also returns the page's time of the first new input, by which it measures the delay."""
         with self._lock:
             down = dict.fromkeys(self._pressed, _TAP_FRAMES) | dict.fromkeys(self._held, FRAMES)
-            turn = self._turn + (0, _KEY_TURN * sum(sign * down.get(name, 0) for name, sign in TURNS.items()))
+            turn = self._turn + np.array([0, _KEY_TURN * sum(sign * down.get(name, 0) for name, sign in TURNS.items())])
             stamp, self._stamp, self._pressed, self._turn = self._stamp, None, set(), np.zeros(2)
         return Intent(down, turn), stamp
 
@@ -73,7 +80,9 @@ class Script:
     def act(self, states: np.ndarray) -> Intent:
         """Given everyone's last states [P, 6]."""
         game, rng, own = self._game, self._rng, states[self._slot]
-        near = (np.abs(states[:, 2] - own[2]) < game.far) & (states[:, 5] > 0.5) & (np.arange(len(states)) != self._slot)
+        near = (
+            (np.abs(states[:, 2] - own[2]) < game.far) & (states[:, 5] > 0.5) & (np.arange(len(states)) != self._slot)
+        )
         if not near.any():
             return Intent({}, np.array([0, FRAMES * _KEY_TURN / 2]))
         if not near[self._rival] or rng.random() < 0.15:
@@ -99,19 +108,21 @@ class Cockpit:
         return np.abs(self.source.players.turns).max((0, 1, 2))
 
     def feed(self, intent: Intent) -> Feed:
-        game, first, offsets = self.game, take(self.source.inputs.controls, (0, 0)), np.arange(1 + FRAMES * self.game.substeps)
+        game, first, offsets = (
+            self.game,
+            take(self.source.inputs.controls, (0, 0)),
+            np.arange(1 + FRAMES * self.game.substeps),
+        )
         states = self.source.players.states[0, self.source.seats.slot[0]]
         turn = np.clip(intent.turn / FRAMES, -self.fastest, self.fastest) / game.substeps
         held = {name: offsets <= game.substeps * intent.frames_down.get(name, -1) for name in game.buttons}
-        rows = (np.tile(row, (len(offsets), 1)) for row in (states, np.float32(turn)))
-        ticks = Ticks(Path(), 0, 0, offsets, *rows, np.full(len(offsets), first.weapon[0]), offsets >= 0, held)  # type: ignore[call-arg]
+        poses, turns, weapons = (np.stack([row] * len(offsets)) for row in (states, turn, first.weapon[0]))
+        ticks = Ticks(Path(), 0, 0, offsets, poses, turns.astype(np.float32), weapons, offsets >= 0, held)
         own = controls.player_frames(ticks, game, 0, 1 + FRAMES)
         column = table.fold(*(x[:, None] for x in (own.states, own.substeps, own.substep_valid, own.weapons)))
-        given = Controls(
-            *map(table.by_latent_frame, (own.buttons, own.turns, own.weapons)),
-            *(np.stack([row] * (1 + BLOCK)) for row in (first.signals, first.tans)),
-            controls.state_controls(ticks, game, 0, 1 + BLOCK),
-        )
+        buttons, codes, weapon = map(table.by_latent_frame, (own.buttons, own.turns, own.weapons))
+        signals, tans = (np.stack([row] * (1 + BLOCK)) for row in (first.signals, first.tans))
+        given = Controls(buttons, codes, weapon, signals, tans, controls.state_controls(ticks, game, 0, 1 + BLOCK))
         inputs = Inputs(take(given, slice(1, None)), np.zeros((BLOCK, game.players), bool))
         inputs, column = jax.tree.map(lambda x: x[None], (inputs, take(column, np.s_[1:, 0])))
         return Feed(inputs, column, absent(game, take(self.source.players, slice(BLOCK))))

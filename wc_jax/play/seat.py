@@ -27,7 +27,8 @@ class Seat:
         self.relayed: list[int] = []  # Seats on other machines, whose views it fetches for spectators.
         self._autoencoder, self._source = autoencoder, source
         self._cockpit, self._script = Cockpit(self.game, source), Script(self.game, self.slot)
-        self._states, self._stamp = np.asarray(source.players.states[0]), None
+        self._states = np.asarray(source.players.states[0])
+        self._stamp: float | None = None
         self._decoders: dict[int, Any] = {}
         self._asked: dict[int, int] = {}
 

@@ -113,7 +113,11 @@ class Server:
     async def _socket(self, request: web.Request) -> web.StreamResponse:
         if len(self._tabs) >= _MAX_TABS:
             raise web.HTTPServiceUnavailable(text=f"{_MAX_TABS} tabs are open; close one.")
-        socket, tab, allowance = web.WebSocketResponse(max_msg_size=_MAX_BYTES, heartbeat=10, compress=False), _Tab(), Bucket(_RATE)
+        socket, tab, allowance = (
+            web.WebSocketResponse(max_msg_size=_MAX_BYTES, heartbeat=10, compress=False),
+            _Tab(),
+            Bucket(_RATE),
+        )
         await socket.prepare(request)
 
         async def forward() -> None:
@@ -155,7 +159,9 @@ class Server:
             try:
                 await web.TCPSite(runner, self._host, port).start()
             except OSError as error:
-                raise InputError(f"--port: cannot listen on {self._host}:{port} ({error.strerror}); choose another") from None
+                raise InputError(
+                    f"--port: cannot listen on {self._host}:{port} ({error.strerror}); choose another"
+                ) from None
             self._port = runner.addresses[0][1]
             yield f"http://{self._host}:{self._port}/" + f"?token={self._token}" * (not is_loopback(self._host))
         finally:

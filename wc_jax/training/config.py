@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Literal
 
+from wc_jax.client.conditions import FieldMode
+from wc_jax.client.scene import MemoryRule
 from wc_jax.game import BLOCK
 from wc_jax.spec import ModelConfig
 from wc_jax.state_spec import HeadsConfig
@@ -16,6 +18,7 @@ class ModuleRates:
     state_injector: float = 0.0
     observer_signals: float = 0.0
     ray_embedding: float = 0.0
+    state_tokens: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +71,15 @@ class MemoryConfig:
             raise ValueError(f"share must be between 0 and 1, and recent a multiple of {BLOCK}")
 
 
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """How `wc-jax ablate` scores a run, and which other it compares it with. Training does not read it."""
+
+    control: str = ""
+    field: FieldMode = "on"
+    scene: MemoryRule | Literal["off"] = "on"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
     data: str  # A training set, or `shipped:rounds`.
@@ -112,6 +124,7 @@ class StageConfig(RunConfig):
     weighted_clips: bool = False  # Draws clips with more players in view more often, and every map equally.
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     sample_every: int = 1000  # With 0, no sample videos.
+    scoring: Scoring = dataclasses.field(default_factory=Scoring)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -119,14 +132,26 @@ class StageConfig(RunConfig):
             raise ValueError(f"frames must be 1 plus whole blocks of {BLOCK}, not {self.frames}")
         if not (0 <= self.short_share <= 1 and 0 <= self.detach_first <= 1):
             raise ValueError("short_share and detach_first must be between 0 and 1")
+        if (views := self.model.generator.views) > 1 and self.batch_size % (views * self.accumulate):
+            raise ValueError("batch_size must be a multiple of accumulate times model.generator.views")
         if self.detach_first and not self.model.conditioning.history_in_training:
             raise ValueError("detach_first needs model.conditioning.history_in_training")
+
+    @property
+    def last_frames(self) -> int:
+        """In the windows on which the run ends."""
+        return 1 + BLOCK if self.short_share == 1 else self.frames
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FlowConfig(StageConfig):
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)
     memory: MemoryConfig = dataclasses.field(default_factory=MemoryConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.memory.share and self.model.generator.views > 1:
+            raise ValueError("joint views have no memory, so memory.share must be 0")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

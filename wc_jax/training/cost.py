@@ -47,7 +47,7 @@ def forward_flops(spec: ModelSpec, work: Pass) -> float:
     linear = 2 * ((6 if c.text_dim else 4) * c.dim**2 + 2 * c.dim * c.ffn_dim) + 4 * c.dim * c.text_len * bool(
         c.text_dim
     )
-    return c.layers * tokens * (work.frames * linear + work.pairs * tokens * 4 * c.dim)
+    return c.layers * tokens * (work.frames * linear + work.pairs * c.views * tokens * 4 * c.dim)
 
 
 def block_flops(spec: ModelSpec, frames: int) -> float:

@@ -49,9 +49,11 @@ def draw(spec: ModelSpec, config: LossConfig, key: jax.Array, batch: Window | Me
     shape = size, frames + BLOCK * remembering, *cells
     groups = size, int(block_index(shape[1])[-1]) + 1 if spec.block_causal else 1
     index_key, noise_key, context_index_key, context_noise_key = jax.random.split(key, 4)
-    draws = Draws(losses.draw_indices(index_key, groups), jax.random.normal(noise_key, shape))
-    if spec.block_causal and len(entries := losses.entries_between(spec.schedule, config.context_levels)):
-        index = jax.random.choice(context_index_key, entries, groups)
+    views = spec.generator.views  # Joint views share their timestep.
+    entries = jnp.tile(losses.draw_indices(index_key, (size // views, groups[1])), (views, 1))
+    draws = Draws(entries, jax.random.normal(noise_key, shape))
+    if spec.block_causal and len(allowed := losses.entries_between(spec.schedule, config.context_levels)):
+        index = jax.random.choice(context_index_key, allowed, groups)
         return draws._replace(context_entries=index, context_noise=jax.random.normal(context_noise_key, shape))
     return draws
 

@@ -14,6 +14,7 @@ from wc_jax.weights.bundle import Bundle
 _ADDED = {
     "control_hidden": ("control_history", "weapon_dim", "adaln_rank"),
     "injector_hidden": ("injector_block", "field_downsample"),
+    "state_hidden": ("injector_block",),
     "signal_hidden": (),
     "ray_hidden": ("ray_features", "ray_feature_std"),
 }
@@ -31,7 +32,9 @@ def require_stage(name: str, found: Bundle, role: str, stages: tuple[int, ...]) 
 def require_sizes(name: str, found: Bundle, spec: ModelSpec) -> None:
     """A module may be new as a whole. Nothing else may differ."""
     theirs, ours = dataclasses.asdict(found.spec.generator), dataclasses.asdict(spec.generator)
-    new = [key for width, settings in _ADDED.items() if not theirs[width] for key in (width, *settings)]
+    added = [width for width in _ADDED if not theirs[width] and (ours[width] or width != "state_hidden")]
+    new = [key for width in added for key in (width, *_ADDED[width])]
+    new += ["views", "side_by_side"] * (theirs["views"] == 1)
     if changes := differences(theirs | {key: ours[key] for key in (*new, *_FREE)}, ours):
         raise InputError(f"config.init: in {name}, {changes}; use its preset, or set config.model.generator to match")
 

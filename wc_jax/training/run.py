@@ -29,7 +29,7 @@ _MAX_SKIPPED_IN_A_ROW, _PROFILED_STEPS = 10, 3
 # Inputs are known by their content and not their paths, so a run can move but cannot go on with other data.
 _MAY_CHANGE = (
     *("fsdp", "accumulate", "log_every", "checkpoint_every", "sample_every", "keep_steps", "profile_step"),
-    *("data", "init", "teacher", "critic"),
+    *("data", "init", "teacher", "critic", "scoring"),
 )
 
 

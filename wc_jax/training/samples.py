@@ -15,10 +15,8 @@ from wc_jax.models.autoencoder import Autoencoder
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.training.batches import as_trained
-from wc_jax.video import video_writer
+from wc_jax.video import write_rows
 from wc_jax.world.frames import Window
-
-_VIEW_HEIGHT = 192
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -38,8 +36,5 @@ def sample_windows(spec: ModelSpec, params: Params, prompt: jax.Array | None, ba
 
 def write_comparison(path: Path, autoencoder: Autoencoder, fps: float, *rows: jax.Array) -> None:
     """Decodes batches of latents into a video with a row for each batch and a column for each window."""
-    video = np.concatenate([np.concatenate(np.asarray(autoencoder.decode(row)[0]), 2) for row in rows], 1)
-    zoom = max(1, _VIEW_HEIGHT // autoencoder.config.size[0])
-    video = video.repeat(zoom, 1).repeat(zoom, 2)
-    with staged(path) as draft, video_writer(draft, fps, video.shape[1:3]) as append:
-        append(video)
+    with staged(path) as draft:
+        write_rows(draft, fps, [np.asarray(autoencoder.decode(row)[0]) for row in rows])

@@ -10,6 +10,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
+from wc_jax.arrays import Array
 from wc_jax.game import BLOCK, Game
 from wc_jax.world import z_buffers
 
@@ -21,9 +22,9 @@ _TOLERANCE_SHARE, _TOLERANCE_FLOOR = 0.05, 0.75  # Of the depth, and of a body's
 
 
 class Entry(flax.struct.PyTreeNode):
-    block: jax.Array
-    cameras: jax.Array  # [4, 4, 4]
-    depth: jax.Array  # [4, rows, columns]
+    block: Array
+    cameras: Array  # [4, 4, 4]
+    depth: Array  # [4, rows, columns]
 
 
 def _empty(shape: tuple[int, ...], grid: tuple[int, int]) -> Entry:
@@ -123,7 +124,9 @@ class Bank(flax.struct.PyTreeNode):
         kept = (blocks[..., None] == held[:, None]).any(-1) | (blocks > newest[:, None])
         return self.replace(entries=self.entries.replace(block=jnp.where(kept, blocks, NOTHING)))
 
-    def retrieve(self, game: Game, recent_cameras: jax.Array, recent_depth: jax.Array, cameras: jax.Array) -> Retrieval:
+    def retrieve(
+        self, game: Game, recent_cameras: jax.Array, recent_depth: jax.Array, cameras: jax.Array, least: bool = False
+    ) -> Retrieval:
         """The entry that shows most of what the recent frames leave missing in the next block's `cameras`."""
         missing = jnp.isinf(seen_from(game, recent_cameras, recent_depth, cameras))
         entries, boxes = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (self.entries, self.boxes))
@@ -141,9 +144,10 @@ class Bank(flax.struct.PyTreeNode):
         buffers = jax.lax.platform_dependent(cuda=whole, default=culled)
         nearest = buffers.min(0)
         scores = (missing & jnp.isfinite(buffers) & (buffers <= nearest + tolerance(game, nearest))).sum((1, 2, 3))
-        best = jnp.lexsort((self.order.ravel(), entries.block, scores))[-1]
+        merit = held * (1 + missing.size - scores) if least else scores
+        best = jnp.lexsort((self.order.ravel(), entries.block, merit))[-1]
         owner, block = jnp.where(
-            scores[best] > 0, jnp.stack([best // self.order.shape[1], entries.block[best]]), NOTHING
+            merit[best] > 0, jnp.stack([best // self.order.shape[1], entries.block[best]]), NOTHING
         )
         return Retrieval(owner, block, scores.reshape(self.order.shape), missing.sum())
 

@@ -28,6 +28,10 @@ class FieldConfig:
     absolute_teams: bool = False
 
 
+def enemies(game: Game, config: FieldConfig, teams: jax.Array, slot: jax.Array) -> jax.Array:
+    return teams != (game.teams[0].id if config.absolute_teams else teams[slot])
+
+
 def _confidence(visible: jax.Array, block_causal: bool) -> jax.Array:
     """The labels [F, P], smoothed by halves. It restarts with each block if blocks are generated one by one."""
     frames = len(visible)
@@ -68,7 +72,7 @@ def player_field(
     history = table.history or with_history(game, table).history
     yaw, pitch = (history.yaw, history.pitch) if table.history else summed_angles(table)
     others = jnp.arange(players) != slot
-    enemy = teams != (game.teams[0].id if config.absolute_teams else teams[slot])
+    enemy = enemies(game, config, teams, slot)
 
     def project(positions: jax.Array) -> geometry.Projection:
         camera = geometry.camera(positions[:, slot], yaw[:, slot], pitch[:, slot], game.eye_height)

@@ -14,7 +14,7 @@ _BORDER = 1 / 32  # Of a cell.
 
 def clearance(game: Game, camera: jax.Array, depth: jax.Array, points: jax.Array) -> jax.Array:
     """How far `points` [..., 3] are in front of the surface: NaN where that is unknown, minus infinity out of view."""
-    column, row, _, z = geometry.project_bodies(camera, points, 0, (game.tan_h, game.tan_v), depth.shape)
+    column, row, _, z = geometry.project_bodies(camera, points, 0, game.tans, depth.shape)
     in_view = z > geometry.NEAR
     for place, size in (row, depth.shape[0]), (column, depth.shape[1]):
         in_view &= (place >= _BORDER) & (place <= size - _BORDER)

@@ -37,7 +37,7 @@ def observe(game: Game, walls: Walls, cameras: jax.Array, depth: jax.Array) -> W
     def evidence(camera: jax.Array, depth: jax.Array) -> tuple[jax.Array, jax.Array]:
         offset = (jnp.indices((cells, cells)) - camera[:2, 3, None, None] / size + cells / 2) % cells - cells / 2
         points = camera[:3, 3] + jnp.stack([*(size * offset), jnp.zeros((cells, cells))], -1)
-        seen = geometry.project_bodies(camera, points, 0, (game.tan_h, game.tan_v), (rows, columns))
+        seen = geometry.project_bodies(camera, points, 0, game.tans, (rows, columns))
         surface = 1 / map_coordinates(1 / depth, [seen.row - 0.5, seen.column - 0.5], order=1, mode="nearest")
         clearance, distance = (surface - seen.depth) / game.body_width, seen.depth / game.body_width
         in_view = seen.in_front & (jnp.abs(seen.row / rows - 0.5) < 0.5) & (jnp.abs(seen.column / columns - 0.5) < 0.5)

@@ -32,7 +32,7 @@ def _draw(
     pose = jnp.concatenate([jnp.broadcast_to(axes, (*eye.shape[:-1], 3)), eye], -1)
     pose = jnp.einsum("...ji,...jk->...ik", viewers[..., :3, :3] / ours[..., None, :], pose, precision="highest")
     cells = np.indices((rows, columns), np.float32).reshape(2, -1)
-    down, across = (2 * cells + 1) / np.float32([[rows], [columns]]) - 1
+    down, across = (2 * cells + 1) / np.array([[rows], [columns]], np.float32) - 1
     depth = jax.lax.collapse(depth, -2)
     x, y, z = (
         m[..., 3:] + depth * (m[..., :1] * across + m[..., 1:2] * down + m[..., 2:3])
@@ -52,13 +52,13 @@ def seen_from(
     `tans` are the frames' [F, 2] and the viewers' [m, 1, 2], if those are not the game's.
     """
     buffers, into = jnp.full((len(viewers), depth[0].size + 1), jnp.inf), np.arange(len(viewers))[:, None]
-    tans = tans or (np.float32([game.tan_h, game.tan_v]),) * 2
+    tans = tans or (np.array(game.tans, np.float32),) * 2
     return _draw(buffers, into, cameras, depth, viewers[:, None], *tans)[:, :-1].reshape(-1, *depth.shape[1:])
 
 
 def bounds(game: Game, cameras: jax.Array, depth: jax.Array) -> jax.Array:
     """The lowest and highest corner [F, 2, 3] of each frame's points, or NaN if it has none."""
-    points = back_project(cameras, depth, np.float32([game.tan_h, game.tan_v]))
+    points = back_project(cameras, depth, np.array(game.tans, np.float32))
     return jnp.stack([jnp.nanmin(points, (1, 2)), jnp.nanmax(points, (1, 2))], 1)
 
 
@@ -75,7 +75,7 @@ def may_land(game: Game, boxes: jax.Array, viewer: jax.Array, wanted: jax.Array)
 
 def seen_where(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, pairs: jax.Array) -> jax.Array:
     """`seen_from` for n groups of frames at once, [n, m, rows, columns], with only the `pairs` [n, F, m] drawn."""
-    groups, chunk, tans = len(depth), max(_CHUNK // depth[0, 0].size, 1), np.float32([game.tan_h, game.tan_v])
+    groups, chunk, tans = len(depth), max(_CHUNK // depth[0, 0].size, 1), np.array(game.tans, np.float32)
     (chosen,) = jnp.nonzero(pairs.ravel(), size=pairs.size + chunk, fill_value=pairs.argmax())  # Repeats do no harm.
 
     def draw(index: jax.Array, buffers: jax.Array) -> jax.Array:

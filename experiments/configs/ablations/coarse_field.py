@@ -1,0 +1,11 @@
+"""The field is max-pooled over 2 x 2 tokens."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import configs
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = configs.load(__file__, "control", preset)
+    config.model.generator.field_downsample = 2
+    return config

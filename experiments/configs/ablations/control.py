@@ -1,0 +1,17 @@
+"""The control of the field's ablations and of the baselines: a short stage 2 (Table 5)."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import configs
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = configs.load(__file__, "../stage2", preset)
+    config.init, config.scoring.control, config.sample_every = "ablation:parents/stage1", "control", 0
+    if preset == "paper":
+        config.update(steps=6000, keep_steps=())
+        config.optimizer.clip = "per_group"
+    else:
+        config.update(steps=700 if preset == "doom" else 50, batch_size=4, short_share=1.0, frames=5)
+        config.loss.foreground_gain, config.model.sampling.solver_steps = 10.0, 4
+    return config

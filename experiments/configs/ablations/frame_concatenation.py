@@ -1,0 +1,11 @@
+"""A baseline: two views side by side in one frame, with state tokens."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import configs
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = configs.load(__file__, "joint_attention", preset)
+    config.model.generator.side_by_side = True
+    return config

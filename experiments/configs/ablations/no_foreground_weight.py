@@ -1,0 +1,11 @@
+"""Players weigh no more in the loss than walls do."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import configs
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = configs.load(__file__, "control", preset)
+    config.loss.foreground_gain = 0.0
+    return config

@@ -1,0 +1,11 @@
+"""The field shows players through walls, in training too."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import configs
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = configs.load(__file__, "control", preset)
+    config.model.conditioning.field.visibility_gate = False
+    return config

@@ -1,0 +1,11 @@
+"""The control's weights, in clients that retrieve only their own earlier blocks."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import configs
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = configs.load(__file__, "scene", preset)
+    config.scoring.scene = "own"
+    return config

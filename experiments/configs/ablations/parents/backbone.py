@@ -1,0 +1,12 @@
+"""The first part of the paper's stage 1, on short windows."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import configs
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = configs.load(__file__, "../../stage1", preset)
+    if preset == "paper":
+        config.init = "hf://Wan-AI/Wan2.2-TI2V-5B-Diffusers"
+    return config

@@ -1,0 +1,11 @@
+"""The whole of stage 2, from which the ablations of scene state start."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import configs
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = configs.load(__file__, "../../stage2", preset)
+    config.init = "ablation:parents/stage1"
+    return config

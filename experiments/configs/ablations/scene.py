@@ -1,0 +1,12 @@
+"""The control of the ablations of scene state: stage 4, with retrieval."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import configs
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = configs.load(__file__, "../stage4", preset)
+    config.init, config.scoring.control = "ablation:parents/stage3", "scene"
+    config.teacher = "ablation:parents/stage2" if preset == "paper" else "ablation:parents/stage2s"
+    return config

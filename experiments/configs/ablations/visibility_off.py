@@ -1,0 +1,11 @@
+"""The control's weights, with a field that shows players through walls."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import configs
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = configs.load(__file__, "control", preset)
+    config.scoring.field = "ungated"
+    return config

@@ -1,0 +1,11 @@
+"""Rays relative to the window's first camera. That is the paper's way, so only `doom` and `tiny` change."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.cli import configs
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = configs.load(__file__, "control", preset)
+    config.model.conditioning.ray_anchor = "window"
+    return config

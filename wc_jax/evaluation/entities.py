@@ -1,0 +1,118 @@
+"""The paper's entity criterion: whether a person detector finds players where their states put them, and only there."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from wc_jax import geometry
+from wc_jax.evaluation.detector import Counts
+from wc_jax.game import Game
+from wc_jax.world.frames import state_cameras
+
+_ASPECT, _MARGIN, _FORBIDDEN = 0.45, 0.15, 1e6
+
+Detections = list[np.ndarray]
+"""For each frame, [n, 5]: left, top, right, bottom and confidence."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Criterion:
+    size: tuple[int, int]  # Of a frame.
+    confidence: float = 0.05
+    radius: float = 1.0  # In box widths.
+    min_side: float = 24.0  # Pixels.
+
+
+class Judged(NamedTuple):
+    counts: Counts
+    boxes: np.ndarray  # [T, P, 4], from the given states; NaN where there is none
+    confirmed: np.ndarray  # [T, P]: something is detected at the recorded box
+    recording_hits: np.ndarray
+    crowding: np.ndarray  # [T]
+
+
+def player_boxes(game: Game, states: np.ndarray, slot: int, size: tuple[int, int]) -> np.ndarray:
+    """Unclipped boxes [T, P, 4] from `states` [T, P, 6], or NaN."""
+    cameras, ends = (
+        state_cameras(game, states[:, slot])[:, None],
+        states[..., :3] + [[[[0, 0, 0]]], [[[0, 0, game.body_height]]]],
+    )
+    x, y, z = np.moveaxis(np.asarray(geometry.to_camera(cameras, ends), float), -1, 0)
+    z = np.where(z > geometry.NEAR, z, np.nan)
+    column, rows = size[1] / 2 * (1 + x[1] / z[1] / game.tan_h), size[0] / 2 * (1 + y / z / game.field_tan_v)
+    half = _ASPECT * np.ptp(rows, axis=0) / 2
+    boxes, sides = np.stack([column - half, rows.min(0), column + half, rows.max(0)], -1), np.array(size[::-1])
+    near = (boxes[..., 2:] >= -_MARGIN * sides).all(-1) & (boxes[..., :2] <= (1 + _MARGIN) * sides).all(-1)
+    alive = states[..., 5] > 0.5
+    return np.where(
+        (near & alive & alive[:, slot, None] & (np.arange(alive.shape[1]) != slot))[..., None], boxes, np.nan
+    )
+
+
+def _extent(boxes: np.ndarray) -> np.ndarray:
+    return np.maximum(boxes[..., 2:4] - boxes[..., :2], 0)
+
+
+def _distances(boxes: np.ndarray, found: np.ndarray) -> np.ndarray:
+    return np.linalg.norm((boxes[:, None, :2] + boxes[:, None, 2:4] - found[:, :2] - found[:, 2:4]) / 2, axis=-1)
+
+
+def _confirmed(boxes: np.ndarray, found: Detections) -> np.ndarray:
+    rows = []
+    for own, others in zip(boxes, found, strict=True):
+        corners = np.maximum(own[:, None, :2], others[:, :2]), np.minimum(own[:, None, 2:], others[:, 2:4])
+        shared, a, b = (
+            _extent(np.concatenate(corners, -1)).prod(-1),
+            _extent(own).prod(-1)[:, None],
+            _extent(others).prod(-1),
+        )
+        rows.append(((shared > 0) & ((shared >= 0.3 * (a + b - shared)) | (shared >= 0.55 * np.minimum(a, b)))).any(1))
+    seen, frames = np.array(rows), np.arange(len(rows))[:, None]
+    last = np.maximum.accumulate(np.where(seen, frames, -np.inf))
+    following = np.minimum.accumulate(np.where(seen, frames, np.inf)[::-1])[::-1]
+    return (following - last <= 3) & ~np.isnan(boxes[..., 0])  # Gaps of one or two frames are filled.
+
+
+def _matched(boxes: np.ndarray, chosen: np.ndarray, found: Detections, radius: float) -> np.ndarray:
+    """Which of the `chosen` [T, P] get a detection, one to one."""
+    hits, extent = np.zeros_like(chosen), _extent(boxes)
+    for frame, others in enumerate(found):
+        players = np.flatnonzero(chosen[frame] & (extent[frame].prod(-1) > 0))
+        cost = _distances(boxes[frame, players], others) / extent[frame, players, :1]
+        rows, columns = linear_sum_assignment(np.where(cost <= radius, cost, _FORBIDDEN))
+        hits[frame, players[rows]] = cost[rows, columns] <= radius
+    return hits
+
+
+def judge(
+    game: Game,
+    rule: Criterion,
+    slot: int,
+    gate: np.ndarray,
+    recorded: tuple[np.ndarray, Detections],
+    generated: tuple[np.ndarray, Detections],
+) -> Judged:
+    """One view. A video is its states [T, P, 6] and its detections. `gate` [T, P] is who was labelled visible."""
+    true_boxes, boxes = (player_boxes(game, states, slot, rule.size) for states, _ in (recorded, generated))
+    in_recording, in_video = (
+        [
+            rows[(rows[:, 4] >= rule.confidence) & (alive > 0.5)]
+            for rows, alive in zip(found, recorded[0][:, slot, 5], strict=True)
+        ]
+        for _, found in (recorded, generated)
+    )
+    true_clipped, clipped = (x.clip(0, rule.size[::-1] * 2) for x in (true_boxes, boxes))
+    confirmed = _confirmed(true_clipped, in_recording)
+    recording_hits = _matched(true_clipped, confirmed, in_recording, rule.radius)
+    large = gate & (np.sqrt(_extent(clipped).prod(-1)) >= rule.min_side)
+    scored, tallies = large & recording_hits, []
+    for given, gated, real, drawn in zip(boxes, gate, in_recording, in_video, strict=True):
+        expected, drawn = (
+            x[_extent(x).min(-1) >= rule.min_side] for x in (np.concatenate([real[:, :4], given[gated]]), drawn)
+        )
+        near = _distances(expected, drawn) <= rule.radius * np.maximum(_extent(expected)[:, :1], _extent(drawn)[:, 0])
+        tallies.append((len(drawn), np.sum(~near.any(0))))
+    rendered = scored & _matched(clipped, gate & confirmed, in_video, rule.radius)
+    return Judged(Counts(scored, rendered, *np.array(tallies).T), boxes, confirmed, recording_hits, large.sum(1))

@@ -1,0 +1,63 @@
+"""95% bootstrap intervals, drawn as the paper draws them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+_DRAWS, _SEED = 10_000, 20260922
+
+Interval = dict[str, float] | None
+"""`value`, `low` and `high`; None if there is nothing to count."""
+
+Terms = Sequence[tuple[Any, Any]]
+"""A numerator and a denominator for each unit, such as a stretch of play."""
+
+
+@functools.cache
+def _picks(units: int, draws: int, seed: int) -> np.ndarray:
+    rng = np.random.default_rng(seed)
+    return np.stack([rng.integers(0, units, units) for _ in range(draws)])
+
+
+def _interval(value: float, resampled: Any) -> Interval:
+    low, high = np.nanpercentile(resampled, [2.5, 97.5])
+    return {"value": float(value), "low": float(low), "high": float(high)}
+
+
+def _of_rates(terms: np.ndarray, signs: list[int], draws: int, seed: int) -> Interval:
+    """A signed sum of the ratios of `terms` [units, ratios, 2]."""
+    if not terms[..., 1].sum(0).all():
+        return None
+    sums = np.concatenate([terms.sum(0)[None], terms[_picks(len(terms), draws, seed)].sum(1)])
+    with np.errstate(invalid="ignore"):
+        values = (sums[..., 0] / sums[..., 1]) @ signs
+    return _interval(values[0], values[1:])
+
+
+def ratio(terms: Terms, draws: int = _DRAWS, seed: int = _SEED) -> Interval:
+    """The ratio of two sums."""
+    return _of_rates(np.array(terms, float).reshape(-1, 1, 2), [1], draws, seed)
+
+
+def difference(terms: Terms, others: Terms) -> Interval:
+    """One ratio minus another over the same units, which are resampled in pairs."""
+    return _of_rates(np.stack([terms, others], 1).astype(float), [1, -1], _DRAWS, _SEED)
+
+
+def mean_terms(values: Any) -> tuple[float, int]:
+    """The terms of a mean that skips NaN."""
+    return float(np.nansum(values)), int(np.sum(~np.isnan(values)))
+
+
+def pooled(
+    clusters: Sequence[Any], statistic: Callable = np.median, draws: int = _DRAWS, seed: int = _SEED
+) -> Interval:
+    """A statistic of the values in all `clusters`, such as the views of each window. NaN is left out."""
+    kept = [values[~np.isnan(values)] for values in map(np.asarray, clusters) if not np.isnan(values).all()]
+    if not kept:
+        return None
+    picks, inverse = np.unique(np.sort(_picks(len(kept), draws, seed)), axis=0, return_inverse=True)
+    resampled = np.array([statistic(np.concatenate([kept[n] for n in pick])) for pick in picks])
+    return _interval(statistic(np.concatenate(kept)), resampled[inverse.ravel()])

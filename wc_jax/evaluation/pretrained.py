@@ -1,0 +1,100 @@
+"""Measures that need a pretrained network, from the Hub or a folder. They use the `torch` extra, and safetensors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from wc_jax.errors import InputError
+from wc_jax.evaluation.entities import Detections
+
+_BATCH = 16
+_MEAN, _SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's.
+
+
+class _Network:
+    def __init__(self, option: str, kind: str, name: str) -> None:
+        try:
+            import torch
+            import transformers
+        except ImportError:
+            raise InputError(
+                f'{option}: needs PyTorch and Transformers; run `pip install ".[torch]"` in the clone'
+            ) from None
+        self.name, self._torch, self._device = name, torch, "cuda" if torch.cuda.is_available() else "cpu"
+        transformers.logging.set_verbosity_error()
+        try:
+            self._model = (
+                getattr(transformers, kind).from_pretrained(name, use_safetensors=True).to(self._device).eval()
+            )
+        except (OSError, ValueError, ImportError) as error:
+            cause = str(error).strip().splitlines()[0][:200]
+            raise InputError(f"{option}: {name} cannot be loaded ({cause}); name a Transformers model") from None
+
+    def _batches(self, frames: np.ndarray, size: tuple[int, int] | None = None, batch: int = _BATCH) -> Iterator[Any]:
+        torch = self._torch
+        for start in range(0, len(frames), batch):
+            x = torch.tensor(
+                (frames[start : start + batch] / 255 - _MEAN) / _SPREAD, dtype=torch.float32, device=self._device
+            )
+            x = x.permute(0, 3, 1, 2)
+            yield torch.nn.functional.interpolate(x, size, mode="bilinear") if size else x
+
+    def _run(self, x: Any, **options: Any) -> Any:
+        with self._torch.no_grad():
+            return self._model(x, **options)
+
+
+class Perceptual(_Network):
+    """LPIPS without its learnt channel weights, which are published only as pickles; on any convolutional network."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__("--lpips", "AutoModel", name)
+
+    def __call__(self, video: np.ndarray, recorded: np.ndarray) -> np.ndarray:
+        """For each uint8 frame [T, height, width, 3]."""
+        unit, distances = self._torch.nn.functional.normalize, []
+        for pair in zip(self._batches(video), self._batches(recorded), strict=True):
+            ours, theirs = (self._run(x, output_hidden_states=True).hidden_states for x in pair)
+            if ours[0].ndim != 4:
+                raise InputError(f"--lpips: {self.name} is not convolutional; name one such as microsoft/resnet-18")
+            gaps = [(unit(a) - unit(b)).square().sum(1).mean((1, 2)) for a, b in zip(ours, theirs, strict=True)]
+            distances += self._torch.stack(gaps).mean(0).tolist()
+        return np.array(distances)
+
+
+class ClipFeatures(_Network):
+    """For a Fréchet distance. A video network sees evenly spaced frames; an image network's features are averaged."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__("--fvd", "AutoModel", name)
+
+    def __call__(self, clip: np.ndarray) -> np.ndarray:
+        frames = getattr(self._model.config, "num_frames", None)
+        side = getattr(self._model.config, "image_size", None)
+        chosen = clip[np.linspace(0, len(clip) - 1, frames or _BATCH).round().astype(int)]
+        x = next(self._batches(chosen, (side, side) if side else None, len(chosen)))
+        hidden = self._run(x[None] if frames else x).last_hidden_state
+        return hidden.mean((0, 2, 3) if hidden.ndim == 4 else (0, 1)).cpu().numpy()
+
+
+class PersonDetector(_Network):
+    """A DETR-like detector with a class called person or player."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__("--detector", "AutoModelForObjectDetection", name)
+        labels = self._model.config.id2label
+        self._classes = [int(index) for index, label in labels.items() if label.lower() in ("person", "player")]
+        if not self._classes:
+            raise InputError(f"--detector: {name} has no class called person or player; name one that has")
+
+    def __call__(self, video: np.ndarray) -> Detections:
+        found, size = [], np.array(video.shape[2:0:-1])
+        for x in self._batches(video, batch=4):
+            out = self._run(x)
+            # DETR's last class is "nothing". Its successors score each class by itself.
+            has_nothing = out.logits.shape[-1] > len(self._model.config.id2label)
+            scores = (out.logits.softmax(-1) if has_nothing else out.logits.sigmoid())[..., self._classes].amax(-1)
+            centre, extent = np.split(out.pred_boxes.cpu().numpy() * np.tile(size, 2), 2, -1)
+            found += list(np.dstack([centre - extent / 2, centre + extent / 2, scores.cpu().numpy()]))
+        return found
