@@ -1,12 +1,18 @@
 import os
 import runpy
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 os.environ["HF_HUB_OFFLINE"] = "1"  # Only the stand-in of tests/hub.py lifts this.
+if os.environ["JAX_PLATFORMS"] == "cpu":  # Tests mostly compile. With these that takes less than half the time.
+    quick = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+    os.environ.setdefault(
+        "XLA_FLAGS", quick + " --xla_cpu_use_fusion_emitters=false" * version("jax").startswith("0.10.")
+    )
 
 import jax
 import pytest
@@ -21,15 +27,23 @@ EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps compiled programs out of the user's own cache, in subprocesses too."""
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    """Keeps compiled programs out of the user's own cache, in subprocesses too. The workers share it."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["XDG_CACHE_HOME"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
 
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_compilation(request):
     """These tests run small models, for a shorter time than optimising them would take."""
     folder, name = request.path.parent.name, request.path.stem
-    small = folder in ("parity", "world") or name in ("test_scene", "test_session", "test_generator", "test_attention")
+    small = folder in ("parity", "world") or name in (
+        "test_scene",
+        "test_session",
+        "test_generator",
+        "test_attention",
+        "test_peers",
+        "test_baselines",
+    )
     jax.config.update("jax_disable_most_optimizations", small and name != "test_autoencoders")
     yield
     jax.config.update("jax_disable_most_optimizations", False)

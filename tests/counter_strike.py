@@ -21,7 +21,7 @@ from wc_jax.models.codecs.wan import WanVae
 from wc_jax.models.config import GeneratorConfig
 from wc_jax.models.depth_head import DepthConfig
 from wc_jax.models.state_model import StateModelConfig
-from wc_jax.spec import ModelSpec
+from wc_jax.spec import ModelSpec, Sampling
 from wc_jax.state_spec import StateSpec
 from wc_jax.video import video_writer
 from wc_jax.weights import bundle, released, state_bundle, tensors
@@ -102,10 +102,12 @@ def prepare(folder, recordings, out):
     return list(map(str, ("prepare", recordings, "--out", out, *vae)))
 
 
-def write_release(folder, scratch, size, stage=4, dtype="bfloat16"):
+def write_release(folder, scratch, size, stage=4, dtype="bfloat16", **sampling):
     """The authors' files, through our export. The parity tests tie its names and layouts to theirs."""
     vae = small_vae(size)
-    model = dataclasses.replace(presets.PAPER, generator=GeneratorConfig(**SIZES, dtype=dtype))
+    model = dataclasses.replace(
+        presets.PAPER, generator=GeneratorConfig(**SIZES, dtype=dtype), sampling=Sampling(**sampling)
+    )
     spec = ModelSpec(**vars(model), stage=stage, game=GAME, latent_shape=vae.config.latent_shape)
     params = jax.tree.map(lambda x: x.astype(jnp.bfloat16 if stage == 4 else np.float32), random_params(spec, stage))
     bundle.save(scratch, bundle.Bundle(spec, params, vae, np.ones((1, 4, 8), np.float32)))

@@ -97,3 +97,22 @@ def test_a_crowd_starts_where_the_recorded_players_do_and_plays_other_controls(c
     np.testing.assert_array_equal(crowd.players.substeps[:, :4], source.players.substeps)
     np.testing.assert_array_equal(crowd.inputs.controls.buttons, crowd.players.substeps[..., :4].swapaxes(0, 1))
     assert len({column.tobytes() for column in crowd.players.substeps.swapaxes(0, 1)}) == clients
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["own", "least", "recorded"])
+def test_the_ablations_of_memory(rule):
+    source, usual = replay(9), recorded_run(1, True)[1]
+    if rule == "recorded":
+        source = dataclasses.replace(source, inputs=source.inputs.replace(recorded=normal(4, 9, *LATENT_SHAPE)))
+    program = Program(SPEC, HEADS, False, True, memory=rule)
+    *_, (played, state) = play(Session(program, WEIGHTS, Mesh(jax.devices()[:1], (CLIENT,))), source)
+    owners = played.retrieved[:, 0]
+    if rule == "recorded":
+        np.testing.assert_array_equal(played.retrieved, usual.retrieved)
+        assert_close(state.scene.blocks.latents[:, 0], source.inputs.recorded[:, 1:5], 1e-3)
+    elif rule == "own":
+        assert ((owners == np.arange(4)) | (owners == NOTHING)).all()
+    else:
+        assert (owners != NOTHING).all()
+        assert (owners != usual.retrieved[:, 0]).any()

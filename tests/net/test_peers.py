@@ -64,7 +64,7 @@ def test_a_peer_dies_and_comes_back_on_the_others_clock_through_delay_and_loss()
 
 
 def test_a_peer_that_hears_nothing_plays_on_alone():
-    roster, keys = session(2, simulate=Weather(loss=1.0))
+    roster, keys = session(3, simulate=Weather(loss=1.0))
     with playing(roster, keys, 0) as (_, made), playing(roster, keys, 1):
         eventually(lambda: len(made) > 1)
     assert not sees(made, 1)

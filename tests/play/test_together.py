@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from data_pipeline import layout
+from tests import counter_strike as cs
 from tests.network import eventually
 from wc_jax.cli.main import main
 from wc_jax.net.roster import free_addresses
@@ -111,6 +113,18 @@ def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_pat
                 expect(tab.locator(peer)).to_contain_text("in time", timeout=120_000)
             first.click("#spectate")
             eventually(lambda: picture(first, 2).reshape(-1, 4)[:, :3].mean() > 10)
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH, or its path in CHROMIUM")
+def test_the_page_plays_a_model_of_counter_strike(tmp_path):
+    cs.write_release(tmp_path / "release", tmp_path / "model", cs.FRAME, dtype="float32", opening_blocks=0)
+    cs.write_published_round(tmp_path, "dust2_r09", layout.RoundId(2392774, "de_dust2", 9), [5, 6], (8, 10, 48))
+    with play(tmp_path, "--model", "model", "--data", ".") as link, browser() as sit:
+        tab = sit(link, "#seat-6")
+        expect(tab.locator("#help")).to_contain_text("Space: jump")
+        expect(tab.locator("#peer-5")).to_contain_text("in time")
+        before = picture(tab)
+        eventually(lambda: (picture(tab) != before).any())
 
 
 def test_three_processes_in_lockstep_play_as_the_mesh_does(tmp_path):

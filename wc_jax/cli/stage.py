@@ -55,7 +55,7 @@ def train(config: StageConfig, workdir: Path, data: TrainingSet) -> None:
     """Everything is checked before anything is written."""
     latent_shape = data.autoencoder.config.latent_shape
     spec = ModelSpec(**vars(config.model), stage=config.stage, game=data.manifest.game, latent_shape=latent_shape)
-    mesh = training_mesh(config.batch_size // spec.generator.views, config.fsdp, config.accumulate)
+    mesh = training_mesh(config.batch_size, config.fsdp, config.accumulate)
     batches = functools.partial(sampling.stage_batches, config, data, own_rows(mesh, config.batch_size))
     shard = functools.partial(shardings, mesh=mesh)
 

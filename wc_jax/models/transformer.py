@@ -41,11 +41,9 @@ class Attention(nn.Module):
     ) -> tuple[jax.Array, KeysValues]:
         q, (k, v) = apply_rotary(self._split(self.norm_q(self.q(x))), rotary), self.keys_values(x, rotary)
         keys, values = (k, v) if past is None else (jnp.concatenate([past[0], k], 2), jnp.concatenate([past[1], v], 2))
-        if (views := self.config.views) == 1:
-            return self._merge(attend_frames(q, keys, values, mask, key_valid)), (k, v)
-        joint = (jnp.concatenate(jnp.split(y, views), 3) for y in (q, keys, values))
-        mixed = attend_frames(*joint, mask, key_valid)  # type: ignore[call-arg, arg-type]
-        return self._merge(jnp.concatenate(jnp.split(mixed, views, 3))), (k, v)
+        if (views := self.config.views) > 1:  # Each view gets the tokens of all.
+            keys, values = (jnp.concatenate([jnp.concatenate(jnp.split(y, views), 3)] * views) for y in (keys, values))
+        return self._merge(attend_frames(q, keys, values, mask, key_valid)), (k, v)
 
     def to_text(self, x: jax.Array, text: jax.Array) -> jax.Array:
         c, rows = self.config, text.shape[1]

@@ -206,7 +206,7 @@ class Links:
         route = b"" if link else frames.pop(0).bytes
         link = link or self._links.get(route[0] - 1)
         try:
-            if link is None or (route and self._keys and frames[0].get("User-Id") != link.member.key):
+            if link is None or (route and self._keys and frames[0].get("User-Id") != link.member.key):  # type: ignore
                 raise Refused("impersonating")
             if not link.inward.take():
                 raise Refused("too_many")

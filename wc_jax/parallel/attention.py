@@ -107,7 +107,7 @@ def frame_mask(allowed: np.ndarray) -> FrameMask:
 
 def attend_frames(q: jax.Array, k: jax.Array, v: jax.Array, mask: FrameMask, key_valid: jax.Array | None) -> jax.Array:
     """Attention over [B, heads, frames, S, d]. `key_valid` [key frames] closes further frames at run time."""
-    batch, heads, _, tokens, width = q.shape
+    batch, heads, _, tokens, width = k.shape
     outputs = []
     for start, stop, row in _runs(mask):
         spans = [slice(a, b) for a, b, is_open in _runs(row) if is_open]

@@ -1,0 +1,91 @@
+import dataclasses
+import functools
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from data_pipeline import sampling
+from data_pipeline.dataset import TrainingSet
+from tests import paper
+from tests.small import windows
+from wc_jax.cli import ablate
+from wc_jax.cli.main import main
+from wc_jax.cli.plan import spec_for
+from wc_jax.files import differences
+from wc_jax.training import distill, flow
+
+NAMES = sorted(path.stem for path in ablate.CONFIGS.glob("*.py"))
+read = functools.cache(lambda name, preset: ablate.read(name, preset, []))
+
+
+@pytest.mark.parametrize("preset", ["paper", "doom", "tiny"])
+def test_every_row_differs_from_its_control_and_has_parents_that_exist(preset):
+    for name in NAMES:
+        config = read(name, preset)
+        changes = differences(*map(dataclasses.asdict, (config, read(config.scoring.control, preset))))
+        assert bool(changes) != (name == config.scoring.control or (name, preset) == ("window_rays", "paper")), name
+        while config.init.startswith("ablation:"):
+            parent = read(config.init.removeprefix("ablation:"), preset)
+            assert parent.stage in (config.stage - 1, config.stage)
+            config = parent
+        assert config.stage == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["paper", "doom"])
+def test_every_row_traces(preset):
+    trained = {dataclasses.replace(read(name, preset), scoring=None) for name in NAMES}
+    assert len(trained) >= 10
+    for config in trained:
+        spec, key = spec_for(config), jax.random.key(0)
+        prompt = paper.PROMPT[:, :10] if preset == "paper" else None
+        batch = paper.windows(4, config.frames) if preset == "paper" else windows(config.frames)
+        latents = jax.ShapeDtypeStruct((4, config.frames, *spec.latent_shape), np.float32)
+        batch = batch.replace(frames=batch.frames.replace(latents=latents))
+        if spec.distilled:
+            judge, params = dataclasses.replace(spec, stage=2), spec.param_shapes()
+            update = distill.updates(config, distill.generator_roles(spec, judge, judge, prompt))[0]
+            student = jax.eval_shape(functools.partial(distill.initial_state, config), params, params).student
+            assert "generator_loss" in jax.eval_shape(update, student, params, params, batch, 0)[1]
+            continue
+        objective = flow.objective(spec, config.loss, prompt)
+        draws = jax.eval_shape(objective.draw, key, batch)
+        assert jax.eval_shape(objective.loss, spec.param_shapes(), batch, draws)[0].shape == ()
+
+
+def test_joint_views_show_the_same_moment_at_the_same_noise_level(training_set):
+    config = read("joint_attention", "tiny")
+    batch = next(sampling.stage_batches(config, TrainingSet.open(training_set), range(4), 1)(0))
+    np.testing.assert_array_equal(*np.split(batch.frames.players.states, 2))
+    np.testing.assert_array_equal(
+        *np.split(flow.draw(spec_for(config), config.loss, jax.random.key(0), batch).entries, 2)
+    )
+    assert (batch.seat.slot[:2] != batch.seat.slot[2:]).all()
+    assert (batch.frames.players.states[0] != batch.frames.players.states[1]).any()
+
+
+def test_an_unknown_name_gets_the_list(tmp_path):
+    with pytest.raises(SystemExit, match=r"corse_field: is not in .* choose from coarse_field, control"):
+        main(["ablate", "corse_field", "--out", str(tmp_path / "out")])
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_baseline_its_control_and_their_parent_train_once(training_set, tmp_path, capsys):
+    options = (
+        f"--preset tiny --training-set {training_set} --set steps=8 --set sample_every=0 --seconds 1 --stretches 2"
+    )
+    main(command := ["ablate", "joint_attention", "field_off", *options.split(), "--out", str(tmp_path)])
+    models = {path: path.stat().st_mtime_ns for path in tmp_path.glob("**/model")}
+    assert sorted(path.parent.parent.name for path in models) == ["control", "joint_attention", "stage1"]
+    table = capsys.readouterr().out.split("\n\n")[-2:]
+    main(command)
+    assert models == {path: path.stat().st_mtime_ns for path in tmp_path.glob("**/model")}
+    assert capsys.readouterr().out.split("\n\n")[-1] == table[-1]
+    rows = json.loads((tmp_path / "comparison.json").read_text())
+    for name in ("joint_attention", "field_off"):
+        gap = rows[name]["psnr"]["value"] - rows["control"]["psnr"]["value"]
+        assert rows[name]["difference"]["psnr"]["value"] == pytest.approx(gap)
+        assert gap != 0
