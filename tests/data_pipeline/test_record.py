@@ -31,7 +31,7 @@ def check_round(played):
         )
     panels = json.loads((played.id.folder(played.root) / "paint.json").read_text())
     assert {panel["surface"] for panel in panels} == set(arena.PANELS)
-    return Counts(*np.sum(counts, (0, 2)))
+    return Counts(*map(np.sum, zip(*counts, strict=True)))
 
 
 def test_the_shipped_round_is_consistent():

@@ -81,7 +81,7 @@ def test_a_memory_block_is_a_teammates_and_shows_the_marked_tokens_where_the_rec
 def test_weighted_clips_give_every_map_the_same_share():
     rng = np.random.default_rng(0)
     index = Index(
-        rng.choice(3, 1000, p=[0.7, 0.2, 0.1]), rng.poisson(0.1, 1000) * 300 + rng.poisson(2, 1000), None, None
+        rng.choice(3, 1000, p=[0.7, 0.2, 0.1]), rng.poisson(0.1, 1000) * 300 + rng.poisson(2, 1000), None, None, None
     )
     weights = balanced_weights(index)
     np.testing.assert_allclose(np.bincount(index.map_id, weights) / weights.sum(), 1 / 3, rtol=1e-3)

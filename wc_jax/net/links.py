@@ -77,6 +77,7 @@ class Links:
         self._receiver, self._epoch, self._random = receiver, time.time_ns(), random.Random(f"{roster.seed} {slot}")
         self._links = {peer.slot: _Link(peer) for peer in roster.peers if peer.slot != slot}
         self._outbox: queue.SimpleQueue[tuple[int, Kind, int, Body]] = queue.SimpleQueue()
+        self._linger = (_LINGER_SECONDS + roster.simulate.delay) * (roster.mode == "lockstep")  # For last messages.
         self._delayed: list[tuple] = []
         self._order, self._closing = itertools.count(), float("inf")
         self.dropped: collections.Counter[str] = collections.Counter()
@@ -118,13 +119,13 @@ class Links:
             try:
                 yield
             finally:
-                self._closing = time.monotonic() + _LINGER_SECONDS + self._roster.simulate.delay
+                self._closing = time.monotonic() + self._linger
                 thread.join()
 
     def _socket(self, context: zmq.Context, kind: int) -> zmq.Socket:
         made = context.socket(kind)
         made.maxmsgsize, made.rcvhwm, made.sndhwm = max(_MAX_FRAME, 2 * self._wire.largest), _QUEUE, _QUEUE
-        made.linger, made.heartbeat_ivl, made.heartbeat_timeout = int(1e3 * _LINGER_SECONDS), 2000, 10_000
+        made.linger, made.heartbeat_ivl, made.heartbeat_timeout = int(1e3 * self._linger), 2000, 10_000
         if self._keys:
             made.curve_publickey, made.curve_secretkey = self._keys.public.encode(), self._keys.secret.encode()
         return made

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from wc_jax.errors import InputError
-from wc_jax.net.messages import Body, Kind, Message, Refused, Wire
+from wc_jax.net.messages import MAX_BLOCK, Body, Kind, Message, Refused, Wire
 from wc_jax.net.roster import Roster
 from wc_jax.world.bank import NOTHING
 
@@ -91,7 +91,7 @@ class Mail:
         _add(peer.columns, block, body)
         # No peer sends before its clock says so. All follow the clock that is farthest ahead.
         zero = now - (peer.round_trip / 2 if peer.round_trip < 1 else 0) - block * game.block_seconds
-        if zero < self.zero - _CLOCK_SLACK:
+        if zero < self.zero - _CLOCK_SLACK and block < MAX_BLOCK // 2:  # Nobody may run the clock out.
             self.zero = zero
 
     def complain(self, slot: int, remark: str) -> None:

@@ -18,7 +18,7 @@ from wc_jax.world.frames import Controls
 from wc_jax.world.table import PlayerTable
 
 VERSION = 1
-MAX_BLOCK = (1 << 22) - 1  # Six weeks of play. The bank keeps 8 bits beside a block's number.
+MAX_BLOCK = (1 << 22) - 1  # Weeks of play. The bank keeps 8 bits beside a block's number.
 _HEADER = struct.Struct("<2sBBB8sQQI")  # Mark, version, kind, slot, world, epoch, sequence, block.
 _MARK, _NAME_BYTES, _DIGEST_BYTES = b"wc", 32, 8
 _WORLD_SIZE = 1e6  # u
