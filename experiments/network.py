@@ -124,5 +124,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     with process.one_line_errors():
-        process.cache_compilations()
+        process.start_quickly()
         main(parser.parse_args().out)

@@ -133,6 +133,7 @@ def evaluate(
     fvd: str | None = None,
     detector: str | None = None,
     clips: bool = False,
+    few_steps: bool = False,
     known: dict | None = None,
 ) -> None:
     """Cuts each held-out round into stretches of `seconds`, and generates every view of each.
@@ -143,6 +144,10 @@ def evaluate(
     folder, recordings = sources.model(model), Recordings.open(sources.recordings(data))
     found, game, known = bundle.load(folder), recordings.game, {} if known is None else known
     found.require_game(model, game, data)
+    if few_steps and not found.spec.block_causal:
+        raise InputError(f"--few-steps: {model} is from stage {found.spec.stage}; name one from stage 3")
+    if few_steps:
+        found = dataclasses.replace(found, spec=dataclasses.replace(found.spec, stage=4))
     codec, length = found.autoencoder.on_device(), BLOCK * game.blocks(seconds)
     places = held_out.places(recordings, length, found.spec.generator.views, stretches)
     if not (names := [f"{place}+{length}" for place in places]):
@@ -186,7 +191,12 @@ def evaluate(
             "field": field,
             "seconds": seconds,
         }
-        metrics |= {"seed": seed, "against": against and str(against), "detector": detector or "suit colours"}
+        metrics |= {
+            "seed": seed,
+            "few_steps": few_steps,
+            "against": against and str(against),
+            "detector": detector or "suit colours",
+        }
         metrics |= {"lpips_network": lpips, "fvd_network": fvd, **summaries.pop("model")}
         metrics |= scores.summarise_tracking(tracked, game.fps) if tracked else {}
         metrics |= {"baselines": summaries, "stretches": names, "by_stretch": scores.by_stretch(scored["model"])}

@@ -83,6 +83,6 @@ def main(stage: int | str, description: str | None) -> None:
         from wc_jax.cli import training  # Slow to import, so a typing error does not wait for it.
 
         prepare_process()
-        process.cache_compilations()
+        process.start_quickly()
         hosts.connect()
         training.run(config, workdir)

@@ -102,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     evaluate("--field", choices=["on", "off", "dropped", "ungated"], help="empty; no injector; or shown through walls")
     evaluate("--against", type=_path, metavar="DIR", help="an evaluation of the same stretches, for paired differences")
+    evaluate("--few-steps", action="store_true", help="sample a stage-3 model in four steps, as if it were distilled")
     evaluate("--clips", action="store_true", help="also write the views as ten-second videos, as VBench reads them")
     ablate = command("ablate", "Train ablations and their control, and compare them. Running it again goes on.")
     ablate("names", nargs="+", metavar="NAME", help="files of experiments/configs/ablations, without .py")
@@ -178,7 +179,7 @@ def main(argv: list[str] | None = None) -> None:
     command = str(options.pop("command"))
     with process.one_line_errors():
         if command != "record":
-            process.cache_compilations()
+            process.start_quickly()
         getattr(importlib.import_module(_ELSEWHERE.get(command, f"wc_jax.cli.{command}")), command)(**options)
 
 

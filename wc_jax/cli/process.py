@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -30,8 +31,9 @@ def one_line_errors() -> Iterator[None]:
         sys.exit(130)
 
 
-def cache_compilations() -> None:
+def start_quickly() -> None:
     """Keeps compiled programs between runs, where JAX has not been given a folder of its own."""
+    gc.set_threshold(50_000)  # Importing and tracing make many objects that last, and each collection visits them.
     import jax
 
     from wc_jax.files import cache_folder

@@ -181,6 +181,7 @@ class Transformer(nn.Module):
             split_rngs={"params": True},
             in_axes=(0, 0, 0, *[nn.broadcast] * 5),
             unroll=c.layers if c.unroll else 1,
+            check_constancy_invariants=False,  # Nothing is broadcast out, and the check would trace the layer again.
         )(c, mask, name="blocks")
         inject = jnp.arange(c.layers) == c.injector_block
         # Of unrolled layers, the compiler drops the unused part by itself.
