@@ -83,10 +83,8 @@ def _clip(
     game, seat, controls = played.game, played.seat(slot), played.controls(slot, stretch)
     cameras, visible = np.asarray(_cameras(game, stretch.players[slot].states)), played.visible(slot, stretch)
     frames = Frames(latents, controls, cameras[::VIDEO_PER_LATENT], players, by_latent_frame(visible).any(1))
-    clip, grid = (
-        Clip(seat, frames, np.int32(visible.sum())),
-        (DEPTH_SCALE * latents.shape[1], DEPTH_SCALE * latents.shape[2]),
-    )
+    clip = Clip(seat, frames, np.int32(visible.sum()))
+    grid = (DEPTH_SCALE * latents.shape[1], DEPTH_SCALE * latents.shape[2])
     if recipe.depth:
         if played.mesh is None:
             depth = played.views[slot].recorded_depth(stretch.source_frames, grid)

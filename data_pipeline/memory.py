@@ -207,10 +207,8 @@ def _choose_for(
     targets, photos = _shots(view).take(slice(start, start + BLOCK)), view.photos(start)
     tokens, hits = _new_hits(game, mesh, view, targets, grid)
     wanted = _measurable(photos, hits.points, hits.frame == np.arange(BLOCK)[:, None]).any(0)
-    sources, places = (
-        candidates.shots.take((BLOCK * earlier[:, None] + np.arange(BLOCK)).ravel()),
-        candidates.places[earlier],
-    )
+    sources = candidates.shots.take((BLOCK * earlier[:, None] + np.arange(BLOCK)).ravel())
+    places = candidates.places[earlier]
     in_sight = _unobstructed(mesh, sources.eyes, hits.points, shows(game, sources, targets, hits) & wanted)
     in_sight = in_sight.reshape(len(earlier), BLOCK, len(tokens))
     source_photos = [views[index].photos(first) for index, first in places]

@@ -110,15 +110,11 @@ class Scorer:
     @functools.cached_property
     def _rows(self) -> tuple[agreement.Rows, np.ndarray]:
         """The comparisons, and which of them count. As in the paper, all do in a window of ten seconds."""
-        game, cameras, depth = (
-            self._game,
-            self._cameras(self._states[..., :3]),
-            self._by_latent(self._recorded_reading[1]),
-        )
-        is_round, alive = (
-            len(self._states) > 2 * _CLIP_SECONDS * game.fps,
-            self.replay.players.alive[:, self._case.slots].T,
-        )
+        game = self._game
+        cameras = self._cameras(self._states[..., :3])
+        depth = self._by_latent(self._recorded_reading[1])
+        is_round = len(self._states) > 2 * _CLIP_SECONDS * game.fps
+        alive = self.replay.players.alive[:, self._case.slots].T
         rows = agreement.rows_of(
             game, cameras, np.asarray(alive), [alive.shape[1]] * len(alive), depth.shape[2:], is_round
         )

@@ -82,10 +82,8 @@ def cast_probes(game: Game, mesh: Mesh | None, players: Tracks, slot: int, scope
     yaw, pitch = np.radians(players.poses[:, slot, 3:].T)[..., None, None]
     ahead = lines[..., 0] * np.cos(yaw) + lines[..., 1] * np.sin(yaw)
     depth = ahead * np.cos(pitch) - lines[..., 2] * np.sin(pitch)
-    right, up = (
-        lines[..., 0] * np.sin(yaw) - lines[..., 1] * np.cos(yaw),
-        ahead * np.sin(pitch) + lines[..., 2] * np.cos(pitch),
-    )
+    right = lines[..., 0] * np.sin(yaw) - lines[..., 1] * np.cos(yaw)
+    up = ahead * np.sin(pitch) + lines[..., 2] * np.cos(pitch)
     tested = players.alive & (players.alive[:, slot] & ~scoped)[:, None] & (slots != slot)
     projected = (
         tested[..., None]

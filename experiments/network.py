@@ -45,10 +45,8 @@ def play(model: Bundle, played: Round, weather: Weather) -> list[dict[str, Any]]
     """A row for each client of a session. It is scored against where the others said they were, heard or not."""
     game, members = played.game, tuple(Member(*row) for row in enumerate(free_addresses(len(played.views))))
     roster = Roster(members, round=str(played.id), simulate=weather)
-    (replay, blocks), (program, weights) = (
-        session_source(played, model, roster),
-        open_program(model, None, "predicted", "on"),
-    )
+    (replay, blocks) = session_source(played, model, roster)
+    (program, weights) = open_program(model, None, "predicted", "on")
     sources = [replay.only(slot) for slot in roster.slots]
     peers = [Peer(roster, None, program, weights, model.autoencoder.fingerprint, source) for source in sources]
     runs = [replayed(peer, model.autoencoder, source, blocks) for peer, source in zip(peers, sources, strict=True)]
@@ -59,10 +57,8 @@ def play(model: Bundle, played: Round, weather: Weather) -> list[dict[str, Any]]
     drawn = np.stack([np.concatenate([block.states for block in made[1:]]) for made in sessions])
     said, rows = drawn.diagonal(0, 0, 2).swapaxes(1, 2), []
     for slot, made in enumerate(sessions):
-        video, share = (
-            np.concatenate([block.video[0] for block in made[1:]]),
-            raycast.screen_share(game, played.mesh, said, slot),
-        )
+        video = np.concatenate([block.video[0] for block in made[1:]])
+        share = raycast.screen_share(game, played.mesh, said, slot)
         counts = count_players(game, video, said, replay.seats.teams[0], slot, share)
         gaps = np.delete(np.linalg.norm(drawn[slot, ..., :3] - said[..., :3], axis=-1), slot, 1)
         heard = gaps < game.far  # Else the peer was taken for gone.

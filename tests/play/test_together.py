@@ -113,6 +113,7 @@ def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_pat
                 expect(tab.locator(peer)).to_contain_text("in time", timeout=120_000)
             first.click("#spectate")
             eventually(lambda: picture(first, 2).reshape(-1, 4)[:, :3].mean() > 10)
+    assert not (tmp_path / "host" / "guest.json").exists()
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH, or its path in CHROMIUM")

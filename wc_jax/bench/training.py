@@ -20,7 +20,7 @@ def _settings(work: Workload, stage: Any, layers: int) -> tuple[Any, ModelSpec]:
     """The paper's windows on an accelerator. A CPU gets those that take it seconds."""
     spec = dataclasses.replace(
         work.spec, generator=dataclasses.replace(work.spec.generator, layers=layers), stage=stage
-    )  # type: ignore[arg-type]
+    )
     model = ModelConfig(spec.generator, spec.conditioning, spec.schedule, spec.sampling)
     size, frames = (8, 9) if spec.generator.from_scratch else (1, 41)
     if jax.default_backend() == "cpu" and size == 1:

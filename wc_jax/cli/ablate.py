@@ -100,10 +100,8 @@ def ablate(
     **scoring: Any,
 ) -> None:
     models = dict(text.partition("=")[::2] for text in given or [])
-    trainer, names = (
-        _Trainer(out, preset, settings or [], models, data, training_set),
-        [n.removesuffix(".py") for n in names],
-    )
+    trainer = _Trainer(out, preset, settings or [], models, data, training_set)
+    names = [n.removesuffix(".py") for n in names]
     for name, model in models.items():
         if not (read(name, preset, []) and model):
             raise InputError(f"--given: {name} has no model; write {name}=BUNDLE")
@@ -124,5 +122,5 @@ def ablate(
                 runs[name].append(read_json(folder / METRICS, dict))
         compared = _compare(runs, {name: how.control or name for name, how in rows.items()})
         write_json(out / "comparison.json", compared)
-    print(f"\n{report.as_text(report.table(compared, _COMPARED))}\n\nMinus the control, paired by stretch:")  # type: ignore[arg-type]
+    print(f"\n{report.as_text(report.table(compared, _COMPARED))}\n\nMinus the control, paired by stretch:")
     print(report.as_text(report.table({name: row["difference"] for name, row in compared.items()}, _COMPARED)))

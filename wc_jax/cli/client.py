@@ -75,11 +75,9 @@ def client(
     secret = rosters.read_keys(key, roster, slot)
     folder, found, played, *_ = open_round(model, data, roster.round, 1, autoencoder)
     roster, (replay, blocks) = dataclasses.replace(roster, round=str(played.id)), session_source(played, found, roster)
-    state_model, players, source = (
-        state_model or state_bundle.beside(folder),
-        replay.seats.teams.shape[1],
-        replay.only(slot),
-    )
+    state_model = state_model or state_bundle.beside(folder)
+    players = replay.seats.teams.shape[1]
+    source = replay.only(slot)
     program, weights = open_program(found, state_model, roster.states, roster.scene, players=players, fp8=fp8)
 
     print(f"Compiling the client in slot {slot} ...", flush=True)

@@ -79,12 +79,15 @@ def _decoded(codec: Autoencoder, latents: np.ndarray) -> Video:
 
 
 def _baselines(case: Case, codec: Autoencoder) -> dict[str, Video]:
-    still = (np.broadcast_to(x[:, :1], x.shape) for x in (case.recorded, case.latents))
     return {
         "recording": Video(case.recorded, case.latents),
         "autoencoded": _decoded(codec, case.latents),
-        "first_frame": Video(*still),
-    }  # type: ignore[misc]
+        "first_frame": Video(_still(case.recorded), _still(case.latents)),
+    }
+
+
+def _still(views: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(views[:, :1], views.shape)
 
 
 def _export(folder: Path, place: held_out.Place, case: Case, video: Video) -> None:
@@ -103,12 +106,10 @@ def _export(folder: Path, place: held_out.Place, case: Case, video: Video) -> No
 def _summaries(scored: dict[str, list[scores.Scored]], fps: float) -> dict[str, dict[str, Any]]:
     rows = {name: scores.summarise(stretches, fps) for name, stretches in scored.items()}
     features = {
-        name: np.concatenate([s.features for s in some])
-        for name, some in scored.items()
-        if some[0].features is not None
-    }  # type: ignore[misc]
-    for name in features.keys() - {"recording"} if len(features.get("recording", ())) > 1 else ():
-        rows[name]["fvd"] = {"value": pictures.frechet(features["recording"], features[name])}
+        name: [row for s in some if s.features is not None for row in s.features] for name, some in scored.items()
+    }
+    for name in features.keys() - {"recording"} if len(features["recording"]) > 1 else ():
+        rows[name]["fvd"] = {"value": pictures.frechet(np.stack(features["recording"]), np.stack(features[name]))}
     return rows
 
 
@@ -190,18 +191,18 @@ def evaluate(
             "scene": scene,
             "field": field,
             "seconds": seconds,
-        }
-        metrics |= {
             "seed": seed,
             "few_steps": few_steps,
             "against": against and str(against),
             "detector": detector or "suit colours",
+            "lpips_network": lpips,
+            "fvd_network": fvd,
+            **summaries.pop("model"),
         }
-        metrics |= {"lpips_network": lpips, "fvd_network": fvd, **summaries.pop("model")}
         metrics |= scores.summarise_tracking(tracked, game.fps) if tracked else {}
         metrics |= {"baselines": summaries, "stretches": names, "by_stretch": scores.by_stretch(scored["model"])}
         metrics |= {f"{name}_difference": gap for name, gap in differences(metrics, other).items()} if against else {}
         write_json(draft / METRICS, metrics)
         report.write(draft / "report.html", metrics, draft / "comparison.mp4")
-    print(report.as_text(list(zip(*report.table(report.videos_of(metrics)), strict=True))))  # type: ignore[arg-type]
+    print(report.as_text(list(zip(*report.table(report.videos_of(metrics)), strict=True))))
     print(f"\n{report.as_text(report.details(metrics))}\nWrote {out / 'report.html'}")

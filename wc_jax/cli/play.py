@@ -39,9 +39,8 @@ def _hosted(
         raise InputError(f"--invite: {len(slots)} seats leave none for this machine; raise --players")
     keys = {slot: Keys.new() for slot in slots}
     try:
-        host, port = (
-            rosters.split_address(address if ":" in address else f"{address}:{_PEER_PORT}") if address else ("", 0)
-        )
+        if address:
+            host, port = rosters.split_address(address if ":" in address else f"{address}:{_PEER_PORT}")
         places = [f"{host}:{port + n}" for n in range(own)] if address else rosters.free_addresses(own)
         members = (Member(slot, at, keys[slot].public) for slot, at in zip(slots, [*places, *guests], strict=True))
         return Roster(tuple(members), **settings), keys
@@ -104,28 +103,23 @@ def play(
     invitation = read_json(join, Invitation, rosters.FORMAT) if join else None
     guests = {Path(file).expanduser(): at or None for file, _, at in (text.partition("=") for text in invite or [])}
     if taken := [file for file in guests if file.exists()]:
-        raise InputError(f"--invite: {taken[0]} exists, and served only its own game; remove it, or name a new file")
-    round, count = (
-        invitation.session.round if invitation else round,
-        1 if invitation else (players or _PLAYERS) - len(guests),
-    )
+        raise InputError(f"--invite: {taken[0]} already exists; remove it, or name a new file")
+    round = invitation.session.round if invitation else round
+    count = 1 if invitation else (players or _PLAYERS) - len(guests)
     folder, found, played, *_ = open_round(model, data, round, max(count, 1), autoencoder)
     if invitation:
         roster, keys = invitation.session, {invitation.slot: invitation.keys}
     else:
-        slots = (
-            list(played.views)[: players or _PLAYERS] if (players or 0) <= len(played.views) else range(players or 0)
-        )
+        added = (players or 0) > len(played.views)  # They start where the recorded ones do.
+        slots = range(players or 0) if added else list(played.views)[: players or _PLAYERS]
         roster, keys = _hosted(list(slots), list(guests.values()), address, round=round, seed=seed)
     away = dict(zip(guests, roster.slots[len(roster.slots) - len(guests) :], strict=True))
 
     named = dataclasses.replace(roster, round=str(played.id), mode="latest", states="predicted")
     replay, _ = session_source(played, found, named)
-    state_model, teams, codec = (
-        state_model or state_bundle.beside(folder),
-        replay.seats.teams[0],
-        found.autoencoder.on_device(),
-    )
+    state_model = state_model or state_bundle.beside(folder)
+    teams = replay.seats.teams[0]
+    codec = found.autoencoder.on_device()
     program, weights = open_program(found, state_model, "predicted", roster.scene, players=len(teams), fp8=fp8)
     print("Compiling; the first time, this takes a minute ...", flush=True)
     weights, sources = jax.device_put(weights), {slot: replay.only(slot) for slot in keys if slot not in away.values()}
@@ -139,6 +133,7 @@ def play(
             stack.enter_context(seat.peer.links.open())
         for file, slot in away.items():
             rosters.write_secret(file, Invitation(roster, keys[slot]))
+            stack.callback(file.unlink, missing_ok=True)  # Its keys end with this game.
             print(f"Give {file} to one person, who takes seat {slot} with `wc-jax play --join {file.name}`.")
         for seat in seats:
             seat.warm_up()

@@ -2,14 +2,16 @@
 
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from wc_jax.bench.timing import Compiling
-from wc_jax.cli import outputs
+from wc_jax.cli import outputs, processes
 from wc_jax.cli.models import control_source, open_program, open_round
-from wc_jax.client.replay import generate
+from wc_jax.client.replay import Generated, generate
 from wc_jax.client.session import Session
 from wc_jax.evaluation.mosaic import Beside, Mosaic
 from wc_jax.files import numbered_folder, require_new, staged_folder, write_json
@@ -46,41 +48,38 @@ def rollout(
     game, size = program.spec.game, found.autoencoder.config.size
     own = Mosaic(game, list(slots), np.asarray(replay.seats.teams[0]), size, outputs.floor_plan(played, replay))
     mosaic = Beside(own, reference, "The authors' video") if reference.exists() else own
-    summary: dict = {
+    summary: dict[str, Any] = {
         "model": model,
         "round": str(played.id),
         "clients": len(slots),
         "seconds": blocks * game.block_seconds,
-    }
-    summary |= {
         "states": states,
         "scene": "on" if program.shares_scene else "off",
         "seed": seed,
         "transport": transport,
     }
-    if transport == "mesh":
-        mesh = client_mesh(len(slots))
-        made = generate(Session(program, weights, mesh), found.autoencoder, replay, seed, blocks)
+
+    def on_mesh() -> Iterator[Generated]:
+        return generate(Session(program, weights, client_mesh(len(slots))), found.autoencoder, replay, seed, blocks)
+
     if not hosts.is_first():
-        list(made)
+        list(on_mesh())
         return
     with staged_folder(out) as draft:
         folders = {int(slot): draft / f"client_{slot}" for slot in slots}
-        if transport == "network":
-            from wc_jax.cli import processes
 
+        def watch(made: Iterator[Generated]) -> dict[str, int]:
+            return outputs.tally(slots, blocks, outputs.with_mosaic(draft / "views.mp4", game.fps, mosaic, made))
+
+        if transport == "network":
             options = {"model": folder, "data": played.root, "state-model": state_model, "autoencoder": autoencoder}
             summary |= processes.run(folders, summary, options, fp8)
-            made = processes.read_back(folders, size, blocks)
-            summary |= outputs.tally(slots, blocks, outputs.with_mosaic(draft / "views.mp4", game.fps, mosaic, made))
+            summary |= watch(processes.read_back(folders, size, blocks))
         else:
-            print(f"Compiling {len(slots)} client(s) for {mesh.size} x {mesh.devices[0].device_kind} ...", flush=True)
-            compiling, clock, made = (
-                Compiling(),
-                time.perf_counter(),
-                outputs.with_clients(folders, found, blocks, made),
-            )
-            summary |= outputs.tally(slots, blocks, outputs.with_mosaic(draft / "views.mp4", game.fps, mosaic, made))
+            devices = client_mesh(len(slots)).devices
+            print(f"Compiling {len(slots)} client(s) for {len(devices)} x {devices[0].device_kind} ...", flush=True)
+            made, compiling, clock = on_mesh(), Compiling(), time.perf_counter()
+            summary |= watch(outputs.with_clients(folders, found, blocks, made))
             rate = video_frames(1 + BLOCK * blocks) / (time.perf_counter() - clock - compiling.seconds)
             summary |= {"compile_seconds": compiling.seconds, "fps_per_client": rate}
         write_json(draft / "summary.json", summary)

@@ -43,11 +43,9 @@ def on_hub(name: str) -> bool:
 
 def require_memory(generator_bytes: int, other_bytes: int, clients: int) -> None:
     """An estimate, so that nobody downloads a model that cannot run."""
-    local, weights, each = (
-        clients // client_mesh(clients).size,
-        generator_bytes + other_bytes,
-        _CLIENT_BYTES * generator_bytes,
-    )
+    local = clients // client_mesh(clients).size
+    weights = generator_bytes + other_bytes
+    each = _CLIENT_BYTES * generator_bytes
     if weights + local * each > (room := devices.memory_bytes()):
         fitting = int((room - weights) // each)
         remedy = f"pass --clients {fitting}, or use more devices" if fitting > 0 else "use a larger device"

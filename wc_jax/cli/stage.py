@@ -108,11 +108,9 @@ def train(config: StageConfig, workdir: Path, data: TrainingSet) -> None:
 
         if not run.finished:
             run.keep_template(save)
-            state, name, flops = (
-                run.state(create, arguments, shard),
-                f"Stage {config.stage}",
-                cost.step_flops(config, spec),
-            )
+            state = run.state(create, arguments, shard)
+            name = f"Stage {config.stage}"
+            flops = cost.step_flops(config, spec)
             state = run.follow(name, state, steps(state, start=run.start), flops, sample, config.sample_every)
             run.export(state.exported, save)
     print(f"Stage {config.stage} is finished: {workdir / 'model'}")

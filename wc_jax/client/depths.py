@@ -34,8 +34,8 @@ class Depths(flax.struct.PyTreeNode):
     @classmethod
     def start(cls, depth_of: DepthOf, latents: jax.Array, recent: int) -> "Depths":
         depth = depth_of(latents, in_a_row(1))
-        copies = (jnp.repeat(depth, count, 0) for count in (recent, recent // BLOCK, 2))
-        return cls(*copies, latents=jnp.repeat(latents, 2, 0), count=jnp.zeros((), int))  # type: ignore[misc]
+        frames, starts, first = (jnp.repeat(depth, count, 0) for count in (recent, recent // BLOCK, 2))
+        return cls(frames, starts, first, jnp.repeat(latents, 2, 0), jnp.zeros((), int))
 
     def add(self, depth_of: DepthOf, block: jax.Array) -> "Depths":
         new = depth_of(jnp.concatenate([self.latents, block]), _NEW)

@@ -83,10 +83,8 @@ def video_states(game: Game, table: PlayerTable) -> np.ndarray:
     states = np.repeat(table.states[:, :, None], VIDEO_PER_LATENT, 2)
     states[..., :3] = table.path
     states[..., 3:5] -= turns.sum(2, keepdims=True) - turns.cumsum(2)
-    states[..., 3], states[..., 4] = (
-        wrap_degrees(states[..., 3]),
-        states[..., 4].clip(-game.pitch_limit, game.pitch_limit),
-    )
+    states[..., 3] = wrap_degrees(states[..., 3])
+    states[..., 4] = states[..., 4].clip(-game.pitch_limit, game.pitch_limit)
     return states.swapaxes(1, 2).reshape(-1, game.players, 6)
 
 
@@ -98,11 +96,9 @@ def generate(
     The devices are kept a block ahead, so that they generate and decode while the caller writes.
     """
     state = session.start(seed, replay.seats, replay.first_latents, replay.feed(slice(1)))
-    autoencoder, first, nothing = (
-        autoencoder.on_device(),
-        state.client.first,
-        np.full((len(replay.first_latents), 2), NOTHING),
-    )
+    autoencoder = autoencoder.on_device()
+    first = state.client.first
+    nothing = np.full((len(replay.first_latents), 2), NOTHING)
     given = Played(hosts.gather(first.latents), hosts.gather(first.players), nothing, np.zeros(len(nothing), int))
 
     def started() -> Iterator[tuple[Played, jax.Array]]:

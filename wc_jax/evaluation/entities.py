@@ -35,10 +35,8 @@ class Judged(NamedTuple):
 
 def player_boxes(game: Game, states: np.ndarray, slot: int, size: tuple[int, int]) -> np.ndarray:
     """Unclipped boxes [T, P, 4] from `states` [T, P, 6], or NaN."""
-    cameras, ends = (
-        state_cameras(game, states[:, slot])[:, None],
-        states[..., :3] + [[[[0, 0, 0]]], [[[0, 0, game.body_height]]]],
-    )
+    cameras = state_cameras(game, states[:, slot])[:, None]
+    ends = states[..., :3] + [[[[0, 0, 0]]], [[[0, 0, game.body_height]]]]
     x, y, z = np.moveaxis(np.asarray(geometry.to_camera(cameras, ends), float), -1, 0)
     z = np.where(z > geometry.NEAR, z, np.nan)
     column, rows = size[1] / 2 * (1 + x[1] / z[1] / game.tan_h), size[0] / 2 * (1 + y / z / game.field_tan_v)
@@ -63,11 +61,9 @@ def _confirmed(boxes: np.ndarray, found: Detections) -> np.ndarray:
     rows = []
     for own, others in zip(boxes, found, strict=True):
         corners = np.maximum(own[:, None, :2], others[:, :2]), np.minimum(own[:, None, 2:], others[:, 2:4])
-        shared, a, b = (
-            _extent(np.concatenate(corners, -1)).prod(-1),
-            _extent(own).prod(-1)[:, None],
-            _extent(others).prod(-1),
-        )
+        shared = _extent(np.concatenate(corners, -1)).prod(-1)
+        a = _extent(own).prod(-1)[:, None]
+        b = _extent(others).prod(-1)
         rows.append(((shared > 0) & ((shared >= 0.3 * (a + b - shared)) | (shared >= 0.55 * np.minimum(a, b)))).any(1))
     seen, frames = np.array(rows), np.arange(len(rows))[:, None]
     last = np.maximum.accumulate(np.where(seen, frames, -np.inf))

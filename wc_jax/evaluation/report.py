@@ -3,7 +3,7 @@
 import base64
 import html
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ def cell(interval: Interval) -> str:
     return f"{value} [{low}, {high}]" if low else value
 
 
-def table(rows: dict[str, dict | None], measures: Iterable[str] = MEASURES) -> Table:
+def table(rows: Mapping[str, dict | None], measures: Iterable[str] = MEASURES) -> Table:
     """With a column for each of `measures` that any row has."""
     filled = {name: row for name, row in rows.items() if row}
     keys = [key for key in measures if any(row.get(key) for row in filled.values())]
@@ -115,7 +115,7 @@ def write(path: Path, metrics: dict[str, Any], video: Path) -> None:
         f"<!doctype html><meta charset=utf-8><title>Evaluation</title><style>{_STYLE}</style><h1>Evaluation</h1>",
         f"<p>{count} stretches, with {metrics['scored_players']:,} scored players.",
         "Brackets are 95% bootstrap intervals over stretches.</p>",
-        _as_html("Scores", table(videos)),  # type: ignore[arg-type]
+        _as_html("Scores", table(videos)),
         "<h2>The first stretch</h2><p>A column for each view. From the top: recorded, autoencoded, generated.</p>",
         f'<video controls loop muted src="{_data_url("video/mp4", video.read_bytes())}"></video>',
         _over_time(videos) if metrics["by_second"] else "",

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
@@ -67,6 +67,11 @@ class _KnownKeys:
 
     def callback(self, domain: str, key: bytes) -> bool:
         return key in self._keys
+
+
+def _key_of(frame: Any) -> str:
+    """The public key with which its connection was admitted."""
+    return frame.get("User-Id")
 
 
 class Links:
@@ -207,7 +212,7 @@ class Links:
         route = b"" if link else frames.pop(0).bytes
         link = link or self._links.get(route[0] - 1)
         try:
-            if link is None or (route and self._keys and frames[0].get("User-Id") != link.member.key):  # type: ignore
+            if link is None or (route and self._keys and _key_of(frames[0]) != link.member.key):
                 raise Refused("impersonating")
             if not link.inward.take():
                 raise Refused("too_many")

@@ -1,6 +1,5 @@
 """What a peer has heard from the others and what it can serve them, in bounded room; and their block clock."""
 
-import collections
 import dataclasses
 import math
 import sys
@@ -17,6 +16,7 @@ from wc_jax.world.bank import NOTHING
 
 SILENT_BLOCKS = 4  # After which a peer counts as gone.
 _KEPT, _CACHED = 4, 64  # Of each peer: its newest columns and notices, and the entries fetched from it.
+_LISTEN_BLOCKS = 1.5  # For a clock, before starting one.
 _CLOCK_SLACK = 0.05  # Seconds by which a peer's clock must lead to be followed, or jitter would push both forward.
 
 
@@ -50,7 +50,7 @@ class Mail:
         self._held = np.zeros(0)
         self.zero = math.inf  # When block 0 began.
         self.remarks: dict[int, str] = {}
-        self.counts: collections.Counter[str] = collections.Counter()
+        self.counts = dict.fromkeys(("fetches", "cached", "missed_fetches", "guessed_columns", "late_blocks"), 0)
 
     def deliver(self, message: Message) -> tuple[Kind, Body] | None:
         (kind, slot, epoch, _, block, body), now = message, time.monotonic()
@@ -100,6 +100,20 @@ class Mail:
                 print(f"Refusing messages: the peer in slot {slot} {remark}", file=sys.stderr, flush=True)
             self.remarks[slot] = remark
             self.changed.notify_all()
+
+    def next_block(self, last: int) -> tuple[int, float]:
+        """Sleeps until the next block on the clock. Returns its number, and when it began."""
+        seconds = self._wire.game.block_seconds
+        if last == NOTHING:
+            time.sleep(_LISTEN_BLOCKS * seconds * bool(self.peers))
+            with self.changed:
+                self.zero = min(self.zero, time.monotonic())
+                last = math.ceil((time.monotonic() - self.zero) / seconds - 0.01) - 1
+        while (early := self.zero + (last + 1) * seconds - time.monotonic()) > 0:
+            time.sleep(min(early, 0.1))  # The clock may move forward meanwhile.
+        number = max(last + 1, int((time.monotonic() - self.zero) / seconds))  # One that is too slow skips numbers.
+        self.counts["late_blocks"] += number - last - 1
+        return min(number, MAX_BLOCK), self.zero + number * seconds
 
     def present(self) -> dict[int, Heard]:
         """Those that are playing, and have been heard lately."""

@@ -144,10 +144,8 @@ class Wire:
             raise Refused("malformed")
         body, offset = {}, _HEADER.size
         for name, f in self.layouts[kind].items():
-            body[name], offset = (
-                np.frombuffer(data, f.dtype, math.prod(f.shape), offset).reshape(f.shape),
-                offset + f.size,
-            )
+            body[name] = np.frombuffer(data, f.dtype, math.prod(f.shape), offset).reshape(f.shape)
+            offset = offset + f.size
             if not (
                 np.isfinite(body[name]).all() and f.low <= float(body[name].min()) <= float(body[name].max()) <= f.high
             ):

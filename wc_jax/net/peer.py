@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.client import scene
@@ -23,8 +24,6 @@ from wc_jax.net.roster import Keys, Roster
 from wc_jax.world.bank import NOTHING, Entry
 from wc_jax.world.frames import take
 from wc_jax.world.table import PlayerTable
-
-_LISTEN_BLOCKS = 1.5  # For a clock, before starting one.
 
 
 class Made(NamedTuple):
@@ -42,9 +41,8 @@ class Made(NamedTuple):
 def _announce(
     program: Program, opening: bool, state: State, own: PlayerTable, number: int
 ) -> tuple[State, PlayerTable]:
-    return program.announce(
-        opening, state._replace(client=state.client.replace(blocks=0 * state.client.blocks + number)), own
-    )
+    client = state.client.replace(blocks=jnp.full_like(state.client.blocks, number))
+    return program.announce(opening, state._replace(client=client), own)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
@@ -125,20 +123,6 @@ class Peer:
             state = _receive(self.program, state, np.array(self.roster.slots), notices)
         return state
 
-    def _next_block(self, last: int) -> tuple[int, float]:
-        """Sleeps until the next block on the clock. Returns its number, and when it began."""
-        mail, seconds = self.mail, self.program.spec.game.block_seconds
-        if last == NOTHING:
-            time.sleep(_LISTEN_BLOCKS * seconds * bool(mail.peers))
-            with mail.changed:
-                mail.zero = min(mail.zero, time.monotonic())
-                last = math.ceil((time.monotonic() - mail.zero) / seconds - 0.01) - 1
-        while (early := mail.zero + (last + 1) * seconds - time.monotonic()) > 0:
-            time.sleep(min(early, 0.1))  # The clock may move forward meanwhile.
-        number = max(last + 1, int((time.monotonic() - mail.zero) / seconds))  # One that is too slow skips numbers.
-        self.mail.counts["late_blocks"] += number - last - 1
-        return min(number, messages.MAX_BLOCK), mail.zero + number * seconds
-
     def _column(self, peer: Heard | None, number: int, like: PlayerTable) -> PlayerTable:
         """A peer's column for a block: as it sent it, carried on from an earlier one, or else out of sight."""
         game = self.program.spec.game
@@ -193,28 +177,33 @@ class Peer:
         if self._lockstep:  # After the last block too, so that nobody leaves while another may still fetch.
             self.mail.wait_for_all(lambda _, peer: peer.noticed >= number)
 
+    def _peers(self) -> dict[int, Heard]:
+        return self.mail.peers if self._lockstep else self.mail.present()
+
+    def _table(self, number: int, own: PlayerTable, bystanders: PlayerTable) -> PlayerTable:
+        table, peers = jax.tree.map(np.array, bystanders), self._peers()
+        for slot in self.roster.slots:
+            column = own if slot == self.slot else self._column(peers.get(slot), number, own)
+            for rows, row in zip(jax.tree.leaves(table), jax.tree.leaves(column), strict=True):
+                rows[:, slot] = row
+        return table
+
     def play(self, feeds: Iterator[Feed]) -> Iterator[Made]:
         """Yields a block for each of `feeds`, which is asked as the block begins. The links must be open."""
-        number, began, seconds = NOTHING, 0.0, self.program.spec.game.block_seconds
+        number, seconds = NOTHING, self.program.spec.game.block_seconds
         for count in itertools.count():
-            number, began = (count, 0.0) if self._lockstep else self._next_block(number)
+            number, began = (count, 0.0) if self._lockstep else self.mail.next_block(number)
             if (feed := next(feeds, None)) is None:
                 return
-            opening, peers = self.program.is_opening(count), self.mail.peers if self._lockstep else self.mail.present()
+            opening = self.program.is_opening(count)
             if self.state.scene:
-                self.state = self._received(self.state, peers | {self.slot: self._notice}, number)
+                self.state = self._received(self.state, self._peers() | {self.slot: self._notice}, number)
             self.state, own = _announce(self.program, opening, self.state, take(feed.own, 0), number)
             own = jax.device_get(own)
             owner, block, fetched = self._exchange(number, opening, own, began + self.roster.patience * seconds)
             time.sleep(max(began + self.lag * seconds - time.monotonic(), 0))
 
-            table, peers = (
-                jax.tree.map(np.array, feed.bystanders),
-                self.mail.peers if self._lockstep else self.mail.present(),
-            )
-            for slot in self.roster.slots:
-                column = own if slot == self.slot else self._column(peers.get(slot), number, own)
-                jax.tree.map(lambda rows, row, at=np.s_[:, slot]: rows.__setitem__(at, row), table, column)
+            table = self._table(number, own, feed.bystanders)
             self.state, results = self._generated(self.state, opening, feed, table, fetched)
             latents, restarts, notice, packed = jax.device_get(results)
             if notice:
@@ -223,15 +212,7 @@ class Peer:
 
     def traffic(self, seconds: float) -> dict[str, Any]:
         """What it has received in a session of `seconds`."""
-        received = dict(self.links.received)
-        fetched = received.pop(Kind.BLOCK, 0)
-        rates = {"pushed_mbps": sum(received.values()), "fetched_mbps": fetched}
-        counts = {
-            name: self.mail.counts[name]
-            for name in ("fetches", "cached", "missed_fetches", "guessed_columns", "late_blocks")
-        }
-        return (
-            {name: round(8e-6 * size / seconds, 4) for name, size in rates.items()}
-            | counts
-            | {"dropped": dict(self.links.dropped)}
-        )
+        rates = {kind: 8e-6 * size / seconds for kind, size in dict(self.links.received).items()}
+        fetched = rates.pop(Kind.BLOCK, 0.0)
+        totals = {"pushed_mbps": round(sum(rates.values()), 4), "fetched_mbps": round(fetched, 4)}
+        return totals | self.mail.counts | {"dropped": dict(self.links.dropped)}

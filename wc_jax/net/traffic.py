@@ -15,11 +15,9 @@ def received_mbps(program: Program, blocks: int) -> tuple[float, float]:
 
     Greetings count as they come in real time, and the rest as it would at the game's pace.
     """
-    wire, keys, seconds = (
-        Wire(program, "00" * 32),
-        [Keys.new() for _ in range(MAX_PEERS)],
-        program.spec.game.block_seconds,
-    )
+    wire = Wire(program, "00" * 32)
+    keys = [Keys.new() for _ in range(MAX_PEERS)]
+    seconds = program.spec.game.block_seconds
     peers = tuple(Member(slot, at, keys[slot].public) for slot, at in enumerate(free_addresses(MAX_PEERS)))
     roster = Roster(peers, "lockstep")
     mails = [Mail(roster, slot, wire) for slot in roster.slots]

@@ -108,11 +108,9 @@ class Cockpit:
         return np.abs(self.source.players.turns).max((0, 1, 2))
 
     def feed(self, intent: Intent) -> Feed:
-        game, first, offsets = (
-            self.game,
-            take(self.source.inputs.controls, (0, 0)),
-            np.arange(1 + FRAMES * self.game.substeps),
-        )
+        game = self.game
+        first = take(self.source.inputs.controls, (0, 0))
+        offsets = np.arange(1 + FRAMES * self.game.substeps)
         states = self.source.players.states[0, self.source.seats.slot[0]]
         turn = np.clip(intent.turn / FRAMES, -self.fastest, self.fastest) / game.substeps
         held = {name: offsets <= game.substeps * intent.frames_down.get(name, -1) for name in game.buttons}

@@ -113,11 +113,9 @@ class Server:
     async def _socket(self, request: web.Request) -> web.StreamResponse:
         if len(self._tabs) >= _MAX_TABS:
             raise web.HTTPServiceUnavailable(text=f"{_MAX_TABS} tabs are open; close one.")
-        socket, tab, allowance = (
-            web.WebSocketResponse(max_msg_size=_MAX_BYTES, heartbeat=10, compress=False),
-            _Tab(),
-            Bucket(_RATE),
-        )
+        socket = web.WebSocketResponse(max_msg_size=_MAX_BYTES, heartbeat=10, compress=False)
+        tab = _Tab()
+        allowance = Bucket(_RATE)
         await socket.prepare(request)
 
         async def forward() -> None:
@@ -126,7 +124,8 @@ class Server:
                 while True:
                     await socket.send_str(await tab.outbox.get())
 
-        sending, place = asyncio.create_task(forward()), (None, False)
+        sending = asyncio.create_task(forward())
+        place: tuple[int | None, bool] = None, False
         self._tabs.add(tab)
         try:
             self._place(tab, *place)
@@ -138,7 +137,8 @@ class Server:
                 except (ValueError, RecursionError):
                     break
                 if place != (said.seat, said.spectate):
-                    self._place(tab, *(place := (said.seat, said.spectate)))  # type: ignore[assignment]
+                    place = said.seat, said.spectate
+                    self._place(tab, *place)
                 if tab.seat and tab.seat.hands:
                     tab.seat.hands.update(set(said.held) & set(self._world["keys"].values()), said.turn, said.stamp)
         finally:

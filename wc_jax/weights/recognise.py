@@ -155,5 +155,5 @@ def heads(state: Tensors, depth: Tensors, source: object, game: Game, latent_sha
         channels=depth_size.of("out.weight"),
         readout_width=depth_size.of("net.0.weight"),
     )
-    table = CellTable(cell_size, tuple(map(tuple, cells.tolist())))  # type: ignore[arg-type]
+    table = CellTable(cell_size, tuple(map(tuple, cells.tolist())))
     return StateSpec(model, head, game=game, latent_shape=latent_shape, cells=table)

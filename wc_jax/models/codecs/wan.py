@@ -52,7 +52,7 @@ class CausalConv(nn.Conv):
     """Sees its frame and the two before it."""
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:  # type: ignore[override]
+    def __call__(self, x: jax.Array) -> jax.Array:
         return super().__call__(stream.with_past(self, x, 2))
 
 
