@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
         for name, usual in (
             ("lpips", "microsoft/resnet-18"),
             ("fvd", "MCG-NJU/videomae-base"),
-            ("detector", "facebook/detr-resnet-50"),
+            ("detector", "hustvl/yolos-small"),
         ):
             add(f"--{name}", nargs="?", const=usual, metavar="NETWORK", help=f"needs the torch extra (usually {usual})")
 

@@ -36,6 +36,7 @@ def run(folders: dict[int, Path], summary: dict[str, Any], options: dict[str, An
     """Has each client play what `summary` says into its folder. Returns the worst times, and the mean traffic."""
     if jax.default_backend() == "tpu":
         raise InputError("--transport: one process owns a host's TPU chips; use the mesh")
+    devices = jax.local_device_count() if jax.default_backend() == "gpu" else 1
     keys, processes = {slot: Keys.new() for slot in folders}, {}
     peers = tuple(
         Member(slot, at, keys[slot].public) for slot, at in zip(folders, free_addresses(len(keys)), strict=True)
@@ -50,7 +51,7 @@ def run(folders: dict[int, Path], summary: dict[str, Any], options: dict[str, An
                 "slot": slot,
                 "key": scratch / f"{slot}.key",
                 "out": folder,
-                "device": index % jax.local_device_count(),
+                "device": index % devices,
             }
             flags = [f"--{name}={value}" for name, value in (options | own).items() if value is not None] + [
                 "--fp8"

@@ -23,6 +23,7 @@ class _Network:
             ) from None
         self.name, self._torch, self._device = name, torch, "cuda" if torch.cuda.is_available() else "cpu"
         transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         try:
             self._model = (
                 getattr(transformers, kind).from_pretrained(name, use_safetensors=True).to(self._device).eval()
