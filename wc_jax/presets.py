@@ -54,7 +54,8 @@ DOOM = ModelConfig(
         rays_in_distillation=True,
         history_in_training=True,
     ),
-    sampling=Sampling(recent=4, opening_blocks=0, context_level=200.0, solver_steps=8),
+    # With less noise on the context, a player who stands still copies its own errors until they grow into stripes.
+    sampling=Sampling(recent=4, opening_blocks=0, context_level=500.0, solver_steps=8),
 )
 
 DOOM_NOSCENE = dataclasses.replace(DOOM, sampling=dataclasses.replace(DOOM.sampling, bank=0))

@@ -45,3 +45,14 @@ def test_clients_follow_their_controls():
     assert np.abs((states[::4, :, 3] - recorded[..., 3] + 180) % 360 - 180).max() < 0.01
     missed, moved = (np.linalg.norm(x - recorded[..., :3], axis=-1) for x in (states[::4, :, :3], recorded[0, :, :3]))
     assert missed.mean() < 0.5 * moved.mean()
+
+
+def test_no_stripes_grow_while_the_players_stand_still():
+    source = replay(5)
+    controls, substeps = source.inputs.controls, source.players.substeps.copy()
+    substeps[..., :-1] = 0
+    inputs = source.inputs.replace(controls=controls.replace(buttons=0 * controls.buttons, turns=0 * controls.turns))
+    still = dataclasses.replace(source, inputs=inputs, players=source.players.replace(substeps=substeps))
+    _, first, *_, last = generate(session(), shipped_model().autoencoder, still, 0, blocks=20)
+    before, after = (np.abs(np.diff(block.video.astype(int), axis=3)).mean() for block in (first, last))
+    assert after < 1.3 * before
