@@ -196,7 +196,7 @@ class Links:
         )
 
     def _transmit(self, link: _Link, kind: Kind, block: int, body: Body) -> bool:
-        ready = link.dealer.events & zmq.POLLOUT if link.dealer else link.route
+        ready = link.dealer.poll(0, zmq.POLLOUT) if link.dealer else link.route
         if not (ready and link.outward.take(1 + _FETCH_COST * (kind == Kind.FETCH))):
             return False
         data = self._wire.encode(Message(kind, self._own.slot, self._epoch, next(link.sent), block, body))
