@@ -37,7 +37,7 @@ from wc_jax.state_spec import StateSpec
 from wc_jax.weights import bundle
 from wc_jax.weights.bundle import Bundle
 
-DELAYS = [Weather(delay, delay / 3) for delay in (0.0, 0.15, 0.3, 1.2)]
+DELAYS = [Weather(delay, round(delay / 3, 3)) for delay in (0.0, 0.15, 0.3, 1.2)]
 LOSSES = [Weather(0.15, 0.05, loss) for loss in (0.0, 0.1, 0.3, 0.6)]
 
 
