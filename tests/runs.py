@@ -1,5 +1,6 @@
 """Training runs as processes of their own, and what they leave in their folders."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -18,11 +19,13 @@ def stage(number, preset, workdir, **settings):
 
 
 def start(commands, log, **environment):
-    """These runs are a few steps of tiny models, so they are compiled without optimising."""
+    """These runs are short, so they are compiled without optimising. Without a `log`, they write to a pipe."""
     environment = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_DEFAULT_MATMUL_PRECISION": "highest"} | environment
-    with log.open("w") as file:
+    with log.open("w") if log else contextlib.nullcontext(subprocess.PIPE) as file:
         command = [sys.executable, "-m", "tests.worker", json.dumps(commands)]
-        return subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | environment, cwd=CONFIGS.parents[1])
+        return subprocess.Popen(
+            command, stdout=file, stderr=subprocess.STDOUT, env=os.environ | environment, cwd=CONFIGS.parents[1]
+        )
 
 
 def finish(process, log, status=0):

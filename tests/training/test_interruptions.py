@@ -36,7 +36,7 @@ def test_a_run_that_is_killed_preempted_and_out_of_space_ends_like_one_left_alon
     }
     log, whole, broken = tmp_path / "log", tmp_path / "whole", tmp_path / "broken"
 
-    def start(workdir, changes=(), **environment):
+    def start(workdir, changes=(), log=log, **environment):
         return runs.start([runs.stage(2, "tiny", workdir, **settings | dict(changes))], log, **environment)
 
     def saved():
@@ -52,9 +52,10 @@ def test_a_run_that_is_killed_preempted_and_out_of_space_ends_like_one_left_alon
         process.kill()
         process.wait()
     before = saved()
-    output = runs.finish(start(broken, FILE_SIZE_LIMIT="20000"), log, status=1)
-    (error,) = (line for line in output.splitlines() if line.startswith("error: "))
-    assert "a checkpoint could not be saved" in error
+    process = start(broken, log=None, FILE_SIZE_LIMIT="20000")  # The limit would cut a log short too.
+    output = process.communicate(timeout=900)[0].decode()
+    assert process.returncode == 1, output[-3000:]
+    assert output.count("a checkpoint could not be saved") == 1
     assert saved() == before
     wait_for(process := start(broken), lambda: saved() > before)
     process.send_signal(signal.SIGTERM)

@@ -64,11 +64,17 @@ def parse_arguments(argv: list[str], stage: int | str) -> tuple[StageConfig | He
     return config, local_path(workdir)
 
 
+def _unless_abandoned_write(unraisable: Any) -> None:
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
+
+
 def prepare_process() -> None:
     """For training."""
     # Orbax logs a failed save once for each array, and abandons the other writes. It also raises the error, which
     # is reported.
     warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
+    sys.unraisablehook = _unless_abandoned_write
     for name in ("absl", "asyncio", "concurrent.futures"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     flags.FLAGS.mark_as_parsed()  # Grain reads flags of its own.
