@@ -1,6 +1,5 @@
 """Clips, the records of a training set: a few seconds of one player's view, with everything known about them."""
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -60,14 +59,13 @@ def _encoded(
     if length < CLIP_FRAMES:
         return skip(f"recordings shorter than {video_frames(CLIP_FRAMES)} frames", None)
     starts = [*range(0, length - CLIP_FRAMES, _STRIDE_WITH_STILLS if config.local else _STRIDE), length - CLIP_FRAMES]
-    window: collections.deque[np.ndarray] = collections.deque(maxlen=video_frames(CLIP_FRAMES))
-    for index, picture in enumerate(view.pictures(config, video_frames(length)), 1 - video_frames(CLIP_FRAMES)):
-        window.append(picture)
-        if index / VIDEO_PER_LATENT in starts and usable(stride * index):
-            pictures, stills = np.stack(window), None
+    firsts = [VIDEO_PER_LATENT * start for start in starts]
+    for first, pictures in zip(firsts, view.picture_windows(config, firsts, video_frames(CLIP_FRAMES)), strict=True):
+        if usable(stride * first):
+            stills = None
             if config.local:
                 stills = np.asarray(autoencoder.encode(pictures[::VIDEO_PER_LATENT, None]), np.float16)[:, 0]
-            yield stride * index, np.asarray(autoencoder.encode(pictures), np.float16), stills
+            yield stride * first, np.asarray(autoencoder.encode(pictures), np.float16), stills
 
 
 def _clear_frames(played: Round, controls: Controls) -> np.ndarray:

@@ -74,13 +74,8 @@ def _views(played: Round, slot: int, starts: list[int], length: int, codec: Auto
             if start in starts:
                 yield np.asarray(codec.decode(latents[None].astype(np.float32))[0][0]), latents.astype(np.float32)
         return
-    ends = [start // played.game.frame_stride + count for start in starts]
-    window: collections.deque[np.ndarray] = collections.deque(maxlen=count)
-    for read, picture in enumerate(view.pictures(codec.config, ends[-1]), 1):
-        window.append(picture)
-        if read in ends:
-            pictures = np.stack(window)
-            yield np.round(pictures).astype(np.uint8), np.asarray(codec.encode(pictures))
+    for pictures in view.picture_windows(codec.config, [n // played.game.frame_stride for n in starts], count):
+        yield np.round(pictures).astype(np.uint8), np.asarray(codec.encode(pictures))
 
 
 def cases(recordings: Recordings, chosen: list[Place], length: int, codec: Autoencoder) -> Iterator[Case]:

@@ -13,7 +13,7 @@ from data_pipeline.dataset import Split
 from wc_jax.client.window import remembered
 from wc_jax.errors import InputError
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT
-from wc_jax.training.batches import MemoryWindow
+from wc_jax.training.batches import MemoryWindow, Strips
 from wc_jax.training.heads import Example
 from wc_jax.world.frames import Window, take
 
@@ -61,6 +61,10 @@ def windows(split: Split, weights: np.ndarray, frames: int, detach: float = 0.0)
     """With probability `detach`, frame 0 comes from anywhere earlier, as it does for a client well into a round."""
     pick = _picker(weights)
     return lambda rng, _: _cut_at_random(rng, split.clips[pick(rng)], frames, detach)
+
+
+def strips(draw: Draw, count: int) -> Draw:
+    return lambda rng, view: Strips(jax.tree.map(lambda *x: np.stack(x), *(draw(rng, view) for _ in range(count))))
 
 
 def joint_windows(split: Split, weights: np.ndarray, frames: int, detach: float, views: int) -> Draw:

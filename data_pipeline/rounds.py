@@ -1,8 +1,9 @@
 """One recorded round: its tick tables, its labels, which are made where none are stored, and its pictures."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,6 +113,14 @@ class Recording:
     def pictures(self, config: AutoencoderConfig, frames: int) -> Iterator[np.ndarray]:
         """The first video frames, as that autoencoder takes them."""
         return video.pictures(self.file("video.mp4"), config.size, frames, 0, self._game.frame_stride, config.bilinear)
+
+    def picture_windows(self, config: AutoencoderConfig, starts: Sequence[int], count: int) -> Iterator[np.ndarray]:
+        """`count` pictures from each of the rising video frames `starts` on. The video is decoded once."""
+        window: collections.deque[np.ndarray] = collections.deque(maxlen=count)
+        for start, picture in enumerate(self.pictures(config, starts[-1] + count), 1 - count):
+            window.append(picture)
+            if start in starts:
+                yield np.stack(window)
 
     def cached_latents(self, config: AutoencoderConfig, frames: int) -> Iterator[tuple[int, np.ndarray]]:
         """The windows of the authors' latent cache, by first source frame."""

@@ -51,6 +51,12 @@ def stage_batches(config: StageConfig, data: TrainingSet, rows: list[int], count
     split, switch = data.split(dataset.TRAIN), round(config.short_share * count)
     weights = balanced_weights(split.index) if config.weighted_clips else np.ones(len(split.clips))
     ordinary = [_ordinary(config, split, weights, frames, config.detach_first) for frames in (1 + BLOCK, config.frames)]
+    if isinstance(config, FlowConfig) and config.strips > 1:
+        if (columns := data.autoencoder.config.latent_shape[1] // config.model.generator.patch) % config.strips:
+            raise InputError(
+                f"config.strips: {config.strips} does not divide {columns} columns of tokens; choose a divisor"
+            )
+        ordinary[0] = loader.strips(ordinary[0], config.strips)
     share, remembering = 0.0, []
     if isinstance(config, FlowConfig) and (share := config.memory.share):
         draw = functools.partial(_memory_draw, config, data.manifest.memory, split, weights)

@@ -18,11 +18,8 @@ from wc_jax.weights.state_bundle import StateBundle
 from wc_jax.world.frames import state_cameras, take
 from wc_jax.world.table import by_latent_frame
 
-_CLIP_SECONDS, _LPIPS_EVERY, _PERSON_CONFIDENCE = (
-    10,
-    5,
-    0.5,
-)  # LPIPS takes every fifth frame, so all phases of a latent.
+_CLIP_SECONDS, _PERSON_CONFIDENCE = 10, 0.5
+_LPIPS_EVERY = 5  # Frames, so that it meets every phase of a latent frame.
 
 
 class Video(NamedTuple):
@@ -94,9 +91,8 @@ class Scorer:
         game, table = self._game, self.replay.players
         rows = np.concatenate([feet, self._states[..., 3:]], -1)[::VIDEO_PER_LATENT]
         if game.crouch_button:
-            rows[..., 2] -= (game.body_height - game.crouch_height) * table.substeps[
-                :, :, -1, game.buttons.index(game.crouch_button)
-            ]
+            ducking = table.substeps[:, :, -1, game.buttons.index(game.crouch_button)]
+            rows[..., 2] -= (game.body_height - game.crouch_height) * ducking
         return np.asarray(state_cameras(game, rows[:, self._case.slots].swapaxes(0, 1)))
 
     @staticmethod

@@ -37,6 +37,9 @@ DOOM = ModelConfig(
         signal_hidden=0,
         ray_hidden=256,
         ray_features=64,
+        ray_details=True,
+        ray_plan=64,
+        body_hidden=192,
         injector_hidden=64,
         injector_block=0,
         from_scratch=True,
@@ -63,7 +66,16 @@ DOOM_NOSCENE = dataclasses.replace(DOOM, sampling=dataclasses.replace(DOOM.sampl
 TINY = dataclasses.replace(
     DOOM,
     generator=dataclasses.replace(
-        DOOM.generator, dim=48, heads=2, ffn_dim=96, layers=2, ray_hidden=48, injector_hidden=16, unroll=False
+        DOOM.generator,
+        dim=48,
+        heads=2,
+        ffn_dim=96,
+        layers=2,
+        ray_hidden=48,
+        ray_plan=16,
+        body_hidden=16,
+        injector_hidden=16,
+        unroll=False,
     ),
 )
 

@@ -13,6 +13,7 @@ from wc_jax.models import generator
 from wc_jax.models.conditioner import FIELD_CHANNELS, Conditions
 from wc_jax.models.config import GeneratorConfig
 from wc_jax.models.layers import Params
+from wc_jax.world.details import BODY_DETAILS, RAY_DETAILS
 from wc_jax.world.field import FieldConfig
 from wc_jax.world.tokens import FEATURES
 
@@ -93,10 +94,11 @@ class ModelSpec(ModelConfig):
             turns=jnp.zeros((*controls, 2)),
             weapon=jnp.zeros(controls, int),
             signals=jnp.zeros((*frames, 5), int),
-            rays=jnp.zeros((*tokens, 6)),
+            rays=jnp.zeros((*tokens, 6 + RAY_DETAILS * self.generator.ray_details)),
             field=jnp.zeros((*tokens, FIELD_CHANNELS)),
             prompt=jnp.zeros((1, 1, self.generator.text_dim)),
             players=(jnp.zeros((*frames, 1, FEATURES + len(self.game.field_buttons))), jnp.zeros((*frames, 1), int)),
+            bodies=jnp.zeros((*tokens, 1, BODY_DETAILS)),
         )
         latents = jnp.zeros((*frames, *self.latent_shape))
         return generator.init_params(self.generator, len(self.game.weapons), key, latents, given)

@@ -26,9 +26,8 @@ class Bot:
         self.aim = rng.normal(0, 12)
         self.side = rng.choice(["move_left", "move_right"])
         self.top_turn = rng.choice([2.5, 4.0, 9.0], p=[0.45, 0.45, 0.1])  # Degrees in a frame.
-        self.top_speed = rng.choice(
-            [5.0, 9.0, 20.0], p=[0.4, 0.4, 0.2]
-        )  # u in a frame; the keys are tapped to hold it.
+        # u in a frame; the keys are tapped to hold it.
+        self.top_speed = rng.choice([5.0, 9.0, 20.0], p=[0.4, 0.4, 0.2])
         self.drift = rng.choice([0.0, -2.0, 2.0])
 
     def act(self, poses: np.ndarray, speed: float) -> tuple[set[str], float]:

@@ -17,10 +17,10 @@ def get_config(preset: str = "paper") -> ConfigDict:
     else:
         optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20)
         config = configs.base_config(
-            1, preset, data="shipped:rounds", steps=500, batch_size=8, frames=5, optimizer=optimizer
+            1, preset, data="shipped:rounds", steps=300, batch_size=8, frames=5, optimizer=optimizer
         )
-        config.loss.timestep_weight = False
+        config.loss.timestep_weight, config.optimizer.module_lrs.ray_embedding, config.strips = False, 6e-3, 4
         if preset == "tiny":
             config.update(steps=100, batch_size=4)
-    config.model.generator.injector_hidden = 0
+    config.model.generator.update(injector_hidden=0, body_hidden=0)
     return config

@@ -18,10 +18,11 @@ def get_config(preset: str = "paper") -> ConfigDict:
 
     optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.7)
     config = configs.base_config(
-        2, preset, data="shipped:rounds", steps=10_000, batch_size=8, frames=9, optimizer=optimizer
+        2, preset, data="shipped:rounds", steps=5000, batch_size=8, frames=9, optimizer=optimizer
     )
-    # Rays and the field explain most of a frame, so most steps can be spent on windows of one block.
-    config.update(init="shipped:stage2", short_share=0.92, detach_first=0.5, seed=2, log_every=50, sample_every=2000)
+    # Rays and the field explain most of a frame, so most steps can be spent on strips of windows of one block.
+    config.update(init="shipped:stage2", short_share=0.97, strips=4, detach_first=0.5, seed=2, log_every=50)
+    config.optimizer.module_lrs.ray_embedding = 6e-3
     config.ema.update(decay=0.99, start=100)
     config.loss.update(timestep_weight=False, foreground_gain=5.0)
     if preset == "tiny":

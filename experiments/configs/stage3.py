@@ -26,12 +26,12 @@ def get_config(preset: str = "paper") -> ConfigDict:
 
     optimizer = OptimizerConfig(lr=1.5e-3, muon_lr=4e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.9)
     config = configs.base_config(
-        3, preset, data="shipped:rounds", steps=1000, batch_size=8, frames=9, optimizer=optimizer
+        3, preset, data="shipped:rounds", steps=800, batch_size=8, frames=9, optimizer=optimizer
     )
     config.update(init="shipped:stage2s", detach_first=0.5, seed=3, log_every=50, checkpoint_every=250)
     config.ema.update(decay=0.99, start=100)
     # Context is noised far more than in the paper, because a small model's own frames are far from recorded ones.
-    config.loss.update(timestep_weight=False, foreground_gain=10.0, context_levels=(50.0, 500.0))
+    config.loss.update(timestep_weight=False, foreground_gain=5.0, context_levels=(50.0, 500.0))
     config.memory.update(share=0.6 * (preset != "doom_noscene"), recent=4)
     if preset == "tiny":
         config.update(init="", steps=100, batch_size=4)

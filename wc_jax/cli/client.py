@@ -20,7 +20,7 @@ from wc_jax.models.autoencoder import Autoencoder
 from wc_jax.net import roster as rosters
 from wc_jax.net.peer import Peer
 from wc_jax.net.roster import Keys, Roster
-from wc_jax.weights import bundle, state_bundle
+from wc_jax.weights import bundle
 from wc_jax.weights.bundle import Bundle
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.frames import take
@@ -73,9 +73,8 @@ def client(
         raise InputError(f"--device: there are {jax.local_device_count()}, which count from 0; name one of them")
     jax.config.update("jax_default_device", jax.local_devices()[device])
     secret = rosters.read_keys(key, roster, slot)
-    folder, found, played, *_ = open_round(model, data, roster.round, 1, autoencoder)
+    _, found, state_model, played, *_ = open_round(model, data, roster.round, 1, autoencoder, state_model)
     roster, (replay, blocks) = dataclasses.replace(roster, round=str(played.id)), session_source(played, found, roster)
-    state_model = state_model or state_bundle.beside(folder)
     players = replay.seats.teams.shape[1]
     source = replay.only(slot)
     program, weights = open_program(found, state_model, roster.states, roster.scene, players=players, fp8=fp8)

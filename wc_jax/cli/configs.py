@@ -25,3 +25,11 @@ def require(preset: str, *known: str) -> None:
 def load(beside: str | Path, name: str, preset: str) -> ConfigDict:
     """The config in the file `name`.py, relative to the file `beside`."""
     return runpy.run_path(str(Path(beside).parent / f"{name}.py"))["get_config"](preset)
+
+
+def plain(config: ConfigDict) -> ConfigDict:
+    """Without what the small presets add for a sharper picture, so that the paper's field alone places players."""
+    config.model.generator.update(ray_details=False, ray_plan=0, body_hidden=0)
+    if config.model.generator.from_scratch:
+        config.strips, config.optimizer.module_lrs.ray_embedding = 1, 0.0
+    return config

@@ -43,13 +43,19 @@ def open_inputs(model: str, data: str | Path, autoencoder: str | None = None) ->
 class Opened(NamedTuple):
     folder: str  # The model's.
     model: Bundle
+    state_model: str | None  # The one that was named, or else the model's own.
     played: Round
     published: sources.Published
     reference: Path  # Where the authors' video of the round would be.
 
 
 def open_round(
-    model: str, data: str | None, round: str | None, clients: int | None, autoencoder: str | None = None
+    model: str,
+    data: str | None,
+    round: str | None,
+    clients: int | None,
+    autoencoder: str | None,
+    state_model: str | None,
 ) -> Opened:
     """A model from the Hub brings its own rounds, and is only fetched if that many `clients` fit."""
     data = data or (model if sources.on_hub(model) else bundle.ROUNDS)
@@ -60,7 +66,9 @@ def open_round(
     folder = sources.model(model, clients=clients or published.clients)
     found, recordings = open_inputs(folder, sources.recordings(data, round), autoencoder)
     reference = recordings.root / "examples" / "expected" / f"{round}.mp4"
-    return Opened(folder, found, recordings.find(round), published, reference)
+    return Opened(
+        folder, found, state_model or state_bundle.beside(folder), recordings.find(round), published, reference
+    )
 
 
 def open_program(

@@ -22,11 +22,11 @@ from wc_jax.files import read_json
 from wc_jax.game import Game
 from wc_jax.net import roster as rosters
 from wc_jax.net.peer import Peer
-from wc_jax.net.roster import Invitation, Keys, Member, Roster
+from wc_jax.net.roster import Invitation, Keys, Roster
 from wc_jax.play.pilots import key_map
 from wc_jax.play.seat import Seat
 from wc_jax.play.server import Server
-from wc_jax.weights import bundle, state_bundle
+from wc_jax.weights import bundle
 
 _PLAYERS, _PORT, _PEER_PORT = 4, 8600, 8610
 
@@ -37,13 +37,11 @@ def _hosted(
     """The guests get the last seats. The others listen at `address` and the ports after it."""
     if (own := len(slots) - len(guests)) < 1:
         raise InputError(f"--invite: {len(slots)} seats leave none for this machine; raise --players")
-    keys = {slot: Keys.new() for slot in slots}
     try:
         if address:
             host, port = rosters.split_address(address if ":" in address else f"{address}:{_PEER_PORT}")
         places = [f"{host}:{port + n}" for n in range(own)] if address else rosters.free_addresses(own)
-        members = (Member(slot, at, keys[slot].public) for slot, at in zip(slots, [*places, *guests], strict=True))
-        return Roster(tuple(members), **settings), keys
+        return rosters.with_new_keys(slots, [*places, *guests], **settings)
     except ValueError as error:
         raise InputError(f"--address or --invite: {error}; write FILE=HOST:PORT for all guests but one") from None
 
@@ -106,7 +104,7 @@ def play(
         raise InputError(f"--invite: {taken[0]} already exists; remove it, or name a new file")
     round = invitation.session.round if invitation else round
     count = 1 if invitation else (players or _PLAYERS) - len(guests)
-    folder, found, played, *_ = open_round(model, data, round, max(count, 1), autoencoder)
+    _, found, state_model, played, *_ = open_round(model, data, round, max(count, 1), autoencoder, state_model)
     if invitation:
         roster, keys = invitation.session, {invitation.slot: invitation.keys}
     else:
@@ -117,7 +115,6 @@ def play(
 
     named = dataclasses.replace(roster, round=str(played.id), mode="latest", states="predicted")
     replay, _ = session_source(played, found, named)
-    state_model = state_model or state_bundle.beside(folder)
     teams = replay.seats.teams[0]
     codec = found.autoencoder.on_device()
     program, weights = open_program(found, state_model, "predicted", roster.scene, players=len(teams), fp8=fp8)

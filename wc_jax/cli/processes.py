@@ -18,7 +18,7 @@ from wc_jax.client.replay import Generated
 from wc_jax.errors import InputError
 from wc_jax.files import read_json
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT, video_frames
-from wc_jax.net.roster import Keys, Member, Roster, free_addresses, write_secret
+from wc_jax.net.roster import with_new_keys, write_secret
 
 
 def _wait(processes: dict[int, subprocess.Popen], scratch: Path) -> None:
@@ -37,25 +37,17 @@ def run(folders: dict[int, Path], summary: dict[str, Any], options: dict[str, An
     if jax.default_backend() == "tpu":
         raise InputError("--transport: one process owns a host's TPU chips; use the mesh")
     devices = jax.local_device_count() if jax.default_backend() == "gpu" else 1
-    keys, processes = {slot: Keys.new() for slot in folders}, {}
-    peers = tuple(
-        Member(slot, at, keys[slot].public) for slot, at in zip(folders, free_addresses(len(keys)), strict=True)
-    )
     settings = {name: summary[name] for name in ("round", "seconds", "states", "scene", "seed")}
+    roster, keys = with_new_keys(list(folders), mode="lockstep", timeout=3600, **settings)
+    processes = {}
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        Roster(peers, "lockstep", timeout=3600, **settings).write(scratch / "session.json")
+        roster.write(scratch / "session.json")
         for index, (slot, folder) in enumerate(folders.items()):
             write_secret(scratch / f"{slot}.key", keys[slot])
-            own = {
-                "slot": slot,
-                "key": scratch / f"{slot}.key",
-                "out": folder,
-                "device": index % devices,
-            }
-            flags = [f"--{name}={value}" for name, value in (options | own).items() if value is not None] + [
-                "--fp8"
-            ] * fp8
+            own = {"slot": slot, "key": scratch / f"{slot}.key", "out": folder, "device": index % devices}
+            flags = [f"--{name}={value}" for name, value in (options | own).items() if value is not None]
+            flags += ["--fp8"] * fp8
             log = stack.enter_context((scratch / f"{slot}.log").open("w"))
             command = [sys.executable, "-m", "wc_jax.cli.main", "client", str(scratch / "session.json"), *flags]
             processes[slot] = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))

@@ -18,7 +18,7 @@ from wc_jax.files import numbered_folder, require_new, staged_folder, write_json
 from wc_jax.game import BLOCK, video_frames
 from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import client_mesh
-from wc_jax.weights import bundle, state_bundle
+from wc_jax.weights import bundle
 
 
 def rollout(
@@ -41,9 +41,10 @@ def rollout(
     else:
         hosts.connect()
     hosts.on_first(lambda: require_new(out))
-    folder, found, played, published, reference = open_round(model, data, round, clients, autoencoder)
+    opened = open_round(model, data, round, clients, autoencoder, state_model)
+    folder, found, state_model, played, published, reference = opened
     replay, blocks = control_source(played, found, clients, seconds, published.seconds, states)
-    state_model, slots = state_model or state_bundle.beside(folder), np.asarray(replay.seats.slot)
+    slots = np.asarray(replay.seats.slot)
     program, weights = open_program(found, state_model, states, scene, players=replay.seats.teams.shape[1], fp8=fp8)
     game, size = program.spec.game, found.autoencoder.config.size
     own = Mosaic(game, list(slots), np.asarray(replay.seats.teams[0]), size, outputs.floor_plan(played, replay))

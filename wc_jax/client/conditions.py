@@ -1,6 +1,7 @@
 """From windows to a generator that is ready to denoise them. Training and clients both go through here."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -11,6 +12,7 @@ from wc_jax.models.conditioner import Conditions
 from wc_jax.models.generator import Generator
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
+from wc_jax.world.details import body_details, ray_details
 from wc_jax.world.field import player_field
 from wc_jax.world.frames import Window
 from wc_jax.world.tokens import player_features
@@ -33,12 +35,17 @@ def _conditions(spec: ModelSpec, params: Params, window: Window, anchor: jax.Arr
         else:
             origin = frames.cameras[anchor]
         rays = geometry.plucker_rays(frames.cameras, controls.tans, origin, spec.token_grid, options.ray_unit)
+        if spec.generator.ray_details:
+            details = ray_details(spec.game, frames, seat.slot, origin, spec.token_grid, options.ray_unit)
+            rays = jnp.concatenate([rays, details], -1)
     if spec.generator.injector_hidden:
         build = functools.partial(player_field, grid=spec.token_grid, block_causal=spec.block_causal)
         weapons = params["state_injector"]["weapon_embedding"]
         field = build(spec.game, options.field, frames.players, frames.visible, seat.teams, seat.slot, weapons)
     turns = jnp.clip(controls.turns, -1, 1) if options.clip_turns else controls.turns
     given = Conditions(controls.buttons, turns, controls.weapon, controls.signals, rays, field, prompt=None)
+    if spec.generator.body_hidden:
+        given = given.replace(bodies=body_details(spec.game, options.field, frames, seat, spec.token_grid))
     if not spec.generator.state_hidden:
         return given
     features = player_features(spec.game, options.field, options.ray_unit, frames, seat)
@@ -52,11 +59,13 @@ def bind(
     batch: Window,
     anchor: jax.Array | int | None = 0,
     field: FieldMode = "on",
+    crop: Callable[[jax.Array], jax.Array] = lambda x: x,
 ) -> Generator:
     """The generator for a batch of windows. Rays are anchored at frame `anchor`, and left out if that is None."""
     if field == "ungated":
         batch = batch.replace(frames=batch.frames.replace(visible=jnp.ones_like(batch.frames.visible)))
     given = jax.vmap(lambda window: _conditions(spec, params, window, anchor))(batch)
     fields = {"off": jax.tree.map(jnp.zeros_like, given.field), "dropped": None}
-    given = given.replace(prompt=prompt, field=fields.get(field, given.field))
+    given = given.replace(prompt=prompt, field=fields.get(field, given.field)).cropped(crop)
+    given = given.replace(bodies=None) if field in fields else given
     return Generator.bind(spec.generator, len(spec.game.weapons), params, given, spec.conditioning.field_on_context)

@@ -28,9 +28,9 @@ MEASURES = {
 _SETTINGS = ("model", "data", "states", "scene", "field", "seconds", "seed", "few_steps", "against")
 _NETWORKS = ("detector", "lpips_network", "fvd_network")
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1180px; margin: 24px auto; padding: 0 16px; color: #1c1e22 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1220px; margin: 24px auto; padding: 0 16px; color: #1c1e22 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums } div { overflow-x: auto }
-th, td { padding: 4px 10px; border-bottom: 1px solid #d8dbe0; text-align: left; vertical-align: top }
+th, td { padding: 4px 6px; border-bottom: 1px solid #d8dbe0; text-align: left; vertical-align: top }
 small { display: block; color: #667; white-space: nowrap } img, video { max-width: 100% }
 """
 

@@ -1,5 +1,7 @@
 """What WorldCast adds to the backbone's input: controls, observer signals, camera rays and the player state field."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import flax.struct
 import jax
@@ -10,10 +12,14 @@ from wc_jax.arrays import Array
 from wc_jax.models.config import GeneratorConfig
 from wc_jax.models.layers import FAN_IN, ZEROS, Mlp
 from wc_jax.models.state_tokens import Reader, StateTokens
+from wc_jax.world.details import BODY_PLACE
 
 FIELD_CHANNELS = 23
 FIELD_WEAPON_CHANNELS = 4
 _SIGNAL_WIDTH = 8
+_BODY_FEATURES, _BODY_FEATURE_STD = 24, 3.0
+_PLAN_REACH, _PLAN_CHANNELS = 3.0, 8  # The plan ends this many ray units from the anchor.
+_PLAN_STOPS = np.geomspace(0.15, 4, 16, dtype=np.float32)  # Ray units from the eye.
 
 
 class Conditions(flax.struct.PyTreeNode):
@@ -23,10 +29,15 @@ class Conditions(flax.struct.PyTreeNode):
     turns: jax.Array  # [B, F, 4, 2]: pitch and yaw, mu-law encoded
     weapon: jax.Array  # [B, F, 4]
     signals: jax.Array  # [B, F, 5]: flash, flash valid, scope on, scope level, scope valid
-    rays: jax.Array | None  # [B, F, h, w, 6]. None drops the ray term, which zeros would not.
+    rays: jax.Array | None  # [B, F, h, w, 6], and then any details. None drops the ray term, which zeros would not.
     field: jax.Array | None  # [B, F, h, w, 23]. Likewise.
     prompt: jax.Array | None  # [B or 1, rows, text_dim]. Zeros follow, up to text_len rows.
     players: tuple[jax.Array, jax.Array] | None = None  # Features [B, F, P, n] and weapons, for state tokens.
+    bodies: jax.Array | None = None  # [B, F, h, w, 2, 11]
+
+    def cropped(self, crop: Callable[[jax.Array], jax.Array]) -> "Conditions":
+        """With `crop` applied to all that lies on the token grid."""
+        return self.replace(**jax.tree.map(crop, {"rays": self.rays, "field": self.field, "bodies": self.bodies}))
 
 
 class Embedded(flax.struct.PyTreeNode):
@@ -84,18 +95,51 @@ class ObserverSignals(nn.Module):
         return nn.Dense(c.dim, dtype=c.dtype, kernel_init=ZEROS, name="out")(x)
 
 
+def _fourier(x: jax.Array, count: int, std: float) -> jax.Array:
+    # NumPy guarantees this generator's stream, so the matrix need not be stored with the weights.
+    matrix = np.random.RandomState(0).normal(0, std, (x.shape[-1], count))
+    phase = jnp.matmul(x, matrix.astype(np.float32), precision="highest")
+    return jnp.concatenate([jnp.sin(phase), jnp.cos(phase)], -1)
+
+
+def read_plan(plan: jax.Array, rays: jax.Array) -> jax.Array:
+    """Bilinear samples [..., stops * c] of `plan` [n, n, c] under each of `rays` [..., 15]."""
+    direction, moment, along = rays[..., :3], rays[..., 3:6], rays[..., 6:7]
+    eye = jnp.cross(direction, moment) + along * direction
+    points = eye[..., None, :2] + _PLAN_STOPS[:, None] * direction[..., None, :2]
+    cells = jnp.clip(points / (2 * _PLAN_REACH) + 0.5, 0, 1 - 1e-6) * (len(plan) - 1)
+    (i, j), (a, b) = jnp.unstack(cells.astype(int), axis=-1), jnp.split(cells % 1, 2, -1)
+    # One lookup of all four corners is much cheaper than four lookups.
+    corners = jnp.stack([plan[:-1, :-1], plan[1:, :-1], plan[:-1, 1:], plan[1:, 1:]], 2)[i, j]
+    weights = jnp.stack([(1 - a) * (1 - b), a * (1 - b), (1 - a) * b, a * b], -2)
+    return jax.lax.collapse((corners * weights).sum(-2), -2)
+
+
 class RayEmbedding(nn.Module):
     config: GeneratorConfig
 
     @nn.compact
     def __call__(self, rays: jax.Array) -> jax.Array:
-        c = self.config
+        c, parts = self.config, [rays]
         if c.ray_features:
-            # NumPy guarantees this generator's stream, so the matrix need not be stored with the weights.
-            matrix = np.random.RandomState(0).normal(0, c.ray_feature_std, (6, c.ray_features))
-            phase = jnp.matmul(rays, matrix.astype(np.float32), precision="highest")
-            rays = jnp.concatenate([rays, jnp.sin(phase), jnp.cos(phase)], -1)
-        return Mlp(c.ray_hidden, c.dim, c.dtype, out_init=FAN_IN if c.from_scratch else ZEROS, name="mlp")(rays)
+            parts.append(_fourier(rays[..., :6], c.ray_features, c.ray_feature_std))
+        if c.ray_plan:
+            plan = self.param("plan", nn.initializers.normal(0.01), (c.ray_plan, c.ray_plan, _PLAN_CHANNELS))
+            parts.append(read_plan(10 * jnp.asarray(plan), rays))  # Few rays cross a cell, so it must learn faster.
+        embed = Mlp(c.ray_hidden, c.dim, c.dtype, out_init=FAN_IN if c.from_scratch else ZEROS, name="mlp")
+        return embed(jnp.concatenate(parts, -1))
+
+
+class BodyEmbedding(nn.Module):
+    config: GeneratorConfig
+
+    @nn.compact
+    def __call__(self, bodies: jax.Array) -> jax.Array:
+        c = self.config
+        x = jnp.concatenate([bodies, _fourier(bodies[..., :BODY_PLACE], _BODY_FEATURES, _BODY_FEATURE_STD)], -1)
+        x = nn.silu(nn.Dense(c.body_hidden, dtype=c.dtype, name="hidden")(x)) * (bodies[..., -1:] != 0)
+        init = nn.initializers.lecun_normal() if c.from_scratch else ZEROS
+        return nn.Dense(c.dim, use_bias=False, dtype=c.dtype, kernel_init=init, name="out")(x.sum(-2))
 
 
 def coarsen(field: jax.Array, size: int) -> jax.Array:
@@ -141,6 +185,9 @@ class Conditioner(nn.Module):
             terms["ray"] = jax.lax.collapse(RayEmbedding(c, name="ray_embedding")(given.rays), 2, 4)
         if c.injector_hidden and given.field is not None:
             terms["delta"] = jax.lax.collapse(StateInjector(c, self.weapons, name="state_injector")(given.field), 2, 4)
+        if c.body_hidden and given.bodies is not None:
+            bodies = jax.lax.collapse(BodyEmbedding(c, name="body_embedding")(given.bodies), 2, 4)
+            terms["delta"] = terms.get("delta", 0) + bodies
         if c.state_hidden and given.players is not None:
             terms["states"], terms["reader"] = StateTokens(c, self.weapons, name="state_tokens")(*given.players)
         if c.text_dim:

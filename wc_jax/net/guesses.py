@@ -38,6 +38,11 @@ def absent(game: Game, like: PlayerTable) -> PlayerTable:
     return PlayerTable(states, np.zeros_like(like.substeps), np.zeros_like(like.weapons), path=path)
 
 
+def in_play(game: Game, states: np.ndarray, slot: int) -> np.ndarray:
+    """Which of `states` [..., P, 6] are alive and not `absent`, as seen from `slot`."""
+    return (np.abs(states[..., 2] - states[..., slot, None, 2]) < game.far) & (states[..., 5] > 0.5)
+
+
 def realigned(table: PlayerTable, before: History, slot: jax.Array) -> PlayerTable:
     """A client sums the others' turns to know where they look. This adds what it has missed to their first tick."""
     reached = jnp.stack([before.pitch[-1], before.yaw[-1]], -1) + table.turns[0].sum(-2)

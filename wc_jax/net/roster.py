@@ -5,8 +5,9 @@ import dataclasses
 import ipaddress
 import re
 import socket
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import zmq
 
@@ -124,6 +125,15 @@ class Keys:
     @classmethod
     def new(cls) -> "Keys":
         return cls(*(key.decode() for key in zmq.curve_keypair()))
+
+
+def with_new_keys(
+    slots: Sequence[int], addresses: Sequence[str | None] | None = None, **settings: Any
+) -> tuple[Roster, dict[int, Keys]]:
+    """A session, on free loopback ports unless it is given `addresses`, and each slot's keys."""
+    keys, places = {slot: Keys.new() for slot in slots}, addresses or free_addresses(len(slots))
+    members = (Member(slot, at, keys[slot].public) for slot, at in zip(slots, places, strict=True))
+    return Roster(tuple(members), **settings), keys
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from wc_jax.client.program import Program
 from wc_jax.net.links import Links
 from wc_jax.net.mail import Mail
 from wc_jax.net.messages import Kind, Wire
-from wc_jax.net.roster import MAX_PEERS, Keys, Member, Roster, free_addresses
+from wc_jax.net.roster import MAX_PEERS, with_new_keys
 
 
 def received_mbps(program: Program, blocks: int) -> tuple[float, float]:
@@ -15,11 +15,8 @@ def received_mbps(program: Program, blocks: int) -> tuple[float, float]:
 
     Greetings count as they come in real time, and the rest as it would at the game's pace.
     """
-    wire = Wire(program, "00" * 32)
-    keys = [Keys.new() for _ in range(MAX_PEERS)]
-    seconds = program.spec.game.block_seconds
-    peers = tuple(Member(slot, at, keys[slot].public) for slot, at in enumerate(free_addresses(MAX_PEERS)))
-    roster = Roster(peers, "lockstep")
+    wire, seconds = Wire(program, "00" * 32), program.spec.game.block_seconds
+    roster, keys = with_new_keys(range(MAX_PEERS), mode="lockstep")
     mails = [Mail(roster, slot, wire) for slot in roster.slots]
     links = [Links(roster, slot, keys[slot], wire, mail) for slot, mail in enumerate(mails)]
     with contextlib.ExitStack() as stack:

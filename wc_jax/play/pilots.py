@@ -1,6 +1,7 @@
 """Who controls a seat: a person's hands, or a script. Either gives keys and turns for a block at a time."""
 
 import dataclasses
+import functools
 import threading
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from wc_jax.client.replay import Replay
 from wc_jax.client.session import Feed
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
 from wc_jax.geometry import wrap_degrees
-from wc_jax.net.guesses import absent
+from wc_jax.net.guesses import absent, in_play
 from wc_jax.world import table
 from wc_jax.world.frames import Controls, take
 
@@ -80,9 +81,7 @@ class Script:
     def act(self, states: np.ndarray) -> Intent:
         """Given everyone's last states [P, 6]."""
         game, rng, own = self._game, self._rng, states[self._slot]
-        near = (
-            (np.abs(states[:, 2] - own[2]) < game.far) & (states[:, 5] > 0.5) & (np.arange(len(states)) != self._slot)
-        )
+        near = in_play(game, states, self._slot) & (np.arange(len(states)) != self._slot)
         if not near.any():
             return Intent({}, np.array([0, FRAMES * _KEY_TURN / 2]))
         if not near[self._rival] or rng.random() < 0.15:
@@ -102,7 +101,7 @@ class Cockpit:
     game: Game
     source: Replay  # Of one client.
 
-    @property
+    @functools.cached_property
     def fastest(self) -> np.ndarray:
         """The recording's fastest turn in a frame. A model has not learnt to look up or down where nobody does."""
         return np.abs(self.source.players.turns).max((0, 1, 2))

@@ -12,6 +12,7 @@ from wc_jax.client.replay import Replay, video_states
 from wc_jax.client.session import Feed
 from wc_jax.game import BLOCK
 from wc_jax.models.autoencoder import Autoencoder
+from wc_jax.net.guesses import in_play
 from wc_jax.net.peer import Made, Peer
 from wc_jax.play import pictures
 from wc_jax.play.pilots import Cockpit, Hands, Script
@@ -65,7 +66,7 @@ class Seat:
         spec, states = self.peer.program.spec, video_states(self.game, made.players)
         coverage, depth = jax.device_get(pictures.insides(spec, self.peer.weights, self.peer.state))
         memory = None if made.memory is None else pictures.strip(self._decode(self.slot, made.memory, keep=False)[-1:])
-        here = (np.abs(states[..., 2] - states[:, self.slot, None, 2]) < self.game.far) & (states[..., 5] > 0.5)
+        here = in_play(self.game, states, self.slot)
         return {
             "slot": self.slot,
             "number": made.number,

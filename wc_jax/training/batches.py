@@ -26,6 +26,12 @@ class MemoryWindow(NamedTuple):
     mask: jax.Array  # [4, h, w]: the target's tokens that only the memory shows
 
 
+class Strips(NamedTuple):
+    """A sample whose upright strips each come from another window, and are denoised apart."""
+
+    windows: Window  # One for each strip, along the axis after B.
+
+
 def as_trained(spec: ModelSpec, batch: Window) -> Window:
     """The released weights were trained on windows that derive angles and deaths from their own rows."""
     if spec.conditioning.history_in_training:

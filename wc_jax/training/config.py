@@ -147,11 +147,14 @@ class StageConfig(RunConfig):
 class FlowConfig(StageConfig):
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)
     memory: MemoryConfig = dataclasses.field(default_factory=MemoryConfig)
+    strips: int = 1  # A short sample is this many upright strips of different windows: more views for the same tokens.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.memory.share and self.model.generator.views > 1:
-            raise ValueError("joint views have no memory, so memory.share must be 0")
+        if self.strips < 1:
+            raise ValueError(f"strips must be at least 1, not {self.strips}")
+        if (self.memory.share or self.strips > 1) and self.model.generator.views > 1:
+            raise ValueError("joint views have no memory and are not cut, so memory.share must be 0 and strips 1")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

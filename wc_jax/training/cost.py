@@ -44,9 +44,8 @@ def _teacher_forced(frames: int, scored: int) -> Pass:
 def forward_flops(spec: ModelSpec, work: Pass) -> float:
     """Of the layers. The embeddings and the head add less than 1% at the paper's size."""
     c, tokens = spec.generator, math.prod(spec.token_grid)
-    linear = 2 * ((6 if c.text_dim else 4) * c.dim**2 + 2 * c.dim * c.ffn_dim) + 4 * c.dim * c.text_len * bool(
-        c.text_dim
-    )
+    text = 4 * c.dim * (c.dim + c.text_len) if c.text_dim else 0
+    linear = 8 * c.dim**2 + 4 * c.dim * c.ffn_dim + text
     return c.layers * tokens * (work.frames * linear + work.pairs * c.views * tokens * 4 * c.dim)
 
 
@@ -59,14 +58,15 @@ def block_flops(spec: ModelSpec, frames: int) -> float:
 def _flow_passes(config: FlowConfig) -> list[tuple[float, Pass]]:
     """Each kind of window, with its share of the steps."""
     share, short, kinds = config.memory.share, config.short_share, []
-    for weight, frames, remembering in [
-        ((1 - share) * short, 1 + BLOCK, False),
-        ((1 - share) * (1 - short), config.frames, False),
-        (share * short, 1 + 2 * BLOCK, True),
-        (share * (1 - short), 1 + 2 * BLOCK + config.memory.recent, True),
+    for weight, frames, remembering, strips in [
+        ((1 - share) * short, 1 + BLOCK, False, config.strips),
+        ((1 - share) * (1 - short), config.frames, False, 1),
+        (share * short, 1 + 2 * BLOCK, True, 1),
+        (share * (1 - short), 1 + 2 * BLOCK + config.memory.recent, True, 1),
     ]:
         causal = _teacher_forced(frames, frames - BLOCK if remembering else 1)
-        kinds += [(weight, causal if config.stage == 3 else _bidirectional(frames))] * (weight > 0)
+        work = causal if config.stage == 3 else _bidirectional(frames)
+        kinds += [(weight, work._replace(pairs=work.pairs / strips))] * (weight > 0)
     return kinds
 
 

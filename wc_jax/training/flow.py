@@ -1,6 +1,7 @@
 """Flow matching, the loss of stages 1 to 3."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -14,11 +15,22 @@ from wc_jax.models.generator import block_index
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.training import losses
-from wc_jax.training.batches import MemoryWindow, Metrics, as_trained
+from wc_jax.training.batches import MemoryWindow, Metrics, Strips, as_trained
 from wc_jax.training.config import LossConfig
 from wc_jax.training.foreground import foreground_weight, view_angles
 from wc_jax.training.loop import Objective
 from wc_jax.world.frames import Window, concatenate, take
+
+Batch = Window | MemoryWindow | Strips
+
+
+def _own_strip(count: int, x: jax.Array) -> jax.Array:
+    """[B * count, F, rows, columns, ...] to a strip of each: the first of the first window, and so on."""
+    if count == 1:
+        return x
+    windows = jnp.unstack(x.reshape(-1, count, *x.shape[1:]), axis=1)
+    parts = [jnp.split(window, count, 3)[index] for index, window in enumerate(windows)]
+    return jax.lax.collapse(jnp.stack(parts, 1), 0, 2)
 
 
 def _foreground(spec: ModelSpec, gain: float, window: Window) -> jax.Array:
@@ -43,10 +55,11 @@ class Draws(NamedTuple):
     context_noise: jax.Array | None = None
 
 
-def draw(spec: ModelSpec, config: LossConfig, key: jax.Array, batch: Window | MemoryWindow) -> Draws:
-    remembering = isinstance(batch, MemoryWindow)
-    size, frames, *cells = (batch.window if isinstance(batch, MemoryWindow) else batch).frames.latents.shape
-    shape = size, frames + BLOCK * remembering, *cells
+def draw(spec: ModelSpec, config: LossConfig, key: jax.Array, batch: Batch) -> Draws:
+    """The strips of a sample count as samples."""
+    *lead, frames, rows, columns, channels = (batch if isinstance(batch, Window) else batch[0]).frames.latents.shape
+    size = math.prod(lead)
+    shape = size, frames + BLOCK * isinstance(batch, MemoryWindow), rows, columns * lead[0] // size, channels
     groups = size, int(block_index(shape[1])[-1]) + 1 if spec.block_causal else 1
     index_key, noise_key, context_index_key, context_noise_key = jax.random.split(key, 4)
     views = spec.generator.views  # Joint views share their timestep.
@@ -63,22 +76,26 @@ def window_loss(
     config: LossConfig,
     prompt: jax.Array | None,
     params: Params,
-    batch: Window | MemoryWindow,
+    batch: Batch,
     draws: Draws,
 ) -> tuple[jax.Array, Metrics]:
     """Stages 1 and 2 denoise a window at once. Stage 3 denoises each block given the recorded blocks before it."""
-    schedule, mask = spec.schedule, None
+    schedule, mask, strips = spec.schedule, None, 1
+    if isinstance(batch, Strips):
+        strips = batch.windows.seat.slot.shape[1]
+        batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch.windows)
     if isinstance(batch, MemoryWindow):
         mask, batch = batch.mask, jax.vmap(_with_memory)(batch)
     else:
         batch = as_trained(spec, batch)
-    clean = batch.frames.latents
+    crop = functools.partial(_own_strip, strips)
+    clean = crop(batch.frames.latents)
     frames, noise = clean.shape[1], draws.noise
     scored = 1 if mask is None else frames - BLOCK  # The first frame with a loss.
     pinned = 1 if mask is None or spec.block_causal else 1 + BLOCK
     x, t = losses.noise_window(schedule, clean, noise, draws.entries, pinned)
 
-    generator = bind(spec, params, prompt, batch, anchor=0 if mask is None else scored)
+    generator = bind(spec, params, prompt, batch, anchor=0 if mask is None else scored, crop=crop)
     if spec.block_causal:
         context = losses.Noised(clean, jnp.zeros_like(t))
         if draws.context_noise is not None and draws.context_entries is not None:
@@ -91,7 +108,7 @@ def window_loss(
 
     frame_weight = schedule.weight(t) if config.timestep_weight else jnp.ones_like(t)
     foreground = jax.vmap(functools.partial(_foreground, spec, config.foreground_gain))(batch)
-    weight = losses.flow_weight(frame_weight.at[:, :pinned].set(0), foreground)
+    weight = crop(losses.flow_weight(frame_weight.at[:, :pinned].set(0), foreground))
     if mask is not None:
         weight *= losses.target_weight(mask, spec.generator.patch, frames)
     loss = losses.flow_loss(flow, noise - clean, weight)

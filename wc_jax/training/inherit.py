@@ -16,7 +16,8 @@ _ADDED = {
     "injector_hidden": ("injector_block", "field_downsample"),
     "state_hidden": ("injector_block",),
     "signal_hidden": (),
-    "ray_hidden": ("ray_features", "ray_feature_std"),
+    "ray_hidden": ("ray_features", "ray_feature_std", "ray_details", "ray_plan"),
+    "body_hidden": (),
 }
 """The width of each module that a stage may add, and that module's other settings."""
 

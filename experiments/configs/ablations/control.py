@@ -6,7 +6,7 @@ from wc_jax.cli import configs
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    config = configs.load(__file__, "../stage2", preset)
+    config = configs.plain(configs.load(__file__, "../stage2", preset))
     config.init, config.scoring.control, config.sample_every = "ablation:parents/stage1", "control", 0
     if preset == "paper":
         config.update(steps=6000, keep_steps=())

@@ -1,4 +1,4 @@
-"""The first part of the paper's stage 1, on short windows."""
+"""The first part of the paper's stage 1, on short windows. With the small presets, it is all of stage 1."""
 
 from ml_collections import ConfigDict
 

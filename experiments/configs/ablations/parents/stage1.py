@@ -6,7 +6,7 @@ from wc_jax.cli import configs
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    config = configs.load(__file__, "../../stage1", "paper_long" if preset == "paper" else preset)
+    config = configs.plain(configs.load(__file__, "../../stage1", "paper_long" if preset == "paper" else preset))
     if preset == "paper":
         config.init = "ablation:parents/backbone"
     if preset == "doom":

@@ -7,5 +7,5 @@ from wc_jax.cli import configs
 
 def get_config(preset: str = "paper") -> ConfigDict:
     config = configs.load(__file__, "../../stage2", preset)
-    config.init = "ablation:parents/stage1"
+    config.init = "ablation:parents/stage1" if preset == "paper" else "ablation:parents/backbone"
     return config
