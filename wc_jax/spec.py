@@ -10,10 +10,9 @@ from wc_jax.diffusion.schedule import Schedule
 from wc_jax.errors import InputError
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
 from wc_jax.models import generator
-from wc_jax.models.conditioner import FIELD_CHANNELS, Conditions
+from wc_jax.models.conditioner import BODY_DETAILS, FIELD_CHANNELS, RAY_DETAILS, Conditions
 from wc_jax.models.config import GeneratorConfig
 from wc_jax.models.layers import Params
-from wc_jax.world.details import BODY_DETAILS, RAY_DETAILS
 from wc_jax.world.field import FieldConfig
 from wc_jax.world.tokens import FEATURES
 

@@ -12,10 +12,11 @@ from wc_jax.arrays import Array
 from wc_jax.models.config import GeneratorConfig
 from wc_jax.models.layers import FAN_IN, ZEROS, Mlp
 from wc_jax.models.state_tokens import Reader, StateTokens
-from wc_jax.world.details import BODY_PLACE
 
 FIELD_CHANNELS = 23
 FIELD_WEAPON_CHANNELS = 4
+RAY_DETAILS, BODY_DETAILS = 9, 11
+_BODY_PLACE = 4  # The first details, which say what part of a body the token shows.
 _SIGNAL_WIDTH = 8
 _BODY_FEATURES, _BODY_FEATURE_STD = 24, 3.0
 _PLAN_REACH, _PLAN_CHANNELS = 3.0, 8  # The plan ends this many ray units from the anchor.
@@ -136,7 +137,7 @@ class BodyEmbedding(nn.Module):
     @nn.compact
     def __call__(self, bodies: jax.Array) -> jax.Array:
         c = self.config
-        x = jnp.concatenate([bodies, _fourier(bodies[..., :BODY_PLACE], _BODY_FEATURES, _BODY_FEATURE_STD)], -1)
+        x = jnp.concatenate([bodies, _fourier(bodies[..., :_BODY_PLACE], _BODY_FEATURES, _BODY_FEATURE_STD)], -1)
         x = nn.silu(nn.Dense(c.body_hidden, dtype=c.dtype, name="hidden")(x)) * (bodies[..., -1:] != 0)
         init = nn.initializers.lecun_normal() if c.from_scratch else ZEROS
         return nn.Dense(c.dim, use_bias=False, dtype=c.dtype, kernel_init=init, name="out")(x.sum(-2))

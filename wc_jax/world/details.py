@@ -14,9 +14,6 @@ from wc_jax.world.field import FieldConfig, enemies
 from wc_jax.world.frames import Frames, Seat, state_cameras
 from wc_jax.world.table import PlayerTable
 
-RAY_DETAILS, BODY_DETAILS = 9, 11
-BODY_PLACE = 4  # The first details, which say what part of a body the token shows.
-
 _SWEEP_GAIN, _GROWTH_GAIN = 4.0, 8.0  # They bring the usual changes within a latent frame to about 1.
 _RANKS = 1.0, -1.0  # Of the nearest body and the next.
 _LIMIT = 3.0  # Of any detail. A respawn is not a movement.
