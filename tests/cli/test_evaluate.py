@@ -1,7 +1,9 @@
 import base64
+import dataclasses
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 
@@ -49,6 +51,15 @@ def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp
     movie, plots = (base64.b64decode(data) for data in re.findall(r'src="(?:data:.*?;base64,)?(.*?)"', page))
     assert movie == (tmp_path / "off" / "comparison.mp4").read_bytes()
     assert b"<svg" in plots
+
+
+@pytest.mark.slow
+def test_a_model_whose_blocks_are_not_finite_is_not_scored(tmp_path):
+    huge = jax.tree.map(lambda x: np.full(x.shape, 1e30, np.float32), shipped_model().params)
+    bundle.save(tmp_path / "model", dataclasses.replace(shipped_model(), params=huge))
+    with pytest.raises(SystemExit, match="--model: gave a block that is not finite"):
+        evaluate(tmp_path / "out", "--model", tmp_path / "model", "--scene", "off", "--seconds", 1)
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.fixture(scope="module")

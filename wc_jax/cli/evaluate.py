@@ -44,6 +44,11 @@ def _heads(model: Bundle, name: str | None) -> state_bundle.StateBundle | None:
         return None
 
 
+def _require_finite(finite: bool | np.bool_) -> None:
+    if not finite:
+        raise InputError("--model: gave a block that is not finite, so its scores would mislead; use other weights")
+
+
 def _generator(
     model: Bundle, heads: str | None, states: str, scene: str, field: FieldMode
 ) -> Callable[[Case, Replay, int], Video]:
@@ -60,7 +65,9 @@ def _generator(
             sessions[mesh.size] = Session(program, weights, mesh)
         if scene == "recorded":
             replay = dataclasses.replace(replay, inputs=replay.inputs.replace(recorded=case.latents))
-        latents, video, published, *_ = zip(*generate(sessions[mesh.size], codec, replay, seed), strict=True)
+        blocks = generate(sessions[mesh.size], codec, replay, seed)
+        latents, video, published, _, restarts = zip(*blocks, strict=True)
+        _require_finite(not restarts[-1].any())  # A client hides such a block behind its last picture.
         return Video(
             np.concatenate(video, 1),
             np.concatenate(latents, 1),
@@ -69,7 +76,9 @@ def _generator(
 
     def by_windows(case: Case, replay: Replay, seed: int) -> Video:
         span = min(model.provenance.get("frames", _PAPER_FRAMES), case.latents.shape[1]) - 1
-        return _decoded(codec, generate_windows(spec, field, weights, replay, span, seed))
+        latents = generate_windows(spec, field, weights, replay, span, seed)
+        _require_finite(np.isfinite(latents).all())
+        return _decoded(codec, latents)
 
     return by_clients if spec.block_causal else by_windows
 

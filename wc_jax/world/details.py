@@ -58,7 +58,8 @@ def body_details(game: Game, config: FieldConfig, frames: Frames, seat: Seat, gr
     height = table.heights(game)
     seen = geometry.to_camera(cameras[:, :, None], states[..., :3].at[..., 2].add(height / 2))  # [2, F, P, 3]
     depth = jnp.maximum(seen[..., 2:], game.body_width / 2)
-    scale = np.array(grid[::-1]) / 2 / frames.controls.tans[:, None] / depth  # Tokens for each unit, across and down.
+    tans = jnp.where(frames.controls.tans > 0, frames.controls.tans, 1)  # A window's padding has zeros.
+    scale = np.array(grid[::-1]) / 2 / tans[:, None] / depth  # Tokens for each unit, across and down.
     half = scale * jnp.stack([jnp.full_like(height, game.body_width), height], -1) / 2
     centres = jnp.stack(jnp.meshgrid(*(jnp.arange(n) + (1 - n) / 2 for n in grid[::-1])), -1)
     offset = centres[:, :, None] - (scale * seen[..., :2])[:, :, None, None]  # [2, F, h, w, P, 2]
