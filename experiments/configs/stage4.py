@@ -14,11 +14,11 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.update(checkpoint_every=100, sample_every=100, weighted_clips=True)
         return config
 
-    config = configs.base_config(4, preset, data="shipped:rounds", steps=300, batch_size=4, frames=9, detach_first=0.5)
-    config.update(init="shipped:stage3", teacher="shipped:stage2s", seed=4, checkpoint_every=100, sample_every=300)
+    config = configs.base_config(4, preset, data="shipped:rounds", steps=100, batch_size=4, frames=9, detach_first=0.5)
+    config.update(init="shipped:stage3", teacher="shipped:stage2s", seed=4, checkpoint_every=100, sample_every=100)
     config.optimizer.update(lr=5e-5, b2=0.99)
     config.critic_optimizer.update(lr=2e-4, b2=0.99)
-    config.ema.update(decay=0.9, start=100)
+    config.ema.update(decay=0.9, start=100)  # For longer runs.
     if preset == "tiny":
         config.update(init="", teacher="", steps=11, frames=5)
     return config
