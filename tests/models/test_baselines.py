@@ -13,7 +13,7 @@ from wc_jax.models.generator import Generator
 from wc_jax.training import inherit
 from wc_jax.world.frames import take
 
-TOKENS = {"injector_hidden": 0, "state_hidden": 24}
+TOKENS = {"injector_hidden": 0, "body_hidden": 0, "state_hidden": 24}
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -33,7 +33,7 @@ def test_a_view_attends_to_its_partner_and_to_no_other_sample():
 
 
 def test_views_side_by_side_are_one_wide_frame():
-    bare = {"injector_hidden": 0, "ray_hidden": 0, "control_hidden": 0}
+    bare = {"injector_hidden": 0, "body_hidden": 0, "ray_hidden": 0, "control_hidden": 0}
     one, joint = small_spec(2, generator=bare), small_spec(2, generator=bare | {"views": 2, "side_by_side": True})
     params, batch = random_params(one), take(windows(5), slice(2))
     wide = Generator(one.generator, params, bind(one, params, None, batch).embedded)
