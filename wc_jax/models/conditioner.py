@@ -110,7 +110,7 @@ def read_plan(plan: jax.Array, rays: jax.Array) -> jax.Array:
     points = eye[..., None, :2] + _PLAN_STOPS[:, None] * direction[..., None, :2]
     cells = jnp.clip(points / (2 * _PLAN_REACH) + 0.5, 0, 1 - 1e-6) * (len(plan) - 1)
     (i, j), (a, b) = jnp.unstack(cells.astype(int), axis=-1), jnp.split(cells % 1, 2, -1)
-    # One lookup of all four corners is much cheaper than four lookups.
+    # All four corners come in one lookup.
     corners = jnp.stack([plan[:-1, :-1], plan[1:, :-1], plan[:-1, 1:], plan[1:, 1:]], 2)[i, j]
     weights = jnp.stack([(1 - a) * (1 - b), a * (1 - b), (1 - a) * b, a * b], -2)
     return jax.lax.collapse((corners * weights).sum(-2), -2)
