@@ -12,9 +12,6 @@ from wc_jax.errors import InputError
 from wc_jax.game import BLOCK
 from wc_jax.training.batches import BatchSource
 from wc_jax.training.config import FlowConfig, StageConfig
-from wc_jax.world.frames import Window
-
-_SAMPLES = 4
 
 
 def is_memory_step(seed: int, step: int, share: float) -> bool:
@@ -45,10 +42,21 @@ def _ordinary(config: StageConfig, split: Split, weights: np.ndarray, frames: in
     return loader.windows(split, weights, frames, detach)
 
 
+def _kind(config: StageConfig, count: int, number: int) -> tuple[bool, bool]:
+    """Returns whether batch `number` of `count` has memory windows, and whether its windows have their full length."""
+    share = config.memory.share if isinstance(config, FlowConfig) else 0.0
+    return is_memory_step(config.seed, number, share), number >= round(config.short_share * count)
+
+
+def first_of_each_kind(config: StageConfig, count: int) -> list[int]:
+    """Returns the numbers of those among `count` batches that have a new shape."""
+    return sorted({_kind(config, count, number): number for number in reversed(range(count))}.values())
+
+
 def stage_batches(config: StageConfig, data: TrainingSet, rows: list[int], count: int, stream: int = 0) -> BatchSource:
     """These `rows` of `count` batches: short windows first, then full ones."""
     loader.require_frames("config.frames", config.frames)
-    split, switch = data.split(dataset.TRAIN), round(config.short_share * count)
+    split = data.split(dataset.TRAIN)
     weights = balanced_weights(split.index) if config.weighted_clips else np.ones(len(split.clips))
     ordinary = [_ordinary(config, split, weights, frames, config.detach_first) for frames in (1 + BLOCK, config.frames)]
     if isinstance(config, FlowConfig) and config.strips > 1:
@@ -57,21 +65,21 @@ def stage_batches(config: StageConfig, data: TrainingSet, rows: list[int], count
                 f"config.strips: {config.strips} does not divide {columns} columns of tokens; choose a divisor"
             )
         ordinary[0] = loader.strips(ordinary[0], config.strips)
-    share, remembering = 0.0, []
-    if isinstance(config, FlowConfig) and (share := config.memory.share):
+    remembering = []
+    if isinstance(config, FlowConfig) and config.memory.share:
         draw = functools.partial(_memory_draw, config, data.manifest.memory, split, weights)
         remembering = [draw(0), draw(config.memory.recent)]
 
     def draw_at(step: int) -> loader.Draw:
-        return (remembering if is_memory_step(config.seed, step, share) else ordinary)[step >= switch]
+        has_memory, is_long = _kind(config, count, step)
+        return (remembering if has_memory else ordinary)[is_long]
 
     samples = config.batch_size // config.model.generator.views
     return functools.partial(loader.batches, draw_at, 2 * config.seed + stream, rows, stop=count, samples=samples)
 
 
-def sample_batch(config: StageConfig, data: TrainingSet) -> Window:
-    """The windows of the sample videos, which are held out if the set has any."""
-    split = data.split(dataset.HELD_OUT if data.manifest.parts[dataset.HELD_OUT] else dataset.TRAIN)
-    draw, views = _ordinary(config, split, np.ones(len(split.clips)), config.frames, 0), config.model.generator.views
-    samples = max(_SAMPLES // views, 1)
-    return next(loader.batches(lambda _: draw, 0, range(samples * views), 0, 1, samples))
+def held_out_batches(config: StageConfig, split: Split, rows: list[int]) -> BatchSource:
+    """These `rows` of the batches of validation and of the sample videos, which are the same for every seed."""
+    draw = _ordinary(config, split, np.ones(len(split.clips)), config.last_frames, 0)
+    samples = config.batch_size // config.model.generator.views
+    return functools.partial(loader.batches, lambda _: draw, 0, rows, stop=config.val_batches, samples=samples)

@@ -1,9 +1,22 @@
-"""Stage 2: adds the player state field and the foreground weight. See wc_jax/training/flow.py.
+"""Stages 2 and 2s: adds the player state field, and then a teammate's block as memory.
 
-python experiments/stage2_player_state.py --config=experiments/configs/stage2.py:doom --workdir=runs/stage2
+The loss is stage 1's, with more weight on the cells that show a player. A memory window is scored on its last block.
+
+    python experiments/stage2_player_state.py --config=experiments/configs/stage2.py:doom --workdir=runs/stage2
 """
 
+from train_loop import minimise
+
 from wc_jax.cli import experiment
+from wc_jax.spec import ModelSpec
+from wc_jax.training import flow
+from wc_jax.training.config import FlowConfig
+from wc_jax.training.job import Job
+
+
+def train(job: Job[FlowConfig, ModelSpec]) -> None:
+    minimise(flow.objective(job.spec, job.config.loss, job.prompt), job)
+
 
 if __name__ == "__main__":
-    experiment.main(stage=2, description=__doc__)
+    experiment.main(train, stage=2, description=__doc__)

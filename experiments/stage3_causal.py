@@ -1,9 +1,22 @@
-"""Stage 3: makes the model block-causal by teacher forcing. See wc_jax/training/flow.py.
+"""Stage 3: makes the model block-causal, by teacher forcing.
 
-python experiments/stage3_causal.py --config=experiments/configs/stage3.py:doom --workdir=runs/stage3
+Each block is noised to a timestep of its own, and denoised given the recorded blocks before it.
+
+    python experiments/stage3_causal.py --config=experiments/configs/stage3.py:doom --workdir=runs/stage3
 """
 
+from train_loop import minimise
+
 from wc_jax.cli import experiment
+from wc_jax.spec import ModelSpec
+from wc_jax.training import flow
+from wc_jax.training.config import FlowConfig
+from wc_jax.training.job import Job
+
+
+def train(job: Job[FlowConfig, ModelSpec]) -> None:
+    minimise(flow.objective(job.spec, job.config.loss, job.prompt), job)
+
 
 if __name__ == "__main__":
-    experiment.main(stage=3, description=__doc__)
+    experiment.main(train, stage=3, description=__doc__)

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -76,12 +76,18 @@ def require_new(folder: Path) -> None:
 
 @contextlib.contextmanager
 def claim(
-    folder: Path, name: str, job: Mapping[str, Any], free: tuple[str, ...] = (), wait: bool = False
+    folder: Path,
+    name: str,
+    job: Mapping[str, Any],
+    free: tuple[str, ...] = (),
+    wait: bool = False,
+    complete: Callable[[dict], dict] = dict,
 ) -> Iterator[None]:
     """Locks `folder` for a resumable job, whose settings are kept in the file `name`.
 
-    The folder must be new, empty, or hold the same job. Only the keys in `free` may differ. With `wait`, it
-    waits for another process to let go.
+    The folder must be new, empty, or hold the same job. Only the keys in `free` may differ, and nested ones are written
+    with dots. `complete` fills in keys that the stored settings lack. With `wait`, it waits for another process to let
+    go.
     """
     record = folder / name
     if not record.exists() and not (folder / ".lock").exists():
@@ -93,8 +99,8 @@ def claim(
         raise InputError(f"{folder}: another process is writing here; wait for it, or choose a new folder") from None
     with lock:
         if record.exists():
-            ignored = dict.fromkeys(free)
-            if changes := differences(read_json(record, dict) | ignored, json.loads(json.dumps(job)) | ignored):
+            there, here = (json.loads(json.dumps(x)) for x in (complete(read_json(record, dict)), job))
+            if changes := differences(there, here, free):
                 raise InputError(
                     f"{folder}: holds another run ({changes}); choose a new folder, or repeat its settings"
                 )
@@ -107,10 +113,11 @@ def claim(
         yield
 
 
-def differences(there: Mapping[str, Any], here: Mapping[str, Any]) -> str:
-    """The first few keys in which two nested dicts differ, in words; empty if they are equal."""
+def differences(there: Mapping[str, Any], here: Mapping[str, Any], free: tuple[str, ...] = ()) -> str:
+    """The first few keys in which two nested dicts differ, in words. The keys in `free` are not compared."""
     old, new = dict(_leaves(there)), dict(_leaves(here))
-    keys = [key for key in new | old if old.get(key) != new.get(key)]
+    skipped = tuple(f"{key}." for key in free)
+    keys = [key for key in new | old if old.get(key) != new.get(key) and not f"{key}.".startswith(skipped)]
     shown = [f"{key} is {old.get(key)!r:.60}, not {new.get(key)!r:.60}" for key in keys[:3]]
     return "; ".join(shown + [f"{len(keys) - 3} more"] * (len(keys) > 3))
 

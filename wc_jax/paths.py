@@ -8,6 +8,10 @@ from wc_jax.errors import InputError
 _MOUNTS = Path("/proc/mounts")
 
 
+def is_bucket(text: str) -> bool:
+    return text.startswith("gs://")
+
+
 def local_path(text: str | Path) -> Path:
     """Expands `~`, and finds `gs://BUCKET/PATH` under that bucket's Cloud Storage FUSE mount.
 

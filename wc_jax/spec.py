@@ -82,6 +82,10 @@ class ModelSpec(ModelConfig):
         return self.stage == 4
 
     @property
+    def denoising_steps(self) -> int:
+        return len(self.schedule.steps) if self.distilled else self.sampling.solver_steps
+
+    @property
     def token_grid(self) -> tuple[int, int]:
         return self.latent_shape[0] // self.generator.patch, self.latent_shape[1] // self.generator.patch
 

@@ -2,18 +2,19 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
 import av
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from wc_jax.errors import InputError
 from wc_jax.files import require_content
 
-_VIEW_HEIGHT = 216
+_VIEW_HEIGHT, _CAPTION_HEIGHT = 216, 24
 
 
 @contextlib.contextmanager
@@ -36,15 +37,28 @@ def video_writer(
         container.mux(stream.encode())
 
 
-def write_rows(path: Path, fps: float, rows: Sequence[np.ndarray]) -> None:
-    """One video of several [N, T, height, width, 3], each a row of N. Small pictures are enlarged."""
-    height, width = rows[0].shape[2:4]
+def _caption(text: str, width: int) -> np.ndarray:
+    """Returns a bar of white `text` on black, in a size at which it fits."""
+    bar = Image.new("RGB", (width, _CAPTION_HEIGHT))
+    size = min(16, 16 * (width - 12) / ImageFont.load_default(16).getlength(text))
+    ImageDraw.Draw(bar).text((6, _CAPTION_HEIGHT / 2), text, "white", ImageFont.load_default(size), "lm")
+    return np.asarray(bar)
+
+
+def write_rows(path: Path, fps: float, rows: Mapping[str, Sequence[np.ndarray] | np.ndarray]) -> None:
+    """Writes rows of videos [T, height, width, 3] as one, each row under its caption. Small pictures are enlarged."""
+    first = next(iter(rows.values()))
+    frames, height, width, _ = first[0].shape
     zoom = max(1, _VIEW_HEIGHT // height)
-    with video_writer(path, fps, (zoom * len(rows) * height, zoom * len(rows[0]) * width)) as append:
-        for time in range(rows[0].shape[1]):
-            append(
-                np.concatenate([np.concatenate(row[:, time], 1) for row in rows]).repeat(zoom, 0).repeat(zoom, 1)[None]
-            )
+    size = len(rows) * (zoom * height + _CAPTION_HEIGHT), zoom * len(first) * width
+    captions = [_caption(text, size[1]) for text in rows]
+    with video_writer(path, fps, size) as append:
+        for time in range(frames):
+            parts = []
+            for caption, videos in zip(captions, rows.values(), strict=True):
+                row = np.concatenate([video[time] for video in videos], 1)
+                parts += [caption, row.repeat(zoom, 0).repeat(zoom, 1)]
+            append(np.concatenate(parts)[None])
 
 
 @contextlib.contextmanager

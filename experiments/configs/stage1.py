@@ -5,9 +5,16 @@ from ml_collections import ConfigDict
 from wc_jax.cli import configs
 from wc_jax.training.config import OptimizerConfig
 
+PRESETS = {
+    "paper": "the paper's first run, from Wan2.2-TI2V-5B",
+    "paper_long": "its second, on longer windows",
+    "doom": "the shipped model's recipe, from scratch",
+    "tiny": "a shrunken run that checks an installation",
+}
+
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, "paper", "paper_long", "doom", "tiny")
+    configs.require(preset, *PRESETS)
     if preset.startswith("paper"):
         config = configs.base_config(1, "paper_noscene", data="", steps=34_000, batch_size=256, frames=21)
         config.update(seed=20260714, checkpoint_every=1000)

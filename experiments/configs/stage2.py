@@ -5,9 +5,15 @@ from ml_collections import ConfigDict
 from wc_jax.cli import configs
 from wc_jax.training.config import OptimizerConfig
 
+PRESETS = {
+    "paper": "the paper's run",
+    "doom": "the shipped model's recipe",
+    "tiny": "a shrunken run that checks an installation",
+}
+
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, "paper", "doom", "tiny")
+    configs.require(preset, *PRESETS)
     if preset == "paper":
         config = configs.base_config(2, "paper_noscene", data="", steps=25_000, batch_size=64, frames=41, seed=20260829)
         config.optimizer.module_lrs.state_injector = 1.4e-3

@@ -9,9 +9,15 @@ from ml_collections import ConfigDict
 from wc_jax.cli import configs
 from wc_jax.training.config import OptimizerConfig
 
+PRESETS = {
+    "paper": "the paper's run with memory",
+    "doom": "the shipped model's recipe",
+    "tiny": "a shrunken run that checks an installation",
+}
+
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, "paper", "doom", "tiny")
+    configs.require(preset, *PRESETS)
     if preset == "paper":
         config = configs.base_config(2, preset, data="", steps=5000, batch_size=64, frames=41, seed=20260902)
         config.update(checkpoint_every=125, weighted_clips=True)

@@ -8,9 +8,17 @@ from ml_collections import ConfigDict
 from wc_jax.cli import configs
 from wc_jax.training.config import OptimizerConfig
 
+PRESETS = {
+    "paper": "the paper's run",
+    "paper_noscene": "the same without scene state, from stage 2",
+    "doom": "the shipped model's recipe",
+    "doom_noscene": "the same without scene state",
+    "tiny": "a shrunken run that checks an installation",
+}
+
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, "paper", "paper_noscene", "doom", "doom_noscene", "tiny")
+    configs.require(preset, *PRESETS)
     if preset.startswith("paper"):
         config = configs.base_config(3, preset, data="", steps=15000, batch_size=64, frames=41, seed=20260901)
         config.weighted_clips = True

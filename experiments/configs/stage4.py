@@ -4,14 +4,22 @@ from ml_collections import ConfigDict
 
 from wc_jax.cli import configs
 
+PRESETS = {
+    "paper": "the released model's run",
+    "paper_noscene": "the same without scene state",
+    "doom": "distils the shipped stage 3 on a laptop",
+    "doom_noscene": "the same without scene state",
+    "tiny": "a shrunken run that checks an installation",
+}
+
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, "paper", "paper_noscene", "doom", "doom_noscene", "tiny")
+    configs.require(preset, *PRESETS)
     if preset.startswith("paper"):
         config = configs.base_config(4, preset, data="", steps=600, batch_size=64, frames=41, seed=20260912)
         config.optimizer.lr, config.critic_optimizer.lr = 2e-6, 4e-7
         config.ema.update(decay=0.99, start=200)
-        config.update(checkpoint_every=100, sample_every=100, weighted_clips=True)
+        config.update(checkpoint_every=100, validate_every=50, sample_every=100, weighted_clips=True)
         return config
 
     config = configs.base_config(4, preset, data="shipped:rounds", steps=100, batch_size=4, frames=9, detach_first=0.5)

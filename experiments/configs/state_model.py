@@ -8,16 +8,22 @@ from wc_jax import presets
 from wc_jax.cli import configs
 from wc_jax.training.config import HeadsRunConfig, OptimizerConfig
 
+PRESETS = {
+    "paper": "the released sizes, with a recipe of ours",
+    "doom": "the shipped model's recipe",
+    "tiny": "a short run that checks an installation",
+}
+
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, "paper", "doom", "tiny")
+    configs.require(preset, *PRESETS)
     optimizer = OptimizerConfig(lr=1e-4, b1=0.9, b2=0.95, warmup_steps=1000, decay_share=0.9)
     config = ConfigDict(dataclasses.asdict(HeadsRunConfig(data="", steps=50_000, batch_size=32, optimizer=optimizer)))
     if preset == "paper":
         return config
 
     config.update(data="shipped:rounds", steps=4000, batch_size=16, log_every=100, cell_size=(128.0, 128.0, 64.0))
-    config.update(latent_noise=0.3, depth_frames=2)
+    config.update(latent_noise=0.3, depth_frames=2, synthetic_game="doom", val_batches=4)
     config.optimizer.update(lr=3e-3, warmup_steps=50, weight_decay=0.1)
     config.model.update(dataclasses.asdict(presets.DOOM_HEADS))
     if preset == "tiny":

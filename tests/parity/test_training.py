@@ -13,10 +13,10 @@ from wc_jax.diffusion.schedule import Schedule
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.models.generator import block_index
 from wc_jax.parallel.mesh import training_mesh
-from wc_jax.training import distill, losses, self_rollout
+from wc_jax.training import distill, losses, self_forcing
 from wc_jax.training.config import DistillConfig, EmaConfig, ModuleRates, OptimizerConfig
 from wc_jax.training.foreground import foreground_weight, view_angles
-from wc_jax.training.optimizer import Learner, make_optimizer
+from wc_jax.training.optimizer import TrainState, make_optimizer
 from wc_jax.world.table import fold
 
 CONTEXT_LEVELS = (16.0, 32.0)
@@ -26,10 +26,14 @@ def schedule_of(case):
     return Schedule(round_timesteps=case.config.round_timestep)
 
 
+def score_timestep(case):
+    return losses.score_timestep(Schedule().shift, case["in_score_draw"])
+
+
 @cases("train_timesteps")
 def test_timesteps(case):
     schedule = Schedule(round_timesteps=True)
-    t, score = schedule.timesteps[case["in_index"]], losses.score_timestep(schedule, case["in_score_draw"])
+    t, score = schedule.timesteps[case["in_index"]], losses.score_timestep(schedule.shift, case["in_score_draw"])
     case.check("out_timestep", t)
     case.check("out_weight", schedule.weight(t))
     case.check("out_rounded_timestep", schedule.seen(t))
@@ -93,15 +97,15 @@ def test_context_noise(case):
 
 
 @cases("train_dmd_loss")
-def test_matching_loss(case):
+def test_dmd_loss(case):
     schedule, sample = schedule_of(case), jnp.asarray(case.latents("in_sample"))
     scores = (lambda x, t: case.latents("in_teacher_flow")), (lambda x, t: case.latents("in_critic_flow"))
-    draws = case.latents("in_noise"), case["in_score_draw"]
+    draws = case.latents("in_noise"), score_timestep(case)
     noised = losses.noise_sample(schedule, sample, *draws)
-    loss, grad = jax.value_and_grad(losses.matching_loss, argnums=3)(schedule, *scores, sample, *draws)
+    loss, grad = jax.value_and_grad(losses.dmd_loss, argnums=3)(schedule, *scores, sample, *draws)
     case.check("out_timestep", noised.timestep)
     case.check_latents("out_noisy", noised.latents)
-    case.check_latents("out_direction", losses.matching_direction(schedule, *scores, sample, noised))
+    case.check_latents("out_direction", losses.dmd_gradient(schedule, *scores, sample, noised))
     case.check("out_loss", loss)
     case.check_latents("out_grad", grad)
 
@@ -109,7 +113,7 @@ def test_matching_loss(case):
 @cases("train_critic_loss")
 def test_critic_loss(case):
     def loss_of(flow):
-        inputs = jnp.asarray(case.latents("in_sample")), case.latents("in_noise"), case["in_score_draw"]
+        inputs = jnp.asarray(case.latents("in_sample")), case.latents("in_noise"), score_timestep(case)
         return losses.critic_loss(schedule_of(case), lambda x, t: flow, *inputs)
 
     loss, grad = jax.value_and_grad(loss_of)(case.latents("in_critic_flow"))
@@ -137,7 +141,7 @@ def test_optimizer(case):
     )
     # The probe is not built here. Its gradient counts in a global norm, and forms a group of its own otherwise.
     names = [name for name in c.parameters if c.clip == "global" or not name.startswith("visibility_probe")]
-    learner, history = Learner.create(tree(case, "in_param", names), optimizer, ema), []
+    learner, history = TrainState.create(tree(case, "in_param", names), optimizer, ema), []
     for step in range(c.steps):
         learner = learner.update(optimizer, tree(case, "in_grad", names, step)).average(ema, step)
         history.append(learner.params)
@@ -170,9 +174,9 @@ def test_distill_updates(case, monkeypatch):
 
         return bind
 
-    monkeypatch.setattr(self_rollout, "roll_out", lambda *_: (None, None))
-    monkeypatch.setattr(self_rollout, "replay", lambda student, *_: student.bidirectional)
-    monkeypatch.setattr(losses, "matching_loss", lambda schedule, teacher, critic, sample, *_: sample)
+    monkeypatch.setattr(self_forcing, "roll_out", lambda *_: (None, None))
+    monkeypatch.setattr(self_forcing, "replay", lambda student, *_: student.bidirectional)
+    monkeypatch.setattr(losses, "dmd_loss", lambda schedule, teacher, critic, sample, *_: sample)
     monkeypatch.setattr(losses, "critic_loss", lambda schedule, critic, *_: critic)
 
     def batches(every):
@@ -243,19 +247,19 @@ class Toy:
 
 
 @cases("train_rollout")
-def test_self_rollout(case):
+def test_self_forcing(case):
     schedule, level = schedule_of(case), case.config.context_label
     weights = {name: jnp.asarray(case[f"in_w_{name}"]) for name in ("in", "time", "q", "k", "v", "mlp", "out")}
     given = jax.tree.map(jnp.asarray, (case["in_position"], case["in_field"], case.get("in_signal")))
     cotangent, step_noise = case.latents("in_cotangent"), jnp.asarray(case.latents("in_step_noise"))
     noises = (case.latents("in_write_noise"), case.latents("in_context_noise")) if level else (step_noise[0], cotangent)
-    draws = self_rollout.Draws(jnp.array([case.config.exit_step]), step_noise.swapaxes(0, 1), *noises, None, None)
-    generated, inputs = self_rollout.roll_out(
+    draws = self_forcing.Draws(jnp.array([case.config.exit_step]), step_noise.swapaxes(0, 1), *noises, None, None)
+    generated, inputs = self_forcing.roll_out(
         Toy(weights, *given), schedule, level, case.latents("in_first_frame"), draws
     )
 
     def objective(weights):
-        sample = self_rollout.replay(Toy(weights, *given), schedule, level, generated, inputs, draws)
+        sample = self_forcing.replay(Toy(weights, *given), schedule, level, generated, inputs, draws)
         return (sample * cotangent)[:, 1:].sum(), sample
 
     grads, sample = jax.jit(jax.grad(objective, has_aux=True))(weights)

@@ -12,7 +12,7 @@ import pytest
 from wc_jax.diffusion.schedule import Schedule, like
 from wc_jax.parallel.mesh import training_mesh
 from wc_jax.spec import ModelConfig, Sampling
-from wc_jax.training import distill, self_rollout
+from wc_jax.training import distill, self_forcing
 from wc_jax.training.config import DistillConfig, OptimizerConfig
 
 SCHEDULE = Schedule(shift=1.0)
@@ -83,8 +83,8 @@ def distil(student, teacher, steps):
 
 
 def moments(params):
-    draws = self_rollout.draw(jax.random.key(9), SCHEDULE, SHAPE)._replace(exit_step=[3])
-    sample = self_rollout.roll_out(Gaussian(params), SCHEDULE, 0, jnp.zeros((SHAPE[0], 1, *SHAPE[2:])), draws)[0][:, 1:]
+    draws = self_forcing.draw(jax.random.key(9), SCHEDULE, SHAPE)._replace(exit_step=[3])
+    sample = self_forcing.roll_out(Gaussian(params), SCHEDULE, 0, jnp.zeros((SHAPE[0], 1, *SHAPE[2:])), draws)[0][:, 1:]
     return float(sample.mean()), float(sample.std())
 
 

@@ -40,7 +40,8 @@ def ours(work: Workload, layers: int) -> tuple[float, float]:
         generator = bind(spec, params, prompt, batch)
         return jnp.square(generator.bidirectional(batch.frames.latents, jnp.full((1, FRAMES), 500.0))).mean()
 
-    arguments = random_params(spec.param_shapes(), sizes.dtype), work.weights.prompt, windows(spec, 1, FRAMES)
+    batch = windows(spec.game, spec.latent_shape, 1, FRAMES)
+    arguments = random_params(spec.param_shapes(), sizes.dtype), work.weights.prompt, batch
     return timing.jitted_seconds(loss, *arguments), timing.jitted_seconds(jax.grad(loss), *arguments)
 
 
@@ -54,7 +55,8 @@ def each_player(work: Workload, players: int, jointly: bool) -> float:
         latents = batch.frames.latents
         return bind(spec, params, prompt, batch).bidirectional(latents, jnp.full(latents.shape[:2], 500.0))
 
-    arguments = random_params(spec.param_shapes(), c.dtype), work.weights.prompt, windows(spec, players, 1 + BLOCK)
+    batch = windows(game, spec.latent_shape, players, 1 + BLOCK)
+    arguments = random_params(spec.param_shapes(), c.dtype), work.weights.prompt, batch
     return timing.jitted_seconds(flow, *arguments) / players
 
 

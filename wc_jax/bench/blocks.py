@@ -29,7 +29,8 @@ def window_frames(work: Workload) -> int:
 
 def closed_loop(work: Workload, clients: int) -> dict[str, float]:
     """A session's step with full banks, up to pictures on the host; then its parts besides the generator."""
-    program, source, autoencoder = work.program, made_up_round(work.spec, clients, 1 + BLOCK), work.autoencoder
+    program, autoencoder = work.program, work.autoencoder
+    source = made_up_round(work.spec.game, work.spec.latent_shape, clients, 1 + BLOCK)
     session, feed, heads = Session(program, work.weights, client_mesh(1)), next(source.feeds()), program.heads
     assert heads is not None
     state = session.start(0, source.seats, source.first_latents, source.feed(slice(1)))
@@ -69,7 +70,8 @@ def closed_loop(work: Workload, clients: int) -> dict[str, float]:
 
 def generator_block(work: Workload, clients: int) -> tuple[Any, tuple]:
     """The generator's block with memory and recorded labels, as a function of the weights and its other arguments."""
-    spec, source = work.spec, made_up_round(work.spec, clients, 1 + BLOCK)
+    spec = work.spec
+    source = made_up_round(spec.game, spec.latent_shape, clients, 1 + BLOCK)
     first, feed = source.feed(slice(1)), next(source.feeds())
     start = functools.partial(block.start, spec, 0, players=take(source.players, slice(1)))
     started = jax.jit(jax.vmap(start))(source.seats, source.first_latents, first.inputs)
@@ -83,7 +85,8 @@ def generator_block(work: Workload, clients: int) -> tuple[Any, tuple]:
 
 
 def generator_parts(work: Workload, clients: int) -> dict[str, float]:
-    spec, weights, batch = work.spec, work.weights, windows(work.spec, clients, window_frames(work))
+    spec, weights = work.spec, work.weights
+    batch = windows(spec.game, spec.latent_shape, clients, window_frames(work))
     step, arguments = generator_block(work, clients)
 
     def embed(weights: Weights, batch: Window) -> Any:

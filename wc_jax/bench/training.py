@@ -1,17 +1,20 @@
 """The time of a training step of stages 2 and 4 on one device, with the optimizer."""
 
 import dataclasses
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import optax
 
 from wc_jax.bench import timing
 from wc_jax.bench.workload import Workload, random_params, windows
 from wc_jax.parallel.devices import memory_bytes
 from wc_jax.spec import ModelConfig, ModelSpec
-from wc_jax.training import cost, distill, flow, loop
+from wc_jax.training import distill, flow
 from wc_jax.training.config import DistillConfig, EmaConfig, FlowConfig, LossConfig, StageConfig
+from wc_jax.training.optimizer import TrainState, make_optimizer
+from wc_jax.training.plan import Plan
 
 _USABLE = 0.7  # Of the memory that the benchmark's other weights leave.
 
@@ -37,29 +40,35 @@ def fitting(work: Workload, stage: Any) -> tuple[StageConfig, ModelSpec]:
     least = work.spec.generator.injector_block + 1
     for layers in range(work.spec.generator.layers, least - 1, -1):
         config, spec = _settings(work, stage, layers)
-        if sum(sum(part.values()) for part in cost.memory(config, spec, 1, cost.state_shapes(config, spec))) < room:
+        if Plan.of(config, spec, 1, room).peak < room:
             break
     return config, spec
 
 
 def step_seconds(config: StageConfig, spec: ModelSpec, prompt: jax.Array | None) -> float:
-    """For stage 4: a critic's update, and its share of a student's."""
-    batch, weights = windows(spec, config.batch_size, config.frames), lambda: random_params(spec.param_shapes())
+    """Times a gradient and the optimizer's update. For stage 4 that is the critic's, and its share of the student's."""
+    batch = windows(spec.game, spec.latent_shape, config.batch_size, config.frames)
+    optimizer = make_optimizer(config.optimizer, config.steps)
 
-    def timed(update: Any, state: Any, *fixed: Any) -> tuple[float, Any]:
-        states, update = [state], jax.jit(update, donate_argnums=0)
+    def timed(gradients: Callable, *fixed: Any) -> float:
+        def update(state: TrainState, *inputs: Any) -> TrainState:
+            updates, opt_state = optimizer.update(gradients(state.params, *inputs)[1], state.opt_state, state.params)
+            return state.replace(params=optax.apply_updates(state.params, updates), opt_state=opt_state)
 
-        def step() -> Any:
-            states[0], metrics = update(states[0], *fixed, batch, 0)
-            return metrics, states[0]
+        compiled = jax.jit(update, donate_argnums=0)
+        states = [TrainState.create(random_params(spec.param_shapes()), optimizer)]
 
-        return timing.median_seconds(step), states[0]
+        def step() -> TrainState:
+            states[0] = compiled(states[0], *fixed, batch, 0)
+            return states[0]
+
+        return timing.median_seconds(step)
 
     if isinstance(config, FlowConfig):
-        update = functools.partial(loop.train_step, config, flow.objective(spec, config.loss, prompt))
-        return timed(update, loop.initial_state(config, weights()))[0]
+        objective = flow.objective(spec, config.loss, prompt)
+        return timed(lambda *inputs: objective.gradients(config, *inputs))
     assert isinstance(config, DistillConfig)
-    judge, state = dataclasses.replace(spec, stage=2), distill.initial_state(config, weights(), weights())
-    update_student, update_critic = distill.updates(config, distill.generator_roles(spec, judge, judge, prompt))
-    seconds, student = timed(update_student, state.student, weights(), state.critic.params)
-    return seconds / config.generator_every + timed(update_critic, state.critic, student.params)[0]
+    judge = dataclasses.replace(spec, stage=2)
+    dmd = distill.Distillation.of_generators(config, spec, judge, judge, prompt)
+    others = random_params(spec.param_shapes())
+    return timed(dmd.generator_gradients, others, others) / config.generator_every + timed(dmd.critic_gradients, others)

@@ -22,11 +22,12 @@ from wc_jax.models.frozen import as_bits
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import HeadsConfig, StateSpec
+from wc_jax.training.stand_ins import PROMPT_ROWS
 from wc_jax.world.bank import Bank, Entry
 from wc_jax.world.frames import Controls, Frames, Seat, Window, state_cameras, take
 from wc_jax.world.table import PlayerTable, with_history
 
-_PROMPT_ROWS, _CELLS = 10, 1860  # As released.
+_CELLS = 1860  # As released.
 _ROOM, _ROOMS = np.array([768, 768, 256], np.float32), 6  # The map is a square of rooms, about as large as de_dust2.
 
 
@@ -78,7 +79,7 @@ def of_preset(name: str, precision: str | None) -> Workload:
     cells = CellTable((256.0, 256.0, 64.0), tuple((0, *divmod(n, 43), 0) for n in range(_CELLS)))
     state = StateSpec(**vars(heads), game=game, latent_shape=codec.latent_shape, cells=cells)
     text, generator = spec.generator.text_dim, random_params(spec.param_shapes(), precision or spec.generator.dtype)
-    prompt = jax.random.normal(jax.random.key(0), (1, _PROMPT_ROWS, text)) if text else None
+    prompt = jax.random.normal(jax.random.key(0), (1, PROMPT_ROWS, text)) if text else None
     weights = Weights(as_bits(generator), prompt, random_params(state.param_shapes()))
     return Workload(Program(spec, state, True, True), weights, Autoencoder(codec, random_params(codec.param_shapes())))
 
@@ -110,9 +111,9 @@ def full_bank(game: Game, owners: int, places: int, grid: tuple[int, int]) -> Ba
     return bank
 
 
-def made_up_round(spec: ModelSpec, clients: int, frames: int) -> Replay:
+def made_up_round(game: Game, latent_shape: tuple[int, int, int], clients: int, frames: int) -> Replay:
     """Everyone holds the first button, and is labelled as visible."""
-    game, ticks = spec.game, VIDEO_PER_LATENT * spec.game.substeps
+    ticks = VIDEO_PER_LATENT * game.substeps
     states, video = walks(game.players, frames, 0).swapaxes(0, 1), (clients, frames, VIDEO_PER_LATENT)
     substeps = np.zeros((frames, game.players, ticks, len(game.buttons) + 3), np.float32)
     substeps[..., [0, -1]] = 1
@@ -128,16 +129,16 @@ def made_up_round(spec: ModelSpec, clients: int, frames: int) -> Replay:
     slots = np.arange(clients, dtype=np.int32)
     return Replay(
         Seat(slots, np.full((clients, game.players), game.teams[0].id, np.int32), 0 * slots),
-        np.random.default_rng(0).standard_normal((clients, 1, *spec.latent_shape), np.float32),
+        np.random.default_rng(0).standard_normal((clients, 1, *latent_shape), np.float32),
         Inputs(controls, np.ones((clients, frames, game.players), bool)),
         PlayerTable(states, substeps, np.zeros(states.shape[:2], np.int32), path=path),
     )
 
 
-def windows(spec: ModelSpec, size: int, frames: int) -> Window:
+def windows(game: Game, latent_shape: tuple[int, int, int], size: int, frames: int) -> Window:
     """A batch, all of one player."""
-    source = made_up_round(spec, 1, frames)
-    seat, inputs, players = *take((source.seats, source.inputs), 0), with_history(spec.game, source.players)
-    latents = np.random.default_rng(0).standard_normal((frames, *spec.latent_shape), np.float32)
-    own = Frames(latents, inputs.controls, state_cameras(spec.game, players.states[:, 0]), players, inputs.visible)
+    source = made_up_round(game, latent_shape, 1, frames)
+    seat, inputs, players = *take((source.seats, source.inputs), 0), with_history(game, source.players)
+    latents = np.random.default_rng(0).standard_normal((frames, *latent_shape), np.float32)
+    own = Frames(latents, inputs.controls, state_cameras(game, players.states[:, 0]), players, inputs.visible)
     return jax.tree.map(lambda x: jnp.stack([x] * size), Window(seat, own))

@@ -1,9 +1,12 @@
 """`wc-jax ablate`: trains ablations, their control and their parents, each once, and compares their scores."""
 
 import dataclasses
+import runpy
+import sys
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from data_pipeline.dataset import MANIFEST
@@ -13,14 +16,24 @@ from wc_jax.cli.prepare import prepare
 from wc_jax.errors import InputError
 from wc_jax.evaluation import intervals, report
 from wc_jax.files import claim, read_json, write_json
+from wc_jax.parallel import hosts
 from wc_jax.training.config import Scoring, StageConfig
 from wc_jax.weights import bundle
 
-CONFIGS = Path(__file__).parents[2] / "experiments" / "configs" / "ablations"
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+CONFIGS = EXPERIMENTS / "configs" / "ablations"
 _TRAINED_HERE = "ablation:"
 """Starts a config's `init` or `teacher` that names another config, whose model it is."""
 
 _COMPARED = "rendered", "unmatched", "psnr", "lpips", "depth_agreement", "right_paint"
+
+
+def script(stage: int | str) -> dict[str, Any]:
+    """Returns the globals of a stage's script, whose `train` has its steps and its loop."""
+    (path,) = EXPERIMENTS.glob("train_state_model.py" if stage == "state" else f"stage{stage}_*.py")
+    if str(EXPERIMENTS) not in sys.path:  # As when Python runs the script, which imports the loop beside it.
+        sys.path.append(str(EXPERIMENTS))
+    return runpy.run_path(str(path))
 
 
 def read(name: str, preset: str, settings: list[str]) -> StageConfig:
@@ -67,7 +80,8 @@ class _Trainer:
                 "seed": config.seed + (seed or 0),
                 "scoring": Scoring(),
             }
-            training.run(dataclasses.replace(config, **parents, **changes), folder)  # type: ignore[arg-type]
+            config = dataclasses.replace(config, **parents, **changes)  # type: ignore[arg-type]
+            training.run(script(config.stage)["train"], config, str(folder))
         return str(folder / "model")
 
 
@@ -109,6 +123,9 @@ def ablate(
     rows = {name: read(name, preset, trainer.settings).scoring for name in [*filter(None, wanted), *names]}
     job = {"preset": preset, "data": data, "training_set": training_set, "given": models, "settings": trainer.settings}
     experiment.prepare_process()
+    hosts.connect()
+    if jax.process_count() > 1:
+        raise InputError("ablate: runs on one host; train each config with its script, and pass the models as --given")
     runs: dict[str, list[dict]] = {name: [] for name in rows}
     known: dict = {}
     with claim(out, "ablate.json", job | {"scoring": scoring}):

@@ -11,7 +11,7 @@ import numpy as np
 from data_pipeline.rounds import Round
 from wc_jax.bench.timing import Compiling
 from wc_jax.cli import outputs
-from wc_jax.cli.models import control_source, open_program, open_round
+from wc_jax.cli.models import control_source, open_program, open_round, with_steps
 from wc_jax.client.replay import Generated, Replay, video_states
 from wc_jax.errors import InputError
 from wc_jax.files import read_json, require_new, staged_folder, write_json
@@ -20,6 +20,7 @@ from wc_jax.models.autoencoder import Autoencoder
 from wc_jax.net import roster as rosters
 from wc_jax.net.peer import Peer
 from wc_jax.net.roster import Keys, Roster
+from wc_jax.parallel import devices
 from wc_jax.weights import bundle
 from wc_jax.weights.bundle import Bundle
 from wc_jax.world.bank import NOTHING
@@ -64,7 +65,9 @@ def client(
     autoencoder: str | None = None,
     device: int = 0,
     fp8: bool = False,
+    steps: int | None = None,
 ) -> None:
+    devices.share_gpus()
     require_new(out)
     roster = read_json(session, Roster, rosters.FORMAT)
     if slot not in roster.slots:
@@ -74,6 +77,7 @@ def client(
     jax.config.update("jax_default_device", jax.local_devices()[device])
     secret = rosters.read_keys(key, roster, slot)
     _, found, state_model, played, *_ = open_round(model, data, roster.round, 1, autoencoder, state_model)
+    found = with_steps(found, steps)
     roster, (replay, blocks) = dataclasses.replace(roster, round=str(played.id)), session_source(played, found, roster)
     players = replay.seats.teams.shape[1]
     source = replay.only(slot)

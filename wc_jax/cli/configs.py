@@ -14,7 +14,9 @@ from wc_jax.training.config import DistillConfig, FlowConfig
 def base_config(stage: int, preset: str, **settings: Any) -> ConfigDict:
     """Every key of a run, with `settings` and the preset's model over the defaults."""
     kind = DistillConfig if stage == 4 else FlowConfig
-    return ConfigDict(dataclasses.asdict(kind(**{"stage": stage, "model": MODELS[preset], **settings})))
+    game = "counter-strike" if preset.startswith("paper") else "doom"
+    defaults: dict[str, Any] = {"stage": stage, "model": MODELS[preset], "synthetic_game": game}
+    return ConfigDict(dataclasses.asdict(kind(**defaults | settings)))
 
 
 def require(preset: str, *known: str) -> None:

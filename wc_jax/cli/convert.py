@@ -208,10 +208,10 @@ def convert(
     live: bool = False,
 ) -> None:
     require_new(out)
-    if (run := bundle.locate(source)).joinpath("checkpoints").is_dir():
+    if bundle.locate(source).joinpath("checkpoints").is_dir():
         from wc_jax.training import checkpoints  # Orbax is slow to import.
 
-        checkpoints.to_bundle(run, out, step, live)
+        checkpoints.to_bundle(source, out, step, live)
     elif step or live:
         raise InputError(f"{source}: is not a run's folder; name one, or leave out --step and --live")
     elif bundle.is_bundle(source):

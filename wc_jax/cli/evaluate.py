@@ -1,8 +1,9 @@
 """`wc-jax evaluate`: scores a model on held-out rounds, beside the baselines that give the scores their scale."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from data_pipeline.held_out import Case
 from data_pipeline.recordings import Recordings
 from data_pipeline.scoring import Instruments, Scorer, Video, ten_second_clips
 from wc_jax.cli import sources
-from wc_jax.cli.models import open_program
+from wc_jax.cli.models import open_program, with_steps
 from wc_jax.client.conditions import FieldMode
 from wc_jax.client.replay import Replay, generate
 from wc_jax.client.session import Session
@@ -23,8 +24,9 @@ from wc_jax.errors import InputError
 from wc_jax.evaluation import intervals, pictures, pretrained, report, scores
 from wc_jax.evaluation.bidirectional import generate_windows
 from wc_jax.files import read_json, require_new, staged_folder, write_json
-from wc_jax.game import BLOCK
+from wc_jax.game import BLOCK, Game
 from wc_jax.models.autoencoder import Autoencoder
+from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.video import video_writer, write_rows
 from wc_jax.weights import bundle, state_bundle
@@ -61,7 +63,7 @@ def _generator(
     weights = weights if spec.block_causal else jax.device_put(weights)
 
     def by_clients(case: Case, replay: Replay, seed: int) -> Video:
-        if (mesh := client_mesh(len(case.slots))).size not in sessions:
+        if (mesh := client_mesh(len(case.slots), local=True)).size not in sessions:
             sessions[mesh.size] = Session(program, weights, mesh)
         if scene == "recorded":
             replay = dataclasses.replace(replay, inputs=replay.inputs.replace(recorded=case.latents))
@@ -99,16 +101,12 @@ def _still(views: np.ndarray) -> np.ndarray:
     return np.broadcast_to(views[:, :1], views.shape)
 
 
-def _export(folder: Path, place: held_out.Place, case: Case, video: Video) -> None:
+def _export(folder: Path, game: Game, place: held_out.Place, views: np.ndarray) -> None:
     folder.mkdir(exist_ok=True)
-    for slot, view in zip(case.slots, video.pictures, strict=True):
-        for index, clip in enumerate(ten_second_clips(case.played.game, view)):
-            with video_writer(
-                folder / f"{place.round}-{place.start}-p{slot:02d}-{index}.mp4",
-                case.played.game.fps,
-                clip.shape[1:3],
-                10,
-            ) as append:
+    for slot, view in zip(place.slots, views, strict=True):
+        for index, clip in enumerate(ten_second_clips(game, view)):
+            path = folder / f"{place.round}-{place.start}-p{slot:02d}-{index}.mp4"
+            with video_writer(path, game.fps, clip.shape[1:3], 10) as append:
                 append(clip)
 
 
@@ -144,13 +142,15 @@ def evaluate(
     detector: str | None = None,
     clips: bool = False,
     few_steps: bool = False,
+    steps: int | None = None,
     known: dict | None = None,
 ) -> None:
-    """Cuts each held-out round into stretches of `seconds`, and generates every view of each.
+    """Cuts each held-out round into stretches of `seconds`, and generates every view of each. Hosts share them.
 
     `known` keeps the baselines' scores, for further calls with the same data and instruments.
     """
-    require_new(out)
+    hosts.connect()
+    hosts.on_first(lambda: require_new(out))
     folder, recordings = sources.model(model), Recordings.open(sources.recordings(data))
     found, game, known = bundle.load(folder), recordings.game, {} if known is None else known
     found.require_game(model, game, data)
@@ -158,6 +158,7 @@ def evaluate(
         raise InputError(f"--few-steps: {model} is from stage {found.spec.stage}; name one from stage 3")
     if few_steps:
         found = dataclasses.replace(found, spec=dataclasses.replace(found.spec, stage=4))
+    found = with_steps(found, steps)
     codec, length = found.autoencoder.on_device(), BLOCK * game.blocks(seconds)
     places = held_out.places(recordings, length, found.spec.generator.views, stretches)
     if not (names := [f"{place}+{length}" for place in places]):
@@ -174,23 +175,35 @@ def evaluate(
         pretrained.PersonDetector(detector) if detector else None,
     )
 
-    scored, tracked = collections.defaultdict(list), []
-    cases = tqdm(held_out.cases(recordings, places, length, codec), "Evaluating", len(places), unit="stretch")
-    with staged_folder(out) as draft:
-        for index, (place, case) in enumerate(zip(places, cases, strict=True)):
+    def own_results(draft: Path | None) -> Iterator[tuple[dict[str, scores.Scored], Any, np.ndarray | None]]:
+        """Yields the scores, the tracked positions and, for `clips`, the views of each stretch of this host."""
+        cases = held_out.cases(recordings, list(hosts.share(places)), length, codec)
+        for (index, place), case in zip(hosts.share(list(enumerate(places))), cases, strict=True):
             scorer = Scorer(case, instruments)
-            video, key = generator(case, scorer.replay, seed + index), (place, length, codec.fingerprint)
+            video = generator(case, scorer.replay, seed + index)
+            key = place, length, codec.fingerprint
             if key not in known:
                 known[key] = {name: scorer.score(baseline) for name, baseline in _baselines(case, codec).items()}
-            for name, row in ({"model": scorer.score(video)} | known[key]).items():
-                scored[name].append(row)
-            if video.published is not None and case.played.mesh:
-                tracked.append(scorer.track(video.published))
-            if clips:
-                _export(draft / "clips", place, case, video)
-            if not index:
-                rows = case.recorded[:4], _decoded(codec, case.latents[:4]).pictures, video.pictures[:4]
+            if draft and not index:
+                autoencoded = _decoded(codec, case.latents[:4]).pictures
+                rows = {"Recorded": case.recorded[:4], "Autoencoded": autoencoded, "Generated": video.pictures[:4]}
                 write_rows(draft / "comparison.mp4", game.fps, rows)
+            track = scorer.track(video.published) if video.published is not None and case.played.mesh else None
+            yield {"model": scorer.score(video)} | known[key], track, video.pictures if clips else None
+
+    scored, tracked = collections.defaultdict(list), []
+    with staged_folder(out) if hosts.is_first() else contextlib.nullcontext() as draft:
+        results = hosts.in_order(own_results(draft), len(places))
+        progress = tqdm(results, "Evaluating", len(places), unit="stretch", disable=not draft)
+        for place, (rows, track, views) in zip(places, progress, strict=True):
+            for name, row in rows.items():
+                scored[name].append(row)
+            if track is not None:
+                tracked.append(track)
+            if draft and views is not None:
+                _export(draft / "clips", game, place, views)
+        if not draft:
+            return
 
         summaries = _summaries(scored, game.fps)
         metrics: dict[str, Any] = {
@@ -202,6 +215,7 @@ def evaluate(
             "seconds": seconds,
             "seed": seed,
             "few_steps": few_steps,
+            "steps": found.spec.denoising_steps,
             "against": against and str(against),
             "detector": detector or "suit colours",
             "lpips_network": lpips,

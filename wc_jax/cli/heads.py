@@ -1,24 +1,25 @@
-"""Wires the training of the state model and the depth head together."""
+"""Sets the training of the state model and the depth head up."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 
 from data_pipeline import dataset, loader
 from data_pipeline.clips import DEPTH_SCALE
-from data_pipeline.dataset import TrainingSet
+from data_pipeline.dataset import Split, TrainingSet
 from data_pipeline.index import PLACE_UNIT, Index
+from wc_jax.cli.launch import Launch, held_out_split
 from wc_jax.errors import InputError
 from wc_jax.models.cells import CellTable
 from wc_jax.models.layers import Params
-from wc_jax.parallel.mesh import shardings, training_mesh
 from wc_jax.state_spec import StateSpec
-from wc_jax.training import heads, loop
-from wc_jax.training.batches import own_rows
+from wc_jax.training import optimizer
+from wc_jax.training.batches import Batches, BatchSource
 from wc_jax.training.config import HeadsRunConfig
-from wc_jax.training.optimizer import Learner
-from wc_jax.training.run import open_run
+from wc_jax.training.job import Job
 from wc_jax.weights import state_bundle
 from wc_jax.weights.state_bundle import StateBundle
 
@@ -30,31 +31,39 @@ def _cell_table(index: Index, size: tuple[float, float, float]) -> CellTable:
     return CellTable.covering(size, index.places[:, 0], PLACE_UNIT * index.places[:, 1:])
 
 
-def train(config: HeadsRunConfig, workdir: Path, data: TrainingSet) -> None:
+@contextlib.contextmanager
+def open_job(config: HeadsRunConfig, launch: Launch, data: TrainingSet) -> Iterator[Job]:
     scale, game, frames = config.model.depth_head.scale, data.manifest.game, config.model.state_model.window
     if scale not in (1, DEPTH_SCALE):
         raise InputError(f"config.model.depth_head.scale: training sets serve 1 or {DEPTH_SCALE}; choose one of them")
     if not data.manifest.depth:
         raise InputError(f"config.data: {config.data} has no depth; add a map mesh or depth.npz, and prepare again")
     loader.require_frames("config.model.state_model.window", frames)
-    mesh = training_mesh(config.batch_size, config.fsdp, config.accumulate)
     split, latent_shape = data.split(dataset.TRAIN), data.autoencoder.config.latent_shape
     cells = _cell_table(split.index, config.cell_size)
     spec = StateSpec(**vars(config.model), game=game, latent_shape=latent_shape, cells=cells)
-    draw, rows = loader.examples(split, frames, scale), own_rows(mesh, config.batch_size)
-    batches = functools.partial(loader.batches, lambda _: draw, config.seed, rows, stop=config.steps)
+    rows = launch.pod.own_rows(config.batch_size)
 
-    def create() -> Learner:
-        return loop.initial_state(config, spec.init_params(jax.random.key(config.seed)))
+    def source(split: Split, seed: int, count: int) -> BatchSource:
+        draw = loader.examples(split, frames, scale)
+        return functools.partial(loader.batches, lambda _: draw, seed, rows, stop=count)
 
-    with open_run(workdir, config, data.hashes) as run:
+    def initial_state() -> optimizer.TrainState:
+        return optimizer.initial_state(config, spec.init_params(jax.random.key(config.seed)))
 
-        def save(folder: Path, params: Params) -> None:
+    held_out = Batches(launch.pod, source(held_out_split(data), 0, config.val_batches), config.batch_size)
+    with launch.open_run(config, lambda: data.hashes) as run:
+
+        def save_bundle(folder: Path, params: Params) -> None:
             state_bundle.save(folder, StateBundle(spec, params, data.manifest.autoencoder_hash, run.provenance))
 
-        if not run.finished:
-            run.keep_template(save)
-            state = run.state(create, (), functools.partial(shardings, mesh=mesh))
-            steps = loop.train(config, heads.objective(spec, config), mesh, state, batches, run.start)
-            run.export(run.follow("State model", state, steps).exported, save)
-    print(f"The state model is finished: {workdir / 'model'}")
+        yield Job(
+            config=config,
+            spec=spec,
+            pod=launch.pod,
+            run=run,
+            batches=run.training_batches(source(split, config.seed, config.steps)),
+            held_out=held_out,
+            initial_state=functools.partial(run.state, initial_state),
+            save_bundle=save_bundle,
+        )

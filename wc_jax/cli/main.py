@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
 
 from wc_jax.bench import options as bench_options
 from wc_jax.cli import process
@@ -14,11 +13,6 @@ from wc_jax.errors import InputError
 from wc_jax.paths import local_path
 
 _ELSEWHERE = {"record": "data_pipeline.doom.record", "demo": "wc_jax.cli.rollout", "keys": "wc_jax.cli.client"}
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}; see `{self.prog} --help`\n")
 
 
 def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
@@ -44,7 +38,7 @@ def _address(text: str) -> str:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="wc-jax", description="WorldCast, a multiplayer video world model, in JAX.")
+    parser = process.Parser(prog="wc-jax", description="WorldCast, a multiplayer video world model, in JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
     count, seed, seconds = _number(int, 1), _number(int, 0, 2**30), _number(float, 0.1, 86_400)
 
@@ -67,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--model", help="a bundle, or hf://OWNER/NAME (default: shipped:stage4)")
         add("--data", help="a folder of recordings (default: shipped:rounds)")
         add("--state-model", help="a state bundle (default: the model's own, or the shipped one)")
+        add("--steps", type=_number(int, 1, 1000), help="denoising steps for each block (default: the model's own)")
     for add in play, rollout, client:
         add("--autoencoder", help="another decoder for the same latents, such as taew2_2's file")
         add("--fp8", action="store_true", help="multiply by the generator's large matrices in FP8, for an H100")
@@ -102,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     evaluate("--field", choices=["on", "off", "dropped", "ungated"], help="empty; no injector; or shown through walls")
     evaluate("--against", type=_path, metavar="DIR", help="an evaluation of the same stretches, for paired differences")
-    evaluate("--few-steps", action="store_true", help="sample a stage-3 model in four steps, as if it were distilled")
+    evaluate("--few-steps", action="store_true", help="sample a stage-3 model as if it were distilled, not with UniPC")
     evaluate("--clips", action="store_true", help="also write the views as ten-second videos, as VBench reads them")
     ablate = command("ablate", "Train ablations and their control, and compare them. Running it again goes on.")
     ablate("names", nargs="+", metavar="NAME", help="files of experiments/configs/ablations, without .py")
@@ -169,6 +164,7 @@ def _parser() -> argparse.ArgumentParser:
     plan = plain("plan", text)
     plan("--devices", type=count, required=True, help="how many, over all hosts")
     plan("--device", choices=["h100", "a100", "v4", "v5e", "v5p", "v6e"], help="their kind (default: h100)")
+    plan("--utilisation", type=_number(float, 0.01, 1), help="the share of their peak rate to assume (default: 0.4)")
     return parser
 
 

@@ -10,6 +10,7 @@ from wc_jax.cli import sources
 from wc_jax.client.conditions import FieldMode
 from wc_jax.client.program import Program, Weights
 from wc_jax.client.replay import Replay
+from wc_jax.diffusion.schedule import even_steps
 from wc_jax.errors import InputError
 from wc_jax.game import BLOCK
 from wc_jax.models.conditioner import without_padding
@@ -26,6 +27,21 @@ def open_model(model: str) -> Bundle:
     if not found.spec.block_causal:
         raise InputError(f"{model}: is from stage {found.spec.stage}, which is not causal; use one from stage 3 or 4")
     return found
+
+
+def with_steps(model: Bundle, steps: int | None) -> Bundle:
+    """Returns `model` set to denoise in that many `steps`: evenly spaced ones if it is distilled, or else UniPC's."""
+    spec = model.spec
+    if steps in (None, spec.denoising_steps):
+        return model
+    assert steps is not None
+    if spec.distilled or (steps == 1 and spec.block_causal):  # One step is the same in both samplers.
+        spec = dataclasses.replace(spec, stage=4, schedule=dataclasses.replace(spec.schedule, steps=even_steps(steps)))
+    elif steps == 1:
+        raise InputError(f"--steps: a model from stage {spec.stage} takes 2 or more; raise it")
+    else:
+        spec = dataclasses.replace(spec, sampling=dataclasses.replace(spec.sampling, solver_steps=steps))
+    return dataclasses.replace(model, spec=spec)
 
 
 def open_inputs(model: str, data: str | Path, autoencoder: str | None = None) -> tuple[Bundle, Recordings]:

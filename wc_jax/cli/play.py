@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import math
 import signal
 import socket
@@ -15,14 +16,18 @@ import jax
 
 from wc_jax.cli import outputs
 from wc_jax.cli.client import session_source
-from wc_jax.cli.models import open_program, open_round
+from wc_jax.cli.models import open_program, open_round, with_steps
+from wc_jax.client.program import Program, Weights
+from wc_jax.client.replay import Replay
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import FloorPlan, team_colours
 from wc_jax.files import read_json
 from wc_jax.game import Game
+from wc_jax.models.autoencoder import Autoencoder
 from wc_jax.net import roster as rosters
 from wc_jax.net.peer import Peer
 from wc_jax.net.roster import Invitation, Keys, Roster
+from wc_jax.parallel import devices
 from wc_jax.play.pilots import key_map
 from wc_jax.play.seat import Seat
 from wc_jax.play.server import Server
@@ -44,6 +49,21 @@ def _hosted(
         return rosters.with_new_keys(slots, [*places, *guests], **settings)
     except ValueError as error:
         raise InputError(f"--address or --invite: {error}; write FILE=HOST:PORT for all guests but one") from None
+
+
+def _seats(
+    roster: Roster, keys: dict[int, Keys], program: Program, weights: Weights, autoencoder: Autoencoder, replay: Replay
+) -> list[Seat]:
+    """Returns a seat for each of `keys`, on this machine's devices in turn. Seats on one device share its weights."""
+    copies = {device: jax.device_put((weights, autoencoder), device) for device in jax.local_devices()[: len(keys)]}
+    seats = []
+    for slot, device in zip(keys, itertools.cycle(copies)):
+        own_weights, own_autoencoder = copies[device]
+        source = replay.only(slot)
+        with jax.default_device(device):
+            peer = Peer(roster, keys[slot], program, own_weights, autoencoder.fingerprint, source)
+            seats.append(Seat(peer, own_autoencoder, source, device))
+    return seats
 
 
 def _world(game: Game, roster: Roster, seats: list[Seat], teams: Any, size: tuple[int, int], plan: FloorPlan) -> dict:
@@ -95,7 +115,9 @@ def play(
     join: Path | None = None,
     seed: int = 0,
     fp8: bool = False,
+    steps: int | None = None,
 ) -> None:
+    devices.share_gpus()
     if join and (invite or address or players or round):
         raise InputError("--join: the invitation fixes the seats and the round; leave out the options for those")
     invitation = read_json(join, Invitation, rosters.FORMAT) if join else None
@@ -105,6 +127,7 @@ def play(
     round = invitation.session.round if invitation else round
     count = 1 if invitation else (players or _PLAYERS) - len(guests)
     _, found, state_model, played, *_ = open_round(model, data, round, max(count, 1), autoencoder, state_model)
+    found = with_steps(found, steps)
     if invitation:
         roster, keys = invitation.session, {invitation.slot: invitation.keys}
     else:
@@ -116,15 +139,12 @@ def play(
     named = dataclasses.replace(roster, round=str(played.id), mode="latest", states="predicted")
     replay, _ = session_source(played, found, named)
     teams = replay.seats.teams[0]
-    codec = found.autoencoder.on_device()
     program, weights = open_program(found, state_model, "predicted", roster.scene, players=len(teams), fp8=fp8)
     print("Compiling; the first time, this takes a minute ...", flush=True)
-    weights, sources = jax.device_put(weights), {slot: replay.only(slot) for slot in keys if slot not in away.values()}
-    seats = [
-        Seat(Peer(named, keys[slot], program, weights, codec.fingerprint, own), codec, own)
-        for slot, own in sources.items()
-    ]
-    world = _world(program.spec.game, roster, seats, teams, codec.config.size, outputs.floor_plan(played, replay))
+    own = {slot: keys[slot] for slot in keys if slot not in away.values()}
+    seats = _seats(named, own, program, weights, found.autoencoder, replay)
+    size = found.autoencoder.config.size
+    world = _world(program.spec.game, roster, seats, teams, size, outputs.floor_plan(played, replay))
     with contextlib.ExitStack() as stack:
         for seat in seats:
             stack.enter_context(seat.peer.links.open())

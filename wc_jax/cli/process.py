@@ -1,13 +1,23 @@
 """What every entry point does first and last."""
 
+import argparse
 import contextlib
 import errno
 import gc
 import os
+import shutil
 import sys
 from collections.abc import Iterator
+from typing import NoReturn
 
 from wc_jax.errors import InputError, Preempted
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}; see `{self.prog} --help`\n")
 
 
 @contextlib.contextmanager
@@ -34,6 +44,8 @@ def one_line_errors() -> Iterator[None]:
 def start_quickly() -> None:
     """Keeps compiled programs between runs, where JAX has not been given a folder of its own."""
     gc.set_threshold(50_000)  # Importing and tracing make many objects that last, and each collection visits them.
+    if not shutil.which("nvidia-smi"):  # The GPU compiler of a rehearsal would report that CUDA is missing.
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     import jax
 
     from wc_jax.files import cache_folder

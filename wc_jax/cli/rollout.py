@@ -1,6 +1,5 @@
 """`wc-jax rollout` and `wc-jax demo`: a session of clients on a recorded round, written as videos."""
 
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,13 +9,13 @@ import numpy as np
 
 from wc_jax.bench.timing import Compiling
 from wc_jax.cli import outputs, processes
-from wc_jax.cli.models import control_source, open_program, open_round
+from wc_jax.cli.models import control_source, open_program, open_round, with_steps
 from wc_jax.client.replay import Generated, generate
 from wc_jax.client.session import Session
 from wc_jax.evaluation.mosaic import Beside, Mosaic
 from wc_jax.files import numbered_folder, require_new, staged_folder, write_json
 from wc_jax.game import BLOCK, video_frames
-from wc_jax.parallel import hosts
+from wc_jax.parallel import devices, hosts
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.weights import bundle
 
@@ -35,14 +34,16 @@ def rollout(
     seed: int = 0,
     fp8: bool = False,
     transport: str = "mesh",
+    steps: int | None = None,
 ) -> None:
     if transport == "network":  # Its processes share the GPUs.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        devices.share_gpus()
     else:
         hosts.connect()
     hosts.on_first(lambda: require_new(out))
     opened = open_round(model, data, round, clients, autoencoder, state_model)
     folder, found, state_model, played, published, reference = opened
+    found = with_steps(found, steps)
     replay, blocks = control_source(played, found, clients, seconds, published.seconds, states)
     slots = np.asarray(replay.seats.slot)
     program, weights = open_program(found, state_model, states, scene, players=replay.seats.teams.shape[1], fp8=fp8)
@@ -57,6 +58,7 @@ def rollout(
         "states": states,
         "scene": "on" if program.shares_scene else "off",
         "seed": seed,
+        "steps": found.spec.denoising_steps,
         "transport": transport,
     }
 
@@ -74,11 +76,11 @@ def rollout(
 
         if transport == "network":
             options = {"model": folder, "data": played.root, "state-model": state_model, "autoencoder": autoencoder}
-            summary |= processes.run(folders, summary, options, fp8)
+            summary |= processes.run(folders, summary, options | {"steps": steps}, fp8)
             summary |= watch(processes.read_back(folders, size, blocks))
         else:
-            devices = client_mesh(len(slots)).devices
-            print(f"Compiling {len(slots)} client(s) for {len(devices)} x {devices[0].device_kind} ...", flush=True)
+            used = client_mesh(len(slots)).devices
+            print(f"Compiling {len(slots)} client(s) for {len(used)} x {used[0].device_kind} ...", flush=True)
             made, compiling, clock = on_mesh(), Compiling(), time.perf_counter()
             summary |= watch(outputs.with_clients(folders, found, blocks, made))
             rate = video_frames(1 + BLOCK * blocks) / (time.perf_counter() - clock - compiling.seconds)

@@ -1,8 +1,11 @@
-"""Wires a training stage together: data, starting weights, the loop, the run's folder and the bundle."""
+"""Sets a stage of the generator up: its data, its starting weights and its run. All is checked before any writing."""
 
+import contextlib
+import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,36 +15,76 @@ import numpy as np
 from data_pipeline import sampling
 from data_pipeline.dataset import TrainingSet
 from wc_jax.cli import sources
+from wc_jax.cli.launch import Launch, held_out_split
 from wc_jax.errors import InputError
 from wc_jax.models.conditioner import without_padding
 from wc_jax.models.layers import Params
-from wc_jax.parallel import hosts
-from wc_jax.parallel.mesh import shardings, training_mesh
 from wc_jax.spec import ModelSpec
-from wc_jax.training import cost, distill, flow, inherit, loop, samples
-from wc_jax.training.batches import own_rows
-from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig
-from wc_jax.training.run import open_run
+from wc_jax.training import cost, distill, inherit, optimizer
+from wc_jax.training.batches import Batches
+from wc_jax.training.config import SYNTHETIC, DistillConfig, StageConfig
+from wc_jax.training.job import DistillJob, Job
+from wc_jax.training.plan import Plan
+from wc_jax.training.stand_ins import PROMPT_ROWS
+from wc_jax.training.validation import Rollouts
 from wc_jax.weights import bundle
 from wc_jax.weights.bundle import Bundle
 
 _STARTS_FROM = {1: (1,), 2: (1, 2), 3: (2, 3), 4: (3, 4)}
 
 
-def _load(config: StageConfig, role: str, stages: tuple[int, ...], data: TrainingSet) -> Bundle:
+def load_parent(config: StageConfig, role: str) -> Bundle:
+    """Returns the bundle that `config` names as its `init`, `teacher` or `critic`."""
     name = getattr(config, role)
+    stages = _STARTS_FROM[config.stage] if role == "init" else (2,)
     if not name:
         raise InputError(f"config.{role}: no bundle is named; pass the `model` folder of a stage-{stages[0]} run")
     found = bundle.load(sources.model(name, stages[-1] if role == "init" and config.stage == 4 else stages[0]))
     inherit.require_stage(name, found, role, stages)
+    return found
+
+
+def _checked_parent(config: StageConfig, role: str, data: TrainingSet) -> Bundle:
+    name, found = getattr(config, role), load_parent(config, role)
     if found.spec.generator.control_hidden:  # A bare backbone knows no game.
         found.require_game(f"config.{role}: {name}", data.manifest.game, config.data)
-    if found.autoencoder.fingerprint != data.manifest.autoencoder_hash:
+    if config.data != SYNTHETIC and found.autoencoder.fingerprint != data.manifest.autoencoder_hash:
         raise InputError(
             f"config.{role}: {name} has another autoencoder than {config.data}; "
             f"prepare the data with `--autoencoder {name}`, or name a bundle that was trained on it"
         )
     return found
+
+
+def _stand_in(spec: ModelSpec, data: TrainingSet, params: Params) -> Bundle:
+    """Returns a bundle with a made-up prompt. The modules that `params` lacks will be initialised at random."""
+    prompt = None
+    if spec.generator.text_dim:
+        prompt = np.zeros((1, spec.generator.text_len, spec.generator.text_dim), np.float32)
+        prompt[:, :PROMPT_ROWS] = 1
+    return Bundle(spec, params, data.autoencoder, prompt)
+
+
+def _parents(config: StageConfig, spec: ModelSpec, data: TrainingSet, *, rehearsal: bool) -> dict[str, Bundle]:
+    """Returns the starting bundles by role. A rehearsal has only their shapes, and synthetic data needs none."""
+    roles = {}
+    if config.init or spec.distilled or not spec.generator.from_scratch or spec.generator.text_dim:
+        roles["init"] = spec
+    if isinstance(config, DistillConfig):
+        roles["teacher"] = dataclasses.replace(spec, stage=2)
+        if config.critic:
+            roles["critic"] = roles["teacher"]
+    parents = {}
+    for role, assumed in roles.items():
+        if rehearsal:
+            parents[role] = _stand_in(assumed, data, assumed.param_shapes())
+        elif config.data == SYNTHETIC and not getattr(config, role):
+            parents[role] = _stand_in(assumed, data, {})
+        else:
+            parents[role] = _checked_parent(config, role, data)
+        if role == "init":
+            inherit.require_sizes(config.init, parents[role], spec)
+    return parents
 
 
 def _digest(found: Bundle) -> str:
@@ -51,66 +94,75 @@ def _digest(found: Bundle) -> str:
     return digest.hexdigest()
 
 
-def train(config: StageConfig, workdir: Path, data: TrainingSet) -> None:
-    """Everything is checked before anything is written."""
-    latent_shape = data.autoencoder.config.latent_shape
-    spec = ModelSpec(**vars(config.model), stage=config.stage, game=data.manifest.game, latent_shape=latent_shape)
-    mesh = training_mesh(config.batch_size, config.fsdp, config.accumulate)
-    batches = functools.partial(sampling.stage_batches, config, data, own_rows(mesh, config.batch_size))
-    shard = functools.partial(shardings, mesh=mesh)
-
-    parents: dict[str, Bundle] = {}
-    if config.init or spec.distilled or not spec.generator.from_scratch or spec.generator.text_dim:
-        parents["init"] = _load(config, "init", _STARTS_FROM[config.stage], data)
-        inherit.require_sizes(config.init, parents["init"], spec)
-    inherited, stored = (parents["init"].params, parents["init"].prompt) if parents else ({}, None)
-    prompt = without_padding(stored)
-    fill = functools.partial(inherit.fill, spec, config.seed)
-
-    create: Callable[..., Any]
-    arguments: tuple
-    steps: Callable[..., Iterator]
+def _hash_inputs(config: StageConfig, data: TrainingSet, parents: dict[str, Bundle]) -> dict[str, str]:
+    with ThreadPoolExecutor() as threads:
+        digests = dict(zip(parents, threads.map(_digest, parents.values()), strict=True))
     if isinstance(config, DistillConfig):
-        teacher = parents["teacher"] = _load(config, "teacher", (2,), data)
-        critic = parents["critic"] = _load(config, "critic", (2,), data) if config.critic else teacher
-        create, arguments = (
-            lambda s, c: distill.initial_state(config, fill(s), inherit.as_float32(c)),
-            (inherited, critic.params),
+        digests.setdefault("critic", digests["teacher"])
+    return data.hashes | digests
+
+
+@contextlib.contextmanager
+def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator[Job]:
+    pod = launch.pod
+    spec = config.spec(data.manifest.game, data.autoencoder.config.latent_shape)
+    parents = _parents(config, spec, data, rehearsal=launch.is_rehearsal)
+    init = parents.get("init") or Bundle(spec, {}, data.autoencoder)
+    prompt = without_padding(init.prompt)
+    rows = pod.own_rows(config.batch_size)
+    source = sampling.stage_batches(config, data, rows, config.steps, stream=int(spec.distilled))
+    held_out = Batches(pod, sampling.held_out_batches(config, held_out_split(data), rows), config.batch_size)
+    rollouts = Rollouts(config, spec, pod, held_out, data.autoencoder, prompt)
+
+    with launch.open_run(config, functools.partial(_hash_inputs, config, data, parents)) as run:
+
+        def save_bundle(folder: Path, params: Params) -> None:
+            provenance = run.provenance | {"frames": config.last_frames}
+            bundle.save(folder, Bundle(spec, params, data.autoencoder, init.prompt, provenance))
+
+        run.step_flops = cost.step_flops(config, spec)
+        common: dict[str, Any] = {
+            "config": config,
+            "spec": spec,
+            "pod": pod,
+            "run": run,
+            "batches": run.training_batches(source, new_shapes=sampling.first_of_each_kind(config, config.steps)),
+            "held_out": held_out,
+            "prompt": prompt,
+            "save_bundle": save_bundle,
+            "write_samples": functools.partial(rollouts.write_video, run),
+        }
+        if not isinstance(config, DistillConfig):
+
+            def initial_state(inherited: Params) -> optimizer.TrainState:
+                return optimizer.initial_state(config, inherit.fill(spec, config.seed, inherited))
+
+            yield Job(**common, initial_state=functools.partial(run.state, initial_state, init.params))
+            return
+
+        teacher = parents["teacher"]
+        critic = parents.get("critic", teacher)
+
+        def initial_states(student: Params, critic_params: Params) -> distill.DistillState:
+            filled = inherit.fill(spec, config.seed, student), inherit.fill(critic.spec, config.seed, critic_params)
+            return distill.initial_state(config, *filled)
+
+        def random_teacher() -> Params:
+            return inherit.fill(teacher.spec, config.seed, {})
+
+        updates = config.generator_updates
+        gather = pod.mesh.size > 1 and Plan.of(config, spec, pod.mesh.size, pod.memory).gathers_student
+        yield DistillJob(
+            **common,
+            initial_state=functools.partial(run.state, initial_states, init.params, critic.params),
+            distillation=distill.Distillation.of_generators(
+                config, spec, teacher.spec, critic.spec, prompt, gather_student=gather
+            ),
+            teacher=pod.place(teacher.params) if teacher.params else pod.jit(random_teacher, layout=None)(),
+            generator_batches=run.training_batches(
+                sampling.stage_batches(config, data, rows, updates),
+                every=config.generator_every,
+                new_shapes=sampling.first_of_each_kind(config, updates),
+            ),
+            score_rollouts=rollouts.scores,
         )
-        steps = functools.partial(
-            distill.train,
-            config,
-            distill.generator_roles(spec, teacher.spec, critic.spec, prompt),
-            mesh,
-            teacher=hosts.place(teacher.params, shard(teacher.params)),
-            student_batches=batches(config.generator_updates),
-            critic_batches=batches(config.steps, stream=1),
-        )
-    else:
-        assert isinstance(config, FlowConfig)
-        create, arguments = lambda params: loop.initial_state(config, fill(params)), (inherited,)
-        loss = flow.objective(spec, config.loss, prompt)
-        steps = functools.partial(loop.train, config, loss, mesh, batches=batches(config.steps))
-
-    def sample(state: Any, path: Path) -> None:
-        batch = sampling.sample_batch(config, data)
-        latents = hosts.gather(samples.sample_windows(spec, state.exported, prompt, batch))
-        if hosts.is_first():
-            samples.write_comparison(path, data.autoencoder, spec.game.fps, batch.frames.latents, latents)
-
-    inputs = data.hashes | {role: _digest(found) for role, found in parents.items()}
-    with open_run(workdir, config, inputs) as run:
-
-        def save(folder: Path, params: Params) -> None:
-            bundle.save(
-                folder, Bundle(spec, params, data.autoencoder, stored, run.provenance | {"frames": config.last_frames})
-            )
-
-        if not run.finished:
-            run.keep_template(save)
-            state = run.state(create, arguments, shard)
-            name = f"Stage {config.stage}"
-            flops = cost.step_flops(config, spec)
-            state = run.follow(name, state, steps(state, start=run.start), flops, sample, config.sample_every)
-            run.export(state.exported, save)
-    print(f"Stage {config.stage} is finished: {workdir / 'model'}")

@@ -17,6 +17,11 @@ def like(values: jax.Array, x: jax.Array) -> jax.Array:
     return values.reshape(values.shape + (1,) * (x.ndim - values.ndim))
 
 
+def even_steps(count: int) -> tuple[int, ...]:
+    """Returns the timesteps of a distilled sampler of `count` steps, evenly spaced before the shift."""
+    return tuple(ENTRIES * (count - index) // count for index in range(count))
+
+
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     """A table of noise levels from 1 down to nearly 0. A timestep is 1000 times a level, and means the nearest entry.

@@ -25,7 +25,7 @@ MEASURES = {
     "position_error": "Position error (u)",
     "right_paint": "Right paint",
 }
-_SETTINGS = ("model", "data", "states", "scene", "field", "seconds", "seed", "few_steps", "against")
+_SETTINGS = ("model", "data", "states", "scene", "field", "seconds", "seed", "few_steps", "steps", "against")
 _NETWORKS = ("detector", "lpips_network", "fvd_network")
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1220px; margin: 24px auto; padding: 0 16px; color: #1c1e22 }

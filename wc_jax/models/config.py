@@ -41,7 +41,8 @@ class GeneratorConfig:
     # With a pretrained backbone, each added path starts at zero. From scratch, paths and gates start open.
     from_scratch: bool = False
     dtype: Literal["float32", "bfloat16"] = "bfloat16"  # Of matrix products; weights and residuals are float32.
-    remat: bool = True
+    remat: bool = True  # The backward pass computes each layer again from its input, which saves memory.
+    remat_keeps: Literal["nothing", "attention", "products"] = "nothing"  # Results that it keeps instead.
     unroll: bool = False  # Unrolls the scan over layers, which is faster on a CPU.
 
     def __post_init__(self) -> None:

@@ -1,15 +1,42 @@
-"""A generator's weights in the forms that only inference can use."""
+"""A generator's weights in the forms in which they are used: gathered from their shards, as bits, or in FP8."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import PartitionSpec as P
 
 from wc_jax.models.layers import Params, to_fp8
+from wc_jax.parallel.mesh import constrain, is_distributed
 
 _LARGE = {"self_attn": ("q", "k", "v", "o"), "cross_attn": ("q",), "ffn": ("hidden", "out")}
 """The matrices of a layer that every token goes through."""
+
+
+def narrowed(params: Params, dtype: str) -> Params:
+    """Casts the attention and feed-forward matrices to `dtype`, as the layers would. It changes no result."""
+
+    def cast(path: tuple, leaf: Any) -> Any:
+        is_matrix = path[-1].key == "kernel" and any(part.key in _LARGE for part in path)
+        return leaf.astype(dtype) if is_matrix and leaf.dtype == jnp.float32 else leaf
+
+    return jax.tree.map_with_path(cast, params)
+
+
+def gathered(params: Params, dtype: str) -> Params:
+    """Under a training mesh, gives every device the whole of `params`, with the large matrices in `dtype`.
+
+    Left to itself, the compiler would sometimes gather every sample's activations instead.
+    """
+    return constrain(narrowed(params, dtype), P()) if is_distributed() else params
+
+
+def whole_copy(params: Params, dtype: str) -> Params:
+    """Gathers all of a generator's weights at once, for many passes without gradient."""
+    # As integers and behind a barrier, or the compiler gathers float32 and casts afterwards.
+    shards = jax.lax.optimization_barrier(as_bits(narrowed(params, dtype)))
+    return jax.lax.optimization_barrier(constrain(shards, P()))
 
 
 def as_bits(params: Params) -> Params:

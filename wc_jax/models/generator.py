@@ -12,9 +12,10 @@ import numpy as np
 from wc_jax.game import BLOCK
 from wc_jax.models.conditioner import Conditioner, Conditions, Embedded
 from wc_jax.models.config import GeneratorConfig
+from wc_jax.models.frozen import gathered
 from wc_jax.models.layers import Params
 from wc_jax.models.transformer import KeysValues, Transformer
-from wc_jax.parallel.attention import frame_mask
+from wc_jax.parallel.attention import frame_mask, using
 
 
 class KVCache(flax.struct.PyTreeNode):
@@ -32,7 +33,8 @@ def init_params(config: GeneratorConfig, weapons: int, key: jax.Array, latents: 
     embedded, conditioner = Conditioner(config, weapons).init_with_output(key, given)
     frames = latents.shape[1]
     mask = frame_mask(np.ones((frames, frames), bool))
-    transformer = Transformer(config).init(key, latents, jnp.zeros(latents.shape[:2]), embedded, mask)
+    with using("plain"):  # One sample is traced for its shapes, and a fused kernel would need one for each device.
+        transformer = Transformer(config).init(key, latents, jnp.zeros(latents.shape[:2]), embedded, mask)
     return {**conditioner.get("params", {}), **transformer["params"]}
 
 
@@ -49,6 +51,8 @@ class Generator:
     def bind(
         cls, config: GeneratorConfig, weapons: int, params: Params, given: Conditions, field_on_context: bool = True
     ) -> "Generator":
+        # The layers gather their own weights, one layer at a time.
+        params = params | gathered({name: x for name, x in params.items() if name != "blocks"}, config.dtype)
         embedded: Any = Conditioner(config, weapons).apply({"params": params}, given)
         return cls(config, params, embedded, field_on_context)
 

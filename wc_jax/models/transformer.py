@@ -7,18 +7,28 @@ import numpy as np
 
 from wc_jax.models.conditioner import Embedded
 from wc_jax.models.config import GeneratorConfig
-from wc_jax.models.frozen import from_bits
+from wc_jax.models.frozen import from_bits, gathered
 from wc_jax.models.layers import XAVIER, ZEROS, Linear, Mlp, apply_rotary, frequencies, modulate, rotary_table
-from wc_jax.parallel.attention import FrameMask, attend, attend_frames
-from wc_jax.parallel.mesh import split_batch
+from wc_jax.parallel.attention import FrameMask, attend, attend_frames, keeps_results
+from wc_jax.parallel.mesh import HEADS, TOKENS, constrain
 
 KeysValues = tuple[jax.Array, jax.Array]
 """Rotated keys, and values: [B, heads, F, S, d] in a layer, with a leading layer axis outside."""
 
 Rotary = tuple[jax.Array, jax.Array]
 
+_REMAT_POLICIES = {
+    "nothing": None,
+    "attention": keeps_results,
+    "products": jax.checkpoint_policies.save_from_both_policies(
+        keeps_results, jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    ),
+}
+
 
 class Attention(nn.Module):
+    """Under sequence parallelism a device has some tokens outside attention, and some heads of all tokens inside."""
+
     config: GeneratorConfig
 
     def setup(self) -> None:
@@ -29,34 +39,40 @@ class Attention(nn.Module):
     def _split(self, x: jax.Array) -> jax.Array:
         return jnp.moveaxis(x.reshape(*x.shape[:-1], self.config.heads, -1), -2, 1)
 
-    def _merge(self, heads: jax.Array) -> jax.Array:
-        return self.o(jax.lax.collapse(jnp.moveaxis(heads, 1, -2), -2))
+    def _to_heads(self, x: jax.Array) -> jax.Array:
+        """Turns [B, F, S, D] into [B, heads, F, S, d]."""
+        return constrain(self._split(constrain(x, TOKENS)), HEADS)
 
-    def keys_values(self, x: jax.Array, rotary: Rotary | None = None) -> KeysValues:
-        k = self._split(self.norm_k(self.k(x)))
-        return k if rotary is None else apply_rotary(k, rotary), self._split(self.v(x))
+    def _from_heads(self, heads: jax.Array) -> jax.Array:
+        tokens = constrain(jnp.moveaxis(constrain(heads, HEADS), 1, -2), TOKENS)
+        return self.o(jax.lax.collapse(tokens, -2))
+
+    def keys_values(self, x: jax.Array, rotary: Rotary) -> KeysValues:
+        return apply_rotary(self._to_heads(self.norm_k(self.k(x))), rotary), self._to_heads(self.v(x))
 
     def to_frames(
         self, x: jax.Array, rotary: Rotary, past: KeysValues | None, mask: FrameMask, key_valid: jax.Array | None
     ) -> tuple[jax.Array, KeysValues]:
-        q, (k, v) = apply_rotary(self._split(self.norm_q(self.q(x))), rotary), self.keys_values(x, rotary)
+        q, (k, v) = apply_rotary(self._to_heads(self.norm_q(self.q(x))), rotary), self.keys_values(x, rotary)
         keys, values = (k, v) if past is None else (jnp.concatenate([past[0], k], 2), jnp.concatenate([past[1], v], 2))
         if (views := self.config.views) > 1:  # Each view gets the tokens of all.
             keys, values = (jnp.concatenate([jnp.concatenate(jnp.split(y, views), 3)] * views) for y in (keys, values))
-        return self._merge(attend_frames(q, keys, values, mask, key_valid)), (k, v)
+        return self._from_heads(attend_frames(q, keys, values, mask, key_valid)), (k, v)
 
     def to_text(self, x: jax.Array, text: jax.Array) -> jax.Array:
         c, rows = self.config, text.shape[1]
-        q, (k, v) = self._split(self.norm_q(self.q(jax.lax.collapse(x, 1, 3)))), self.keys_values(text)
+        q = self.norm_q(self.q(x))
+        k, v = self._split(self.norm_k(self.k(text))), self._split(self.v(text))
         if rows == c.text_len or self.is_initializing():
-            return self._merge(attend(q, k, v)).reshape(x.shape)
+            q = self._to_heads(q)
+            return self._from_heads(attend(jax.lax.collapse(q, 2, 4), k, v).reshape(q.shape))
         # The last row counts for all the padding. With so few keys, the output layer is cheaper on the values.
         repeats = np.log([1] * (rows - 1) + [c.text_len - rows + 1], dtype=np.float32)
-        logits = jnp.einsum("bhqd,bhkd->bqhk", q, k, preferred_element_type=jnp.float32)
-        weights = jax.nn.softmax(logits * q.shape[-1] ** -0.5 + repeats).astype(c.dtype)
+        logits = jnp.einsum("bhfsd,bhkd->bfshk", self._split(q), k, preferred_element_type=jnp.float32)
+        weights = jax.nn.softmax(logits * k.shape[-1] ** -0.5 + repeats).astype(c.dtype)
         kernel, bias = (self.o.variables["params"][name].astype(c.dtype) for name in ("kernel", "bias"))
         values = jnp.einsum("bhkd,hdo->bhko", v, kernel.reshape(c.heads, -1, c.dim))
-        return (jnp.einsum("bqhk,bhko->bqo", weights, values) + bias).reshape(x.shape)
+        return jnp.einsum("bfshk,bhko->bfso", weights, values) + bias
 
 
 def _modulation(
@@ -97,7 +113,7 @@ class Layer(nn.Module):
         """With `stop`, only the keys and values are computed."""
         c = self.config
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = _modulation(self, c, time, given.control, (0, 0, 1) * 2)
-        x = split_batch(x if view is None else x + view)
+        x = constrain(x if view is None else x + view, TOKENS)
         normed = modulate(x, shift, scale, c.eps)
 
         def keys_only(_: nn.Module) -> tuple[jax.Array, KeysValues]:
@@ -174,9 +190,11 @@ class Transformer(nn.Module):
         time = embed_time(jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], -1))
         rows = nn.Dense(6 * c.dim, kernel_init=XAVIER, name="time_projection")(nn.silu(time))
 
-        layer = nn.map_variables(Layer, "params", from_bits, init=self.is_initializing())
+        layer = nn.map_variables(
+            Layer, "params", lambda params: from_bits(gathered(params, c.dtype)), init=self.is_initializing()
+        )
         stack = nn.scan(
-            nn.remat(layer, prevent_cse=c.unroll) if c.remat else layer,
+            nn.remat(layer, prevent_cse=c.unroll, policy=_REMAT_POLICIES[c.remat_keeps]) if c.remat else layer,
             variable_axes={"params": 0},
             split_rngs={"params": True},
             in_axes=(0, 0, 0, *[nn.broadcast] * 5),
@@ -189,5 +207,5 @@ class Transformer(nn.Module):
         rotary, view = self._places(start + jnp.arange(frames), (h, w), batch)
         x, own = stack(x, inject, stop, past, rows.reshape(batch, frames, 6, c.dim), given, rotary, key_valid, view)
 
-        flow = Head(c, p * p * channels, name="head")(x, time, given.control)
+        flow = Head(c, p * p * channels, name="head")(constrain(x, TOKENS), time, given.control)
         return flow.reshape(batch, frames, h, w, p, p, channels).swapaxes(3, 4).reshape(latents.shape), own

@@ -8,27 +8,30 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.parallel.mesh import by_sample
+from wc_jax.parallel.mesh import HEADS, per_device
 
 FrameMask = tuple[tuple[bool, ...], ...]
 """Which key frames each query frame sees."""
 
 Kernel = Literal["plain", "cudnn", "splash", "splash_interpreted"]
 
-_LANES, _SPLASH_BLOCK = 128, 512
+_LANES = 128
+_SPLASH_BLOCK = 1024  # The most queries, and the most keys, that splash holds in fast memory.
+_SPLASH_RESIDUALS = "splash_residuals"
 _chosen: contextvars.ContextVar[Kernel | None] = contextvars.ContextVar("attention kernel", default=None)
 
 
 @contextlib.contextmanager
 def using(kernel: Kernel) -> Iterator[None]:
-    """Overrides the platform's kernel in functions that are traced meanwhile, to compare it or to lower for another."""
+    """Overrides the platform's kernel in functions that are traced meanwhile, to compare kernels."""
     token = _chosen.set(kernel)
     try:
         yield
@@ -37,10 +40,17 @@ def using(kernel: Kernel) -> Iterator[None]:
 
 
 def _kernel(q: jax.Array) -> Kernel:
-    platform, width = jax.default_backend(), q.shape[-1]
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    platform = device.platform if device else jax.default_backend()
+    width = q.shape[-1]
     if platform == "gpu" and q.dtype == jnp.bfloat16 and width % 8 == 0 and width <= 128:
         return _chosen.get() or "cudnn"
     return _chosen.get() or ("splash" if platform == "tpu" and width % _LANES == 0 else "plain")
+
+
+def keeps_results(primitive: Any, *_: Any, **parameters: Any) -> bool:
+    """A rematerialisation policy under which no fused attention kernel runs its forward pass twice."""
+    return primitive.name.startswith("dot_product_attention_fwd") or parameters.get("name") == _SPLASH_RESIDUALS
 
 
 def _plain(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None) -> jax.Array:
@@ -50,41 +60,55 @@ def _plain(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None) ->
     return jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(logits).astype(v.dtype), v)
 
 
-def valid_first(k: jax.Array, v: jax.Array, valid: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Keys and values [B, heads, keys, d] with the valid ones in front, and how many those are in each sample."""
-    order = jnp.argsort(~valid, stable=True)
-    return k[:, :, order], v[:, :, order], jnp.full(len(k), valid.sum(), jnp.int32)
-
-
 def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None) -> jax.Array:
-    lengths = None
-    if valid is not None:
-        k, v, lengths = valid_first(k, v, valid)
-    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    return jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, implementation="cudnn").swapaxes(1, 2)
+    if valid is not None:  # cuDNN takes the number of valid keys, which must come first.
+        order = jnp.argsort(~valid, stable=True)
+        k, v = k[:, :, order], v[:, :, order]
+
+    def run(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        lengths: dict[str, Any] = {}
+        if valid is not None:
+            # Before JAX 0.11, cuDNN's vmap rule needs the lengths to be mapped whenever `q` is. This makes them so.
+            zeros = 0 * (q[:, 0, 0, 0] > 0).astype(jnp.int32)
+            lengths = {"query_seq_lengths": zeros + q.shape[2], "key_value_seq_lengths": zeros + valid.sum()}
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **lengths).swapaxes(1, 2)
+
+    # cuDNN can partition itself, but only through a callback whose address defeats the compilation cache.
+    return per_device(run, HEADS)(q, k, v)
+
+
+def _splash_block(length: int) -> int:
+    """Returns the size of the fewest blocks that cover `length`, with the least padding."""
+    blocks = math.ceil(length / _SPLASH_BLOCK)
+    return _LANES * math.ceil(length / blocks / _LANES)
 
 
 def _splash(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None, interpret: bool = False) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # It takes a second to import.
 
-    (_, heads, queries, width), keys = q.shape, k.shape[2]
-    rows, columns = (min(_SPLASH_BLOCK, n + -n % _LANES) for n in (queries, keys))
+    queries, width = q.shape[2:]
+    keys = k.shape[2]
+    rows, columns = _splash_block(queries), _splash_block(keys)
     q, k, v = (
         jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % block), (0, 0)])
         for x, block in ((q * width**-0.5, rows), (k, columns), (v, columns))
     )
-    blocks = splash.BlockSizes(rows, columns, columns, rows, columns, columns, rows, columns)
-    mask = splash.MultiHeadMask([splash.FullMask((q.shape[2], k.shape[2]))] * heads)
+    # Scores are computed for at most half a block of keys at a time. dq's kernel has no such setting.
+    at_once = max(n for n in range(_LANES, _SPLASH_BLOCK // 2 + 1, _LANES) if columns % n == 0)
+    blocks = splash.BlockSizes(rows, columns, at_once, rows, columns, at_once, rows, at_once)
     # Padded and invalid keys are in a segment of their own, in which there is no query.
     open_keys = jnp.pad(jnp.ones(keys, bool) if valid is None else valid, (0, k.shape[2] - keys))
 
-    def run(q: jax.Array, k: jax.Array, v: jax.Array, open_keys: jax.Array) -> jax.Array:
-        kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks, interpret=interpret)
-        return jax.vmap(kernel)(
-            q, k, v, segment_ids=splash.SegmentIds(jnp.ones_like(q[:, 0, :, 0], jnp.int32), open_keys)
+    def run(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        mask = splash.MultiHeadMask([splash.FullMask((q.shape[2], k.shape[2]))] * q.shape[1])
+        kernel = splash.make_splash_mha_single_device(
+            mask, block_sizes=blocks, residual_checkpoint_name=_SPLASH_RESIDUALS, interpret=interpret
         )
+        segments = splash.SegmentIds(jnp.ones(q.shape[2], jnp.int32), open_keys.astype(jnp.int32))
+        return jax.vmap(functools.partial(kernel, segment_ids=segments))(q, k, v)
 
-    return by_sample(run)(q, k, v, jnp.tile(open_keys.astype(jnp.int32), (len(q), 1)))[:, :, :queries]
+    return per_device(run, HEADS)(q, k, v)[:, :, :queries]
 
 
 _KERNELS: dict[str, Callable] = {

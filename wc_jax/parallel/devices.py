@@ -1,32 +1,47 @@
 """What their makers state for some accelerators. A device is what JAX calls one: on TPU v4 and v5p, a whole chip."""
 
 import os
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 
+USABLE_MEMORY = 0.9
+"""The share of a device's memory that training counts on, and has JAX reserve on a GPU."""
+
 
 class Device(NamedTuple):
+    platform: Literal["gpu", "tpu"]
+    kind: str  # JAX's `device_kind`.
     memory: float  # Bytes.
     flops: float  # In a second, for dense bfloat16 matrix products.
-    kinds: tuple[str, ...]  # Parts of JAX's `device_kind`.
+    bandwidth: float  # Of its memory, in bytes a second.
 
 
 DEVICES = {
-    "h100": Device(80e9, 989e12, ("H100 80GB HBM3", "H200")),
-    "a100": Device(80e9, 312e12, ("A100",)),
-    "v4": Device(32e9, 275e12, ("TPU v4",)),
-    "v5e": Device(16e9, 197e12, ("TPU v5 lite", "TPU v5e")),
-    "v5p": Device(95e9, 459e12, ("TPU v5",)),
-    "v6e": Device(32e9, 918e12, ("TPU v6",)),
+    "h100": Device("gpu", "NVIDIA H100 80GB HBM3", 80e9, 989e12, 3.35e12),
+    "a100": Device("gpu", "NVIDIA A100-SXM4-80GB", 80e9, 312e12, 2.04e12),
+    "v4": Device("tpu", "TPU v4", 32e9, 275e12, 1.2e12),
+    "v5e": Device("tpu", "TPU v5 lite", 16e9, 197e12, 0.82e12),
+    "v5p": Device("tpu", "TPU v5", 95e9, 459e12, 2.77e12),
+    "v6e": Device("tpu", "TPU v6 lite", 32e9, 918e12, 1.64e12),
 }
+
+_SAME_SPEED = {"H200": "h100", "A100": "a100", "TPU v5e": "v5e", "TPU v6": "v6e"}
+"""Parts of other values of `device_kind`, with the device whose matrix products are as fast."""
 
 
 def peak_flops(kind: str) -> float | None:
-    return next((device.flops for device in DEVICES.values() if any(part in kind for part in device.kinds)), None)
+    """Returns the stated FLOP/s of a `device_kind`, or None if it is not known."""
+    names = _SAME_SPEED | {device.kind: name for name, device in DEVICES.items()}
+    return next((DEVICES[name].flops for part, name in names.items() if part in kind), None)
+
+
+def share_gpus() -> None:
+    """Has this process take GPU memory only as it needs it, so that others fit. Call it before JAX opens a device."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def memory_bytes() -> int:
-    """Of this host's first device."""
+    """Returns the memory that JAX may use on this host's first device."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -2,7 +2,9 @@
 
 import importlib.util
 import os
-from collections.abc import Callable
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -42,6 +44,12 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
+def say(line: str) -> None:
+    """Prints a line on the first host, over any progress bar."""
+    if is_first():
+        print(f"\r\033[K{line}" if sys.stdout.isatty() else line, flush=True)
+
+
 def on_first(action: Callable[[], T]) -> T | None:
     """Runs `action` on the first host while the others wait. If it fails, all stop."""
     succeeded = False
@@ -57,6 +65,33 @@ def on_first(action: Callable[[], T]) -> T | None:
 def agreed(value: Any) -> Any:
     """The first host's number or flag."""
     return multihost_utils.broadcast_one_to_all(np.asarray(value)).item() if jax.process_count() > 1 else value
+
+
+def agreed_list(numbers: list[int]) -> list[int]:
+    """Returns the first host's numbers."""
+    return [agreed(numbers[index] if is_first() else 0) for index in range(agreed(len(numbers)))]
+
+
+def on_all(flag: bool) -> bool:
+    """Returns whether `flag` holds on every host."""
+    return bool(multihost_utils.process_allgather(np.asarray(flag)).all()) if jax.process_count() > 1 else flag
+
+
+def share(items: Sequence[T]) -> Sequence[T]:
+    """Returns this host's part of some work. The first host has the first item."""
+    return items[jax.process_index() :: jax.process_count()]
+
+
+def in_order(own: Iterator[T], count: int) -> Iterator[T]:
+    """Yields the results of all `count` items on every host, given each host's results for its `share`."""
+    if jax.process_count() == 1:
+        yield from own
+        return
+    for done in range(0, count, jax.process_count()):
+        data = np.frombuffer(pickle.dumps(next(own, None)), np.uint8)  # It goes only to the hosts of this job.
+        longest = multihost_utils.process_allgather(np.int32(data.size)).max()
+        everyone = multihost_utils.process_allgather(np.pad(data, (0, longest - data.size)))
+        yield from (pickle.loads(row.tobytes()) for row in everyone[: count - done])
 
 
 def place(tree: Any, shardings: Any) -> Any:

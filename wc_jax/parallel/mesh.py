@@ -1,70 +1,129 @@
-"""The meshes, and the one rule that shards weights, optimizer state and EMA."""
+"""The meshes, the one rule that shards weights, optimizer state and EMA, and the layouts of activations.
+
+A training mesh has three axes. Samples are split over `data` and `fsdp`, and each sample's tokens over `sequence`.
+Weights are split over `fsdp` and `sequence`, so `data` counts their copies.
+"""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from wc_jax.errors import InputError
 
-DATA, FSDP, CLIENT = "data", "fsdp", "client"
+DATA, FSDP, SEQUENCE, CLIENT = "data", "fsdp", "sequence", "client"
+TRAINING_AXES = DATA, FSDP, SEQUENCE
+
 BATCH = P((DATA, FSDP))
+TOKENS = P((DATA, FSDP), None, SEQUENCE)  # [B, F, S, ...]
+HEADS = P((DATA, FSDP), SEQUENCE)  # [B, heads, ...]
 
 _MIN_SHARDED_SIZE = 1 << 20  # Gathering a smaller array costs more than its copies do.
 
 
-def require_layout(batch_size: int, fsdp: int, accumulate: int, devices: int) -> None:
-    if devices % (fsdp or devices):
-        raise InputError(f"config.fsdp: {fsdp} does not divide the {devices} devices; choose a divisor, or 0 for all")
-    if batch_size % devices:
-        raise InputError(f"config.batch_size: {devices} devices cannot share {batch_size}; use a multiple of {devices}")
-    if (rows := batch_size // devices) % accumulate:
-        raise InputError(f"config.accumulate: {accumulate} does not divide a device's {rows} samples; choose a divisor")
+class MeshShape(NamedTuple):
+    """The number of devices along each axis of a training mesh."""
+
+    data: int
+    fsdp: int
+    sequence: int
+
+    @classmethod
+    def choose(
+        cls, devices: int, *, batch_size: int, heads: int, fsdp: int = 0, sequence: int = 0, accumulate: int = 1
+    ) -> "MeshShape":
+        """Returns the shape that a run's settings ask for, or raises an error that names the setting to change.
+
+        `fsdp` devices share one copy of the weights, and 0 means all. `sequence` devices share one sample, and 0 means
+        as few as give every device some work.
+        """
+        fsdp = fsdp or devices
+        if not sequence:
+            sequence = devices // batch_size if devices % batch_size == 0 else 1
+        if devices % fsdp:
+            raise InputError(f"config.fsdp: {fsdp} does not divide the {devices} devices; choose a divisor, or 0")
+        if fsdp % sequence or heads % sequence:
+            raise InputError(
+                f"config.sequence: {sequence} devices to a sample must divide both the {heads} attention heads and the "
+                f"{fsdp} devices that share the weights; change it, config.fsdp or config.batch_size"
+            )
+        groups = devices // sequence
+        if batch_size % groups:
+            holders = f"{groups} groups of {sequence} devices" if sequence > 1 else f"{devices} devices"
+            raise InputError(f"config.batch_size: {holders} cannot share {batch_size}; use a multiple of {groups}")
+        rows = batch_size // groups
+        if rows % accumulate:
+            raise InputError(
+                f"config.accumulate: {accumulate} does not divide a device's {rows} samples; choose a divisor"
+            )
+        return cls(devices // fsdp, fsdp // sequence, sequence)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self)
+
+    @property
+    def abstract_mesh(self) -> AbstractMesh:
+        return AbstractMesh(tuple(self), TRAINING_AXES)
 
 
-def training_mesh(batch_size: int, fsdp: int = 0, accumulate: int = 1) -> Mesh:
-    """All devices, in groups of `fsdp` that share one copy of the weights. With 0, all of them form one group."""
-    devices = jax.device_count()
-    require_layout(batch_size, fsdp, accumulate, devices)
-    fsdp = fsdp or devices
-    return jax.make_mesh((devices // fsdp, fsdp), (DATA, FSDP), axis_types=(AxisType.Auto,) * 2)
+def arrange_devices(shape: MeshShape, devices: Sequence[Any]) -> np.ndarray:
+    """Returns `devices` as an array of `shape`, with the later axes inside a GPU node or a TPU slice where they fit."""
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    across: list[int] = []
+    for size in shape:
+        across.append(math.gcd(size, slices // math.prod(across)))
+    within = [size // count for size, count in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
 
 
-def client_mesh(clients: int) -> Mesh:
-    """As many devices as can each take the same number of clients, and as many on every host."""
-    hosts = jax.process_count()
-    if clients % hosts:
-        raise InputError(f"--clients: {hosts} hosts cannot share {clients}; use a multiple of {hosts}")
-    each = max(count for count in range(1, jax.local_device_count() + 1) if clients // hosts % count == 0)
-    return Mesh([device for host in range(hosts) for device in jax.local_devices(host)[:each]], (CLIENT,))
+def training_mesh(shape: MeshShape) -> Mesh:
+    """Returns the mesh of all hosts' devices."""
+    return Mesh(arrange_devices(shape, jax.devices()), TRAINING_AXES)
+
+
+def client_mesh(clients: int, *, local: bool = False) -> Mesh:
+    """Returns as many devices as can each take the same number of clients, on every host or on the `local` one."""
+    hosts = [jax.process_index()] if local else range(jax.process_count())
+    own, left = divmod(clients, len(hosts))
+    if left:
+        raise InputError(f"--clients: {len(hosts)} hosts cannot share {clients}; use a multiple of {len(hosts)}")
+    each = max(count for count in range(1, jax.local_device_count() + 1) if own % count == 0)
+    return Mesh([device for host in hosts for device in jax.local_devices(host)[:each]], (CLIENT,))
 
 
 def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
     """Splits each large array of `tree` on its longest axis that divides evenly, but never on the layer axis."""
-    ways = mesh.shape[FSDP]
+    ways = mesh.shape[FSDP] * mesh.shape[SEQUENCE]
 
     def rule(path: tuple, leaf: Any) -> NamedSharding:
         first = int(jax.tree_util.DictKey("blocks") in path)
         axes = [axis for axis in range(first, leaf.ndim) if leaf.shape[axis] % ways == 0]
         if not axes or math.prod(leaf.shape) < _MIN_SHARDED_SIZE:
             return NamedSharding(mesh, P())
-        return NamedSharding(mesh, P(*[None] * max(axes, key=leaf.shape.__getitem__), FSDP))
+        return NamedSharding(mesh, P(*[None] * max(axes, key=leaf.shape.__getitem__), (FSDP, SEQUENCE)))
 
     return jax.tree.map_with_path(rule, tree)
 
 
-def _training() -> bool:
-    return FSDP in jax.sharding.get_abstract_mesh().axis_names
+def is_distributed() -> bool:
+    """Returns whether the function that is being traced is split over a training mesh of several devices."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return FSDP in mesh.auto_axes and mesh.size > 1
 
 
-def split_batch(x: jax.Array) -> jax.Array:
-    """Under a training mesh, keeps activations split by sample, so that it is the weights that get gathered."""
-    return jax.lax.with_sharding_constraint(x, BATCH) if _training() else x
+def constrain(tree: Any, layout: P) -> Any:
+    """Lays `tree` out as `layout` says, under a training mesh. Anywhere else it does nothing."""
+    return jax.lax.with_sharding_constraint(tree, layout) if is_distributed() else tree
 
 
-def by_sample(kernel: Callable) -> Callable:
-    """Under a training mesh, runs on each device's own samples a `kernel` that the compiler cannot split."""
-    return jax.shard_map(kernel, in_specs=BATCH, out_specs=BATCH, check_vma=False) if _training() else kernel
+def per_device(kernel: Callable, layout: P) -> Callable:
+    """Under a training mesh, runs `kernel` on each device's own part of arguments and results that have `layout`."""
+    return jax.shard_map(kernel, in_specs=layout, out_specs=layout, check_vma=False) if is_distributed() else kernel

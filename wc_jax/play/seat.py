@@ -21,7 +21,8 @@ _SCRIPT_LAG = 0.4  # Of a block. People's views are generated first.
 
 
 class Seat:
-    def __init__(self, peer: Peer, autoencoder: Autoencoder, source: Replay) -> None:
+    def __init__(self, peer: Peer, autoencoder: Autoencoder, source: Replay, device: Any) -> None:
+        self.device = device  # Which holds the weights of `peer` and `autoencoder`.
         self.peer, self.slot, self.game = peer, peer.slot, peer.program.spec.game
         self.hands: Hands | None = None
         self.watched = False  # Whether any page shows it.
@@ -34,10 +35,11 @@ class Seat:
         self._asked: dict[int, int] = {}
 
     def warm_up(self) -> None:
-        self.peer.warm_up()
-        self._decoders[self.slot] = self._autoencoder.decode(self._source.first_latents)[1]
-        self._decode(self.slot, self._source.first_latents[0].repeat(BLOCK, 0), keep=False)
-        pictures.insides(self.peer.program.spec, self.peer.weights, self.peer.state)
+        with jax.default_device(self.device):
+            self.peer.warm_up()
+            self._decoders[self.slot] = self._autoencoder.decode(self._source.first_latents)[1]
+            self._decode(self.slot, self._source.first_latents[0].repeat(BLOCK, 0), keep=False)
+            pictures.insides(self.peer.program.spec, self.peer.weights, self.peer.state)
 
     def _decode(self, slot: int, latents: np.ndarray, keep: bool = True) -> np.ndarray:
         before = self._decoders.get(slot, self._decoders[self.slot])
@@ -90,9 +92,10 @@ class Seat:
                 self.peer.fetch(slot, heard.noticed)
 
     def run(self, stop: threading.Event, show: Callable[[dict[str, Any]], None]) -> None:
-        for made in self.peer.play(self._feeds(stop)):
-            self._states = made.players.states[-1]
-            if self.watched:
-                show(self._shown(made))
-            for picture in self._relay():
-                show(picture)
+        with jax.default_device(self.device):
+            for made in self.peer.play(self._feeds(stop)):
+                self._states = made.players.states[-1]
+                if self.watched:
+                    show(self._shown(made))
+                for picture in self._relay():
+                    show(picture)

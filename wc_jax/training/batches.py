@@ -1,23 +1,21 @@
-"""What the loops share about their input and output."""
+"""The kinds of batch, how they reach the devices, and working through one in parts."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
 
 from wc_jax.client.window import Remembered
-from wc_jax.parallel import hosts
-from wc_jax.parallel.mesh import BATCH
+from wc_jax.parallel.pod import Pod
 from wc_jax.spec import ModelSpec
 from wc_jax.world.frames import Window
 
 Metrics = dict[str, Any]
 
 BatchSource = Callable[[int], Iterator[Any]]
-"""Gives this host's rows of a run's batches, from some step on."""
+"""Takes the number of a batch, and returns an iterator over this host's rows of that batch and of the later ones."""
 
 
 class MemoryWindow(NamedTuple):
@@ -39,24 +37,56 @@ def as_trained(spec: ModelSpec, batch: Window) -> Window:
     return batch.replace(frames=batch.frames.replace(players=batch.frames.players.replace(history=None)))
 
 
-def own_rows(mesh: Mesh, size: int) -> list[int]:
-    return hosts.own_rows(NamedSharding(mesh, BATCH), size)
+class Batches:
+    """Batches by step, split over the devices. Asking in order is fastest, because the next ones are loaded ahead."""
 
+    def __init__(
+        self, pod: Pod, source: BatchSource, size: int, *, every: int = 1, new_shapes: Iterable[int] = (0,)
+    ) -> None:
+        """There is one batch for `every` steps. `new_shapes` has the number of the first batch of each kind."""
+        self.waited = 0.0  # Seconds, for the loader.
+        self.steps_with_new_shapes = [number * every for number in new_shapes]
+        self._pod = pod
+        self._source = source
+        self._size = size
+        self._every = every
+        self._rows: Iterator[Any] = iter(())
+        self._next = -1
 
-def on_mesh(batches: Iterator[Any], mesh: Mesh, size: int) -> Iterator[tuple[Any, float]]:
-    """Each whole batch, split over the devices, with the seconds spent waiting for it."""
-    clock = time.perf_counter()
-    for rows in batches:
-        waited = time.perf_counter() - clock
-        yield hosts.assemble(rows, NamedSharding(mesh, BATCH), size), waited
+    def __getitem__(self, step: int) -> Any:
+        number = step // self._every
         clock = time.perf_counter()
+        if number != self._next:
+            self._rows = self._source(number)
+        rows = next(self._rows)
+        self._next = number + 1
+        self.waited += time.perf_counter() - clock
+        return self._pod.assemble(rows, self._size)
+
+
+def validation_key(number: jax.Array) -> jax.Array:
+    """Returns the key of held-out batch `number`. It ignores the run's seed, so that runs can be compared."""
+    return jax.random.fold_in(jax.random.key(0), number)
+
+
+def _in_parts(batches: Any, parts: int) -> Any:
+    """Turns [B, ...] into [parts, B / parts, ...], so that no sample leaves its device."""
+    return jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batches)
+
+
+def map_over_parts(function: Callable, parts: int, *batches: Any) -> jax.Array:
+    """Returns `function(*batches)`, computed on equal parts of the samples, one after another."""
+    if parts == 1:
+        return function(*batches)
+    results = jax.lax.map(lambda part: function(*part), _in_parts(batches, parts))
+    return jax.lax.collapse(results.swapaxes(0, 1), 0, 2)
 
 
 def mean_over_parts(function: Callable, parts: int, *batches: Any) -> Any:
-    """The mean of `function` over equal parts of `batches`, one after another. No sample leaves its device."""
+    """Returns the mean of `function` over equal parts of `batches`, computed one after another."""
     if parts == 1:
         return function(*batches)
-    split = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batches)
+    split = _in_parts(batches, parts)
     function = jax.jit(function)  # So that it is traced once.
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *jax.tree.map(lambda x: x[0], split)))
 

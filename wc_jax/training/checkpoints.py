@@ -1,45 +1,130 @@
 """A run's Orbax checkpoints, and bundles made of its weights. No host ever holds more than one whole tensor."""
 
+import contextlib
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 from flax.traverse_util import unflatten_dict
 
 from wc_jax.errors import InputError
 from wc_jax.files import read_json, staged_folder, write_json
 from wc_jax.models.layers import Params
 from wc_jax.parallel import hosts
+from wc_jax.paths import is_bucket, local_path
 from wc_jax.weights import tensors
 from wc_jax.weights.tensors import Lazy
 
-FOLDER, TEMPLATE = "checkpoints", "template"
+FOLDER, TEMPLATE, DAMAGED = "checkpoints", "template", "damaged"
+_ITEM = "default"  # Orbax's folder for the state, within a checkpoint's.
 _LATEST_KEPT = 2
 
 
-def manager(run: Path, keep: tuple[int, ...]) -> ocp.CheckpointManager:
-    """Saves in the background. It deletes an old checkpoint only once a newer one is whole."""
-    policies = ocp.checkpoint_managers
-    kept = policies.AnyPreservationPolicy([policies.LatestN(_LATEST_KEPT), policies.CustomSteps(keep)])
-    options = ocp.CheckpointManagerOptions(preservation_policy=kept, cleanup_tmp_directories=True)
-    return ocp.CheckpointManager((run / FOLDER).resolve(), options=options)
+def directory(workdir: str) -> epath.Path:
+    """Returns where a run's checkpoints are. Orbax reaches a bucket by itself, so that all hosts see the same files."""
+    return epath.Path(workdir if is_bucket(workdir) else local_path(workdir).resolve()) / FOLDER
 
 
-def gathered(params: Params) -> Params:
-    """Sharded weights as `Lazy` tensors. Every host must ask for them in the same order."""
-    return jax.tree.map(lambda x: Lazy(x.shape, x.dtype, functools.partial(hosts.gather, x)), params)
+def finished_steps(workdir: str) -> list[int]:
+    """Returns the steps of a run's checkpoints that were written to the end, in order."""
+    folders = directory(workdir).iterdir() if directory(workdir).exists() else ()
+    return sorted(int(x.name) for x in folders if x.name.isdecimal() and ocp.utils.is_checkpoint_finalized(x))
 
 
-def stored_weights(run: Path, step: int | None, live: bool) -> tuple[int, Params]:
+def _cause(error: BaseException) -> str:
+    """Returns the root of `error` in a few words."""
+    while error.__cause__:
+        error = error.__cause__
+    return " ".join(str(error).split(" [")[0].split())[:300] or type(error).__name__
+
+
+def _remedy(cause: str) -> str:
+    if any(words in cause.lower() for words in ("timed out", "timeout", "deadline", "barrier")):
+        return "another host did not finish its part in time, so see its output and run again"
+    if any(words in cause.lower() for words in ("no space", "too large", "quota")):
+        return "free some space and run again"
+    return "check that every host can write there, and run again"
+
+
+class Checkpoints:
+    """Saves in the background, and deletes an old checkpoint only once a newer one is whole."""
+
+    def __init__(self, workdir: str, *, keep: Sequence[int]) -> None:
+        self._workdir = workdir
+        self._keep = keep
+        self._manager: ocp.CheckpointManager | None = None
+
+    def restore(self, shapes: Any, shardings: Any) -> tuple[int, Any]:
+        """Returns the step and the state of the newest checkpoint that can be read, or 0 and None if there is none.
+
+        Newer ones are moved aside, so that the run can save those steps again.
+        """
+        target = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
+        start, state, damaged = 0, None, {}
+        for step in reversed(hosts.agreed_list(finished_steps(self._workdir))):
+            cause = "another host cannot read its part"
+            try:  # The handler has no barrier, at which the other hosts would wait for one that has failed.
+                with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+                    folder = directory(self._workdir) / str(step) / _ITEM
+                    state = handler.restore(folder, args=ocp.args.StandardRestore(target))
+            except jax.errors.JaxRuntimeError:  # A device's fault, and not the files'.
+                raise
+            except Exception as error:  # Orbax raises plain ones too.
+                cause = _cause(error)
+            if hosts.on_all(state is not None):
+                start = step
+                break
+            state, damaged[step] = None, cause
+        if damaged and not start:
+            step, cause = next(iter(damaged.items()))
+            raise InputError(
+                f"{directory(self._workdir)}: no checkpoint can be read (step {step}: {cause}); restore their files, "
+                "or remove this folder to train from the start"
+            )
+        for step, cause in damaged.items():
+            aside = hosts.on_first(functools.partial(self._move_aside, step))
+            hosts.say(f"Checkpoint {step} is damaged ({cause}), and was moved to {aside}.")
+        if start:
+            hosts.say(f"Going on from checkpoint {start}.")
+        policies = ocp.checkpoint_managers
+        kept = policies.AnyPreservationPolicy([policies.LatestN(_LATEST_KEPT), policies.CustomSteps(self._keep)])
+        options = ocp.CheckpointManagerOptions(preservation_policy=kept, cleanup_tmp_directories=True)
+        self._manager = ocp.CheckpointManager(directory(self._workdir), options=options)
+        return start, state
+
+    def _move_aside(self, step: int) -> Path:
+        run = local_path(self._workdir)
+        (run / DAMAGED).mkdir(exist_ok=True)
+        earlier = len(list((run / DAMAGED).glob(f"{step}-*")))
+        return (run / FOLDER / str(step)).rename(run / DAMAGED / f"{step}-{earlier + 1}")
+
+    def save(self, step: int, state: Any, *, wait: bool) -> None:
+        assert self._manager, "restore comes first"
+        try:
+            self._manager.save(step, args=ocp.args.StandardSave(state), force=True)
+            if wait:
+                self._manager.wait_until_finished()
+        except (OSError, ValueError, jax.errors.JaxRuntimeError) as error:  # Also of the save before this one.
+            cause = _cause(error)
+            raise InputError(f"{self._workdir}: a checkpoint could not be saved ({cause}); {_remedy(cause)}") from None
+
+    def close(self) -> None:
+        if self._manager:
+            self._manager.close()
+
+
+def stored_weights(run: str, step: int | None, live: bool) -> tuple[int, Params]:
     """A checkpoint's number and its `Lazy` weights: the EMA, unless there is none or the `live` ones are wanted."""
-    steps = sorted(int(path.name) for path in (run / FOLDER).glob("*") if path.name.isdecimal())
+    steps = finished_steps(run)
     if not steps or (step and step not in steps):
         raise InputError(f"{run}: has no checkpoint {step or 'yet'}; its steps are {steps}, and keep_steps keeps more")
     step = step or steps[-1]
-    folder, reader = (run / FOLDER / str(step) / "default").resolve(), ocp.PyTreeCheckpointer()
+    folder, reader = directory(run) / str(step) / _ITEM, ocp.PyTreeCheckpointer()
     state = reader.metadata(folder).item_metadata.tree
     learner = state.get("student", state)
     part = "params" if live or not learner.get("ema") else "ema"
@@ -55,8 +140,9 @@ def stored_weights(run: Path, step: int | None, live: bool) -> tuple[int, Params
     return step, unflatten_dict(leaves, sep="/")
 
 
-def to_bundle(run: Path, out: Path, step: int | None, live: bool) -> None:
-    step, params = stored_weights(run, step, live)
+def to_bundle(workdir: str, out: Path, step: int | None, live: bool) -> None:
+    step, params = stored_weights(workdir, step, live)
+    run = local_path(workdir)
     (manifest,) = (run / TEMPLATE).glob("*.json")
     description = read_json(manifest, dict)
     description["provenance"] |= {"steps": step, "live": live}

@@ -6,9 +6,22 @@ from typing import Literal
 
 from wc_jax.client.conditions import FieldMode
 from wc_jax.client.scene import MemoryRule
-from wc_jax.game import BLOCK
-from wc_jax.spec import ModelConfig
+from wc_jax.diffusion.schedule import ENTRIES, even_steps
+from wc_jax.game import BLOCK, Game
+from wc_jax.parallel.mesh import MeshShape
+from wc_jax.spec import ModelConfig, ModelSpec
 from wc_jax.state_spec import HeadsConfig
+
+SYNTHETIC = "synthetic"
+
+MAY_CHANGE = (
+    *("fsdp", "sequence", "accumulate", "gather_student", "deterministic"),
+    *("model.generator.remat", "model.generator.remat_keeps"),
+    *("log_every", "validate_every", "val_batches", "checkpoint_every", "sample_every", "keep_steps"),
+    *("profile_step", "wandb", "scoring"),
+    *("data", "synthetic_game", "init", "teacher", "critic"),
+)
+"""The keys that may differ when a run is resumed. Inputs are known by their content, so only their paths may change."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,27 +95,43 @@ class Scoring:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    data: str  # A training set, or `shipped:rounds`.
+    stage: Literal[1, 2, 3, 4, "state"]
+    data: str  # A training set, `shipped:rounds`, or `synthetic` for random data.
+    synthetic_game: Literal["counter-strike", "doom"] = "counter-strike"  # Whose shapes made-up data has.
     steps: int
     batch_size: int
     seed: int = 0
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     ema: EmaConfig = dataclasses.field(default_factory=EmaConfig)
 
-    # These may change when a run is resumed.
     fsdp: int = 0  # Devices that share one copy of the weights; 0 for all.
+    sequence: int = 0  # Devices that share one sample's tokens; 0 for as few as leave no device idle.
     accumulate: int = 1  # Parts in which each device works through its samples.
+    deterministic: bool = False  # On GPUs, uses only operations that repeat bit for bit, which are slower.
     log_every: int = 10
+    validate_every: int = 500  # With 0, no validation.
+    val_batches: int = 1  # Of held-out windows, in each validation.
     checkpoint_every: int = 500
     keep_steps: tuple[int, ...] = ()  # Checkpoints that are made and kept, besides the last two.
     profile_step: int = 0  # After which three steps are profiled; 0 for none.
+    wandb: str = ""  # A Weights & Biases project to log to as well, as PROJECT or ENTITY/PROJECT.
 
     def __post_init__(self) -> None:
-        for key in ("steps", "batch_size", "accumulate", "log_every", "checkpoint_every"):
+        for key in ("steps", "batch_size", "accumulate", "log_every", "val_batches", "checkpoint_every"):
             if getattr(self, key) < 1:
                 raise ValueError(f"{key} must be at least 1, not {getattr(self, key)}")
-        if min(self.seed, self.fsdp) < 0:
-            raise ValueError("seed and fsdp must not be negative")
+        if min(self.seed, self.fsdp, self.sequence, self.validate_every) < 0:
+            raise ValueError("seed, fsdp, sequence and validate_every must not be negative")
+
+    @property
+    def title(self) -> str:
+        return "The state model" if self.stage == "state" else f"Stage {self.stage}"
+
+    def mesh_shape(self, devices: int) -> MeshShape:
+        """Returns how this run lays out that many devices. The state model's samples are too small to split."""
+        heads = self.model.generator.heads if isinstance(self, StageConfig) else 1
+        layout = {"fsdp": self.fsdp, "sequence": self.sequence, "accumulate": self.accumulate}
+        return MeshShape.choose(devices, batch_size=self.batch_size, heads=heads, **layout)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -136,6 +165,17 @@ class StageConfig(RunConfig):
             raise ValueError("batch_size must be a multiple of accumulate times model.generator.views")
         if self.detach_first and not self.model.conditioning.history_in_training:
             raise ValueError("detach_first needs model.conditioning.history_in_training")
+        steps = self.model.schedule.steps
+        if steps[0] != ENTRIES or list(steps) != sorted(set(steps), reverse=True):
+            count = steps[0] if len(steps) == 1 and steps[0] <= 8 else len(steps)
+            example = str(even_steps(count)).replace(" ", "")
+            raise ValueError(
+                f'model.schedule.steps lists timesteps that fall from {ENTRIES}, so {count} step(s) are "{example}"'
+            )
+
+    def spec(self, game: Game, latent_shape: tuple[int, int, int]) -> ModelSpec:
+        """Returns the model that this run trains on data of that game and shape."""
+        return ModelSpec(**vars(self.model), stage=self.stage, game=game, latent_shape=latent_shape)
 
     @property
     def last_frames(self) -> int:
@@ -162,12 +202,14 @@ class DistillConfig(StageConfig):
     teacher: str = ""  # A stage-2 bundle.
     critic: str = ""  # A stage-2 bundle to start the critic from; the teacher if empty.
     critic_optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-    generator_every: int = 5
+    generator_every: int = 5  # The student is updated on every so many steps, and the critic on each.
+    score_shift: float = 0.0  # Of the timesteps at which teacher and critic judge; 0 for `model.schedule.shift`.
+    gather_student: Literal["auto", "on", "off"] = "auto"  # Once for a whole rollout; `auto` does so where it fits.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.generator_every < 1:
-            raise ValueError("generator_every must be at least 1")
+        if self.generator_every < 1 or self.score_shift < 0:
+            raise ValueError("generator_every must be at least 1, and score_shift must not be negative")
 
     @property
     def generator_updates(self) -> int:

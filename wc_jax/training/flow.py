@@ -18,7 +18,7 @@ from wc_jax.training import losses
 from wc_jax.training.batches import MemoryWindow, Metrics, Strips, as_trained
 from wc_jax.training.config import LossConfig
 from wc_jax.training.foreground import foreground_weight, view_angles
-from wc_jax.training.loop import Objective
+from wc_jax.training.objective import Objective
 from wc_jax.world.frames import Window, concatenate, take
 
 Batch = Window | MemoryWindow | Strips

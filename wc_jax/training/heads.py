@@ -14,7 +14,7 @@ from wc_jax.models.state_model import MOVE_UNIT
 from wc_jax.state_spec import StateSpec
 from wc_jax.training.batches import Metrics
 from wc_jax.training.config import HeadsRunConfig
-from wc_jax.training.loop import Objective
+from wc_jax.training.objective import Objective
 from wc_jax.world.frames import Window
 
 _HUBER = 0.1

@@ -1,62 +1,106 @@
-"""What a run reports: `metrics.jsonl`, TensorBoard events and a progress bar."""
+"""What a run reports: `metrics.jsonl`, TensorBoard events, a progress bar and, if asked, Weights & Biases."""
 
-import collections
 import contextlib
+import dataclasses
+import importlib.util
 import json
-import time
-from collections.abc import Iterator
+import secrets
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import jax
-import numpy as np
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
-from wc_jax.files import staged
-from wc_jax.parallel.devices import peak_flops
+from wc_jax.errors import InputError
+from wc_jax.files import read_json, staged, write_json
+from wc_jax.training.config import RunConfig
+
+Sink = Callable[[int, dict[str, float]], None]
+"""Is given a step, and values to record for it."""
 
 
 class Log:
-    def __init__(self, path: Path, board: SummaryWriter, progress: tqdm, flops: float) -> None:
-        self._path, self._board, self._progress, self._flops = path, board, progress, flops
-        self._pending: dict[str, list[float]] = collections.defaultdict(list)
-        self._steps, self._clock = 0, time.perf_counter()
+    """Has one line for each step that anything is written for."""
 
-    def add(self, metrics: dict[str, float]) -> None:
-        self._progress.update()
-        self._steps += 1
-        finite = np.isfinite(list(metrics.values())).all()
-        for key, value in metrics.items() if finite else ():
-            self._pending[key].append(value)
-        self._pending["skipped"].append(not finite)
+    def __init__(self, path: Path, rows: list[dict], progress: tqdm, sinks: list[Sink]) -> None:
+        self.progress = progress
+        self._path = path
+        self._rows = rows
+        self._sinks = sinks
+        self._shown: dict[str, float] = {}
 
-    def write(self, step: int) -> None:
-        """The means since the last line."""
-        means = {key: float(np.mean(values)) for key, values in self._pending.items()}
-        means["step_seconds"] = (time.perf_counter() - self._clock) / self._steps
-        if self._flops:
-            rate = self._flops / means["step_seconds"] / jax.device_count()
-            means["tflops_per_device"] = rate / 1e12
-            if peak := peak_flops(jax.local_devices()[0].device_kind):
-                means["utilisation"] = rate / peak
-        self._progress.set_postfix({key: value for key, value in means.items() if key.endswith(("loss", "device"))})
-        with self._path.open("a") as file:
-            file.write(json.dumps({"step": step, **means}) + "\n")
-        for key, mean in means.items():
-            self._board.add_scalar(key, mean, step)
-        self._pending.clear()
-        self._steps, self._clock = 0, time.perf_counter()
+    def write(self, step: int, values: dict[str, float]) -> None:
+        if self._rows and self._rows[-1]["step"] == step:
+            self._rows[-1] |= values
+            _write_rows(self._path, self._rows)
+        else:
+            self._rows.append({"step": step, **values})
+            with self._path.open("a") as file:
+                file.write(json.dumps(self._rows[-1]) + "\n")
+        for sink in self._sinks:
+            sink(step, values)
+        self._shown |= {key: value for key, value in values.items() if key.endswith(("loss", "frechet", "device"))}
+        self.progress.set_postfix(self._shown)
+
+
+def _write_rows(path: Path, rows: list[dict]) -> None:
+    with staged(path) as draft:
+        draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 @contextlib.contextmanager
-def open_log(folder: Path, name: str, start: int, steps: int, flops: float) -> Iterator[Log]:
-    """Forgets what was logged after step `start`. `flops` is a step's work, or 0 if that is unknown."""
+def _tensorboard(folder: Path, start: int) -> Iterator[Sink]:
+    with SummaryWriter(str(folder / "tensorboard"), purge_step=start + 1) as board:
+
+        def add(step: int, values: dict[str, float]) -> None:
+            for key, value in values.items():
+                board.add_scalar(key, value, step)
+
+        yield add
+
+
+def require_sinks(config: RunConfig) -> None:
+    """Refuses a run that asks for Weights & Biases where it is not installed."""
+    if config.wandb and not importlib.util.find_spec("wandb"):
+        raise InputError('config.wandb: needs Weights & Biases; run `pip install ".[wandb]"` in the clone')
+
+
+@contextlib.contextmanager
+def _wandb(folder: Path, config: RunConfig) -> Iterator[Sink]:
+    """A resumed run goes on under the same id."""
+    import wandb
+
+    if not (record := folder / "wandb.json").exists():
+        write_json(record, {"id": secrets.token_hex(8)})
+    entity, _, project = config.wandb.rpartition("/")
+    try:
+        run = wandb.init(
+            entity=entity or None,
+            project=project,
+            name=folder.name,
+            id=read_json(record, dict)["id"],
+            resume="allow",
+            dir=folder,
+            config=dataclasses.asdict(config),
+        )
+    except wandb.Error as error:
+        raise InputError(f"config.wandb: {error}; run `wandb login`, or set WANDB_MODE=offline") from None
+    with run:
+        # An axis of our own, because W&B's refuses the steps that a run repeats after an interruption.
+        run.define_metric("*", step_metric="step")
+        yield lambda step, values: run.log({"step": step, **values})
+
+
+@contextlib.contextmanager
+def open_log(folder: Path, config: RunConfig, name: str, start: int) -> Iterator[Log]:
+    """Opens a run's log, and forgets what was logged after step `start`."""
     path = folder / "metrics.jsonl"
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    with staged(path) as draft:
-        draft.write_text("".join(x for x in lines if x.endswith("\n") and json.loads(x)["step"] <= start))
-    with (
-        SummaryWriter(str(folder / "tensorboard"), purge_step=start + 1) as board,
-        tqdm(desc=name, total=steps, initial=start, unit="step") as progress,
-    ):
-        yield Log(path, board, progress, flops)
+    rows = [row for row in (json.loads(line) for line in lines if line.endswith("\n")) if row["step"] <= start]
+    _write_rows(path, rows)
+    with contextlib.ExitStack() as stack:
+        sinks = [stack.enter_context(_tensorboard(folder, start))]
+        if config.wandb:
+            sinks.append(stack.enter_context(_wandb(folder, config)))
+        progress = stack.enter_context(tqdm(desc=name, total=config.steps, initial=start, unit="step"))
+        yield Log(path, rows, progress, sinks)

@@ -65,43 +65,44 @@ def flow_loss(prediction: jax.Array, target: jax.Array, weight: jax.Array) -> ja
     return jnp.mean(weight * jnp.square(prediction - target).mean(-1))
 
 
-def score_timestep(schedule: Schedule, draw: jax.Array) -> jax.Array:
-    """The timestep at which teacher and critic judge a sample, from a uniform `draw` in 0..999."""
-    table = np.clip(1000 * schedule.shifted(np.arange(ENTRIES) / ENTRIES), 20, 980)
+def score_timestep(shift: float, draw: jax.Array) -> jax.Array:
+    """Returns the timestep at which teacher and critic judge a sample, from a uniform `draw` in 0..999."""
+    table = np.clip(1000 * Schedule(shift).shifted(np.arange(ENTRIES) / ENTRIES), 20, 980)
     return jnp.asarray(table, jnp.float32)[draw]
 
 
-def noise_sample(schedule: Schedule, sample: jax.Array, noise: jax.Array, draw: jax.Array) -> Noised:
-    """A generated window as teacher and critic see it: noised, but for frame 0."""
-    t = jnp.broadcast_to(score_timestep(schedule, draw)[:, None], sample.shape[:2])
+def noise_sample(schedule: Schedule, sample: jax.Array, noise: jax.Array, timestep: jax.Array) -> Noised:
+    """Returns a generated window as teacher and critic see it: noised to `timestep` [B], but for frame 0."""
+    t = jnp.broadcast_to(timestep[:, None], sample.shape[:2])
     return Noised(schedule.mix(sample, noise, t).at[:, 0].set(sample[:, 0]), t.at[:, 0].set(0))
 
 
-def matching_direction(
-    schedule: Schedule, teacher: Score, critic: Score, sample: jax.Array, noised: Noised
-) -> jax.Array:
+def dmd_gradient(schedule: Schedule, teacher: Score, critic: Score, sample: jax.Array, noised: Noised) -> jax.Array:
     """The gradient in `sample` of the KL divergence from the student's distribution to the teacher's."""
     x, t = noised.latents, schedule.seen(noised.timestep)
     # Equal models must give exactly zero, because Adam would magnify any rounding. So each is compiled as a branch of
     # its own, where nothing can be fused into it, and it is their flows that are subtracted.
     real, fake = jax.lax.map(lambda first: jax.lax.cond(first, teacher, critic, x, t), jnp.array([True, False]))
     scale = jnp.abs(schedule.estimate(x, real, t) - sample).reshape(len(sample), -1).mean(1)
-    return jnp.nan_to_num((real - fake) * like(schedule.sigma(t) / jnp.maximum(scale, 1e-8)[:, None], sample))
+    # The release turns NaN into 0 here, which makes a broken teacher look like a student that has nothing to learn.
+    return (real - fake) * like(schedule.sigma(t) / jnp.maximum(scale, 1e-8)[:, None], sample)
 
 
-def matching_loss(
-    schedule: Schedule, teacher: Score, critic: Score, sample: jax.Array, noise: jax.Array, draw: jax.Array
+def dmd_loss(
+    schedule: Schedule, teacher: Score, critic: Score, sample: jax.Array, noise: jax.Array, timestep: jax.Array
 ) -> jax.Array:
-    """A loss whose gradient on the generated frames of `sample` is the matching direction."""
+    """A loss whose gradient on the generated frames of `sample` is `dmd_gradient`."""
     fixed = jax.lax.stop_gradient(sample)
-    direction = matching_direction(schedule, teacher, critic, fixed, noise_sample(schedule, fixed, noise, draw))
+    direction = dmd_gradient(schedule, teacher, critic, fixed, noise_sample(schedule, fixed, noise, timestep))
     direction = jax.lax.stop_gradient(direction)
     # (sample - fixed + direction)^2 / 2, expanded so that no rounding of `sample` enters the gradient.
     return (direction * (sample - fixed + direction / 2))[:, 1:].mean()
 
 
-def critic_loss(schedule: Schedule, critic: Score, sample: jax.Array, noise: jax.Array, draw: jax.Array) -> jax.Array:
+def critic_loss(
+    schedule: Schedule, critic: Score, sample: jax.Array, noise: jax.Array, timestep: jax.Array
+) -> jax.Array:
     """Flow matching on the generator's samples."""
-    x, t = noise_sample(schedule, sample, noise, draw)
+    x, t = noise_sample(schedule, sample, noise, timestep)
     flow = critic(x, schedule.seen(t)) * like(schedule.sigma(schedule.seen(t)) / schedule.sigma(t), x)
     return jnp.square(flow - (noise - sample))[:, 1:].mean()

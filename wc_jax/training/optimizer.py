@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from wc_jax.models.layers import Params
-from wc_jax.training.config import EmaConfig, OptimizerConfig
+from wc_jax.training.config import EmaConfig, OptimizerConfig, RunConfig
 
 _BACKBONE, _MATRICES = "backbone", "matrices"
 
@@ -47,30 +47,34 @@ def make_optimizer(config: OptimizerConfig, updates: int) -> optax.GradientTrans
     return optax.chain(clip, optax.partition(steps, lambda p: jax.tree.map_with_path(lambda k, _: rule(k), p)))
 
 
-class Learner(flax.struct.PyTreeNode):
+class TrainState(flax.struct.PyTreeNode):
     params: Params
     opt_state: optax.OptState
-    ema: Params | None
+    ema: Params | None  # The exponential moving average of the weights, if one is kept.
 
     @classmethod
-    def create(cls, params: Params, optimizer: optax.GradientTransformation, ema: EmaConfig | None = None) -> "Learner":
+    def create(
+        cls, params: Params, optimizer: optax.GradientTransformation, ema: EmaConfig | None = None
+    ) -> "TrainState":
         # A copy, because a donated state cannot hold one buffer twice.
         return cls(params, optimizer.init(params), jax.tree.map(jnp.copy, params) if ema and ema.decay else None)
 
     @property
-    def exported(self) -> Params:
+    def eval_params(self) -> Params:
+        """The weights that are validated and exported."""
         return self.params if self.ema is None else self.ema
 
-    def update(self, optimizer: optax.GradientTransformation, grads: Params) -> "Learner":
-        """Does nothing if the gradient is not finite."""
-        updates, opt_state = optimizer.update(grads, self.opt_state, self.params)
-        new, old = (optax.apply_updates(self.params, updates), opt_state), (self.params, self.opt_state)
-        params, opt_state = optax.tree.where(jnp.isfinite(optax.tree.norm(grads)), new, old)
-        return self.replace(params=params, opt_state=opt_state)
 
-    def average(self, config: EmaConfig, step: jax.Array) -> "Learner":
-        """Moves the EMA after the update of `step`."""
-        if self.ema is None:
-            return self
-        rate = jnp.where(step < config.start, 1.0, 1 - config.decay)
-        return self.replace(ema=optax.incremental_update(self.params, self.ema, rate))
+def initial_state(config: RunConfig, params: Params) -> TrainState:
+    """Returns the state at step 0 of a run that trains one model."""
+    return TrainState.create(params, make_optimizer(config.optimizer, config.steps), config.ema)
+
+
+def ema_rate(config: EmaConfig, step: jax.Array) -> jax.Array:
+    """Returns how far the average moves towards the weights after the update of `step`."""
+    return jnp.where(step < config.start, 1.0, 1 - config.decay)
+
+
+def if_finite(grad_norm: jax.Array, updated: TrainState, before: TrainState) -> TrainState:
+    """Returns the `updated` state, or the one `before` if the gradient was not finite."""
+    return optax.tree.where(jnp.isfinite(grad_norm), updated, before)

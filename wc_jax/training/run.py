@@ -1,36 +1,37 @@
-"""A run's folder, and driving a loop in it: logging, saving, and stopping in good order."""
+"""A run's folder, and what a training loop asks of it: steps, logging, saving, and stopping in good order."""
 
 import contextlib
 import dataclasses
+import functools
 import signal
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 from wc_jax.errors import InputError, Preempted
-from wc_jax.files import claim
+from wc_jax.files import claim, parse, read_json, write_json
 from wc_jax.models.layers import Params
 from wc_jax.parallel import hosts
-from wc_jax.training import checkpoints
-from wc_jax.training.batches import Metrics
-from wc_jax.training.config import RunConfig
-from wc_jax.training.log import open_log
+from wc_jax.parallel.devices import peak_flops
+from wc_jax.parallel.pod import Pod
+from wc_jax.paths import local_path
+from wc_jax.training.batches import Batches, BatchSource, Metrics
+from wc_jax.training.checkpoints import TEMPLATE, Checkpoints
+from wc_jax.training.config import MAY_CHANGE, RunConfig
+from wc_jax.training.health import Meter
+from wc_jax.training.log import Log, open_log, require_sinks
 from wc_jax.weights import tensors
 
 FORMAT = 1
-_MAX_SKIPPED_IN_A_ROW, _PROFILED_STEPS = 10, 3
-
-# Inputs are known by their content and not their paths, so a run can move but cannot go on with other data.
-_MAY_CHANGE = (
-    *("fsdp", "accumulate", "log_every", "checkpoint_every", "sample_every", "keep_steps", "profile_step"),
-    *("data", "init", "teacher", "critic", "scoring"),
-)
+MODEL = "model"
+_RECORD = "config.json"
+_PROFILED_STEPS = 3
 
 
 @contextlib.contextmanager
@@ -48,98 +49,203 @@ def _watch_for_sigterm() -> Iterator[Callable[[int], bool]]:
 
 
 class Run:
-    def __init__(self, folder: Path, config: RunConfig, inputs: dict[str, str], saver: ocp.CheckpointManager) -> None:
-        self.folder, self.config, self._saver = folder, config, saver
-        self.start, self.finished = hosts.agreed(saver.latest_step() or 0), hosts.agreed((folder / "model").exists())
-        self.provenance = {"steps": config.steps, "batch_size": config.batch_size, "seed": config.seed, **inputs}
+    """A run that keeps nothing. `SavedRun` adds the folder, and `Rehearsal` leaves out most steps."""
 
-    def state(self, create: Callable[..., Any], arguments: tuple, shard: Callable[[Any], Any]) -> Any:
-        """The last checkpoint, or else `create(*arguments)`, laid out as `shard` says for a tree of its shapes."""
-        shapes = jax.eval_shape(create, *arguments)
-        if not self.start:
-            return jax.jit(create, out_shardings=shard(shapes))(*hosts.place(arguments, shard(arguments)))
-        target = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shard(shapes))
-        return self._saver.restore(self.start, args=ocp.args.StandardRestore(target))
+    def __init__(self, config: RunConfig, pod: Pod) -> None:
+        self.config = config
+        self.pod = pod
+        self.start = 0  # The number of steps that were done before.
+        self.finished = False
+        self.folder_to_write: Path | None = None  # Only the first host has one.
+        self.inputs: dict[str, str] = {}  # A hash of the data and of each starting bundle.
+        self.step_flops = 0.0  # The work of a step, if it is known.
+        self._streams: list[Batches] = []
 
-    def _save(self, step: int, state: Any, wait: bool) -> None:
-        try:
-            self._saver.save(step, args=ocp.args.StandardSave(state), force=True)
-            if wait:
-                self._saver.wait_until_finished()
-        except (OSError, ValueError) as error:  # Also that of the save before, which ran in the background.
-            cause = str(error).split(" [")[0][:300]
-            raise InputError(
-                f"{self.folder}: a checkpoint could not be saved ({cause}); free space and run again"
-            ) from None
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """What a bundle says about the run that made it."""
+        config = self.config
+        return {"steps": config.steps, "batch_size": config.batch_size, "seed": config.seed, **self.inputs}
 
-    def follow(
-        self,
-        name: str,
-        state: Any,
-        steps: Iterator[tuple[Any, Metrics]],
-        flops: float = 0.0,
-        sample: Callable[[Any, Path], None] | None = None,
-        sample_every: int = 0,
-    ) -> Any:
-        """Drives a loop to its end, and returns the last state. `flops` is the work of a step."""
-        config, unread, skipped = self.config, [], 0
-        with contextlib.ExitStack() as stack:
-            must_stop, profile = stack.enter_context(_watch_for_sigterm()), stack.enter_context(contextlib.ExitStack())
-            log = hosts.on_first(
-                lambda: stack.enter_context(open_log(self.folder, name, self.start, config.steps, flops))
-            )
-            for done, (state, metrics) in enumerate(steps, self.start + 1):
-                stopping = must_stop(done) and done < config.steps
-                to_log, to_save, to_sample = (
-                    bool(every) and (done % every == 0 or done == config.steps)
-                    for every in (config.log_every, config.checkpoint_every, sample_every)
-                )
-                to_save |= stopping or done in config.keep_steps
-                unread.append(metrics)
-                while len(unread) > (not (to_log or to_save)):  # Else it stays one step ahead of the devices.
-                    values = {key: float(value) for key, value in unread.pop(0).items()}
-                    skipped = 0 if np.isfinite(list(values.values())).all() else skipped + 1
-                    if skipped >= _MAX_SKIPPED_IN_A_ROW:
-                        raise InputError(f"{self.folder}: diverged by step {done}; start a new run with lower rates")
-                    if log:
-                        log.add(values)
-                if log and (to_log or to_save):
-                    log.write(done)
-                if sample and to_sample:
-                    sample(state, self.folder / "samples" / f"step_{done:06d}.mp4")
-                if to_save:
-                    self._save(done, state, wait=stopping or done == config.steps)
-                if stopping:
-                    raise Preempted(f"{self.folder}: saved step {done}; run the same command to go on")
-                if config.profile_step and done - config.profile_step in (0, _PROFILED_STEPS):
-                    jax.block_until_ready(state)
-                    profile.close()
-                    if done == config.profile_step:
-                        profile.enter_context(jax.profiler.trace(self.folder / "tensorboard"))
-        return state
+    def training_batches(self, source: BatchSource, *, every: int = 1, new_shapes: Iterable[int] = (0,)) -> Batches:
+        """Returns batches by step, one for `every` steps. `new_shapes` has the first batch of each kind."""
+        self._streams.append(Batches(self.pod, source, self.config.batch_size, every=every, new_shapes=new_shapes))
+        return self._streams[-1]
+
+    def state(self, create: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns the state to go on from, sharded. At the start of a run that is `create(*arguments)`."""
+        return self.pod.jit(create, layout=None)(*self.pod.place(arguments))
+
+    def steps(self) -> Iterator[int]:
+        """Yields the number of each step that is still to do, counting from 0."""
+        yield from range(self.start, self.config.steps)
+
+    def is_due(self, step: int, every: int) -> bool:
+        """Returns whether something that is done `every` so many steps, and at the end, is due after `step` steps."""
+        return bool(every) and (step % every == 0 or step == self.config.steps)
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        """Takes the metrics of the update that completed `step` steps. It waits for them only when a line is due."""
+
+    def log_validation(self, step: int, scores: Metrics) -> None:
+        """Adds `scores` to the line of `step`."""
+
+    def save_if_due(self, step: int, state: Any) -> None:
+        """Saves a checkpoint if one is due after `step` steps. After a SIGTERM it saves one and raises `Preempted`."""
 
     def keep_template(self, save: Callable[[Path, Params], None]) -> None:
-        """A bundle without weights, with which any checkpoint can become one."""
-        if hosts.is_first() and not (self.folder / checkpoints.TEMPLATE).exists():
-            save(self.folder / checkpoints.TEMPLATE, {})
+        """Writes a bundle without weights, with which any checkpoint can become one."""
+        if self.folder_to_write and not (self.folder_to_write / TEMPLATE).exists():
+            save(self.folder_to_write / TEMPLATE, {})
 
     def export(self, params: Params, save: Callable[[Path, Params], None]) -> None:
-        """Has the first host `save` the run's model, while the others hand it their shards."""
-        whole = checkpoints.gathered(params)
-        if hosts.is_first():
-            save(self.folder / "model", whole)
+        """Has the first host `save` the model, while the others hand it their shards, one tensor at a time."""
+        whole = jax.tree.map(lambda x: tensors.Lazy(x.shape, x.dtype, functools.partial(self.pod.gather, x)), params)
+        if self.folder_to_write:
+            save(self.folder_to_write / MODEL, whole)
         else:
             for tensor in tensors.in_file_order(tensors.flat(whole)).values():
-                np.asarray(tensor)
+                tensor.make()
         hosts.agreed(True)
 
 
+class Rehearsal(Run):
+    """Goes through just those steps of a run that need a new program."""
+
+    def steps(self) -> Iterator[int]:
+        yield from sorted({step for stream in self._streams for step in stream.steps_with_new_shapes})
+
+
+class SavedRun(Run):
+    """A run in a folder, from which it goes on after an interruption."""
+
+    def __init__(
+        self, config: RunConfig, pod: Pod, folder: Path, checkpoints: Checkpoints, stack: contextlib.ExitStack
+    ) -> None:
+        super().__init__(config, pod)
+        self.finished = hosts.agreed((folder / MODEL).exists())
+        self.folder_to_write = folder if hosts.is_first() else None
+        self._folder = folder
+        self._checkpoints = checkpoints
+        self._stack = stack
+        self._must_stop = stack.enter_context(_watch_for_sigterm())
+        self._stopping = False
+        self._log: Log | None = None
+        self._meter = Meter()
+        self._unread: list[Metrics] = []
+        self._last_line = self._clocks()
+
+    def state(self, create: Callable[..., Any], *arguments: Any) -> Any:
+        shapes = jax.eval_shape(create, *arguments)
+        self.start, state = self._checkpoints.restore(shapes, self.pod.shardings(shapes))
+        log = open_log(self._folder, self.config, self.config.title, self.start)
+        self._log = hosts.on_first(lambda: self._stack.enter_context(log))
+        return state if self.start else super().state(create, *arguments)
+
+    def steps(self) -> Iterator[int]:
+        first_profiled = self.config.profile_step
+        with contextlib.ExitStack() as profile:
+            for step in super().steps():
+                if first_profiled and step == first_profiled:
+                    profile.enter_context(jax.profiler.trace(self._folder / "tensorboard"))
+                if step == first_profiled + _PROFILED_STEPS:
+                    profile.close()
+                if not (self._unread or self._meter.steps):  # So saving and validating are not timed.
+                    self._last_line = self._clocks()
+                yield step
+
+    def _clocks(self) -> np.ndarray:
+        """Returns the seconds so far that were not spent compiling, and those that were spent waiting for data."""
+        return np.array([time.perf_counter() - self.pod.compile_seconds, sum(s.waited for s in self._streams)])
+
+    def _save_is_due(self, step: int) -> bool:
+        return self._stopping or self.is_due(step, self.config.checkpoint_every) or step in self.config.keep_steps
+
+    def log(self, step: int, metrics: Metrics) -> None:
+        config = self.config
+        self._stopping = self._must_stop(step) and step < config.steps
+        periods = config.log_every, config.validate_every, getattr(config, "sample_every", 0)
+        line_is_due = self._save_is_due(step) or any(self.is_due(step, every) for every in periods)
+        profile_turns = bool(config.profile_step) and step - config.profile_step in (0, _PROFILED_STEPS)
+        self._unread.append(metrics)
+        ahead = 0 if line_is_due or profile_turns else 1  # The host stays this many steps ahead of the devices.
+        while len(self._unread) > ahead:
+            self._meter.add({key: float(value) for key, value in self.pod.fetch(self._unread.pop(0)).items()})
+            if self._log:
+                self._log.progress.update()
+        if key := self._meter.diverged():
+            raise InputError(
+                f"{self._folder}: {key} has stopped being finite by step {step}; check the data and the starting "
+                "weights, or start a new run with lower rates"
+            )
+        if line_is_due:
+            self._write_line(step)
+
+    def _write_line(self, step: int) -> None:
+        step_seconds, data_seconds = (self._clocks() - self._last_line) / self._meter.steps
+        values = self._meter.take_means() | {"step_seconds": step_seconds, "data_seconds": data_seconds}
+        if self.step_flops:
+            rate = self.step_flops / step_seconds / self.pod.mesh.size
+            values["tflops_per_device"] = rate / 1e12
+            if peak := peak_flops(jax.local_devices()[0].device_kind):
+                values["utilisation"] = rate / peak
+        if self._log:
+            self._log.write(step, values)
+
+    def log_validation(self, step: int, scores: Metrics) -> None:
+        if self._log:
+            self._log.write(step, {key: float(value) for key, value in scores.items() if np.isfinite(value)})
+
+    def save_if_due(self, step: int, state: Any) -> None:
+        if not self._save_is_due(step):
+            return
+        if not self.start and (key := self._meter.never_finite()):
+            raise InputError(
+                f"{self._folder}: {key} was never finite, so nothing was learnt; check the data and the "
+                "starting weights"
+            )
+        self._checkpoints.save(step, state, wait=self._stopping or step == self.config.steps)
+        if self._stopping:
+            raise Preempted(f"{self._folder}: saved step {step}; run the same command to go on")
+
+    def export(self, params: Params, save: Callable[[Path, Params], None]) -> None:
+        super().export(params, save)
+        if self._log:
+            self._log.progress.close()
+
+
 @contextlib.contextmanager
-def open_run(folder: Path, config: RunConfig, inputs: dict[str, str]) -> Iterator[Run]:
-    """Starts or resumes the run in `folder`. `inputs` has a hash of the data and of each starting bundle."""
+def _claim_folder(folder: Path, config: RunConfig, inputs: dict[str, str]) -> Iterator[None]:
+    """Locks `folder` for this run, and records its settings. Checkpoints that were once to be kept stay so."""
     job = {"format": FORMAT, **dataclasses.asdict(config), "inputs": inputs}
+
+    def with_defaults(record: dict[str, Any]) -> dict[str, Any]:
+        """A setting that the record lacks has its default, which is how that run was trained."""
+        settings = {key: value for key, value in record.items() if key not in ("format", "inputs")}
+        if settings.get("stage") != config.stage:
+            return record
+        return record | dataclasses.asdict(parse(settings, type(config), folder / _RECORD))
+
+    with claim(folder, _RECORD, job, MAY_CHANGE, complete=with_defaults):
+        kept = read_json(folder / _RECORD, dict)["keep_steps"]
+        write_json(folder / _RECORD, job | {"keep_steps": sorted({*kept, *config.keep_steps})})
+        yield
+
+
+@contextlib.contextmanager
+def open_run(
+    workdir: str, config: RunConfig, pod: Pod, hash_inputs: Callable[[], dict[str, str]]
+) -> Iterator[SavedRun]:
+    """Starts or resumes the run in `workdir`. Only the first host calls `hash_inputs`, which reads all the weights."""
+    folder = local_path(workdir)
+    require_sinks(config)
     with contextlib.ExitStack() as stack:
-        hosts.on_first(lambda: stack.enter_context(claim(folder, "config.json", job, _MAY_CHANGE)))
-        if not (folder / "config.json").exists():
-            raise InputError(f"{folder}: is not the folder that the first host sees; use one that all hosts share")
-        yield Run(folder, config, inputs, stack.enter_context(checkpoints.manager(folder, config.keep_steps)))
+        inputs = hosts.on_first(hash_inputs) or {}
+        hosts.on_first(lambda: stack.enter_context(_claim_folder(folder, config, inputs)))
+        if not hosts.on_all((folder / _RECORD).exists()):
+            raise InputError(f"{folder}: is not the same folder on every host; use one that all hosts share")
+        kept = hosts.agreed_list(read_json(folder / _RECORD, dict)["keep_steps"] if hosts.is_first() else [])
+        checkpoints = stack.enter_context(contextlib.closing(Checkpoints(workdir, keep=kept)))
+        run = SavedRun(config, pod, folder, checkpoints, stack)
+        run.inputs = inputs
+        yield run

@@ -1,4 +1,4 @@
-"""The student's own samples: a rollout without gradient, then one teacher-forced replay that carries it."""
+"""Self forcing: the student rolls out without gradient, and one teacher-forced replay then carries the gradient."""
 
 import functools
 from typing import NamedTuple
@@ -38,7 +38,7 @@ def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...]) -> Draws:
 def roll_out(
     student: Denoiser, schedule: Schedule, level: float, first: jax.Array, draws: Draws
 ) -> tuple[jax.Array, jax.Array]:
-    """The window as generated up to the exit step, and that step's inputs. Both start with the frame `first`."""
+    """Returns the window as generated up to the exit step, and that step's inputs. Both start with `first`."""
     solve = functools.partial(samplers.few_steps, schedule, exit_step=draws.exit_step[0])
     start = first, jnp.zeros(first.shape[:2])
     noise = draws.step_noise.swapaxes(0, 1)

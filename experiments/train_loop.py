@@ -1,0 +1,36 @@
+"""The step and the loop of every run that trains one model: stages 1 to 3, and the state model."""
+
+from typing import Any
+
+import jax
+import optax
+
+from wc_jax.training.batches import Metrics
+from wc_jax.training.job import Job
+from wc_jax.training.objective import Objective
+from wc_jax.training.optimizer import TrainState, ema_rate, if_finite, make_optimizer
+
+
+def minimise(objective: Objective, job: Job) -> None:
+    config, run = job.config, job.run
+    optimizer = make_optimizer(config.optimizer, config.steps)
+    held_out_loss = objective.validator(config, job.pod, job.held_out)
+
+    @job.pod.jit_step
+    def train_step(state: TrainState, batch: Any, step: jax.Array) -> tuple[TrainState, Metrics]:
+        metrics, grads = objective.gradients(config, state.params, batch, step)
+        updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
+        params = optax.apply_updates(state.params, updates)
+        ema = state.ema and optax.incremental_update(params, state.ema, ema_rate(config.ema, step))
+        grad_norm = optax.tree.norm(grads)
+        return if_finite(grad_norm, TrainState(params, opt_state, ema), state), metrics | {"grad_norm": grad_norm}
+
+    state = job.initial_state()  # From the last checkpoint, if there is one.
+    job.validate_if_due(run.start, held_out_loss, state.eval_params)
+    for step in run.steps():
+        state, metrics = train_step(state, job.batches[step], step)
+
+        run.log(step + 1, metrics)
+        run.save_if_due(step + 1, state)
+        job.validate_if_due(step + 1, held_out_loss, state.eval_params)
+    job.export(state.eval_params)

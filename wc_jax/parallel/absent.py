@@ -1,0 +1,123 @@
+"""A pod that is not there. Its arrays are only shapes, and calling a program builds it and notes what it would cost."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from wc_jax.parallel import compiler, hlo
+from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY
+from wc_jax.parallel.mesh import BATCH, TRAINING_AXES, MeshShape, arrange_devices
+from wc_jax.parallel.pod import Pod
+from wc_jax.parallel.topology import Topology
+
+_WITHOUT_A_GPU: compiler.Options = {"xla_gpu_autotune_level": 0, "xla_gpu_mock_custom_calls": True}
+_FOUND_IN_CACHE = "Error reading persistent compilation cache entry.*Deserialize"
+"""What JAX warns when it has found a program in its cache, and has no device to load it on."""
+
+
+def leave_accelerators_alone() -> None:
+    """Keeps this process from opening a device, or asking a cloud about one. Call it before JAX computes anything."""
+    jax.config.update("jax_platforms", "cpu")
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+
+
+@contextlib.contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Lets cuDNN's attention compile without a driver. JAX lowers the call as always, but under an unknown name."""
+    from jax._src.cudnn import fused_attention_stablehlo as fused
+
+    real_name = fused.get_custom_call_name
+
+    def opaque_name(*arguments: Any, **options: Any) -> str:
+        return real_name(*arguments, **options).replace("__cudnn$", "absent_")
+
+    with mock.patch.multiple(fused, check_cudnn_version=lambda: 91900, get_custom_call_name=opaque_name):
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class Built:
+    """One program of a run. The figures are for one call on one device, and exist only if it was compiled."""
+
+    name: str
+    peak_bytes: int | None = None  # Of its arguments, results and temporaries.
+    transfers: tuple[hlo.Transfer, ...] = ()
+    roofline_seconds: float | None = None
+    was_cached: bool = False
+
+
+def _placed(tree: Any, layout: Any) -> Any:
+    def shape(x: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return jax.tree.map(shape, tree, jax.tree.broadcast(layout, tree))
+
+
+class AbsentPod(Pod):
+    def __init__(self, topology: Topology, shape: MeshShape, *, deterministic: bool = False, trips: float = 1) -> None:
+        """`trips` is the mean length of the loops whose length is data."""
+        self.topology = topology
+        self.device = DEVICES[topology.kind]
+        self.built: list[Built] = []
+        self._trips = trips
+        arranged = arrange_devices(shape, topology.described_devices())
+        mesh: Mesh | AbstractMesh
+        if topology.missing_compiler:
+            cores = 1 + (topology.kind in ("v4", "v5p"))
+            device = AbstractDevice(self.device.kind, cores, self.device.platform)
+            mesh = AbstractMesh(arranged.shape, TRAINING_AXES, (AxisType.Auto,) * 3, abstract_device=device)
+        else:
+            mesh = Mesh(arrange_devices(shape, topology.compile_only_devices()), TRAINING_AXES)
+        super().__init__(mesh, USABLE_MEMORY * self.device.memory, deterministic=deterministic)
+
+    def place(self, tree: Any, layout: P | None = None) -> Any:
+        return _placed(tree, self._laid_out(tree, layout))
+
+    def own_rows(self, batch_size: int) -> list[int]:
+        return [0]
+
+    def assemble(self, rows: Any, batch_size: int) -> Any:
+        return self.place(jax.tree.map(lambda x: np.broadcast_to(x, (batch_size, *x.shape[1:])), rows), BATCH)
+
+    def fetch(self, tree: Any) -> Any:
+        """Returns zeros, which take no memory."""
+        if not all(x.sharding.shard_shape(x.shape) == x.shape for x in jax.tree.leaves(tree)):
+            raise ValueError("a host cannot read an array that is split over the devices")
+        return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), tree)
+
+    def _compile(self, name: str, traced: jax.stages.Traced, layout: Any) -> Callable:
+        lowered = traced.lower(lowering_platforms=("cuda" if self.device.platform == "gpu" else "tpu",))
+        self.built.append(Built(name) if self.topology.missing_compiler else self._measured(name, lowered))
+        results = _placed(traced.out_info, layout)
+        return lambda *_: results
+
+    def _measured(self, name: str, lowered: jax.stages.Lowered) -> Built:
+        is_gpu = self.device.platform == "gpu"
+        with warnings.catch_warnings(record=True) as found:
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings("always", _FOUND_IN_CACHE)
+            compiled = lowered.compile(self.compiler_options | (_WITHOUT_A_GPU if is_gpu else {}))
+        memory: Any = compiled.memory_analysis()
+        new_results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        module = hlo.Module.parse(compiled.as_text() or "", devices=self.mesh.size, unknown_trips=self._trips)
+        return Built(
+            name,
+            memory.argument_size_in_bytes + new_results + memory.temp_size_in_bytes,
+            tuple(module.transfers()),
+            module.roofline_seconds(self.device) if is_gpu else None,
+            bool(found),
+        )
+
+    def _accepts(self, options: compiler.Options) -> bool:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _FOUND_IN_CACHE)
+            return super()._accepts(options)

@@ -1,0 +1,56 @@
+"""What a script in `experiments/` is given: its settings, devices, folder, data and models, all checked."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from wc_jax.arrays import Array
+from wc_jax.models.layers import Params
+from wc_jax.parallel.pod import Pod
+from wc_jax.spec import ModelSpec
+from wc_jax.training.batches import Batches, Metrics
+from wc_jax.training.config import DistillConfig, RunConfig
+from wc_jax.training.distill import Distillation
+from wc_jax.training.run import Run
+
+Config = TypeVar("Config", bound=RunConfig)
+Spec = TypeVar("Spec")
+
+Validate = Callable[[Params], Metrics]
+"""Scores weights on held-out data."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job(Generic[Config, Spec]):
+    config: Config
+    spec: Spec  # Of the model that is trained.
+    pod: Pod
+    run: Run
+    batches: Batches  # For training, by step.
+    held_out: Batches  # The `config.val_batches` batches of validation.
+    prompt: Array | None = None
+    initial_state: Callable[[], Any]  # Returns the newest checkpoint that can be read, or else the state at step 0.
+    save_bundle: Callable[[Path, Params], None]
+    write_samples: Callable[[int, Params], None] | None = None  # Writes the sample video of a step.
+
+    def validate_if_due(self, step: int, validate: Validate, params: Params) -> None:
+        """Logs held-out scores and writes a sample video, each if it is due after `step` steps."""
+        if self.run.is_due(step, self.config.validate_every):
+            self.run.log_validation(step, validate(params))
+        if self.write_samples and self.run.is_due(step, getattr(self.config, "sample_every", 0)):
+            self.write_samples(step, params)
+
+    def export(self, params: Params) -> None:
+        """Writes the finished model into the run's folder."""
+        self.run.export(params, self.save_bundle)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DistillJob(Job[DistillConfig, ModelSpec]):
+    """Stage 4's job. Its `batches` are the critic's."""
+
+    distillation: Distillation
+    teacher: Params  # On the mesh.
+    generator_batches: Batches
+    score_rollouts: Validate

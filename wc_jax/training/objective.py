@@ -1,0 +1,40 @@
+"""What stages 1 to 3 and the state model minimise: a loss of one model, with its random draws as an argument."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from wc_jax.models.layers import Params
+from wc_jax.parallel.mesh import BATCH, constrain
+from wc_jax.parallel.pod import Pod
+from wc_jax.training.batches import Batches, Metrics, mean_over_parts, validation_key
+from wc_jax.training.config import RunConfig
+
+
+class Objective(NamedTuple):
+    draw: Callable[[jax.Array, Any], Any]  # From a key and a batch to all that is random, with B in front.
+    loss: Callable[[Params, Any, Any], tuple[jax.Array, Metrics]]  # Of weights, a batch and its draws.
+
+    def gradients(self, config: RunConfig, params: Params, batch: Any, step: jax.Array) -> tuple[Metrics, Params]:
+        """Returns the loss of `batch` with its parts, and its gradient. The noise depends on the seed and `step`."""
+        draws = constrain(self.draw(jax.random.fold_in(jax.random.key(config.seed), step), batch), BATCH)
+        gradient = functools.partial(jax.value_and_grad(self.loss, has_aux=True), params)
+        (loss, parts), grads = mean_over_parts(gradient, config.accumulate, batch, draws)
+        return {"loss": loss, **parts}, grads
+
+    def validator(self, config: RunConfig, pod: Pod, held_out: Batches) -> Callable[[Params], Metrics]:
+        """Returns a function from weights to `val_loss`, which is this loss on the `held_out` batches."""
+
+        @pod.jit
+        def validation_loss(params: Params, batch: Any, number: jax.Array) -> jax.Array:
+            draws = constrain(self.draw(validation_key(number), batch), BATCH)
+            return mean_over_parts(functools.partial(self.loss, params), config.accumulate, batch, draws)[0]
+
+        def validate(params: Params) -> Metrics:
+            losses = [validation_loss(params, held_out[number], number) for number in range(config.val_batches)]
+            return {"val_loss": np.mean(pod.fetch(losses))}
+
+        return validate

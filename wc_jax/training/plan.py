@@ -1,0 +1,151 @@
+"""Whether a stage fits on some devices, and how long it takes, by arithmetic on its shapes. Nothing is allocated."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from wc_jax.errors import InputError
+from wc_jax.models.frozen import narrowed
+from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY
+from wc_jax.parallel.mesh import MeshShape, shardings
+from wc_jax.spec import ModelSpec
+from wc_jax.training import cost, distill, optimizer
+from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig
+
+_MAX_DEVICES = 4096
+
+
+def _bytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _bytes_per_device(tree: Any, shape: MeshShape) -> int:
+    layouts = shardings(tree, shape.abstract_mesh)
+    sizes = jax.tree.map(lambda x, s: math.prod(s.shard_shape(x.shape)) * x.dtype.itemsize, tree, layouts)
+    return sum(jax.tree.leaves(sizes))
+
+
+def _state_shapes(config: StageConfig, spec: ModelSpec) -> dict[str, Any]:
+    """Returns all that stays on the devices between steps. Teacher and critic count as having the student's size."""
+    params = spec.param_shapes()
+    others = {}
+    if isinstance(config, DistillConfig):
+        both = jax.eval_shape(lambda s, c: distill.initial_state(config, s, c), params, params)
+        state = both.student
+        others = {"critic and its optimizer": both.critic, "teacher": params}
+    else:
+        state = jax.eval_shape(lambda p: optimizer.initial_state(config, p), params)
+    return {"weights": state.params, "optimizer": state.opt_state, "EMA": state.ema, **others}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A stage on `devices` devices that each have `room` bytes to use."""
+
+    config: StageConfig
+    spec: ModelSpec
+    devices: int
+    room: float
+    _state: dict[str, Any]
+
+    @classmethod
+    def of(cls, config: StageConfig, spec: ModelSpec, devices: int, room: float) -> "Plan":
+        return cls(config, spec, devices, room, _state_shapes(config, spec))
+
+    @property
+    def shape(self) -> MeshShape:
+        return self.config.mesh_shape(self.devices)
+
+    @property
+    def state(self) -> dict[str, float]:
+        """The bytes that each device holds between steps, by part. They are exact."""
+        return {name: _bytes_per_device(tree, self.shape) for name, tree in self._state.items()}
+
+    @property
+    def step(self) -> dict[str, float]:
+        """An estimate of the bytes that a step adds on each device at its peak, by part."""
+        return self._step(self.gathers_student)
+
+    @property
+    def peak(self) -> float:
+        return sum(self.state.values()) + sum(self.step.values())
+
+    @property
+    def gathers_student(self) -> bool:
+        """Whether stage 4 gives each device a whole copy of the student for its rollouts."""
+        if not isinstance(self.config, DistillConfig) or self.shape.data == self.devices:
+            return False
+        if self.config.gather_student != "auto":
+            return self.config.gather_student == "on"
+        return sum(self.state.values()) + sum(self._step(True).values()) <= self.room
+
+    def _step(self, gather_student: bool) -> dict[str, float]:
+        config, spec, shape = self.config, self.spec, self.shape
+        weights = jax.eval_shape(lambda p: narrowed(p, spec.generator.dtype), self._state["weights"])
+        rows = config.batch_size * shape.sequence // self.devices
+        windows = rows * config.frames * math.prod(spec.latent_shape) * 4
+        passes = cost.flow_passes(config) if isinstance(config, FlowConfig) else [(1, cost.replay(config))]
+        activations = (self._activations(work, rows // config.accumulate / shape.sequence) for _, work in passes)
+        layer = _bytes(weights["blocks"]) / spec.generator.layers
+        parts = {
+            "gradients": self.state["weights"] * (1 + (config.accumulate > 1)),
+            # The weights outside the layers, this layer, the next one, and their gradients.
+            "gathered weights": 2
+            * (_bytes(weights) - _bytes(weights["blocks"]) + 2 * layer)
+            * (shape.data < shape.size),
+            "batch and noise": windows * (5 + len(spec.schedule.steps) * spec.distilled),
+            **max(activations, key=lambda parts: sum(parts.values())),
+        }
+        return parts | ({"the whole student": _bytes(weights)} if gather_student else {})
+
+    def _activations(self, work: cost.Pass, samples: float) -> dict[str, float]:
+        """The sizes are for fused attention, and were fitted to XLA's GPU compiler."""
+        c = self.spec.generator
+        tokens = samples * math.prod(self.spec.token_grid)  # In each frame.
+        narrow = jnp.dtype(c.dtype).itemsize
+        working = c.dim * (8 * 4 + 12 * narrow) + 4 * c.ffn_dim * narrow  # Bytes for each token.
+        kept = {"nothing": 0, "attention": c.dim * narrow, "products": (7 * c.dim + c.ffn_dim) * narrow}[c.remat_keeps]
+        longest = max(work.context, work.frames - work.context)
+        return {
+            "saved activations": c.layers * work.frames * tokens * (c.dim * 4 + kept if c.remat else working),
+            "context keys and values": 2 * c.layers * work.context * tokens * 2 * c.dim * narrow,  # And gradients.
+            "one layer at work": longest * tokens * working,
+        }
+
+    def _alternatives(self) -> Iterator[tuple[str, "Plan"]]:
+        """Yields other layouts of the same run with the options that give them, from the fewest devices up."""
+        config, heads = self.config, self.spec.generator.heads
+        counts = (n for n in range(self.devices, _MAX_DEVICES + 1) if config.batch_size * heads % n == 0)
+        for count in counts:
+            for sequence in (n for n in range(1, heads + 1) if heads % n == 0 and count % n == 0):
+                rows, left = divmod(config.batch_size * sequence, count)
+                for parts in (n for n in range(1, rows + 1) if rows % n == 0 and not left):
+                    changed = dataclasses.replace(config, fsdp=0, sequence=sequence, accumulate=parts)
+                    options = [f"--devices {count}"] if count != self.devices else []
+                    options += [
+                        f"--config.{key}={getattr(changed, key)}"
+                        for key, now in (
+                            ("fsdp", config.fsdp),
+                            ("sequence", config.sequence or 1),
+                            ("accumulate", config.accumulate),
+                        )
+                        if getattr(changed, key) != now
+                    ]
+                    yield " ".join(options), dataclasses.replace(self, config=changed, devices=count)
+
+    def require_fit(self) -> None:
+        """Raises an error that names a layout or a device that fits, unless this one does."""
+        peak = self.peak
+        if peak <= self.room:
+            return
+        layout = next((options for options, other in self._alternatives() if other.peak <= self.room), None)
+        device = next((f"--device {name}" for name, x in DEVICES.items() if peak <= USABLE_MEMORY * x.memory), None)
+        remedies = ", or ".join(filter(None, (layout, device)))
+        raise InputError(
+            f"the step needs {peak / 1e9:.1f} GB, and does not fit the {self.room / 1e9:.1f} usable; "
+            + (f"it would with {remedies}" if remedies else "lower --config.frames")
+        )

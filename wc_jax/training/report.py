@@ -1,0 +1,97 @@
+"""A plan and a rehearsal in words, for someone who is about to pay for devices."""
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from wc_jax.errors import InputError
+from wc_jax.parallel.absent import AbsentPod, Built
+from wc_jax.parallel.devices import DEVICES
+from wc_jax.parallel.hlo import COLLECTIVES
+from wc_jax.parallel.mesh import MeshShape
+from wc_jax.training import cost
+from wc_jax.training.plan import Plan
+
+UTILISATION = 0.4  # Of the peak rate, which a well-sharded transformer usually reaches.
+
+
+def layout_line(shape: MeshShape, kind: str) -> str:
+    return f"{shape.size} x {kind}, as data {shape.data} x fsdp {shape.fsdp} x sequence {shape.sequence}"
+
+
+def time_lines(plan: Plan, kind: str, utilisation: float = UTILISATION) -> Iterator[str]:
+    flops = cost.step_flops(plan.config, plan.spec)
+    seconds = flops / plan.devices / DEVICES[kind].flops
+    yield f"A step is {flops / 1e12:,.2f} TFLOP: {seconds:.3g} s at the peak rate."
+    hours = plan.config.steps * seconds / utilisation / 3600
+    yield f"The run's {plan.config.steps:,} steps take {hours:.3g} hours at {utilisation:.0%} of that rate."
+
+
+def plan_lines(plan: Plan, kind: str, utilisation: float = UTILISATION) -> Iterator[str]:
+    config = plan.config
+    yield f"{config.title}, batch {config.batch_size}, on {layout_line(plan.shape, kind)}. GB on each device:"
+    rows = plan.state | {"= state": sum(plan.state.values())} | plan.step | {"= peak, estimated": plan.peak}
+    for name, size in rows.items():
+        yield f"  {name:28}{size / 1e9:8.2f}"
+    yield from time_lines(plan, kind, utilisation)
+
+
+def _weight_sizes(weights: Any) -> set[int]:
+    """Returns the number of values in each weight, and in one layer of it."""
+    return {math.prod(x.shape[start:]) for x in jax.tree.leaves(weights) for start in (0, 1)}
+
+
+def _row(built: Built, weight_sizes: set[int], sequence: int) -> list[str]:
+    moved: dict[str, float] = collections.defaultdict(float)
+    for transfer in built.transfers:
+        moved[transfer.collective] += transfer.bytes
+        is_weight = math.prod(transfer.whole.shape) in weight_sizes
+        if transfer.collective == "all-gather" and transfer.devices > sequence and not is_weight:
+            moved["samples"] += transfer.bytes
+    sizes = [built.peak_bytes or 0, *(moved[name] for name in (COLLECTIVES[0], "samples", *COLLECTIVES[1:]))]
+    seconds = "" if built.roofline_seconds is None else f"{built.roofline_seconds:.3f}"
+    return [
+        built.name,
+        *(f"{size / 1e9:.2f}" if size else "0" for size in sizes),
+        seconds,
+        "yes" if built.was_cached else "no",
+    ]
+
+
+def rehearsal_lines(pod: AbsentPod, weights: Any, plan: Plan | None) -> Iterator[str]:
+    """Yields a table of the programs that were built. `weights` has the shapes of the model's weights."""
+    kind = pod.topology.kind
+    if extra := pod.topology.missing_compiler:
+        names = ", ".join(dict.fromkeys(built.name for built in pod.built))
+        yield f"Lowered for {layout_line(pod.shape, kind)}: {names}."
+        yield f'They were not compiled, so memory and transfers are not known. That needs `pip install ".[{extra}]"`.'
+        if plan:
+            yield from plan_lines(plan, kind)
+            verdict = "fits" if plan.peak <= plan.room else "does NOT fit"
+            yield f"By this estimate it {verdict} the {plan.room / 1e9:.1f} GB that are usable."
+        return
+    exports = [built for built in pod.built if built.name == "export"]
+    programs = [built for built in pod.built if built.name != "export"]
+    programs += sorted(exports, key=lambda built: built.peak_bytes or 0)[-1:]
+    header = ["Program", "Peak", COLLECTIVES[0], "(of samples)", *COLLECTIVES[1:], "Roofline (s)", "Cached"]
+    rows = [header, *(_row(built, _weight_sizes(weights), pod.shape.sequence) for built in programs)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield f"Compiled for {layout_line(pod.shape, kind)}. GB held and received by each device in one call:"
+    for name, *cells in rows:
+        yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+    if plan:
+        yield f"The plan's estimate of the peak is {plan.peak / 1e9:.2f} GB."
+        yield from time_lines(plan, kind)
+
+
+def require_compiled_fit(pod: AbsentPod) -> None:
+    """Raises an error if the compiler has found a program too large for the devices."""
+    largest = max(pod.built, key=lambda built: built.peak_bytes or 0)
+    if largest.peak_bytes and largest.peak_bytes > pod.memory:
+        raise InputError(
+            f"--compile_for: the {largest.name} needs {largest.peak_bytes / 1e9:.1f} GB, and "
+            f"{pod.memory / 1e9:.1f} are usable; `wc-jax plan` names a layout that fits"
+        )
