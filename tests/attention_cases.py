@@ -26,8 +26,8 @@ MODES = {
 }
 
 
-def flow_and_gradients(mode, kernel, dtype, grid=(7, 10)):
-    """With 70 tokens in a frame, no length is a multiple of 128, and the longest spans two of splash's blocks."""
+def flow_and_gradients(mode, kernel, dtype, grid=(9, 13)):
+    """With 117 tokens in a frame, no length is a multiple of 128, and the longest spans two of splash's blocks."""
     config, rng = dataclasses.replace(CONFIG, dtype=dtype), np.random.default_rng(0)
     x, t = rng.normal(size=(2, 9, *grid, 4)).astype(np.float32), np.full((2, 9), 500.0)
     given = Conditions(*[None] * 6, prompt=rng.normal(size=(1, 6, 4)).astype(np.float32))

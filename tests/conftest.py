@@ -81,6 +81,7 @@ def train(monkeypatch):
         overrides = [f"--config.{key}={value}" for key, value in settings.items()]
         config = f"--config={EXPERIMENTS}/configs/stage{stage}.py:{preset}"
         monkeypatch.setattr(sys, "argv", [str(script), config, f"--workdir={workdir}", *overrides])
+        monkeypatch.syspath_prepend(EXPERIMENTS)
         runpy.run_path(str(script), run_name="__main__")
 
     return run

@@ -6,6 +6,7 @@ import resource
 import sys
 
 from wc_jax.cli import experiment
+from wc_jax.cli.ablate import script
 from wc_jax.cli.main import main
 from wc_jax.parallel import mesh
 
@@ -16,6 +17,6 @@ if __name__ == "__main__":
     for name, *arguments in json.loads(sys.argv[1]):
         if isinstance(name, int):
             sys.argv = ["stage", *arguments]
-            experiment.main(name, None)
+            experiment.main(script(name)["train"], stage=name, description=None)
         else:
             main([name, *arguments])

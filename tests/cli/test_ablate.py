@@ -12,9 +12,9 @@ from tests import paper
 from tests.small import windows
 from wc_jax.cli import ablate
 from wc_jax.cli.main import main
-from wc_jax.cli.plan import spec_for
 from wc_jax.files import differences
 from wc_jax.training import distill, flow
+from wc_jax.training.stand_ins import assumed_spec
 
 NAMES = sorted(path.stem for path in ablate.CONFIGS.glob("*.py"))
 read = functools.cache(lambda name, preset: ablate.read(name, preset, []))
@@ -39,16 +39,15 @@ def test_every_row_traces(preset):
     trained = {dataclasses.replace(read(name, preset), scoring=None) for name in NAMES}
     assert len(trained) >= 10
     for config in trained:
-        spec, key = spec_for(config), jax.random.key(0)
+        spec, key = assumed_spec(config), jax.random.key(0)
         prompt = paper.PROMPT[:, :10] if preset == "paper" else None
         batch = paper.windows(4, config.frames) if preset == "paper" else windows(config.frames)
         latents = jax.ShapeDtypeStruct((4, config.frames, *spec.latent_shape), np.float32)
         batch = batch.replace(frames=batch.frames.replace(latents=latents))
         if spec.distilled:
             judge, params = dataclasses.replace(spec, stage=2), spec.param_shapes()
-            update = distill.updates(config, distill.generator_roles(spec, judge, judge, prompt))[0]
-            student = jax.eval_shape(functools.partial(distill.initial_state, config), params, params).student
-            assert "generator_loss" in jax.eval_shape(update, student, params, params, batch, 0)[1]
+            dmd = distill.Distillation.of_generators(config, spec, judge, judge, prompt)
+            assert jax.eval_shape(dmd.generator_gradients, params, params, params, batch, 0)[1] == params
             continue
         objective = flow.objective(spec, config.loss, prompt)
         draws = jax.eval_shape(objective.draw, key, batch)
@@ -60,7 +59,7 @@ def test_joint_views_show_the_same_moment_at_the_same_noise_level(training_set):
     batch = next(sampling.stage_batches(config, TrainingSet.open(training_set), range(4), 1)(0))
     np.testing.assert_array_equal(*np.split(batch.frames.players.states, 2))
     np.testing.assert_array_equal(
-        *np.split(flow.draw(spec_for(config), config.loss, jax.random.key(0), batch).entries, 2)
+        *np.split(flow.draw(assumed_spec(config), config.loss, jax.random.key(0), batch).entries, 2)
     )
     assert (batch.seat.slot[:2] != batch.seat.slot[2:]).all()
     assert (batch.frames.players.states[0] != batch.frames.players.states[1]).any()

@@ -32,12 +32,12 @@ def log(workdir):
 def test_train_tiny_goes_from_recording_to_video(tmp_path):
     run("./run.sh", "train", "tiny", WC_JAX_RUNS=str(tmp_path))
     out = tmp_path / "tiny"
-    assert log(out / "stage1")[-1]["loss"] < 0.8 * log(out / "stage1")[0]["loss"]
+    assert log(out / "stage1")[-1]["val_loss"] < 0.8 * log(out / "stage1")[0]["val_loss"]
     assert all(list((out / f"stage{stage}" / "samples").glob("*.mp4")) for stage in range(1, 5))
     assert all(list((out / f"stage{stage}" / "tensorboard").iterdir()) for stage in range(1, 5))
     metrics = json.loads((out / "evaluate" / "metrics.json").read_text())
     assert metrics["psnr"]["value"] > metrics["baselines"]["first_frame"]["psnr"]["value"]
-    assert log(out / "state")[-1]["depth_accuracy"] > log(out / "state")[0]["depth_accuracy"]
+    assert log(out / "state")[-1]["depth_accuracy"] > log(out / "state")[1]["depth_accuracy"]
     assert (out / "rollout" / "views.mp4").stat().st_size > 10_000
 
 

@@ -7,16 +7,16 @@ import numpy as np
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from tests import jobs
 from tests.parity.cases import cases
 from wc_jax import geometry
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.models.generator import block_index
-from wc_jax.parallel.mesh import training_mesh
 from wc_jax.training import distill, losses, self_forcing
-from wc_jax.training.config import DistillConfig, EmaConfig, ModuleRates, OptimizerConfig
+from wc_jax.training.config import DistillConfig, EmaConfig, FlowConfig, ModuleRates, OptimizerConfig
 from wc_jax.training.foreground import foreground_weight, view_angles
-from wc_jax.training.optimizer import TrainState, make_optimizer
+from wc_jax.training.objective import Objective
 from wc_jax.world.table import fold
 
 CONTEXT_LEVELS = (16.0, 32.0)
@@ -135,18 +135,19 @@ def check_steps(case, prefix, trees, skip=()):
 def test_optimizer(case):
     c = case.config
     rates = ModuleRates(**{name: lr for name, lr in c.module_lrs.items() if name != "visibility_probe"})
-    optimizer, ema = (
-        make_optimizer(OptimizerConfig(c.lr, rates, clip=c.clip), c.steps),
-        EmaConfig(c.ema_decay, c.ema_start_step),
-    )
+    settings = {"optimizer": OptimizerConfig(c.lr, rates, clip=c.clip), "ema": EmaConfig(c.ema_decay, c.ema_start_step)}
+    config = FlowConfig(stage=2, data="", steps=c.steps, batch_size=1, frames=5, **settings)
     # The probe is not built here. Its gradient counts in a global norm, and forms a group of its own otherwise.
     names = [name for name in c.parameters if c.clip == "global" or not name.startswith("visibility_probe")]
-    learner, history = TrainState.create(tree(case, "in_param", names), optimizer, ema), []
-    for step in range(c.steps):
-        learner = learner.update(optimizer, tree(case, "in_grad", names, step)).average(ema, step)
-        history.append(learner.params)
-    check_steps(case, "out_param", history, skip="visibility_probe")
-    check_steps(case, "out_ema", [learner.ema], skip="visibility_probe")
+
+    def loss(params, step, _):
+        return optax.tree.vdot(params, jax.tree.map(lambda g: g[step[0]], tree(case, "in_grad", names))), {}
+
+    run = jobs.minimise(
+        config, Objective(lambda *_: None, loss), tree(case, "in_param", names), lambda s: np.full(1, s)
+    )
+    check_steps(case, "out_param", [state.params for state in run.states], skip="visibility_probe")
+    check_steps(case, "out_ema", [run.states[-1].ema], skip="visibility_probe")
     case.check("out_grad_norm", [optax.tree.norm(tree(case, "in_grad", c.parameters, s)) for s in range(c.steps)])
 
 
@@ -179,14 +180,10 @@ def test_distill_updates(case, monkeypatch):
     monkeypatch.setattr(losses, "dmd_loss", lambda schedule, teacher, critic, sample, *_: sample)
     monkeypatch.setattr(losses, "critic_loss", lambda schedule, critic, *_: critic)
 
-    def batches(every):
-        return lambda start: (Numbered(np.full(4, s), Latents(np.zeros((4, 5, 1)))) for s in range(0, c.steps, every))
-
     params = [tree(case, f"in_{model}_param", names[model]) for model in names]
-    teacher, state = jax.device_get(params[1]), distill.initial_state(config, *params)
-    roles = distill.Roles(role("generator"), role("critic"), role("critic"))
-    loop = distill.train(config, roles, training_mesh(4), state, teacher, batches(c.generator_every), batches(1))
-    states = [jax.tree.map(np.array, state) for state, _ in loop]
+    distillation = distill.Distillation(config, role("generator"), role("critic"), role("critic"))
+    run = jobs.distil(distillation, *params, lambda step: Numbered(np.full(4, step), Latents(np.zeros((4, 5, 1)))), 4)
+    states = run.states
     check_steps(case, "out_generator_param", [state.student.params for state in states])
     check_steps(case, "out_critic_param", [state.critic.params for state in states])
     check_steps(case, "out_ema", [states[-1].student.ema])

@@ -1,7 +1,6 @@
 """Distillation on a problem with a known answer: every value of the data is drawn from one Gaussian."""
 
 import dataclasses
-import itertools
 from typing import NamedTuple
 
 import jax
@@ -9,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests import jobs
 from wc_jax.diffusion.schedule import Schedule, like
-from wc_jax.parallel.mesh import training_mesh
 from wc_jax.spec import ModelConfig, Sampling
 from wc_jax.training import distill, self_forcing
 from wc_jax.training.config import DistillConfig, OptimizerConfig
@@ -59,27 +58,14 @@ class Batch(NamedTuple):
     frames: Latents
 
 
-def distil(student, teacher, steps):
-    config = DistillConfig(
-        stage=4,
-        data="",
-        steps=steps,
-        batch_size=SHAPE[0],
-        frames=SHAPE[1],
-        model=ModelConfig(schedule=SCHEDULE, sampling=Sampling(context_level=0.0)),
-        optimizer=OptimizerConfig(lr=0.04, weight_decay=0, b2=0.9, decay_share=0.5),
-        critic_optimizer=OptimizerConfig(lr=0.04, weight_decay=0, b2=0.9, decay_share=0.5),
-    )
-
-    def batches(start):
-        return itertools.repeat(Batch(Latents(np.zeros(SHAPE, np.float32))))
-
-    state = distill.initial_state(config, student, jax.tree.map(jnp.copy, teacher))
-    roles = distill.Roles(Gaussian, Gaussian, Gaussian)
-    metrics = []
-    for state, step_metrics in distill.train(config, roles, training_mesh(SHAPE[0]), state, teacher, batches, batches):  # noqa: B007, B020
-        metrics.append(jax.device_get(step_metrics))
-    return jax.device_get(state), metrics
+def distil(student, teacher, steps, **settings):
+    rates = OptimizerConfig(lr=0.04, weight_decay=0, b2=0.9, decay_share=0.5)
+    model = ModelConfig(schedule=SCHEDULE, sampling=Sampling(context_level=0.0))
+    settings = {"model": model, "optimizer": rates, "critic_optimizer": rates} | settings
+    config = DistillConfig(stage=4, data="", steps=steps, batch_size=SHAPE[0], frames=SHAPE[1], **settings)
+    distillation = distill.Distillation(config, Gaussian, Gaussian, Gaussian)
+    run = jobs.distil(distillation, student, teacher, lambda _: Batch(Latents(np.zeros(SHAPE, np.float32))))
+    return run.states[-1], run.metrics
 
 
 def moments(params):

@@ -4,15 +4,13 @@ import signal
 import time
 
 import chex
-import jax
 import numpy as np
 import pytest
 
-from tests import runs
+from tests import jobs, runs
 from tests.paper import load_config
 from wc_jax.cli.main import main
-from wc_jax.parallel.mesh import training_mesh
-from wc_jax.training import loop
+from wc_jax.training.objective import Objective
 from wc_jax.weights import bundle
 
 STEPS = 40
@@ -65,7 +63,8 @@ def test_a_run_that_is_killed_preempted_and_out_of_space_ends_like_one_left_alon
     assert sorted(path.name for path in (broken / "checkpoints").iterdir())[1:] == [str(STEPS), "6"]
     for step in (6, STEPS):
         chex.assert_trees_all_equal(runs.checkpoint(broken, step), runs.checkpoint(whole, step))
-    assert [row["loss"] for row in runs.logged(broken)] == [row["loss"] for row in runs.logged(whole)]
+    for key in ("loss", "val_loss"):
+        assert [row.get(key) for row in runs.logged(broken)] == [row.get(key) for row in runs.logged(whole)]
     assert "holds another run (seed is 2, not 7)" in runs.finish(start(broken, {"seed": 7}), log, status=1)
 
     main(["convert", str(whole), "--out", str(tmp_path / "ema")])
@@ -76,10 +75,9 @@ def test_a_run_that_is_killed_preempted_and_out_of_space_ends_like_one_left_alon
 
 def test_a_gradient_that_is_not_finite_changes_neither_weights_nor_optimizer():
     config = dataclasses.replace(load_config(2, "tiny"), steps=3)
-    objective = loop.Objective(lambda key, batch: None, lambda params, batch, _: ((params["w"] * batch).sum(), {}))
+    objective = Objective(lambda key, batch: None, lambda params, batch, _: ((params["w"] * batch).sum(), {}))
     batches = [np.full((4, 2), value, np.float32) for value in (1, np.nan, 1)]
-    state = loop.initial_state(config, {"w": np.ones(2, np.float32)})
-    steps = loop.train(config, objective, training_mesh(4), state, lambda _: iter(batches))
-    first, second, third = (jax.tree.map(np.array, (state.params, state.opt_state)) for state, _ in steps)
+    run = jobs.minimise(config, objective, {"w": np.ones(2, np.float32)}, batches.__getitem__, devices=4)
+    first, second, third = ((state.params, state.opt_state) for state in run.states)
     chex.assert_trees_all_equal(second, first)
     assert (third[0]["w"] < first[0]["w"]).all()

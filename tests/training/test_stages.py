@@ -1,17 +1,15 @@
 import dataclasses
 import functools
-import itertools
 
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh
 
+from tests import jobs
 from tests.paper import load_config
 from tests.small import random_params, small_spec, windows
 from wc_jax.client.window import remembered
-from wc_jax.parallel import mesh as meshes
-from wc_jax.training import flow, loop, losses
+from wc_jax.training import flow, losses
 from wc_jax.training.batches import MemoryWindow, Strips
 from wc_jax.world.frames import take
 
@@ -22,11 +20,9 @@ def test_the_loop_learns_a_batch():
     batch = batch.replace(
         frames=batch.frames.replace(latents=np.broadcast_to(batch.frames.latents[:1, :1], (4, 5, 3, 4, 6)))
     )
-    mesh = Mesh(np.array(jax.devices()[:1]).reshape(1, 1), (meshes.DATA, meshes.FSDP))
-    state = jax.jit(lambda: loop.initial_state(config, spec.init_params(jax.random.key(0))))()
-    state = jax.device_put(state, meshes.shardings(state, mesh))
-    objective = flow.objective(spec, config.loss, None)
-    loss = [float(m["loss"]) for _, m in loop.train(config, objective, mesh, state, lambda _: itertools.repeat(batch))]
+    params = jax.jit(spec.init_params)(jax.random.key(0))
+    run = jobs.minimise(config, flow.objective(spec, config.loss, None), params, lambda _: batch)
+    loss = [metrics["loss"] for metrics in run.metrics]
     assert np.mean(loss[-10:]) < 0.4 * loss[0]
 
 

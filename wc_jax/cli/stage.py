@@ -112,7 +112,8 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
     rows = pod.own_rows(config.batch_size)
     source = sampling.stage_batches(config, data, rows, config.steps, stream=int(spec.distilled))
     held_out = Batches(pod, sampling.held_out_batches(config, held_out_split(data), rows), config.batch_size)
-    rollouts = Rollouts(config, spec, pod, held_out, data.autoencoder, prompt)
+    gather = spec.distilled and pod.mesh.size > 1 and Plan.of(config, spec, pod.mesh.size, pod.memory).gathers_student
+    rollouts = Rollouts(config, spec, pod, held_out, data.autoencoder, prompt, gather_weights=gather)
 
     with launch.open_run(config, functools.partial(_hash_inputs, config, data, parents)) as run:
 
@@ -151,7 +152,6 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
             return inherit.fill(teacher.spec, config.seed, {})
 
         updates = config.generator_updates
-        gather = pod.mesh.size > 1 and Plan.of(config, spec, pod.mesh.size, pod.memory).gathers_student
         yield DistillJob(
             **common,
             initial_state=functools.partial(run.state, initial_states, init.params, critic.params),

@@ -71,7 +71,7 @@ def _open_job(config: Config, launch: Launch, data: TrainingSet) -> contextlib.A
 
 def run(train: Train, config: Config, workdir: str) -> None:
     """Trains into `workdir`, or goes on from its last checkpoint."""
-    pod = Pod.of_all_devices(config.mesh_shape(jax.device_count()), deterministic=config.deterministic)
+    pod = Pod.of_devices(jax.devices(), config.mesh_shape(jax.device_count()), deterministic=config.deterministic)
     with _open_data(config) as data, _open_job(config, Launch(pod, workdir), data) as job:
         if not job.run.finished:
             hosts.say(f"Training on {report.layout_line(pod.shape, jax.local_devices()[0].device_kind)}.")

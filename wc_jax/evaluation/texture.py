@@ -4,7 +4,10 @@ Each feature is the logarithm of a region's contrast at one scale and in one dir
 noise raises them, and a frozen or flickering picture changes the contrast over time.
 """
 
+import math
+
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -13,9 +16,21 @@ _SCALES = 4  # Each has half the resolution of the one before.
 _FLOOR = 0.5  # In levels out of 255. Contrast below this is invisible, and counts as none.
 
 
+def _parts(length: int) -> list[slice]:
+    """Returns the regions along a side. They overlap by a pixel where they do not divide it, so none is empty."""
+    return [slice(n * length // _REGIONS, math.ceil((n + 1) * length / _REGIONS)) for n in range(_REGIONS)]
+
+
 def _region_means(x: jax.Array) -> jax.Array:
     """Averages [B, T, height, width, c] to [B, T, regions, regions, c]."""
-    return jax.image.resize(x, (*x.shape[:2], _REGIONS, _REGIONS, x.shape[-1]), "linear", precision="highest")
+    rows = jnp.stack([x[:, :, part].mean(2) for part in _parts(x.shape[2])], 2)
+    return jnp.stack([rows[:, :, :, part].mean(3) for part in _parts(x.shape[3])], 3)
+
+
+def _halved(pixels: jax.Array) -> jax.Array:
+    """Averages pairs of rows and of columns, but leaves at least two of each."""
+    window = tuple(2 if side >= 4 else 1 for side in pixels.shape[2:4])
+    return nn.avg_pool(pixels, window, window)
 
 
 def _log_contrast(differences: jax.Array) -> jax.Array:
@@ -40,6 +55,5 @@ def texture_features(video: jax.Array) -> jax.Array:
             _log_contrast(jnp.diff(brightness, axis=1)),
             _log_contrast(jnp.diff(colour, axis=3)).mean(-1, keepdims=True),
         ]
-        half = [max(side // 2, 2) for side in pixels.shape[2:4]]
-        pixels = jax.image.resize(pixels, (*pixels.shape[:2], *half, 3), "linear", precision="highest")
+        pixels = _halved(pixels)
     return jax.lax.collapse(jnp.concatenate(features, -1), 1, 4)

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from wc_jax.parallel import compiler, hlo
 from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY
-from wc_jax.parallel.mesh import BATCH, TRAINING_AXES, MeshShape, arrange_devices
+from wc_jax.parallel.mesh import BATCH, TRAINING_AXES, MeshShape, training_mesh
 from wc_jax.parallel.pod import Pod
 from wc_jax.parallel.topology import Topology
 
@@ -69,14 +69,14 @@ class AbsentPod(Pod):
         self.device = DEVICES[topology.kind]
         self.built: list[Built] = []
         self._trips = trips
-        arranged = arrange_devices(shape, topology.described_devices())
-        mesh: Mesh | AbstractMesh
+        # Compile-only devices do not say which node they are in, so the wiring is tried on described ones.
+        mesh: Mesh | AbstractMesh = training_mesh(shape, topology.described_devices())
         if topology.missing_compiler:
             cores = 1 + (topology.kind in ("v4", "v5p"))
             device = AbstractDevice(self.device.kind, cores, self.device.platform)
-            mesh = AbstractMesh(arranged.shape, TRAINING_AXES, (AxisType.Auto,) * 3, abstract_device=device)
+            mesh = AbstractMesh(mesh.axis_sizes, TRAINING_AXES, (AxisType.Auto,) * 3, abstract_device=device)
         else:
-            mesh = Mesh(arrange_devices(shape, topology.compile_only_devices()), TRAINING_AXES)
+            mesh = training_mesh(shape, topology.compile_only_devices())
         super().__init__(mesh, USABLE_MEMORY * self.device.memory, deterministic=deterministic)
 
     def place(self, tree: Any, layout: P | None = None) -> Any:
@@ -93,6 +93,10 @@ class AbsentPod(Pod):
         if not all(x.sharding.shard_shape(x.shape) == x.shape for x in jax.tree.leaves(tree)):
             raise ValueError("a host cannot read an array that is split over the devices")
         return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), tree)
+
+    def _stacked(self, layers: Iterator[np.ndarray]) -> np.ndarray:
+        first, *others = layers
+        return np.broadcast_to(first, (1 + len(others), *first.shape))
 
     def _compile(self, name: str, traced: jax.stages.Traced, layout: Any) -> Callable:
         lowered = traced.lower(lowering_platforms=("cuda" if self.device.platform == "gpu" else "tpu",))

@@ -13,6 +13,8 @@ _GPU: Options = {
     "xla_gpu_enable_pipelined_all_gather": True,
     "xla_gpu_enable_pipelined_reduce_scatter": True,
     "xla_gpu_enable_while_loop_double_buffering": True,
+    # Products go to cuBLAS. Triton takes longer to compile, and finds no tiling for some under sequence parallelism.
+    "xla_gpu_enable_triton_gemm": False,
 }
 _TPU: Options = {"xla_enable_async_all_gather": True, "xla_tpu_overlap_compute_collective_tc": True}
 _TPU_AFTER_V4: Options = {

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -72,21 +71,17 @@ class MeshShape(NamedTuple):
         return AbstractMesh(tuple(self), TRAINING_AXES)
 
 
-def arrange_devices(shape: MeshShape, devices: Sequence[Any]) -> np.ndarray:
-    """Returns `devices` as an array of `shape`, with the later axes inside a GPU node or a TPU slice where they fit."""
+def training_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
+    """Returns `devices` as a mesh, with the later axes inside a GPU node or a TPU slice where they fit."""
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1:
-        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), TRAINING_AXES)
     across: list[int] = []
     for size in shape:
         across.append(math.gcd(size, slices // math.prod(across)))
     within = [size // count for size, count in zip(shape, across, strict=True)]
-    return mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
-
-
-def training_mesh(shape: MeshShape) -> Mesh:
-    """Returns the mesh of all hosts' devices."""
-    return Mesh(arrange_devices(shape, jax.devices()), TRAINING_AXES)
+    arranged = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+    return Mesh(arranged, TRAINING_AXES)
 
 
 def client_mesh(clients: int, *, local: bool = False) -> Mesh:

@@ -5,7 +5,7 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,12 +13,13 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from wc_jax.parallel import compiler, devices, hosts
+from wc_jax.parallel import compiler, hosts
+from wc_jax.parallel.devices import memory_bytes
 from wc_jax.parallel.mesh import BATCH, MeshShape, shardings, training_mesh
 
 
-def _export(tensor: jax.Array) -> jax.Array:
-    return tensor
+def _export(tensor: jax.Array, layer: jax.Array | None = None) -> jax.Array:
+    return tensor if layer is None else tensor[layer]
 
 
 class Pod:
@@ -32,10 +33,10 @@ class Pod:
         self._gather = self.jit(_export)
 
     @classmethod
-    def of_all_devices(cls, shape: MeshShape, *, deterministic: bool = False) -> "Pod":
-        """Returns the pod of every host's devices. All hosts plan with the first one's memory, so they agree."""
-        megabytes = hosts.agreed(devices.memory_bytes() >> 20)
-        return cls(training_mesh(shape), megabytes << 20, deterministic=deterministic)
+    def of_devices(cls, devices: Sequence[Any], shape: MeshShape, *, deterministic: bool = False) -> "Pod":
+        """Returns the pod of `devices`. All hosts plan with the first one's memory, so that they agree."""
+        megabytes = hosts.agreed(memory_bytes() >> 20)
+        return cls(training_mesh(shape, devices), megabytes << 20, deterministic=deterministic)
 
     @property
     def shape(self) -> MeshShape:
@@ -66,7 +67,15 @@ class Pod:
 
     def gather(self, tensor: jax.Array) -> np.ndarray:
         """Returns a NumPy copy of a sharded tensor. Every host must ask for it."""
-        return self.fetch(tensor if tensor.sharding.is_fully_replicated else self._gather(tensor))
+        if tensor.sharding.is_fully_replicated:
+            return self.fetch(tensor)
+        if tensor.ndim < 3 or tensor.sharding.shard_shape(tensor.shape)[0] < tensor.shape[0]:
+            return self.fetch(self._gather(tensor))
+        # A stack of layers can be larger than all that a training step needs, so it comes one layer at a time.
+        return self._stacked(self.fetch(self._gather(tensor, layer)) for layer in range(tensor.shape[0]))
+
+    def _stacked(self, layers: Iterator[np.ndarray]) -> np.ndarray:
+        return np.stack(list(layers))
 
     def jit(self, function: Callable, layout: P | None = P()) -> Callable:  # noqa: B008
         """Returns `function` as a program on the mesh. Its results have `layout`, or that of weights if it is None."""

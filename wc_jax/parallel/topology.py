@@ -1,6 +1,7 @@
 """Descriptions of accelerators that are not there: how they are wired, and compile-only stand-ins for them."""
 
 import dataclasses
+import importlib.metadata
 import importlib.util
 import itertools
 import math
@@ -91,10 +92,10 @@ class Topology:
     @property
     def missing_compiler(self) -> str | None:
         """The extra that has the compiler for these devices, if it is not installed."""
-        module, extra = (
-            ("libtpu", "tpu") if DEVICES[self.kind].platform == "tpu" else ("jax_cuda12_plugin", "rehearsal")
-        )
-        return None if importlib.util.find_spec(module) else extra
+        if DEVICES[self.kind].platform == "tpu":
+            return None if importlib.util.find_spec("libtpu") else "tpu"
+        plugins = importlib.metadata.entry_points(group="jax_plugins").names
+        return None if any("cuda" in name for name in plugins) else "rehearsal"
 
     def compile_only_devices(self) -> list[Any]:
         """Returns devices that XLA can compile for, and nothing can run on."""

@@ -84,23 +84,32 @@ class Plan:
         return sum(self.state.values()) + sum(self._step(True).values()) <= self.room
 
     def _step(self, gather_student: bool) -> dict[str, float]:
+        """Returns the parts of the step's largest phase, which is a backward pass or stage 4's rollout."""
         config, spec, shape = self.config, self.spec, self.shape
         weights = jax.eval_shape(lambda p: narrowed(p, spec.generator.dtype), self._state["weights"])
+        layers = _bytes(weights["blocks"])
+        # Those outside the layers, this layer's and the next one's, and their gradients.
+        gathered = 2 * (_bytes(weights) - layers + 2 * layers / spec.generator.layers)
         rows = config.batch_size * shape.sequence // self.devices
+        samples = rows // config.accumulate / shape.sequence
         windows = rows * config.frames * math.prod(spec.latent_shape) * 4
-        passes = cost.flow_passes(config) if isinstance(config, FlowConfig) else [(1, cost.replay(config))]
-        activations = (self._activations(work, rows // config.accumulate / shape.sequence) for _, work in passes)
-        layer = _bytes(weights["blocks"]) / spec.generator.layers
-        parts = {
+        common = {
             "gradients": self.state["weights"] * (1 + (config.accumulate > 1)),
-            # The weights outside the layers, this layer, the next one, and their gradients.
-            "gathered weights": 2
-            * (_bytes(weights) - _bytes(weights["blocks"]) + 2 * layer)
-            * (shape.data < shape.size),
+            "gathered weights": gathered if shape.data < shape.size else 0,
             "batch and noise": windows * (5 + len(spec.schedule.steps) * spec.distilled),
-            **max(activations, key=lambda parts: sum(parts.values())),
         }
-        return parts | ({"the whole student": _bytes(weights)} if gather_student else {})
+        passes = cost.flow_passes(config) if isinstance(config, FlowConfig) else [(1, cost.replay(config))]
+        phases = [self._activations(work, samples) for _, work in passes]
+        if gather_student:
+            whole = {"the whole student": _bytes(weights)}
+            if config.accumulate > 1:  # Then it is kept for the next part.
+                phases = [phase | whole for phase in phases]
+            phases.append(whole | {"the rollout's KV cache": 3 * self._keys_and_values(config.frames, samples)})
+        return common | max(phases, key=lambda parts: sum(parts.values()))
+
+    def _keys_and_values(self, frames: int, samples: float) -> float:
+        c = self.spec.generator
+        return 2 * c.layers * samples * frames * math.prod(self.spec.token_grid) * c.dim * jnp.dtype(c.dtype).itemsize
 
     def _activations(self, work: cost.Pass, samples: float) -> dict[str, float]:
         """The sizes are for fused attention, and were fitted to XLA's GPU compiler."""
@@ -112,7 +121,7 @@ class Plan:
         longest = max(work.context, work.frames - work.context)
         return {
             "saved activations": c.layers * work.frames * tokens * (c.dim * 4 + kept if c.remat else working),
-            "context keys and values": 2 * c.layers * work.context * tokens * 2 * c.dim * narrow,  # And gradients.
+            "context keys and values": 2 * self._keys_and_values(work.context, samples),  # And gradients.
             "one layer at work": longest * tokens * working,
         }
 

@@ -14,6 +14,7 @@ from wc_jax.evaluation import pictures
 from wc_jax.evaluation.texture import texture_features
 from wc_jax.files import staged
 from wc_jax.models.autoencoder import Autoencoder
+from wc_jax.models.frozen import whole_copy
 from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import BATCH, constrain, per_device
 from wc_jax.parallel.pod import Pod
@@ -73,11 +74,16 @@ class Rollouts:
         held_out: Batches,
         autoencoder: Autoencoder,
         prompt: jax.Array | None,
+        *,
+        gather_weights: bool = False,
     ) -> None:
+        """With `gather_weights`, each device gets the whole model once for a rollout, instead of in every pass."""
+
         def rollout(params: Params, batch: Window, number: jax.Array) -> jax.Array:
             size, *shape = batch.frames.latents.shape
             noise = jax.random.normal(validation_key(number), (size, len(spec.schedule.steps) + 1, *shape))
-            sample = functools.partial(sample_windows, spec, params, prompt)
+            weights = whole_copy(params, spec.generator.dtype) if gather_weights else params
+            sample = functools.partial(sample_windows, spec, weights, prompt)
             return map_over_parts(sample, config.accumulate, batch, constrain(noise, BATCH))
 
         self._config = config
