@@ -24,7 +24,7 @@ class WatchedRun(Run):
         return False
 
     def log(self, step, metrics):
-        self.metrics.append(jax.device_get(metrics))
+        self.metrics.append({key: float(value) for key, value in metrics.items()})
 
     def save_if_due(self, step, state):
         self.states.append(jax.tree.map(lambda x: jax.device_get(x).copy(), state))
@@ -49,11 +49,11 @@ def minimise(config, objective, params, batch_at, devices=1):
     return run
 
 
-def distil(distillation, student, teacher, batch_at, devices=1):
-    """The critic starts as the teacher. `batch_at` gives the batch of a step."""
+def distil(distillation, student, teacher, batch_at, devices=1, critic=None):
+    """By default the critic starts as the teacher. `batch_at` gives the batch of a step."""
     config = distillation.config
     run = WatchedRun(config, devices)
-    state = run.state(lambda s, c: distill.initial_state(config, s, c), student, teacher)
+    state = run.state(lambda s, c: distill.initial_state(config, s, c), student, critic or teacher)
     common = _common(run, batch_at)
     job = DistillJob(
         **common,

@@ -22,11 +22,15 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.update(checkpoint_every=100, validate_every=50, sample_every=100, weighted_clips=True)
         return config
 
-    config = configs.base_config(4, preset, data="shipped:rounds", steps=100, batch_size=4, frames=9, detach_first=0.5)
-    config.update(init="shipped:stage3", teacher="shipped:stage2s", seed=4, checkpoint_every=100, sample_every=100)
-    config.optimizer.update(lr=5e-5, b2=0.99)
-    config.critic_optimizer.update(lr=2e-4, b2=0.99)
-    config.ema.update(decay=0.9, start=100)  # For longer runs.
+    config = configs.base_config(4, preset, data="shipped:rounds", steps=400, batch_size=4, frames=9, detach_first=0.5)
+    config.update(init="shipped:stage3", teacher="shipped:stage2s", seed=4)
+    config.update(checkpoint_every=100, sample_every=100, validate_every=50, val_batches=8)
+    # Blur shows only under little noise, where the paper's shift of 5 puts few of the judges' timesteps.
+    config.update(score_shift=1.0, generator_every=2)
+    # The student follows the difference of two scores, so any jitter of the critic's weights is noise in its gradient.
+    config.critic_optimizer.update(lr=3e-4, b1=0.9, b2=0.99, decay_share=0.3)
+    config.optimizer.update(lr=2e-4, b1=0.5, b2=0.99, decay_share=0.5)
+    config.ema.decay = 0.9
     if preset == "tiny":
-        config.update(init="", teacher="", steps=11, frames=5)
+        config.update(init="", teacher="", steps=11, frames=5, val_batches=1)
     return config

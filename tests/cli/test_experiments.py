@@ -1,8 +1,11 @@
 import dataclasses
 import functools
+import subprocess
+import sys
 
 import pytest
 
+from tests.paper import CONFIGS
 from wc_jax.weights import bundle
 
 
@@ -18,6 +21,9 @@ def train(train, training_set):
         (4, {"optimizer.rate": 3}, "optimizer.rate"),
         (4, {"steps": "many"}, "steps.*many"),
         (4, {"steps": 0}, "steps must be at least 1"),
+        (4, {"model.schedule.steps": 2}, r'2 step\(s\) are "\(1000,500\)"'),
+        (4, {"model.schedule.steps": "(500,1000)"}, "timesteps that fall from 1000"),
+        (4, {"sequence": 3}, "config.sequence: 3 devices to a sample must divide"),
         (4, {"preset": "quake"}, "no preset 'quake'"),
         (3, {"model.conditioning.ray_anchor": "sun"}, "model.conditioning.ray_anchor: .*'window' or 'map'"),
         (3, {"batch_size": 6}, "4 devices cannot share 6; use a multiple of 4"),
@@ -52,3 +58,13 @@ def test_a_bundle_of_another_autoencoder_or_game_is_refused(train, tmp_path):
         with pytest.raises(SystemExit, match=name):
             train(3, tmp_path / "run", init=tmp_path / name[8:])
     assert not (tmp_path / "run").exists()
+
+
+def test_a_script_lists_its_presets_and_prints_its_config():
+    def said(*options):
+        return subprocess.check_output([sys.executable, CONFIGS.parent / "stage2_player_state.py", *options], text=True)
+
+    usage = said("--help")
+    assert all(f"{name} " in usage for name in ("stage2.py:paper", "stage2.py:tiny", "stage2s.py:doom"))
+    lines = said(f"--config={CONFIGS}/stage2.py:paper", "--config.optimizer.lr=0.5", "--print_config").splitlines()
+    assert {"optimizer.lr = 0.5", "model.generator.layers = 30"} <= set(lines)

@@ -7,8 +7,11 @@ import pytest
 
 from tests.small import shipped_round
 from wc_jax.cli.main import main
+from wc_jax.cli.models import with_steps
+from wc_jax.errors import InputError
 from wc_jax.evaluation.pictures import frame_error, psnr
 from wc_jax.video import read_video
+from wc_jax.weights import bundle
 
 
 def test_a_rollout_writes_each_players_view(tmp_path):
@@ -40,6 +43,18 @@ def test_a_rollout_writes_each_players_view(tmp_path):
         assert np.load(folder / "latents.npy").std((1, 2, 3)).min() > 0.1
         states = shipped_round().stretch(0, 13).states[:, slot]
         np.testing.assert_allclose(np.load(folder / "states.npy"), states, atol=1e-3)
+
+
+def test_steps_choose_the_sampler_that_suits_the_model():
+    def spec(stage, steps):
+        return with_steps(bundle.load(f"shipped:stage{stage}"), steps).spec
+
+    assert spec(4, None) == spec(4, 4) == bundle.load("shipped:stage4").spec
+    assert spec(4, 2).schedule.steps == (1000, 500)
+    assert (spec(3, 3).distilled, spec(3, 3).denoising_steps) == (False, 3)
+    assert (spec(3, 1).distilled, spec(3, 1).denoising_steps) == (True, 1)
+    with pytest.raises(InputError, match="stage 2 takes 2 or more"):
+        spec(2, 1)
 
 
 def test_the_demo_never_reuses_a_folder(tmp_path, monkeypatch):

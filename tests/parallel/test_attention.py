@@ -1,5 +1,6 @@
+import itertools
+
 import jax
-import numpy as np
 import pytest
 
 from tests.attention_cases import MODES, flow_and_gradients, worst_error
@@ -21,8 +22,12 @@ def test_the_call_that_cudnn_is_given_means_the_same_to_xla(monkeypatch):
     )
 
 
-def test_cudnn_takes_several_clients_that_share_their_valid_keys():
-    x = jax.ShapeDtypeStruct((3, 1, 2, 64, 128), "bfloat16")
+@pytest.mark.parametrize("axes", [axes for axes in itertools.product((0, None), repeat=4) if 0 in axes])
+def test_cudnn_takes_several_clients_whatever_they_share(axes):
+    shapes = [((1, 2, 64, 128), "bfloat16")] * 3 + [((64,), bool)]
+    inputs = [
+        jax.ShapeDtypeStruct((3,) * (axis == 0) + shape, dtype)
+        for axis, (shape, dtype) in zip(axes, shapes, strict=True)
+    ]
     with without_cudnn(), attention.using("cudnn"):
-        mapped = jax.vmap(lambda q, k, v: attention.attend(q, k, v, np.arange(64) < 40))
-        assert jax.eval_shape(mapped, x, x, x).shape == x.shape
+        assert jax.eval_shape(jax.vmap(attention.attend, axes), *inputs).shape == (3, 1, 2, 64, 128)

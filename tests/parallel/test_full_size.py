@@ -25,7 +25,10 @@ from wc_jax.world.frames import take
 
 PLATFORMS = {
     "tpu": (AbstractDevice(device_kind="TPU v5", num_cores=2, platform="tpu"), "tpu_custom_call"),
-    "cuda": (AbstractDevice(device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="gpu"), "fmhaSoftmax"),
+    "gpu": (
+        AbstractDevice(device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="gpu"),
+        "dot_product_attention_fwd",
+    ),
 }
 
 
@@ -37,7 +40,7 @@ def placed(tree, where):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("platform", PLATFORMS)
-def test_a_closed_loop_block_lowers_with_two_clients_on_each_device(platform):
+def test_a_closed_loop_block_is_built_with_two_clients_on_each_device(platform):
     """It must use the fused kernel, and have no scores of 24 heads between all of a block's tokens and any keys."""
     device, kernel = PLATFORMS[platform]
     mesh = AbstractMesh((32,), (CLIENT,), (AxisType.Auto,), abstract_device=device)
@@ -57,9 +60,11 @@ def test_a_closed_loop_block_lowers_with_two_clients_on_each_device(platform):
     with jax.sharding.use_abstract_mesh(mesh), without_cudnn(), jax.default_matmul_precision("default"):
         state = jax.eval_shape(start, weights, 0, first.seat, first.frames.latents, jax.eval_shape(feed, first))
         inputs = placed(state, NamedSharding(mesh, P(CLIENT))), jax.eval_shape(feed, paper.windows(64, 4))
-        text = steps[False].trace(weights, *inputs).lower(lowering_platforms=(platform,)).as_text()
+        traced = steps[False].trace(weights, *inputs)
+        # cuDNN's call cannot be lowered without devices.
+        text = traced.lower(lowering_platforms=("tpu",)).as_text() if platform == "tpu" else str(traced.jaxpr)
     assert kernel in text
-    assert not re.search(r"tensor<[\dx]*24x\d{4,}x(\d{4,}|512)x", text)
+    assert not re.search(r"[x,\[<]24[x,]\d{4,}[x,](\d{4,}|512)[x\]]", text)
 
 
 @pytest.mark.parametrize(("device", "count", "layout"), [("v4", 64, "sequence 1"), ("v5e", 256, "sequence 4")])

@@ -3,9 +3,12 @@
 The data is the synthetic OpenCS2 match, and the configs are the paper's with small sizes, from a bare backbone on.
 """
 
+import contextlib
 import ipaddress
+import json
 import shutil
 import socket
+import time
 
 import jax
 import numpy as np
@@ -18,6 +21,11 @@ from wc_jax.cli.main import main
 from wc_jax.errors import InputError
 from wc_jax.weights import bundle, tensors
 
+on_loopback = pytest.mark.skipif(
+    not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback,
+    reason="gloo listens where the host's name points, which here is not loopback",
+)
+
 STAGES = {
     "1": (("injector_hidden", "signal_hidden", "ray_hidden"), {"steps": 3, "keep_steps": "(1,)", "sample_every": 3}),
     "2": (("signal_hidden", "ray_hidden"), {}),
@@ -25,6 +33,21 @@ STAGES = {
     "3": ((), {"memory.share": 1.0}),
     "4": ((), {"critic_optimizer.b1": 0.5}),
 }
+
+
+@contextlib.contextmanager
+def two_hosts(work, folder):
+    """Yields each host's process with its log, and leaves neither running."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{probe.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
+    logs = [folder / f"{n}.log" for n in range(2)]
+    processes = [runs.start(work, logs[n], **job, JAX_PROCESS_ID=str(n), JAX_NUM_CPU_DEVICES="2") for n in range(2)]
+    try:
+        yield list(zip(processes, logs, strict=True))
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
 
 
 def write_backbone(tmp_path, opencs2):
@@ -39,6 +62,7 @@ def write_backbone(tmp_path, opencs2):
 def commands(tmp_path, opencs2, name, **common):
     """Both sets of runs start from the two processes' models. With momentum, a checkpoint holds the gradient."""
     common |= {"data": opencs2 / "set", "steps": 1, "batch_size": 4, "frames": 9, "sample_every": 0, "log_every": 1}
+    common |= {"validate_every": 0}
     common |= {"optimizer.b1": 0.5, "model.generator.dtype": "float32", "model.generator.remat": False}
     models = {stage: tmp_path / "two" / stage / "model" for stage in ("0", *STAGES)}
     for before, (stage, (absent, own)) in zip(models, STAGES.items(), strict=False):
@@ -55,24 +79,17 @@ def gradients(state):
 
 
 @pytest.mark.slow
+@on_loopback
 def test_two_hosts_train_every_stage_and_play_as_one_device_does(opencs2, tmp_path):
-    if not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback:
-        pytest.skip("gloo listens where the host's name points, which here is not loopback")
     write_backbone(tmp_path, opencs2)
     cs.write_release(tmp_path / "unused", tmp_path / "critic", cs.FRAME, stage=2, dtype="float32")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{probe.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
-    two, one, logs = tmp_path / "two", tmp_path / "one", [tmp_path / f"{n}.log" for n in range(3)]
-    work = list(commands(tmp_path, opencs2, "two"))
-    processes = [runs.start(work, logs[n], **job, JAX_PROCESS_ID=str(n), JAX_NUM_CPU_DEVICES="2") for n in range(2)]
-    try:
-        for process, log in zip(processes, logs, strict=False):
-            runs.finish(process, log)
-    finally:
-        processes[1].kill()
+    two, one, log = tmp_path / "two", tmp_path / "one", tmp_path / "log"
+    with two_hosts(list(commands(tmp_path, opencs2, "two")), tmp_path) as hosts:
+        for host in hosts:
+            runs.finish(*host)
 
     shutil.copytree(two / "1", one / "1", ignore=shutil.ignore_patterns("model", "3"))  # To go on from step 1.
-    runs.finish(runs.start(list(commands(tmp_path, opencs2, "one", accumulate=2)), logs[2]), logs[2])
+    runs.finish(runs.start(list(commands(tmp_path, opencs2, "one", accumulate=2)), log), log)
     for stage in STAGES:
         for theirs, ours in zip(runs.logged(two / stage), runs.logged(one / stage), strict=True):
             assert all(ours[key] == pytest.approx(theirs[key], rel=1e-4) for key in ours if key.endswith("loss"))
@@ -85,6 +102,36 @@ def test_two_hosts_train_every_stage_and_play_as_one_device_does(opencs2, tmp_pa
     assert "memory_loss" in runs.logged(two / "3")[0]
     jax.tree.map(np.testing.assert_array_equal, bundle.load(two / "4/model").params, states[0]["student"]["ema"])
     np.testing.assert_allclose(*(np.load(run / "rollout/client_1/latents.npy") for run in (two, one)), atol=1e-3)
+
+
+@pytest.mark.slow
+@on_loopback
+def test_two_hosts_distil_through_a_kill_and_a_damaged_checkpoint_to_a_video(training_set, tmp_path):
+    run = tmp_path / "run"
+    settings = {"data": training_set, "steps": 12, "frames": 5, "model.schedule.steps": "(1000,)", "val_batches": 1}
+    work = [runs.stage(4, "doom", run, **settings, checkpoint_every=2, validate_every=6, sample_every=6)]
+    with two_hosts(work, tmp_path) as hosts:
+        while not (run / "checkpoints" / "4").exists():
+            assert all(process.poll() is None for process, _ in hosts), hosts[0][1].read_text()[-3000:]
+            time.sleep(0.01)
+    newest = max(int(path.name) for path in run.glob("checkpoints/*") if path.name.isdecimal())
+    largest = max(run.glob(f"checkpoints/{newest}/default/ocdbt.process_1/d/*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:100])
+
+    scoring = ["evaluate", "--model", str(run / "model"), "--seconds", "1", "--stretches", "3", "--scene", "off"]
+    with two_hosts([*work, [*scoring, "--clips", "--out", str(tmp_path / "shared")]], tmp_path) as hosts:
+        said, _ = (runs.finish(*host) for host in hosts)
+    assert f"Checkpoint {newest} is damaged" in said
+    assert f"Going on from checkpoint {newest - 2}." in said
+    assert [row["step"] for row in runs.logged(run) if "val_frechet" in row] == [0, 6, 12]
+    assert len(list(run.glob("samples/*.mp4"))) == 3
+
+    main(["rollout", "--model", str(run / "model"), "--clients", "1", "--seconds", "1", "--out", str(tmp_path / "out")])
+    assert json.loads((tmp_path / "out" / "summary.json").read_text())["steps"] == 1
+    assert (tmp_path / "out" / "views.mp4").stat().st_size > 1000
+    main([*scoring, "--out", str(tmp_path / "alone")])
+    shared, alone = (json.loads((tmp_path / name / "metrics.json").read_text()) for name in ("shared", "alone"))
+    np.testing.assert_allclose(shared["by_stretch"]["psnr"], alone["by_stretch"]["psnr"], rtol=1e-3)
 
 
 def test_a_bucket_is_found_under_its_mount(tmp_path, monkeypatch):

@@ -21,20 +21,22 @@ def one_step(stage, kernel, devices, **layout):
     """Stage 2 is bidirectional and stage 3 teacher-forced. Stage 4 has both modes, and the cached one."""
     width = 128 if kernel == "splash_interpreted" else 12
     generator = {"dim": 2 * width, "heads": 2, "remat": True, "remat_keeps": "attention" if devices > 1 else "nothing"}
+    generator |= {"layers": 1 + (stage != 4), "ray_plan": 0}
     spec = small_spec(stage, generator=generator)
     model = ModelConfig(spec.generator, spec.conditioning, spec.schedule, spec.sampling)
     config = load_config(stage, "tiny")
     rates = dataclasses.replace(config.optimizer, b1=0.5, muon_lr=0.0, lr=0.0)
     config = dataclasses.replace(config, steps=1, batch_size=2, model=model, optimizer=rates, **layout)
-    batch = take(windows(9), slice(2))
+    batch = take(windows(5 if kernel == "splash_interpreted" else 9), slice(2))
     with attention.using(kernel):
         if stage != 4:
             objective = flow.objective(spec, config.loss, None)
             return jobs.minimise(config, objective, random_params(spec), lambda _: batch, devices)
         judge = dataclasses.replace(spec, stage=2)
-        config = dataclasses.replace(config, critic_optimizer=rates, regression_weight=1.0)
+        config = dataclasses.replace(config, critic_optimizer=rates)
         dmd = distill.Distillation.of_generators(config, spec, judge, judge, None, gather_student=devices > 1)
-        return jobs.distil(dmd, random_params(spec), random_params(spec, 1), lambda _: batch, devices)
+        student, teacher, critic = (random_params(spec, seed) for seed in range(3))
+        return jobs.distil(dmd, student, teacher, lambda _: batch, devices, critic)
 
 
 def gradients(state):

@@ -60,19 +60,27 @@ def _plain(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None) ->
     return jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(logits).astype(v.dtype), v)
 
 
+def _mapped_together(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Returns the same values, each made to depend on all, so that `vmap` maps all or none. XLA folds this away.
+
+    Before JAX 0.11, cuDNN's rule for `vmap` fails if clients share some operand, such as the prompt or a length.
+    """
+    zero = 0 * sum((x[(0,) * x.ndim] > 0).astype(jnp.int32) for x in arrays.values())
+    return {name: jnp.where(zero == 0, x, 0) for name, x in arrays.items()}
+
+
 def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None) -> jax.Array:
     if valid is not None:  # cuDNN takes the number of valid keys, which must come first.
         order = jnp.argsort(~valid, stable=True)
         k, v = k[:, :, order], v[:, :, order]
 
     def run(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        lengths: dict[str, Any] = {}
+        operands = {"query": q.swapaxes(1, 2), "key": k.swapaxes(1, 2), "value": v.swapaxes(1, 2)}
         if valid is not None:
-            # Before JAX 0.11, cuDNN's vmap rule needs the lengths to be mapped whenever `q` is. This makes them so.
-            zeros = 0 * (q[:, 0, 0, 0] > 0).astype(jnp.int32)
-            lengths = {"query_seq_lengths": zeros + q.shape[2], "key_value_seq_lengths": zeros + valid.sum()}
-        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **lengths).swapaxes(1, 2)
+            operands["query_seq_lengths"] = jnp.full(len(q), q.shape[2], jnp.int32)
+            operands["key_value_seq_lengths"] = jnp.full(len(q), valid.sum(), jnp.int32)
+        attention: Callable = jax.nn.dot_product_attention
+        return attention(**_mapped_together(operands), implementation="cudnn").swapaxes(1, 2)
 
     # cuDNN can partition itself, but only through a callback whose address defeats the compilation cache.
     return per_device(run, HEADS)(q, k, v)

@@ -119,6 +119,8 @@ def constrain(tree: Any, layout: P) -> Any:
     return jax.lax.with_sharding_constraint(tree, layout) if is_distributed() else tree
 
 
-def per_device(kernel: Callable, layout: P) -> Callable:
-    """Under a training mesh, runs `kernel` on each device's own part of arguments and results that have `layout`."""
-    return jax.shard_map(kernel, in_specs=layout, out_specs=layout, check_vma=False) if is_distributed() else kernel
+def per_device(kernel: Callable, layout: P, inputs: tuple[P, ...] | None = None) -> Callable:
+    """Under a training mesh, runs `kernel` on each device's own part. All has `layout`, unless `inputs` differ."""
+    if not is_distributed():
+        return kernel
+    return jax.shard_map(kernel, in_specs=inputs or layout, out_specs=layout, check_vma=False)

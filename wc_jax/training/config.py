@@ -204,13 +204,12 @@ class DistillConfig(StageConfig):
     critic_optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     generator_every: int = 5  # The student is updated on every so many steps, and the critic on each.
     score_shift: float = 0.0  # Of the timesteps at which teacher and critic judge; 0 for `model.schedule.shift`.
-    regression_weight: float = 0.0  # Of a loss that ties the student's first step to the teacher's samples.
     gather_student: Literal["auto", "on", "off"] = "auto"  # Once for a whole rollout; `auto` does so where it fits.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.generator_every < 1 or min(self.score_shift, self.regression_weight) < 0:
-            raise ValueError("generator_every must be at least 1, and score_shift and regression_weight at least 0")
+        if self.generator_every < 1 or self.score_shift < 0:
+            raise ValueError("generator_every must be at least 1, and score_shift must not be negative")
 
     @property
     def generator_updates(self) -> int:

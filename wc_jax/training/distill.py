@@ -10,11 +10,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from wc_jax.client.conditions import bind
-from wc_jax.diffusion import samplers
 from wc_jax.diffusion.samplers import Denoiser
 from wc_jax.models.frozen import whole_copy
 from wc_jax.models.layers import Params
@@ -90,10 +88,7 @@ class Distillation:
             sample = self._sample(frozen, params, batch, draws)
             real = self.teacher(teacher, batch).bidirectional
             fake = self.critic(critic, batch).bidirectional
-            total = losses.dmd_loss(self.config.model.schedule, real, fake, sample, *self._score_noise(draws))
-            if weight := self.config.regression_weight:
-                total += weight * self._regression_loss(teacher, batch, sample, draws)
-            return total
+            return losses.dmd_loss(self.config.model.schedule, real, fake, sample, *self._score_noise(draws))
 
         return self._gradients(loss, student, batch, step, stream=0)
 
@@ -125,18 +120,6 @@ class Distillation:
         """Returns the noise and the timesteps [B] at which teacher and critic see the samples."""
         shift = self.config.score_shift or self.config.model.schedule.shift
         return draws.score_noise, losses.score_timestep(shift, draws.score_draw)
-
-    def _regression_loss(self, teacher: Params, batch: Window, sample: jax.Array, draws: Draws) -> jax.Array:
-        """Returns how far the student's first step lands from the teacher's own sample of the same noise."""
-        model = self.config.model
-
-        def distance() -> jax.Array:
-            first, noise = batch.frames.latents[:, :1], draws.step_noise[:, 0]
-            denoiser = self.teacher(teacher, batch)
-            target = samplers.whole_window(denoiser, model.schedule, first, noise, model.sampling.solver_steps)
-            return jnp.square(sample[:, 1:] - target).mean() / 2
-
-        return jax.lax.cond(draws.exit_step[0] == 0, distance, lambda: 0.0)
 
     def _gradients(
         self, loss: Callable, params: Params, batch: Window, step: jax.Array, *, stream: int

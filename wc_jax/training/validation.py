@@ -47,7 +47,11 @@ def sample_windows(
 
 def _decode(autoencoder: Autoencoder, latents: jax.Array) -> jax.Array:
     """Each device decodes its own windows, one after another."""
-    return per_device(lambda own: jax.lax.map(lambda x: autoencoder.decode(x[None])[0][0], own), BATCH)(latents)
+
+    def decode_own(autoencoder: Autoencoder, own: jax.Array) -> jax.Array:
+        return jax.lax.map(lambda window: autoencoder.decode(window[None])[0][0], own)
+
+    return per_device(decode_own, BATCH, (P(), BATCH))(autoencoder, latents)
 
 
 def _compare_videos(generated: jax.Array, recorded: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -1,0 +1,78 @@
+"""What a script's run logs, keeps and refuses, on very small models."""
+
+import dataclasses
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+from tests import runs
+from tests.small import random_params, small_spec
+from wc_jax import video
+from wc_jax.training import losses
+from wc_jax.weights import bundle
+
+SMALL = {"model.generator.layers": 1, "batch_size": 4, "frames": 5, "log_every": 1}
+UNSEEN = {"validate_every": 0, "sample_every": 0}
+
+
+def kept(run):
+    return sorted(int(path.name) for path in (run / "checkpoints").iterdir())
+
+
+def test_a_run_on_synthetic_data_validates_samples_logs_and_keeps_its_steps(train, tmp_path, monkeypatch, capsys):
+    run = tmp_path / "run"
+    settings = SMALL | {"data": "synthetic", "steps": 5, "checkpoint_every": 1, "validate_every": 2, "sample_every": 5}
+    train(1, run, "tiny", **settings, keep_steps="(1,)")
+    assert "Compiling train step ..." in capsys.readouterr().out
+    log = runs.logged(run)
+    assert [row["step"] for row in log if "val_loss" in row] == [0, 2, 4, 5]
+    assert log[-1]["val_loss"] < log[0]["val_loss"]
+    assert sorted(path.name for path in (run / "samples").iterdir()) == ["step_000000.mp4", "step_000005.mp4"]
+    assert len(list(video.pictures(run / "samples" / "step_000005.mp4", (32, 32), 17))) == 17
+
+    shutil.rmtree(run / "model")
+    shutil.rmtree(run / "checkpoints" / "5")
+    record = json.loads((run / "config.json").read_text())
+    for key in ("synthetic_game", "sequence", "validate_every", "val_batches", "wandb"):  # Version 1 began without.
+        del record[key]
+    (run / "config.json").write_text(json.dumps(record))
+    train(1, run, "tiny", **settings | {"sample_every": 0})
+    assert "Going on from checkpoint 4." in capsys.readouterr().out
+    assert kept(run) == [1, 4, 5]
+    assert runs.logged(run)[-1]["val_loss"] == log[-1]["val_loss"]
+
+
+@pytest.mark.slow
+def test_weights_and_biases_gets_the_log_offline(tmp_path):
+    pytest.importorskip("wandb")
+    command = runs.stage(1, "tiny", tmp_path / "run", **SMALL, data="synthetic", steps=2, sample_every=0, wandb="mine")
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    runs.finish(runs.start([command], tmp_path / "log", **offline), tmp_path / "log")
+    (record,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
+    for row in runs.logged(tmp_path / "run"):
+        assert all(repr(row[key]).encode() in record.read_bytes() for key in row if key.endswith("loss"))
+
+
+@pytest.mark.slow
+def test_a_teacher_whose_output_is_not_finite_stops_even_a_short_run(train, tmp_path):
+    shipped = bundle.load("shipped:stage2s")
+    spec = dataclasses.replace(small_spec(2, generator={"layers": 1}), latent_shape=shipped.spec.latent_shape)
+    params = random_params(spec)
+    overflowing = params | {"head": jax.tree.map(lambda x: np.full_like(x, 3e38), params["head"])}
+    for name, weights in ("teacher", overflowing), ("critic", params):
+        bundle.save(tmp_path / name, dataclasses.replace(shipped, spec=spec, params=weights))
+    models = {name: tmp_path / name for name in ("teacher", "critic")}
+    with pytest.raises(SystemExit, match=r"generator_\w+ was never finite"):
+        train(4, tmp_path / "run", "tiny", **SMALL, **UNSEEN, **models, data="synthetic", steps=3)
+    assert not (tmp_path / "run" / "model").exists()
+
+
+@pytest.mark.slow
+def test_a_healthy_critic_does_not_hide_a_student_whose_gradient_is_not_finite(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(losses, "dmd_gradient", lambda schedule, teacher, critic, sample, _: np.inf * sample)
+    with pytest.raises(SystemExit, match=r"generator_\w+ has stopped being finite by step 4\d"):
+        train(4, tmp_path / "run", "tiny", **SMALL, **UNSEEN, data="synthetic", steps=100, generator_every=5)
+    assert all(np.isfinite(row["critic_loss"]) for row in runs.logged(tmp_path / "run"))
