@@ -30,7 +30,7 @@ def start(commands, log, **environment):
 
 def finish(process, log, status=0):
     try:
-        assert process.wait(900) == status, log.read_text()[-3000:]
+        assert process.wait(600) == status, log.read_text()[-3000:]
     finally:
         process.kill()
     return log.read_text()

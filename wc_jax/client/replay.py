@@ -91,7 +91,7 @@ def video_states(game: Game, table: PlayerTable) -> np.ndarray:
 def generate(
     session: Session, autoencoder: Autoencoder, replay: Replay, seed: int, blocks: int | None = None
 ) -> Iterator[Generated]:
-    """Yields frame 0, then block after block. Of several hosts, all must run it and only the first gets them.
+    """Yields frame 0, then block after block. All of a session's hosts must run it, and only the first gets them.
 
     The devices are kept a block ahead, so that they generate and decode while the caller writes.
     """
@@ -104,9 +104,9 @@ def generate(
     def started() -> Iterator[tuple[Played, jax.Array]]:
         decoder = None
         for played in itertools.chain([given], session.run(state, replay.feeds(blocks))):
-            if jax.process_count() > 1 and played is not given:  # On one host, each device decodes its own clients.
+            if session.spans_hosts and played is not given:  # On one host, each device decodes its own clients.
                 played = hosts.gather(played)
-            if hosts.is_first():
+            if hosts.is_first() or not session.spans_hosts:
                 video, decoder = autoencoder.decode(played.latents, decoder)
                 yield played, video
 

@@ -102,6 +102,7 @@ class Session:
 
     def __init__(self, program: Program, weights: Weights, mesh: Mesh) -> None:
         self.program, self._weights = program, hosts.place(weights, NamedSharding(mesh, P()))
+        self.spans_hosts = mesh.is_multi_process
         self._start, self._steps = compile_for(program, mesh)
 
     def start(self, seed: int, seats: Seat, latents: Array, feed: Feed) -> State:

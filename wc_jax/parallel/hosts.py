@@ -88,10 +88,16 @@ def in_order(own: Iterator[T], count: int) -> Iterator[T]:
         yield from own
         return
     for done in range(0, count, jax.process_count()):
-        data = np.frombuffer(pickle.dumps(next(own, None)), np.uint8)  # It goes only to the hosts of this job.
+        try:
+            result: Any = next(own, None)
+        except InputError as error:  # All hosts raise it, so that none waits for this one.
+            result = error
+        data = np.frombuffer(pickle.dumps(result), np.uint8)  # It goes only to the hosts of this job.
         longest = multihost_utils.process_allgather(np.int32(data.size)).max()
-        everyone = multihost_utils.process_allgather(np.pad(data, (0, longest - data.size)))
-        yield from (pickle.loads(row.tobytes()) for row in everyone[: count - done])
+        for row in multihost_utils.process_allgather(np.pad(data, (0, longest - data.size)))[: count - done]:
+            if isinstance(result := pickle.loads(row.tobytes()), InputError):
+                raise result
+            yield result
 
 
 def place(tree: Any, shardings: Any) -> Any:
