@@ -109,6 +109,7 @@ def test_two_hosts_train_every_stage_and_play_as_one_device_does(opencs2, tmp_pa
 def test_two_hosts_distil_through_a_kill_and_a_damaged_checkpoint_to_a_video(training_set, tmp_path):
     run = tmp_path / "run"
     settings = {"data": training_set, "steps": 12, "frames": 5, "model.schedule.steps": "(1000,)", "val_batches": 1}
+    settings["model.generator.unroll"] = False  # Which compiles sooner.
     work = [runs.stage(4, "doom", run, **settings, checkpoint_every=2, validate_every=6, sample_every=6)]
     with two_hosts(work, tmp_path) as hosts:
         while not (run / "checkpoints" / "4").exists():

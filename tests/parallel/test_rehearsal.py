@@ -22,7 +22,7 @@ SCRIPTS = {
     "state_model": "train_state_model",
 }
 TPUS = {"v4:64": {"fsdp": 8}, "v5e:256": {}}
-SMALLER = {"model.generator.layers": 2, "frames": 9}
+SMALLER = {"model.generator.layers": 2, "frames": 5}
 NO_VALIDATION = {"validate_every": 0, "sample_every": 0}
 
 needs_gpu_compiler = pytest.mark.skipif(Topology("h100", 8).missing_compiler is not None, reason="needs [rehearsal]")
@@ -76,11 +76,19 @@ def test_a_second_process_finds_a_step_with_cudnn_in_the_compilation_cache(tmp_p
 
 @pytest.mark.slow
 @needs_gpu_compiler
-@pytest.mark.parametrize("config", ["stage1", "stage2s", "stage3", "state_model"])
-def test_the_other_runs_compile_for_h100s(tmp_path, config):
-    rows = table(rehearse(config, "h100:64", tmp_path, **{} if config == "state_model" else SMALLER))
-    assert {"train step", "validation loss"} <= rows.keys()
-    assert rows["train step"]["(of samples)"] == "0"
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        ("stage1", SMALLER | {"sample_every": 0}),
+        ("stage2s", SMALLER | NO_VALIDATION | {"memory.share": 1}),
+        ("stage3", SMALLER | NO_VALIDATION | {"memory.share": 1, "model.generator.remat_keeps": "attention"}),
+        ("state_model", {"batch_size": 64}),
+    ],
+)
+def test_the_other_runs_compile_for_h100s(tmp_path, config, settings):
+    """These leave out the programs that are like those of stages 2 and 4, because each takes a minute to compile."""
+    step = table(rehearse(config, "h100:64", tmp_path, **settings))["train step"]
+    assert float(step["(of samples)"]) == 0 < float(step["Peak"])
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from wc_jax.parallel import absent, hosts
 from wc_jax.parallel.pod import Pod
 from wc_jax.parallel.topology import Topology
 from wc_jax.training import report, stand_ins
-from wc_jax.training.config import SYNTHETIC, FlowConfig, HeadsRunConfig, StageConfig
+from wc_jax.training.config import SYNTHETIC, DistillConfig, FlowConfig, HeadsRunConfig, StageConfig
 from wc_jax.training.job import Job
 from wc_jax.training.plan import Plan
 from wc_jax.training.run import MODEL
@@ -82,8 +82,7 @@ def run(train: Train, config: Config, workdir: str) -> None:
 
 def rehearse(train: Train, config: Config, topology: Topology) -> None:
     """Builds every program of the run for `topology`, by running `train` on shapes, and prints what they cost."""
-    # Stage 4's rollout leaves its sampler at a step that is drawn uniformly.
-    trips = (1 + len(config.model.schedule.steps)) / 2 if isinstance(config, StageConfig) else 1
+    trips = config.rollout_steps if isinstance(config, DistillConfig) else 1
     shape = config.mesh_shape(topology.count)
     pod = absent.AbsentPod(topology, shape, deterministic=config.deterministic, trips=trips)
     if (folder := Path(config.data).expanduser()).joinpath(MANIFEST).is_file():

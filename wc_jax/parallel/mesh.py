@@ -43,7 +43,8 @@ class MeshShape(NamedTuple):
         """
         fsdp = fsdp or devices
         if not sequence:
-            sequence = devices // batch_size if devices % batch_size == 0 else 1
+            spare, left = divmod(devices, batch_size)
+            sequence = spare if not left and heads % spare == 0 else 1
         if devices % fsdp:
             raise InputError(f"config.fsdp: {fsdp} does not divide the {devices} devices; choose a divisor, or 0")
         if fsdp % sequence or heads % sequence:

@@ -204,12 +204,19 @@ class DistillConfig(StageConfig):
     critic_optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     generator_every: int = 5  # The student is updated on every so many steps, and the critic on each.
     score_shift: float = 0.0  # Of the timesteps at which teacher and critic judge; 0 for `model.schedule.shift`.
+    random_exit: bool = True  # A rollout stops at a random denoising step, which is the one that learns; else the last.
     gather_student: Literal["auto", "on", "off"] = "auto"  # Once for a whole rollout; `auto` does so where it fits.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.generator_every < 1 or self.score_shift < 0:
             raise ValueError("generator_every must be at least 1, and score_shift must not be negative")
+
+    @property
+    def rollout_steps(self) -> float:
+        """The mean number of denoising steps for a block of a training rollout."""
+        count = len(self.model.schedule.steps)
+        return (1 + count) / 2 if self.random_exit else count
 
     @property
     def generator_updates(self) -> int:

@@ -75,7 +75,7 @@ def step_flops(config: StageConfig, spec: ModelSpec) -> float:
     assert isinstance(config, DistillConfig)
     works = _causal(config.frames), replay(config), _bidirectional(config.frames)
     once, replayed, judge = (forward_flops(spec, work) for work in works)
-    rollout = once * (1 + (1 + len(spec.schedule.steps)) / 2)  # The writes, and the steps up to a uniform exit.
+    rollout = once * (1 + config.rollout_steps)  # With the writes to the cache.
     student = rollout + _BACKWARD * replayed + 2 * judge
     critic = rollout + replayed + _BACKWARD * judge
     return config.batch_size * (student / config.generator_every + critic)

@@ -125,6 +125,7 @@ class Distillation:
         self, loss: Callable, params: Params, batch: Window, step: jax.Array, *, stream: int
     ) -> tuple[jax.Array, Params]:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), step), stream)
-        draws = constrain(self_forcing.draw(key, self.config.model.schedule, batch.frames.latents.shape), BATCH)
+        shape = batch.frames.latents.shape
+        draws = self_forcing.draw(key, self.config.model.schedule, shape, random_exit=self.config.random_exit)
         gradient = functools.partial(jax.value_and_grad(loss), params)
-        return mean_over_parts(gradient, self.config.accumulate, batch, draws)
+        return mean_over_parts(gradient, self.config.accumulate, batch, constrain(draws, BATCH))

@@ -22,11 +22,11 @@ class Draws(NamedTuple):
     score_draw: jax.Array  # [B]
 
 
-def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...]) -> Draws:
+def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_exit: bool = True) -> Draws:
     keys, steps = jax.random.split(key, 6), len(schedule.steps)
     generated = (shape[0], shape[1] - 1, *shape[2:])
     return Draws(
-        exit_step=jnp.full(shape[0], jax.random.randint(keys[0], (), 0, steps)),
+        exit_step=jnp.full(shape[0], jax.random.randint(keys[0], (), 0, steps) if random_exit else steps - 1),
         step_noise=jax.random.normal(keys[1], (steps, *generated)).swapaxes(0, 1),
         write_noise=jax.random.normal(keys[2], generated),
         context_noise=jax.random.normal(keys[3], shape),
