@@ -24,5 +24,6 @@ def local_path(text: str | Path) -> Path:
         if (source, kind) == (match[1], "fuse.gcsfuse"):
             return Path(folder.replace(r"\040", " ")) / match[2]
     raise InputError(
-        f"{text}: its bucket is not mounted; run `mkdir -p ~/gcs && gcsfuse --implicit-dirs {match[1]} ~/gcs`"
+        f"{text}: its bucket is not mounted; run "
+        f"`mkdir -p ~/gcs && gcsfuse --implicit-dirs --metadata-cache-ttl-secs=0 {match[1]} ~/gcs`"
     )

@@ -2,13 +2,16 @@
 
 import dataclasses
 import json
+import runpy
 import shutil
 
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests import runs
+from tests.paper import CONFIGS
 from tests.small import random_params, small_spec
 from wc_jax import video
 from wc_jax.training import losses
@@ -22,7 +25,7 @@ def kept(run):
     return sorted(int(path.name) for path in (run / "checkpoints").iterdir())
 
 
-def test_a_run_on_synthetic_data_validates_samples_logs_and_keeps_its_steps(train, tmp_path, monkeypatch, capsys):
+def test_a_run_on_synthetic_data_validates_samples_logs_and_keeps_its_steps(train, tmp_path, capsys):
     run = tmp_path / "run"
     settings = SMALL | {"data": "synthetic", "steps": 5, "checkpoint_every": 1, "validate_every": 2, "sample_every": 5}
     train(1, run, "tiny", **settings, keep_steps="(1,)")
@@ -32,6 +35,9 @@ def test_a_run_on_synthetic_data_validates_samples_logs_and_keeps_its_steps(trai
     assert log[-1]["val_loss"] < log[0]["val_loss"]
     assert sorted(path.name for path in (run / "samples").iterdir()) == ["step_000000.mp4", "step_000005.mp4"]
     assert len(list(video.pictures(run / "samples" / "step_000005.mp4", (32, 32), 17))) == 17
+
+    runpy.run_path(str(CONFIGS.parent / "plot_runs.py"))["main"]([run], tmp_path / "curves.png")
+    assert Image.open(tmp_path / "curves.png").height > 200
 
     shutil.rmtree(run / "model")
     shutil.rmtree(run / "checkpoints" / "5")

@@ -15,6 +15,8 @@ from wc_jax.errors import InputError
 from wc_jax.files import read_json, staged, write_json
 from wc_jax.training.config import RunConfig
 
+_METRICS = "metrics.jsonl"
+
 Sink = Callable[[int, dict[str, float]], None]
 """Is given a step, and values to record for it."""
 
@@ -41,6 +43,13 @@ class Log:
             sink(step, values)
         self._shown |= {key: value for key, value in values.items() if key.endswith(("loss", "frechet", "device"))}
         self.progress.set_postfix(self._shown)
+
+
+def read_rows(folder: Path) -> list[dict]:
+    """Returns the lines of a run's log, without one that an interruption has cut short."""
+    path = folder / _METRICS
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
 def _write_rows(path: Path, rows: list[dict]) -> None:
@@ -94,9 +103,8 @@ def _wandb(folder: Path, config: RunConfig) -> Iterator[Sink]:
 @contextlib.contextmanager
 def open_log(folder: Path, config: RunConfig, name: str, start: int) -> Iterator[Log]:
     """Opens a run's log, and forgets what was logged after step `start`."""
-    path = folder / "metrics.jsonl"
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    rows = [row for row in (json.loads(line) for line in lines if line.endswith("\n")) if row["step"] <= start]
+    path = folder / _METRICS
+    rows = [row for row in read_rows(folder) if row["step"] <= start]
     _write_rows(path, rows)
     with contextlib.ExitStack() as stack:
         sinks = [stack.enter_context(_tensorboard(folder, start))]
