@@ -164,6 +164,7 @@ def test_one_command_goes_from_the_hub_to_a_video_beside_the_authors(downloads, 
 def test_distilling_takes_its_weights_and_its_rounds_from_the_hub(downloads, train, tmp_path):
     settings = {f"model.generator.{key}": value for key, value in cs.SIZES.items()}
     settings |= {"steps": 3, "generator_every": 2, "batch_size": 4, "frames": 5, "sample_every": 0, "log_every": 1}
+    settings |= {"validate_every": 0}
     train(4, tmp_path / "run", "paper", data=MODEL, init=MODEL, teacher=MODEL, critic=MODEL, **settings)
     assert cs.losses(tmp_path / "run")["generator_loss"] > 0
     before, after = (
