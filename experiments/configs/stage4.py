@@ -27,7 +27,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.update(checkpoint_every=100, sample_every=100, validate_every=50, val_batches=8)
     # Blur shows only under little noise, where the paper's shift of 5 puts few of the judges' timesteps.
     config.update(score_shift=1.0, generator_every=2)
-    # With a random exit the critic also sees the blurred early steps, and the last ones overshoot to make up for them.
+    # The critic sees only what a client would show. At these rates, a random exit makes four steps worse.
     config.random_exit = False
     # The student follows the difference of two scores, so any jitter of the critic's weights is noise in its gradient.
     config.critic_optimizer.update(lr=3e-4, b1=0.9, b2=0.99, decay_share=0.3)
