@@ -139,5 +139,5 @@ def test_a_bucket_is_found_under_its_mount(tmp_path, monkeypatch):
     (tmp_path / "mounts").write_text("proc /proc proc rw 0 0\nmine /mnt/my\\040runs fuse.gcsfuse rw 0 0\n")
     monkeypatch.setattr(paths, "_MOUNTS", tmp_path / "mounts")
     assert str(paths.local_path("gs://mine/runs/stage4")) == "/mnt/my runs/runs/stage4"
-    with pytest.raises(InputError, match="gcsfuse --implicit-dirs .* other"):
+    with pytest.raises(InputError, match=r"gcsfuse --implicit-dirs .* other"):
         paths.local_path("gs://other/runs")
