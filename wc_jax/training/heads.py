@@ -7,10 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec as P
 
 from wc_jax.game import BLOCK
 from wc_jax.models.layers import Params
 from wc_jax.models.state_model import MOVE_UNIT
+from wc_jax.parallel.mesh import constrain
 from wc_jax.state_spec import StateSpec
 from wc_jax.training.batches import Metrics
 from wc_jax.training.config import HeadsRunConfig
@@ -62,6 +64,7 @@ def _draw(config: HeadsRunConfig, key: jax.Array, batch: Example) -> tuple[jax.A
 def _loss(
     spec: StateSpec, config: HeadsRunConfig, params: Params, batch: Example, draws: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, Metrics]:
+    params = constrain(params, P())  # Or else the compiler gathers every sample's activations, which are larger.
     level, noise = draws
     latents = (1 - level) * batch.window.frames.latents + level * noise
     metrics = jax.vmap(lambda x, window: _position_losses(spec, params, x, window))(latents, batch.window)
