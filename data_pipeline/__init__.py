@@ -1,1 +1,1 @@
-"""From a game to batches: recording, ticks to controls, labels, the TFDS builder and the Grain loader."""
+"""The offline writers: recording Doom, fetching OpenCS2, checking recordings and preparing training sets."""

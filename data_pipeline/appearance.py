@@ -5,22 +5,24 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
+from wc_jax import geometry
+
 _GRAY = np.array([0.2126, 0.7152, 0.0722])
 _FREE_OF_HUD = np.array([[0.06, 0.12], [0.94, 0.78]])  # Corners, as shares of the width and the height.
 _EXPOSED = 0.025, 0.975
 _FOOTPRINT = 17
 
 
-class Photo(NamedTuple):
+class PosedImage(NamedTuple):
     camera: np.ndarray
-    tans: np.ndarray
+    tan_half_fov: np.ndarray
     picture: np.ndarray  # uint8 [height, width, 3]
 
     def locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Column and row [..., 2] of `points`, in pixels, and whether they are in front and clear of the HUD."""
-        seen = (points - self.camera[:3, 3]) @ self.camera[:3, :3]
-        place = (seen[..., :2] / np.maximum(seen[..., 2:], 1e-6) / self.tans + 1) / 2
-        inside = (seen[..., 2] > 0) & ((_FREE_OF_HUD[0] < place) & (place < _FREE_OF_HUD[1])).all(-1)
+        point = geometry.project(self.camera, points, self.tan_half_fov)
+        place = np.stack(point.pixel((1, 1)), -1)
+        inside = point.in_front & ((_FREE_OF_HUD[0] < place) & (place < _FREE_OF_HUD[1])).all(-1)
         return place * self.picture.shape[1::-1], inside
 
     def measurable(self, points: np.ndarray) -> np.ndarray:
@@ -65,12 +67,16 @@ def _alike(a: np.ndarray, b: np.ndarray) -> bool:
     )
 
 
-def token_matches(target: Photo, source: Photo, point: np.ndarray, normal: np.ndarray, grid: tuple[int, int]) -> bool:
+def token_matches(
+    target: PosedImage, source: PosedImage, point: np.ndarray, normal: np.ndarray, grid: tuple[int, int]
+) -> bool:
     """Whether the patch of surface under the target's token at `point` looks the same in both pictures."""
     eye, rotation = target.camera[:3, 3], target.camera[:3, :3]
     centre = (point - eye) @ rotation
     down, across = (2 * np.indices((_FOOTPRINT, _FOOTPRINT)) + 1) / _FOOTPRINT - 1
-    spread = np.stack([across * target.tans[0] / grid[1], down * target.tans[1] / grid[0], 0 * down], -1)
+    spread = np.stack(
+        [across * target.tan_half_fov[0] / grid[1], down * target.tan_half_fov[1] / grid[0], 0 * down], -1
+    )
     rays = (centre / centre[2] + spread) @ rotation.T
     with np.errstate(divide="ignore", invalid="ignore"):
         points = eye + rays * (((point - eye) @ normal) / (rays @ normal))[..., None]

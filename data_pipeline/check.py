@@ -1,20 +1,26 @@
 """Finding what is wrong with recordings, and drawing where their tables put the players."""
 
+import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
+from tqdm import tqdm
 
-from data_pipeline import tables
-from data_pipeline.rounds import Round
-from data_pipeline.ticks import LOOSE, Ticks
+from data_pipeline.prepare import Sources
 from wc_jax import video
+from wc_jax.data import layout, published, tables
+from wc_jax.data.rounds import Round
+from wc_jax.data.ticks import LOOSE, Ticks
 from wc_jax.errors import InputError
 from wc_jax.evaluation.detector import body_boxes
+from wc_jax.files import atomic_write, require_new
 from wc_jax.game import Game, video_frames
 
 _VIEW_HEIGHT, _FRAMES, _VIEWS = 240, 4, 4
 _BODY_WIDTHS = 8, 128
+_ROUNDS_DRAWN = 3
 
 
 def game_problems(game: Game) -> Iterator[str]:
@@ -28,12 +34,12 @@ def _tick_problems(game: Game, ticks: Ticks) -> Iterator[str]:
     if (gaps := np.diff(ticks.offsets) > LOOSE).sum() > 0.01 * len(gaps):
         yield f"tick skips ahead in {gaps.sum()} rows, whose clips are left out; number the rows 0, 1, 2, ..."
     if (
-        2 < np.ptp(ticks.states[:, 3]) <= 2 * np.pi + 0.01
-        and np.ptp(ticks.states[:, :2], axis=0).min() > game.body_width
+        2 < np.ptp(ticks.states.yaw) <= 2 * np.pi + 0.01
+        and np.ptp(ticks.states.position[:, :2], axis=0).min() > game.body_width
     ):
         yield "yaw stays within a few degrees, as if it were in radians; convert it to degrees"
     keys = ticks.buttons(game.walk_buttons)[1:]
-    moves, yaw = np.diff(ticks.states[:, :2], axis=0) @ (1, 1j), np.radians(ticks.states[1:, 3])
+    moves, yaw = np.diff(ticks.states.position[:, :2], axis=0) @ (1, 1j), np.radians(ticks.states.yaw[1:])
     walking = (keys == (1, 0, 0, 0)).all(1) & (np.abs(moves) > 0)
     if walking.sum() >= 50:
         agreement = np.mean(np.exp(1j * (np.angle(moves) - yaw))[walking])
@@ -44,10 +50,10 @@ def _tick_problems(game: Game, ticks: Ticks) -> Iterator[str]:
             )
 
 
-def _video_problems(played: Round, slot: int) -> Iterator[str]:
-    game, path = played.game, played.file(slot, "video.mp4")
+def _video_problems(game_round: Round, slot: int) -> Iterator[str]:
+    game, path = game_round.game, game_round.file(slot, "video.mp4")
     found, rate = video.describe(path), game.tick_rate / game.ticks_per_source_frame
-    needed = played.ticks[slot].offsets[-1] // game.ticks_per_source_frame + 1
+    needed = game_round.ticks[slot].offsets[-1] // game.ticks_per_source_frame + 1
     if abs(found.rate - rate) > 0.002 * rate:
         yield f"{path}: has {found.rate:g} frames a second, not {rate:g}; correct tick_rate or ticks_per_source_frame"
     elif abs(found.frames - needed) > rate:
@@ -56,44 +62,46 @@ def _video_problems(played: Round, slot: int) -> Iterator[str]:
         yield f"{path}: ends after {decoded} of {found.frames} frames; record or copy it again"
 
 
-def round_problems(played: Round) -> Iterator[str]:
-    """`played` must tolerate bad tables, which are reported here."""
-    game, folder = played.game, played.id.folder(played.root)
-    known = [played.id.player(played.root, slot) for slot in range(game.players)]
+def round_problems(game_round: Round) -> Iterator[str]:
+    """`game_round` must tolerate bad tables, which are reported here."""
+    game, folder = game_round.game, game_round.id.folder(game_round.root)
+    known = [game_round.id.player(game_round.root, slot) for slot in range(game.players)]
     for path in sorted(set(folder.glob("player=*")) - set(known)):
         yield f"{path}: is none of the game's {game.players} players; name them {known[0].name} to {known[-1].name}"
-    for path in (played.file(slot, "ticks.parquet") for slot, player in enumerate(known) if player.exists()):
+    for path in (game_round.file(slot, "ticks.parquet") for slot, player in enumerate(known) if player.exists()):
         try:
             yield from (f"{path}: {problem}" for problem in tables.read_table(path, game).problems)
         except InputError as error:
             yield str(error)
     try:
-        slots, _ = list(played.ticks), played.mesh
+        slots, _ = list(game_round.ticks), game_round.mesh
     except InputError as error:
         yield str(error)
         return
     for slot in slots:
-        yield from (f"{played.ticks[slot].path}: {problem}" for problem in _tick_problems(game, played.ticks[slot]))
+        yield from (
+            f"{game_round.ticks[slot].path}: {problem}" for problem in _tick_problems(game, game_round.ticks[slot])
+        )
         try:
-            if played.file(slot, "video.mp4").exists() or not played.views:
-                yield from _video_problems(played, slot)
-            if slot in played.views and played.file(slot, "visibility.npz").exists():
-                played.views[slot].visibility  # noqa: B018 Reading it checks it.
-            if slot in played.views and played.file(slot, "depth.npz").exists():
-                played.views[slot].recorded_depth(np.zeros(1, int), (1, 1))
+            if game_round.file(slot, "video.mp4").exists() or not game_round.views:
+                yield from _video_problems(game_round, slot)
+            if slot in game_round.views and game_round.file(slot, "visibility.npz").exists():
+                game_round.views[slot].visibility  # noqa: B018 Reading it checks it.
+            if slot in game_round.views and game_round.file(slot, "depth.npz").exists():
+                game_round.views[slot].recorded_depth(np.zeros(1, int), (1, 1))
         except InputError as error:
             yield str(error)
 
 
-def draw_round(played: Round) -> Image.Image | None:
+def draw_round(game_round: Round) -> Image.Image | None:
     """A row of frames for a few players, with a box around each other player who should be in sight."""
-    game, rows = played.game, []
-    for slot in [slot for slot in played.views if played.file(slot, "video.mp4").exists()][:_VIEWS]:
-        path = played.file(slot, "video.mp4")
-        found, length = video.describe(path), played.latent_frames(slot)
+    game, rows = game_round.game, []
+    for slot in [slot for slot in game_round.views if game_round.file(slot, "video.mp4").exists()][:_VIEWS]:
+        path = game_round.file(slot, "video.mp4")
+        found, length = video.describe(path), game_round.latent_frames(slot)
         size = _VIEW_HEIGHT, 2 * round(_VIEW_HEIGHT * found.size[1] / found.size[0] / 2)
-        stretch = played.stretch(0, length, gap=None)
-        boxes, visible = body_boxes(game, stretch.states, slot, size), played.visible(slot, stretch)
+        segment = game_round.segment(0, length, gap=None)
+        boxes, visible = body_boxes(game, segment.states, slot, size), game_round.visible(slot, segment)
         # In each part of the recording, the frame whose players are best placed to show a wrong field of view.
         heights, centres = boxes[..., 3] - boxes[..., 1], (boxes[..., 0] + boxes[..., 2]) / size[1] - 1
         telling = (
@@ -126,3 +134,31 @@ def draw_round(played: Round) -> Image.Image | None:
     for row, column, picture in ((r, c, x) for r, some in enumerate(rows) for c, x in enumerate(some)):
         sheet.paste(picture, (column * (width + 4), row * (height + 4)))
     return sheet
+
+
+def check_recordings(data: str, out: Path) -> None:
+    """Prints every problem of the recordings `data`, and draws a few rounds into the new folder `out`."""
+    require_new(out)
+    recordings = published.open_recordings(data)
+    problems = [f"{recordings.root / layout.GAME}: {problem}" for problem in game_problems(recordings.game)]
+    for problem in problems:
+        print(problem)
+    count = len(problems)
+    drawn: list[Path] = []
+    for round_id in tqdm(recordings.ids, "Checking", unit="round", delay=2):
+        game_round = recordings.round(round_id, on_bad_table=lambda _: None)
+        for problem in round_problems(game_round):
+            tqdm.write(problem)
+            count += 1
+        with contextlib.suppress(InputError):  # It has just been reported.
+            if len(drawn) < _ROUNDS_DRAWN and (picture := draw_round(game_round)):
+                drawn.append(out / f"{round_id}.png")
+                with atomic_write(drawn[-1]) as draft:
+                    picture.save(draft)
+    for line in Sources.of(recordings).left_out():
+        print(line)
+    if drawn:
+        print(f"Look at {', '.join(map(str, drawn))}: each box should hold a player, unless a wall hides it.")
+    if count:
+        raise InputError(f"{data}: has {count} problem(s), listed above; correct them")
+    print(f"{len(recordings.ids)} round(s), of which {len(recordings.split(held_out=True))} held out, have no problem.")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 from pathlib import Path
 
 import huggingface_hub as hf
@@ -10,11 +11,11 @@ import pyarrow.parquet as pq
 from huggingface_hub.utils import disable_progress_bars
 from tqdm import tqdm
 
-from data_pipeline import layout
+from wc_jax.data import layout
 from wc_jax.errors import InputError
-from wc_jax.files import read_json, write_json
+from wc_jax.files import lock_workdir, read_json, write_json
 from wc_jax.game import COUNTER_STRIKE
-from wc_jax.weights.hub import reaching
+from wc_jax.weights.hub import reaching, require_space
 
 REPO = "blanchon/opencs2_dataset"
 _PIN = "opencs2.json"
@@ -64,3 +65,21 @@ def choose(out: Path, maps: list[str], matches: int, held_out: int) -> Subset:
                     raise InputError(f"{path}: lists {address}, which is not in the known layout; upgrade wc_jax")
                 files[match[0]] = size
     return Subset(out, commit, count, {name: size for name, size in files.items() if not (out / name).exists()})
+
+
+def fetch(out: Path, *, matches: int, held_out: int, maps: list[str] | None, ask: bool) -> None:
+    """Downloads that many matches of each of `maps` into `out`. It states their size first, and may `ask` to go on."""
+    known = [m.name for m in COUNTER_STRIKE.maps]
+    if unknown := set(maps or []) - set(known):
+        raise InputError(f"--maps: the model has no map {min(unknown)}; choose from {', '.join(known)}")
+    with lock_workdir(out, "fetch.json", {"data set": REPO}):
+        subset = choose(out, maps or known, matches, held_out)
+        size = sum(subset.missing.values())
+        print(
+            f"{subset.matches} matches on these maps: {len(subset.missing)} files and {size / 1e9:.2f} GB to download"
+        )
+        require_space(out, size)
+        if size and ask and not (sys.stdin.isatty() and input("Download them? [y/N] ").lower() in ("y", "yes")):
+            raise InputError("nothing but the index was downloaded; pass --yes to download the rest")
+        subset.download()
+    print(f"The recordings are in {out}. OpenCS2 is by Julien Blanchon, under CC BY 4.0; credit it in what you derive.")

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import io
 import shutil
 import sys
@@ -12,17 +13,24 @@ from pathlib import Path
 import filelock
 from tqdm import tqdm
 
-from data_pipeline import clips, dataset, meshes
-from data_pipeline.layout import RoundId
-from data_pipeline.memory import Search
-from data_pipeline.recordings import Recordings
+from data_pipeline import builder, clips
+from data_pipeline.fitting import fit_autoencoder
+from wc_jax import formats, presets
+from wc_jax.data import dataset, meshes, published
+from wc_jax.data.clips import MemorySearch
+from wc_jax.data.layout import RoundId
+from wc_jax.data.recordings import Recordings
 from wc_jax.errors import InputError
-from wc_jax.files import claim, read_json, write_json
-from wc_jax.models.autoencoder import Autoencoder, AutoencoderConfig
-from wc_jax.weights import bundle
+from wc_jax.files import lock_workdir, parse, read_json, write_json
+from wc_jax.game import COUNTER_STRIKE, DOOM
+from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
+from wc_jax.models.autoencoders.patches import PatchAutoencoder
+from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.weights import bundle, hub, sources
 
 _ROUNDS_IN_PART = 8
 _SKIPPED = "skipped.json"
+_USUAL_AUTOENCODERS = {DOOM.name: bundle.DEFAULT, COUNTER_STRIKE.name: hub.SCHEME + hub.WAN_DIFFUSERS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +59,9 @@ class Sources:
         meshed = {i.map: bool(meshes.solid_path(root, i.map)) for i, root in recordings.roots.items()}
         if any(meshed.values()) and (bare := [name for name, has in meshed.items() if not has]):
             raise InputError(f"{recordings.root / 'maps'}: has no mesh for {', '.join(bare)}; add one for every map")
-        played, slots = recordings.round(recordings.ids[0]), range(recordings.game.players)
+        game_round, slots = recordings.round(recordings.ids[0]), range(recordings.game.players)
         depth, labelled = (
-            any(played.file(s, name).exists() for s in slots) for name in ("depth.npz", "visibility.npz")
+            any(game_round.file(s, name).exists() for s in slots) for name in ("depth.npz", "visibility.npz")
         )
         return cls(any(meshed.values()), depth, labelled)
 
@@ -84,10 +92,10 @@ def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe
 
     def rounds() -> Iterator[list[clips.Clip]]:
         for round_id in ids:
-            played = recordings.round(round_id, lambda error: skip("recordings with a bad tick table", error))
-            played.mesh  # noqa: B018 A bad mesh spoils every round, so it is not skipped.
+            game_round = recordings.round(round_id, lambda error: skip("recordings with a bad tick table", error))
+            game_round.mesh  # noqa: B018 A bad mesh spoils every round, so it is not skipped.
             try:
-                yield clips.round_clips(played, recipe, skip)
+                yield clips.round_clips(game_round, recipe, skip)
             except InputError as error:
                 skip("rounds", error)
             progress.update()
@@ -96,7 +104,7 @@ def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe
     shutil.rmtree(scratch, ignore_errors=True)  # A killed process leaves it.
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # TFDS reports on a download that never happens.
-            draft = dataset.write_part(scratch, rounds(), len(ids))
+            draft = builder.write_part(scratch, rounds(), len(ids))
         write_json(draft / _SKIPPED, skipped)
         draft.rename(folder)
     finally:
@@ -104,7 +112,7 @@ def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe
 
 
 def prepare(
-    recordings: Recordings, out: Path, encoder: Encoder, search: Search, share: tuple[int, int] = (0, 1)
+    recordings: Recordings, out: Path, encoder: Encoder, search: MemorySearch, *, share: tuple[int, int] = (0, 1)
 ) -> dataset.Manifest | None:
     """Writes every `share[1]`th part, from number `share[0]` on. Whoever ends last gets the manifest."""
     if not recordings.split(held_out=False):
@@ -113,15 +121,16 @@ def prepare(
         raise InputError(
             f"--patch: {search.patch} does not divide the latents {encoder.config.latent_shape}; change it"
         )
-    sources, digest = Sources.of(recordings), recordings.digest()
-    job = {"recordings": digest, "autoencoder": encoder.name, "game": recordings.game, "memory": search, "has": sources}
-    job = {key: value if isinstance(value, str) else dataclasses.asdict(value) for key, value in job.items()}  # type: ignore[call-overload]
-    with claim(out, "prepare.json", job, wait=True):
+    has, digest = Sources.of(recordings), recordings.digest()
+    settings = {"game": recordings.game, "memory": search, "has": has}
+    job = {"recordings": digest, "autoencoder": encoder.name}
+    job = formats.numbered(job | {key: dataclasses.asdict(value) for key, value in settings.items()})  # type: ignore[call-overload]
+    read = functools.partial(formats.read_record, kind="preparation")
+    locked = functools.partial(lock_workdir, out, "prepare.json", job, wait=True, read=read)
+    with locked():
         if not (out / bundle.AUTOENCODER).exists():
             bundle.save_autoencoder(out, encoder.make())
-    recipe = clips.Recipe(
-        bundle.load_autoencoder(out, encoder.config).on_device(), search, sources.mesh or sources.depth
-    )
+    recipe = clips.Recipe(bundle.load_autoencoder(out, encoder.config).on_device(), search, has.mesh or has.depth)
 
     parts = list(_parts(recordings))
     own = parts[share[0] :: share[1]]
@@ -156,6 +165,55 @@ def prepare(
         filled,
         dict(skipped),
     )
-    with claim(out, "prepare.json", job, wait=True):
-        write_json(out / dataset.MANIFEST, {"format": dataset.FORMAT, **dataclasses.asdict(manifest)})
+    with locked():
+        formats.write(out / dataset.MANIFEST, manifest)
     return manifest
+
+
+def _encoder(recordings: Recordings, name: str | None, steps: int, size: tuple[int, int] | None) -> Encoder:
+    """Returns the autoencoder that is named, a new one that is fitted in `steps`, or else the game's usual one."""
+    if name and steps:
+        raise InputError("--autoencoder and --fit-autoencoder exclude each other; pass one of them")
+    if steps:
+        config = parse({"size": size or PatchAutoencoder.size}, PatchAutoencoder, "--size")
+        fit = functools.partial(fit_autoencoder, recordings, config, steps)
+        return Encoder(f"fitted at {config.size} in {steps} steps", config, fit)
+    name = name or _USUAL_AUTOENCODERS.get(recordings.game.name)
+    if not name:
+        raise InputError(f"{recordings.root}: {recordings.game.name} has no autoencoder yet; pass --fit-autoencoder")
+    autoencoder = sources.autoencoder(name, size or WanVae.size)
+    whole_tokens = autoencoder.config.local or not any(side % 32 for side in autoencoder.config.size)
+    if size and (size != autoencoder.config.size or not whole_tokens):
+        raise InputError(f"--size: does not suit {name}; leave it out, or use multiples of 32 with a Wan2.2 file")
+    return Encoder.of(autoencoder)
+
+
+def prepare_named(
+    data: str,
+    out: Path,
+    *,
+    autoencoder: str | None = None,
+    fit_steps: int = 0,
+    size: tuple[int, int] | None = None,
+    recent: int | None = None,
+    patch: int | None = None,
+    hosts: int = 1,
+    host: int = 0,
+) -> None:
+    """Prepares the recordings that are named `data`, and says what came of it. `wc-jax prepare` has these options."""
+    if host >= hosts:
+        raise InputError(f"--host: {host} is not one of {hosts} --hosts, which count from 0; correct either")
+    recordings = published.open_recordings(data)
+    if hub.is_address(data):  # The published rounds are all held out, and only serve to try a stage.
+        recordings = dataclasses.replace(recordings, holds_out=False)
+    for line in Sources.of(recordings).left_out():
+        print(line)
+    encoder = _encoder(recordings, autoencoder, fit_steps, size)
+    usual = MemorySearch.of(presets.DOOM if encoder.config.local else presets.PAPER)
+    search = MemorySearch(recent or usual.recent, patch or usual.patch)
+    if manifest := prepare(recordings, out, encoder, search, share=(host, hosts)):
+        for reason, count in manifest.skipped.items():
+            print(f"Skipped {count} {reason}")
+        print(f"The training set is {out}")
+    else:
+        print(f"This host's parts of {out} are finished. The last host to end completes the set.")

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from wc_jax.cli import process
 from wc_jax.errors import InputError
-from wc_jax.files import staged
+from wc_jax.files import atomic_write
 from wc_jax.training.log import read_rows
 
 _COLUMNS = 3
@@ -36,7 +36,7 @@ def main(runs: list[Path], out: Path) -> None:
         axes.set_yscale("linear" if key == "val_psnr" else "log")
         axes.grid(alpha=0.3)
     figure.axes[0].legend()
-    with staged(out) as draft:
+    with atomic_write(out) as draft:
         figure.savefig(draft, format="png", dpi=90)
     print(f"Wrote {out}")
 

@@ -7,13 +7,13 @@ from train_loop import minimise
 
 from wc_jax.cli import experiment
 from wc_jax.state_spec import StateSpec
-from wc_jax.training import heads
-from wc_jax.training.config import HeadsRunConfig
+from wc_jax.training import state_model
+from wc_jax.training.config import StateRunConfig
 from wc_jax.training.job import Job
 
 
-def train(job: Job[HeadsRunConfig, StateSpec]) -> None:
-    minimise(heads.objective(job.spec, job.config), job)
+def train(job: Job[StateRunConfig, StateSpec]) -> None:
+    minimise(state_model.objective(job.spec, job.config), job)
 
 
 if __name__ == "__main__":

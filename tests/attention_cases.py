@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.models.conditioner import Conditions
-from wc_jax.models.config import GeneratorConfig
+from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.generator import Generator, init_params
+from wc_jax.models.inputs import Conditions
 from wc_jax.parallel import attention
 
 CONFIG = GeneratorConfig(

@@ -1,6 +1,7 @@
 import os
 import runpy
 import sys
+import tarfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -38,7 +39,8 @@ def quick_compilation(request):
     folder, name = request.path.parent.name, request.path.stem
     small = folder in ("parity", "world") or name in (
         "test_scene",
-        "test_session",
+        "test_mesh_driver",
+        "test_extensions",
         "test_generator",
         "test_attention",
         "test_peers",
@@ -73,13 +75,22 @@ def opencs2(tmp_path_factory, private_cache):
 
 
 @pytest.fixture
+def version_1(tmp_path):
+    """A folder with what the release of format 1 wrote. tests/formats/README.md lists it."""
+    with tarfile.open(Path(__file__).parent / "formats" / "version1.tar.xz") as archive:
+        archive.extractall(tmp_path / "version_1", filter="data")
+    return tmp_path / "version_1"
+
+
+@pytest.fixture
 def train(monkeypatch):
     """Runs a stage's script in this process."""
 
     def run(stage, workdir, preset="doom", **settings):
-        (script,) = EXPERIMENTS.glob(f"stage{str(stage)[0]}_*.py")
+        (script,) = EXPERIMENTS.glob("train_state_model.py" if stage == "state" else f"stage{str(stage)[0]}_*.py")
+        name = "state_model" if stage == "state" else f"stage{stage}"
         overrides = [f"--config.{key}={value}" for key, value in settings.items()]
-        config = f"--config={EXPERIMENTS}/configs/stage{stage}.py:{preset}"
+        config = f"--config={EXPERIMENTS}/configs/{name}.py:{preset}"
         monkeypatch.setattr(sys, "argv", [str(script), config, f"--workdir={workdir}", *overrides])
         monkeypatch.syspath_prepend(EXPERIMENTS)
         runpy.run_path(str(script), run_name="__main__")

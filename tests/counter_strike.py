@@ -10,22 +10,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import trimesh
 
-from data_pipeline import layout, raycast
 from tests.small import random_params
-from wc_jax import presets
+from wc_jax import geometry, presets
 from wc_jax.cli.main import main
+from wc_jax.data import layout, raycast
 from wc_jax.game import COUNTER_STRIKE as GAME
-from wc_jax.models.autoencoder import Autoencoder
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.cells import CellTable
-from wc_jax.models.codecs.wan import WanVae
-from wc_jax.models.config import GeneratorConfig
 from wc_jax.models.depth_head import DepthConfig
+from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.state_model import StateModelConfig
-from wc_jax.spec import ModelSpec, Sampling
+from wc_jax.spec import ModelSpec, SamplingConfig
 from wc_jax.state_spec import StateSpec
 from wc_jax.video import video_writer
-from wc_jax.weights import bundle, released, state_bundle, tensors
-from wc_jax.world.frames import state_cameras
+from wc_jax.weights import bundle, state_bundle, tensors, torch_names
 
 SIZES = {"dim": 16, "heads": 1, "ffn_dim": 16, "layers": 2, "freq_dim": 8, "text_len": 4, "text_dim": 8}
 SIZES |= {"control_hidden": 8, "adaln_rank": 4, "signal_hidden": 8, "ray_hidden": 16, "injector_hidden": 4}
@@ -39,6 +38,10 @@ def poses(slot):
     angle = np.arange(TICKS) / 200 + slot * 0.63
     yaw = (np.arange(TICKS) * (0.5 + 0.1 * slot) + 70 * slot + 180) % 360 - 180
     return np.column_stack([120 * np.cos(angle), 120 * np.sin(angle), 0 * angle, yaw, 0 * angle]).astype(np.float32)
+
+
+def cameras_of(poses):
+    return np.asarray(geometry.camera(poses[:, :3], poses[:, 3], poses[:, 4], GAME.eye_height))
 
 
 def write_ticks(path, slot, rows):
@@ -60,7 +63,7 @@ def write_ticks(path, slot, rows):
 
 def write_video(path, slot, flash=slice(0)):
     """The room, with a pattern that is fixed to its walls."""
-    cameras = np.asarray(state_cameras(GAME, poses(slot)[::2]))
+    cameras = cameras_of(poses(slot)[::2])
     eyes, rays = raycast.view_rays(cameras, np.array([GAME.tan_h, GAME.tan_v]), (36, 64))
     points = eyes + raycast.Mesh(ROOM.vertices, ROOM.faces).cast(eyes, rays)[0][..., None] * rays
     frames = (128 + 100 * np.sin(points @ np.array([[1, 0.5, 0], [1, -0.6, 1], [0.7, 1, 1]]) / 40)).astype(np.uint8)
@@ -93,7 +96,7 @@ def small_vae(size):
 
 def write_vae(path, size):
     path.parent.mkdir(parents=True, exist_ok=True)
-    tensors.write(path, released.export(small_vae(size).params, renames=released.CODEC))
+    tensors.write(path, torch_names.export(small_vae(size).params, renames=torch_names.AUTOENCODER))
 
 
 def prepare(folder, recordings, out):
@@ -106,7 +109,7 @@ def write_release(folder, scratch, size, stage=4, dtype="bfloat16", **sampling):
     """The authors' files, through our export. The parity tests tie its names and layouts to theirs."""
     vae = small_vae(size)
     model = dataclasses.replace(
-        presets.PAPER, generator=GeneratorConfig(**SIZES, dtype=dtype), sampling=Sampling(**sampling)
+        presets.PAPER, generator=GeneratorConfig(**SIZES, dtype=dtype), sampling=SamplingConfig(**sampling)
     )
     spec = ModelSpec(**vars(model), stage=stage, game=GAME, latent_shape=vae.config.latent_shape)
     params = jax.tree.map(lambda x: x.astype(jnp.bfloat16 if stage == 4 else np.float32), random_params(spec, stage))

@@ -4,9 +4,9 @@ import itertools
 
 import jax
 
-from wc_jax.cli.ablate import script
 from wc_jax.parallel.pod import Pod
 from wc_jax.training import distill, optimizer
+from wc_jax.training.config_files import script
 from wc_jax.training.job import DistillJob, Job
 from wc_jax.training.run import Run
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data_pipeline.recordings import Recordings
+from wc_jax.data.recordings import Recordings
 from wc_jax.video import video_writer
 from wc_jax.weights.bundle import locate
 
@@ -23,12 +23,13 @@ def export(recordings, out, size=(96, 128)):
     out.mkdir(parents=True)
     game = json.loads(re.search(r"```json\n(.*?)```", PAGE.read_text(), re.S)[1])
     (out / "game.json").write_text(json.dumps(game, indent=2))
-    for played in map(recordings.round, recordings.ids):
-        for slot, ticks in played.ticks.items():
-            (folder := played.id.player(out, slot)).mkdir(parents=True)
+    for game_round in map(recordings.round, recordings.ids):
+        for slot, ticks in game_round.ticks.items():
+            (folder := game_round.id.player(out, slot)).mkdir(parents=True)
             times, frames = np.arange(2 * len(ticks.offsets) - 1) / 2, np.arange(len(ticks.offsets))
             x, y, yaw = (
-                np.interp(times, frames, v) for v in (*ticks.states.T[:2], np.unwrap(ticks.states[:, 3], period=360))
+                np.interp(times, frames, v)
+                for v in (*ticks.states.position.T[:2], np.unwrap(ticks.states.yaw, period=360))
             )
             with (folder / "ticks.csv").open("w", newline="") as file:
                 rows = csv.writer(file)
@@ -39,7 +40,7 @@ def export(recordings, out, size=(96, 128)):
                         [tick, f"{x[tick]:.3f}", f"{y[tick]:.3f}", f"{yaw[tick] % 360:.4f}", ticks.team - 1, held]
                     )
             with video_writer(folder / "video.mp4", game["tick_rate"], size) as append:
-                append(played.video(slot, size, len(frames))[times.astype(int)])
+                append(game_round.video(slot, size, len(frames))[times.astype(int)])
 
 
 if __name__ == "__main__":

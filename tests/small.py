@@ -6,8 +6,9 @@ import functools
 import jax
 import numpy as np
 
-from data_pipeline.recordings import Recordings
+import wc_jax
 from wc_jax import presets
+from wc_jax.data.recordings import Recordings
 from wc_jax.game import DOOM
 from wc_jax.models.cells import CellTable
 from wc_jax.models.depth_head import DepthConfig
@@ -15,7 +16,8 @@ from wc_jax.models.state_model import StateModelConfig
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import StateSpec, Tracking
 from wc_jax.weights import bundle
-from wc_jax.world.frames import Frames, Window, state_cameras, take
+from wc_jax.world.frames import Frames, Window, take
+from wc_jax.world.players import PlayerState
 from wc_jax.world.table import with_history
 
 LATENT_SHAPE = (3, 4, 6)
@@ -27,7 +29,7 @@ def small_spec(stage, **changes):
     return ModelSpec(**parts, stage=stage, game=DOOM, latent_shape=LATENT_SHAPE)
 
 
-def small_heads():
+def small_state_spec():
     depth = DepthConfig(width=8, blocks=0, half_blocks=0, channels=8, readout_width=8, scale=2)
     sizes = {"dim": 8, "layers": 1, "heads": 1, "action_dim": 8, "action_layers": 1, "action_heads": 1}
     sizes |= {"grid_channels": (8, 8), "body": (8, 8), "embeddings": (2, 2, 2), "stage_hidden": 8}
@@ -47,6 +49,11 @@ def random_params(spec, seed=0):
     return jax.tree.map_with_path(draw, spec.param_shapes())
 
 
+def states_of(columns):
+    """Player states from rows of x, y, z, yaw, pitch and alive."""
+    return PlayerState.from_columns(np.array(columns, np.float32))
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
@@ -58,23 +65,25 @@ def shipped_round():
 
 @functools.cache
 def shipped_model():
-    return bundle.load(bundle.DEFAULT)
+    return wc_jax.load("doom")
 
 
 @functools.cache
 def replay(frames, slots=(0, 1, 2, 3)):
     """With the shipped model's first latents."""
-    played, slots = shipped_round(), list(slots)
-    return played.replay(slots, played.stretch(0, frames), played.first_latents(slots, shipped_model().autoencoder))
+    game_round, slots = shipped_round(), list(slots)
+    return game_round.replay(
+        slots, game_round.segment(0, frames), game_round.first_latents(slots, shipped_model().autoencoder)
+    )
 
 
 def windows(frames):
     """A batch of the four players' views, with random latents."""
     source = replay(frames)
     players = jax.tree.map(lambda x: np.stack([x] * 4), with_history(DOOM, source.players))
-    cameras = np.asarray(state_cameras(DOOM, source.players.states.swapaxes(0, 1)))
+    cameras = np.asarray(source.players.states.camera(DOOM)).swapaxes(0, 1)
     latents = normal(4, frames, *LATENT_SHAPE)
-    return Window(source.seats, Frames(latents, source.inputs.controls, cameras, players, source.inputs.visible))
+    return Window(source.infos, Frames(latents, source.inputs.controls, cameras, players, source.inputs.visible))
 
 
 def first_window(frames):

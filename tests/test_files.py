@@ -3,26 +3,27 @@ import json
 
 import pytest
 
+from wc_jax import formats
 from wc_jax.errors import InputError
-from wc_jax.files import claim, read_json, staged
+from wc_jax.files import atomic_write, lock_workdir
 from wc_jax.game import COUNTER_STRIKE, DOOM, Game
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_scratch(tmp_path):
     (tmp_path / "out").write_text("old")
-    with pytest.raises(ZeroDivisionError), staged(tmp_path / "out") as draft:
+    with pytest.raises(ZeroDivisionError), atomic_write(tmp_path / "out") as draft:
         draft.write_text("new")
         draft.write_text(str(1 / 0))
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out", "old")]
 
 
 def enter(folder, job):
-    with claim(folder, "job.json", job):
+    with lock_workdir(folder, "job.json", job):
         pass
 
 
 def test_a_folder_belongs_to_one_job_and_one_writer(tmp_path):
-    with claim(tmp_path, "job.json", {"a": {"b": (1,)}}), pytest.raises(InputError, match="another process"):
+    with lock_workdir(tmp_path, "job.json", {"a": {"b": (1,)}}), pytest.raises(InputError, match="another process"):
         enter(tmp_path, {"a": {"b": (1,)}})
     enter(tmp_path, {"a": {"b": (1,)}})
     with pytest.raises(InputError, match=r"a\.b is \[1\], not \[2\]"):
@@ -40,13 +41,14 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_game_survives_json(tmp_path, game, encoding):
     (tmp_path / "game.json").write_text(json.dumps({"format": 1, **dataclasses.asdict(game)}), encoding)
-    assert read_json(tmp_path / "game.json", Game, 1) == game
+    assert formats.read(tmp_path / "game.json", "recordings", Game) == game
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "format is 2"),
+        ({"format": 3}, "format is 3"),
+        ({"format": True}, "format is True"),
         ({"eye_hieght": 41}, "eye_hieght: unknown key"),
         ({"teams": [{"id": "red"}]}, "teams.0.id: .*integer"),
         ({"tick_rate": 0}, "tick_rate must be positive"),
@@ -57,11 +59,11 @@ def test_a_game_survives_json(tmp_path, game, encoding):
 def test_a_bad_description_is_refused_by_key(tmp_path, change, message):
     (tmp_path / "game.json").write_text(json.dumps({"format": 1, **dataclasses.asdict(DOOM), **change}))
     with pytest.raises(InputError, match=f"game.json: {message}"):
-        read_json(tmp_path / "game.json", Game, 1)
+        formats.read(tmp_path / "game.json", "recordings", Game)
 
 
 @pytest.mark.parametrize("text", ["", "{,}", "[" * 100_000, " " * 5_000_000], ids=["empty", "broken", "deep", "large"])
 def test_text_that_is_no_description_is_refused(tmp_path, text):
     (tmp_path / "game.json").write_text(text)
     with pytest.raises(InputError, match=r"not valid JSON|larger than"):
-        read_json(tmp_path / "game.json", Game, 1)
+        formats.read(tmp_path / "game.json", "recordings", Game)

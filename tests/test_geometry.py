@@ -39,10 +39,21 @@ def test_a_point_on_a_cells_ray_projects_to_its_centre(rng):
 
 
 def test_rays_are_plucker_lines_that_move_with_their_anchor(rng):
-    views, motion, tans = cameras(rng), cameras(rng)[0], np.tile(TANS, (7, 1))
-    rays = geometry.plucker_rays(views, tans, views[2], GRID, 420)
+    views, motion, tan_half_fov = cameras(rng), cameras(rng)[0], np.tile(TANS, (7, 1))
+    rays = geometry.plucker_rays(views, tan_half_fov, views[2], GRID, 420)
     np.testing.assert_allclose(np.linalg.norm(rays[..., :3], axis=-1), 1, atol=1e-5)
     np.testing.assert_allclose((rays[..., :3] * rays[..., 3:]).sum(-1), 0, atol=1e-5)
     np.testing.assert_allclose(
-        geometry.plucker_rays(motion @ views, tans, motion @ views[2], GRID, 420), rays, atol=1e-4
+        geometry.plucker_rays(motion @ views, tan_half_fov, motion @ views[2], GRID, 420), rays, atol=1e-4
     )
+
+
+def test_the_projection_is_the_same_on_the_host_and_sees_only_the_frustum(rng):
+    camera = cameras(rng)[0]
+    x, y = rng.uniform(-2, 2, (2, 200))
+    depth = rng.uniform(-50, 900, 200)
+    points = camera[:3, 3] + geometry.rotate(camera[:3, :3], depth[:, None] * np.stack([x, 0.625 * y, 1 + 0 * x], -1))
+    on_host = geometry.project(np.asarray(camera), np.asarray(points), TANS)
+    assert isinstance(on_host.x, np.ndarray)
+    np.testing.assert_allclose(on_host, geometry.project(camera, points, TANS), rtol=1e-4, atol=1e-3)
+    np.testing.assert_array_equal(on_host.in_view, (depth > 1) & (np.abs(x) < 1) & (np.abs(y) < 1))

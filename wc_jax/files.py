@@ -23,7 +23,7 @@ _PARTIAL = ".partial-"
 
 
 @contextlib.contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a scratch path. The file or folder made there becomes `path` if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=path.parent) as scratch:
@@ -33,10 +33,10 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged_folder(folder: Path) -> Iterator[Path]:
-    """Like `staged`, for a folder that may exist and be empty. That one stays in place, as it may be a mount."""
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Like `atomic_write`, for a folder that may exist and be empty. That one stays in place, as it may be a mount."""
     if not folder.is_dir():
-        with staged(folder) as draft:
+        with atomic_write(folder) as draft:
             draft.mkdir()
             yield draft
         return
@@ -75,19 +75,20 @@ def require_new(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def claim(
+def lock_workdir(
     folder: Path,
     name: str,
     job: Mapping[str, Any],
+    *,
     free: tuple[str, ...] = (),
     wait: bool = False,
-    complete: Callable[[dict], dict] = dict,
+    read: Callable[[Path], Mapping[str, Any]] | None = None,
 ) -> Iterator[None]:
     """Locks `folder` for a resumable job, whose settings are kept in the file `name`.
 
     The folder must be new, empty, or hold the same job. Only the keys in `free` may differ, and nested ones are written
-    with dots. `complete` fills in keys that the stored settings lack. With `wait`, it waits for another process to let
-    go.
+    with dots. `read` reads the stored settings, if they may need an upgrade. With `wait`, it waits for another process
+    to let go.
     """
     record = folder / name
     if not record.exists() and not (folder / ".lock").exists():
@@ -99,8 +100,9 @@ def claim(
         raise InputError(f"{folder}: another process is writing here; wait for it, or choose a new folder") from None
     with lock:
         if record.exists():
-            there, here = (json.loads(json.dumps(x)) for x in (complete(read_json(record, dict)), job))
-            if changes := differences(there, here, free):
+            stored = read(record) if read else read_json(record, dict)
+            there, here = json.loads(json.dumps([stored, job]))
+            if changes := differences(there, here, ("format", *free)):
                 raise InputError(
                     f"{folder}: holds another run ({changes}); choose a new folder, or repeat its settings"
                 )
@@ -119,7 +121,9 @@ def differences(there: Mapping[str, Any], here: Mapping[str, Any], free: tuple[s
     skipped = tuple(f"{key}." for key in free)
     keys = [key for key in new | old if old.get(key) != new.get(key) and not f"{key}.".startswith(skipped)]
     shown = [f"{key} is {old.get(key)!r:.60}, not {new.get(key)!r:.60}" for key in keys[:3]]
-    return "; ".join(shown + [f"{len(keys) - 3} more"] * (len(keys) > 3))
+    if len(keys) > len(shown):
+        shown.append(f"{len(keys) - len(shown)} more")
+    return "; ".join(shown)
 
 
 def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -141,7 +145,8 @@ def parse(value: Any, kind: type[T], source: object) -> T:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"][1:]))
         cause = first["msg"].removeprefix("Value error, ").replace("Unexpected keyword argument", "unknown key")
-        raise InputError(f"{source}: {key}{': ' * bool(key)}{cause}; correct it") from None
+        place = f"{source}: {key}" if key else source
+        raise InputError(f"{place}: {cause}; correct it") from None
 
 
 def read_json(path: Path, kind: type[T], version: int | None = None) -> T:
@@ -158,7 +163,7 @@ def read_json(path: Path, kind: type[T], version: int | None = None) -> T:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with staged(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 

@@ -12,15 +12,23 @@ VIDEO_PER_LATENT = 4
 BLOCK = 4
 """Latent frames in a block, the unit that a client generates."""
 
+BLOCK_VIDEO_FRAMES = BLOCK * VIDEO_PER_LATENT
+"""Video frames in a block."""
+
 FIELD_BUTTONS = 9
 """Channels of the player state field that show held buttons."""
 
 TURN_UNIT = 5.0
-"""Degrees in one unit of a substep's turn columns."""
+"""Degrees in one unit of a tick's turn, as the networks take it."""
 
 MAX_PLAYERS = 64
+"""Slots in a round."""
+
+MAX_CLIENTS = 16
+"""Players in a session who run a client."""
 
 _WALK_KEYS = ("forward", "back", "move_left", "move_right")
+_MAY_BE_ZERO = ("ticks_after_round", "max_yaw_per_frame", "max_pitch_per_frame")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +72,8 @@ class Game:
     crouch_button: str | None = None
     recalled_jump: str | None = None  # A jump button that the recordings sometimes miss.
     pitch_limit: float = 89.0
+    max_yaw_per_frame: float = 20.0  # Degrees. Live input may turn no faster, because the model has not learnt to.
+    max_pitch_per_frame: float = 20.0  # It is 0 if players never look up or down.
 
     weapons: tuple[str, ...] = ("<none>", "<unk>")
     weapon_aliases: tuple[tuple[str, str], ...] = ()
@@ -80,7 +90,7 @@ class Game:
         for key, value in (defaults | buttons).items():
             object.__setattr__(self, key, getattr(self, key) or value)
         for key, value in vars(self).items():
-            if type(value) in (int, float) and value + (key == "ticks_after_round") <= 0:
+            if type(value) in (int, float) and (value < 0 or (value == 0 and key not in _MAY_BE_ZERO)):
                 raise ValueError(f"{key} must be positive, not {value}")
         named = {*self.walk_buttons, *self.field_buttons, self.crouch_button, self.recalled_jump, self.zoom_button}
         if unknown := named - {None, *self.buttons}:
@@ -94,8 +104,13 @@ class Game:
         return match in self.held_out if self.held_out else match % 8 == 1
 
     @property
-    def tans(self) -> tuple[float, float]:
+    def tan_half_fov(self) -> tuple[float, float]:
         return self.tan_h, self.tan_v
+
+    @property
+    def state_model_buttons(self) -> tuple[str, ...]:
+        """The buttons that the state model reads, in its order."""
+        return tuple(sorted(self.buttons + self.other_buttons))
 
     @property
     def substeps(self) -> int:
@@ -108,7 +123,7 @@ class Game:
 
     @property
     def block_seconds(self) -> float:
-        return BLOCK * VIDEO_PER_LATENT / self.fps
+        return BLOCK_VIDEO_FRAMES / self.fps
 
     @property
     def speed_limit(self) -> float:
@@ -139,6 +154,8 @@ DOOM = Game(
     far=1024.0,
     movement=rules.DOOM,
     buttons=_WALK_KEYS,
+    max_yaw_per_frame=10.0,
+    max_pitch_per_frame=0.0,
 )
 
 _MOVES = (*_WALK_KEYS, "jump", "duck", "speed", "attack")

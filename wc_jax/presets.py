@@ -3,11 +3,12 @@
 import dataclasses
 
 from wc_jax.diffusion.schedule import Schedule
-from wc_jax.models.config import GeneratorConfig
 from wc_jax.models.depth_head import DepthConfig
+from wc_jax.models.extensions.config import GeneratorConfig
+from wc_jax.models.inputs import ConditioningConfig
 from wc_jax.models.state_model import StateModelConfig
-from wc_jax.spec import Conditioning, ModelConfig, Sampling
-from wc_jax.state_spec import HeadsConfig, Tracking
+from wc_jax.spec import ModelConfig, SamplingConfig
+from wc_jax.state_spec import StateConfig, Tracking
 from wc_jax.world.field import FieldConfig
 
 PAPER = ModelConfig(schedule=Schedule(round_timesteps=True))
@@ -16,8 +17,8 @@ PAPER = ModelConfig(schedule=Schedule(round_timesteps=True))
 PAPER_NOSCENE = dataclasses.replace(
     PAPER,
     generator=GeneratorConfig(signal_hidden=0, ray_hidden=0),
-    conditioning=Conditioning(clip_turns=True, field_on_context=True),
-    sampling=Sampling(bank=0, context_level=0.0),
+    conditioning=ConditioningConfig(clip_turns=True, field_on_context=True),
+    sampling=SamplingConfig(bank=0, context_level=0.0),
 )
 """The paper's model without the modules of scene state, as stages 1 and 2 train it."""
 
@@ -48,7 +49,7 @@ DOOM = ModelConfig(
         unroll=True,
     ),
     # A model this small cannot tell where it is from the picture, so its rays say so.
-    conditioning=Conditioning(
+    conditioning=ConditioningConfig(
         field=FieldConfig(absolute_teams=True),
         ray_anchor="map",
         ray_unit=160.0,
@@ -58,7 +59,7 @@ DOOM = ModelConfig(
         history_in_training=True,
     ),
     # With less noise on the context, a player who stands still copies its own errors until they grow into stripes.
-    sampling=Sampling(recent=4, opening_blocks=0, context_level=500.0, solver_steps=8),
+    sampling=SamplingConfig(recent=4, opening_blocks=0, context_level=500.0, solver_steps=8),
 )
 
 DOOM_NOSCENE = dataclasses.replace(DOOM, sampling=dataclasses.replace(DOOM.sampling, bank=0))
@@ -81,7 +82,7 @@ TINY = dataclasses.replace(
 
 MODELS = {"paper": PAPER, "paper_noscene": PAPER_NOSCENE, "doom": DOOM, "doom_noscene": DOOM_NOSCENE, "tiny": TINY}
 
-DOOM_HEADS = HeadsConfig(
+DOOM_STATE = StateConfig(
     StateModelConfig(
         window=5,
         encoder_channels=(48, 48, 64, 64),

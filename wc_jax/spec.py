@@ -10,29 +10,16 @@ from wc_jax.diffusion.schedule import Schedule
 from wc_jax.errors import InputError
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
 from wc_jax.models import generator
-from wc_jax.models.conditioner import BODY_DETAILS, FIELD_CHANNELS, RAY_DETAILS, Conditions
-from wc_jax.models.config import GeneratorConfig
+from wc_jax.models.extensions.config import GeneratorConfig
+from wc_jax.models.extensions.select import hook_for
+from wc_jax.models.inputs import ConditioningConfig, Conditions
 from wc_jax.models.layers import Params
-from wc_jax.world.field import FieldConfig
-from wc_jax.world.tokens import FEATURES
+from wc_jax.world import field
+from wc_jax.world.controls import ObserverSignals
 
 
 @dataclasses.dataclass(frozen=True)
-class Conditioning:
-    """How a window becomes the generator's input. The defaults are the released model's, quirks included."""
-
-    field: FieldConfig = dataclasses.field(default_factory=FieldConfig)
-    ray_anchor: Literal["window", "map"] = "window"  # Rays are relative to a camera of the window, or to the map.
-    ray_unit: float = 420.0
-    clip_turns: bool = False  # To 20 degrees in a video frame.
-    round_inputs: bool = True  # Positions, cameras and controls, to bfloat16.
-    field_on_context: bool = False  # Under teacher forcing. A cache write always has the field.
-    rays_in_distillation: bool = False
-    history_in_training: bool = False  # Without it, the field sums turns over the window and ignores the pitch limit.
-
-
-@dataclasses.dataclass(frozen=True)
-class Sampling:
+class SamplingConfig:
     """How a client generates a block."""
 
     recent: int = 12  # Latent frames of context, besides frame 0.
@@ -56,9 +43,9 @@ class ModelConfig:
     """The part of a spec that an experiment chooses."""
 
     generator: GeneratorConfig = dataclasses.field(default_factory=GeneratorConfig)
-    conditioning: Conditioning = dataclasses.field(default_factory=Conditioning)
+    conditioning: ConditioningConfig = dataclasses.field(default_factory=ConditioningConfig)
     schedule: Schedule = dataclasses.field(default_factory=Schedule)
-    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,21 +77,22 @@ class ModelSpec(ModelConfig):
         return self.latent_shape[0] // self.generator.patch, self.latent_shape[1] // self.generator.patch
 
     def init_params(self, key: jax.Array) -> Params:
+        """Returns freshly initialised weights."""
         frames = self.generator.views, 1
-        controls, tokens = (*frames, VIDEO_PER_LATENT), (*frames, *self.token_grid)
-        given = Conditions(
+        controls = (*frames, VIDEO_PER_LATENT)
+        tokens = (*frames, *self.token_grid)
+        conditions = Conditions(
             buttons=jnp.zeros((*controls, len(self.game.buttons))),
             turns=jnp.zeros((*controls, 2)),
             weapon=jnp.zeros(controls, int),
-            signals=jnp.zeros((*frames, 5), int),
-            rays=jnp.zeros((*tokens, 6 + RAY_DETAILS * self.generator.ray_details)),
-            field=jnp.zeros((*tokens, FIELD_CHANNELS)),
+            signals=ObserverSignals.from_columns(jnp.zeros((*frames, 5), int)),
+            rays=jnp.zeros((*tokens, 6)),
+            field=jnp.zeros((*tokens, len(field.CHANNELS))),
             prompt=jnp.zeros((1, 1, self.generator.text_dim)),
-            players=(jnp.zeros((*frames, 1, FEATURES + len(self.game.field_buttons))), jnp.zeros((*frames, 1), int)),
-            bodies=jnp.zeros((*tokens, 1, BODY_DETAILS)),
         )
+        conditions = hook_for(self.generator).blank_inputs(conditions, self.game)
         latents = jnp.zeros((*frames, *self.latent_shape))
-        return generator.init_params(self.generator, len(self.game.weapons), key, latents, given)
+        return generator.init_params(self.generator, len(self.game.weapons), key, latents, conditions)
 
     def param_shapes(self) -> Params:
         return jax.eval_shape(self.init_params, jax.random.key(0))

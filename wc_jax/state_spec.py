@@ -11,7 +11,7 @@ from wc_jax.game import VIDEO_PER_LATENT, Game
 from wc_jax.models.cells import CellTable
 from wc_jax.models.depth_head import DepthConfig, DepthHead
 from wc_jax.models.layers import Params
-from wc_jax.models.state_model import Estimate, Memory, StateModel, StateModelConfig
+from wc_jax.models.state_model import Estimate, KVCaches, StateModel, StateModelConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Tracking:
 
 
 @dataclasses.dataclass(frozen=True)
-class HeadsConfig:
+class StateConfig:
     """The part of a spec that an experiment chooses."""
 
     state_model: StateModelConfig = dataclasses.field(default_factory=StateModelConfig)
@@ -35,7 +35,7 @@ class HeadsConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StateSpec(HeadsConfig):
+class StateSpec(StateConfig):
     game: Game
     latent_shape: tuple[int, int, int]
     cells: CellTable
@@ -43,7 +43,7 @@ class StateSpec(HeadsConfig):
     def _modules(self) -> tuple[StateModel, DepthHead]:
         return StateModel(self.state_model, self.cells, len(self.game.maps)), DepthHead(self.depth_head)
 
-    def read(self, params: Params, *inputs: object, **options: object) -> tuple[Estimate, Memory]:
+    def read(self, params: Params, *inputs: object, **options: object) -> tuple[Estimate, KVCaches]:
         """Calls the `StateModel`."""
         apply: Callable = self._modules()[0].apply
         return apply({"params": params["state_model"]}, *inputs, **options)
@@ -62,7 +62,7 @@ class StateSpec(HeadsConfig):
     def init_params(self, key: jax.Array) -> Params:
         game, (state_model, depth_head) = self.game, self._modules()
         latents = jnp.zeros((1, *self.latent_shape))
-        ticks = jnp.zeros((1, VIDEO_PER_LATENT * game.substeps, len(game.buttons + game.other_buttons) + 3))
+        ticks = jnp.zeros((1, VIDEO_PER_LATENT * game.substeps, len(game.state_model_buttons) + 3))
         return {
             "state_model": state_model.init(key, latents, ticks, 0)["params"],
             "depth_head": depth_head.init(key, latents)["params"],

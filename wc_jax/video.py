@@ -19,7 +19,7 @@ _VIEW_HEIGHT, _CAPTION_HEIGHT = 216, 24
 
 @contextlib.contextmanager
 def video_writer(
-    path: Path, fps: float, size: tuple[int, int], quality: int = 18
+    path: Path, fps: float, size: tuple[int, int], *, quality: int = 18
 ) -> Iterator[Callable[[np.ndarray], None]]:
     """Yields a function that appends uint8 frames [T, height, width, 3]. A lower `quality` (x264's CRF) is better."""
     with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
@@ -115,7 +115,7 @@ def _frames(path: Path, numbers: Collection[int]) -> Iterator[av.VideoFrame]:
 
 
 def pictures(
-    path: Path, size: tuple[int, int], count: int, start: int = 0, stride: int = 1, bilinear: bool = False
+    path: Path, size: tuple[int, int], count: int, *, start: int = 0, stride: int = 1, bilinear: bool = False
 ) -> Iterator[np.ndarray]:
     """`count` frames from `start` on, `stride` apart: averaged down to `size` as uint8, or else as float32."""
     frames = _frames(path, range(start, start + count * stride, stride))
@@ -128,6 +128,6 @@ def pictures_at(path: Path, size: tuple[int, int], numbers: set[int]) -> dict[in
     return dict(zip(sorted(numbers), map(_averager(size), _frames(path, numbers)), strict=True))
 
 
-def read_video(path: Path, size: tuple[int, int], count: int, start: int = 0, stride: int = 1) -> np.ndarray:
+def read_video(path: Path, size: tuple[int, int], count: int, *, start: int = 0, stride: int = 1) -> np.ndarray:
     """uint8 [count, height, width, 3]"""
-    return np.stack(list(pictures(path, size, count, start, stride)))
+    return np.stack(list(pictures(path, size, count, start=start, stride=stride)))

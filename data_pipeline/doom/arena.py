@@ -8,13 +8,13 @@ import numpy as np
 import trimesh
 from PIL import Image
 
+from wc_jax.evaluation.paint import PAINTS, PANEL_HEIGHT
+
 HALF = 320  # The floor spans -HALF..HALF on both axes.
-CEILING = 128
+CEILING = PANEL_HEIGHT
 PILLARS = {(-144, 144): "COMPBLUE", (144, 144): "WOOD1", (144, -144): "SHAWN2", (-144, -144): "COMPSPAN"}
 PILLAR_HALF = 32
 
-# Red and green belong to the players' suits, so no wall has them.
-PAINTS = {"blue": (83, 83, 255), "yellow": (215, 187, 67), "white": (219, 219, 219)}
 PANELS = ("north", "east", "south")
 
 Point = tuple[int, int]

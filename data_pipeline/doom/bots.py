@@ -3,6 +3,7 @@
 import numpy as np
 
 from data_pipeline.doom import arena
+from wc_jax.geometry import wrap_degrees
 
 _MOODS = {"face": 0.5, "circle": 0.17, "roam": 0.18, "idle": 0.09, "blunder": 0.06}
 
@@ -38,7 +39,7 @@ class Bot:
         target = self.goal if self.mood == "roam" else poses[self.rival, :2]
         offset = target - poses[self.slot, :2]
         distance = np.hypot(*offset)
-        bearing = (np.degrees(np.arctan2(offset[1], offset[0])) + self.aim - poses[self.slot, 3] + 180) % 360 - 180
+        bearing = wrap_degrees(np.degrees(np.arctan2(offset[1], offset[0])) + self.aim - poses[self.slot, 3])
         wanted = np.clip(0.25 * bearing, -self.top_turn, self.top_turn)
 
         keys = set()

@@ -14,6 +14,7 @@ from data_pipeline.doom import arena, engine
 from data_pipeline.doom.bots import Bot
 from wc_jax.files import write_json
 from wc_jax.game import DOOM
+from wc_jax.geometry import wrap_degrees
 from wc_jax.video import video_writer
 
 _WARM_UP = 40  # Frames dropped at the start, while the spawn fog clears.
@@ -23,12 +24,12 @@ _PATIENCE = 40  # Seconds without a frame, after which an alarm ends the process
 def _tick_table(slot: int, poses: np.ndarray, velocities: np.ndarray, keys: list[set[str]]) -> pa.Table:
     """One player's rows. `poses` [T + 1, 4] starts a frame early, for the first turn."""
     # The turn that happened, not the one asked for: a joiner's input lands up to a tic late.
-    turns = (np.diff(poses[:, 3]) + 180) % 360 - 180
+    turns = wrap_degrees(np.diff(poses[:, 3]))
     ticks, zeros = np.arange(len(keys)), np.zeros(len(keys))
     floats = {
         "t": ticks / DOOM.tick_rate,
         "pitch": zeros,
-        "yaw": (poses[1:, 3] + 180) % 360 - 180,
+        "yaw": wrap_degrees(poses[1:, 3]),
         "delta_pitch": zeros,
         "delta_yaw": turns,
         **dict(zip("xyz", poses[1:, :3].T, strict=True)),
@@ -63,7 +64,9 @@ def play(folder: Path, seed: int, match: int, frames: int) -> None:
     signal.alarm(_PATIENCE)
     with contextlib.ExitStack() as stack:
         step = stack.enter_context(engine.running_match(wad))
-        videos = [stack.enter_context(video_writer(p / "video.mp4", DOOM.fps, engine.SIZE, 25)) for p in players]
+        videos = [
+            stack.enter_context(video_writer(p / "video.mp4", DOOM.fps, engine.SIZE, quality=25)) for p in players
+        ]
         now = step([(set(), 0.0)] * DOOM.players)
         for frame in range(-_WARM_UP, frames):
             actions = [bot.act(now.poses, np.hypot(*now.velocities[bot.slot]) / DOOM.fps) for bot in bots]

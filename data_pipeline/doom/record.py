@@ -1,7 +1,7 @@
 """Records matches into a folder, one process and one atomic round at a time."""
 
 import contextlib
-import dataclasses
+import importlib.util
 import os
 import signal
 import subprocess
@@ -11,10 +11,11 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from data_pipeline import layout
 from data_pipeline.doom import arena, isolation
+from wc_jax import formats
+from wc_jax.data import layout
 from wc_jax.errors import InputError
-from wc_jax.files import claim, staged, write_json
+from wc_jax.files import atomic_write, lock_workdir
 from wc_jax.game import BLOCK, DOOM, video_frames
 
 _ATTEMPTS = 3
@@ -46,7 +47,7 @@ def _run_match(command: list[str]) -> None:
 def _record_match(folder: Path, arguments: tuple[int, ...], private: bool) -> None:
     for attempt in range(1, _ATTEMPTS + 1):
         try:
-            with staged(folder) as draft:
+            with atomic_write(folder) as draft:
                 command = [sys.executable, "-m", "data_pipeline.doom.match", *map(str, (draft, *arguments))]
                 return _run_match(isolation.isolated(command) if private else command)
         except _MatchError as error:
@@ -55,20 +56,32 @@ def _record_match(folder: Path, arguments: tuple[int, ...], private: bool) -> No
             tqdm.write(f"ViZDoom failed ({error}); trying again", sys.stderr)
 
 
-def record(out: Path, matches: int, seconds: float = 60.0, seed: int = 0, allow_open_port: bool = False) -> None:
-    """Adds matches of one round each to `out` until it holds `matches`. A round is a whole number of blocks."""
-    private = isolation.available()
-    if not private and not allow_open_port:
+def _require_engine(*, may_open_port: bool) -> None:
+    if not importlib.util.find_spec("vizdoom"):
+        raise InputError(
+            "recording needs ViZDoom, which is not installed; run `pip install vizdoom`, which on macOS 14 or earlier "
+            "builds it from source"
+        )
+    if not may_open_port:
         raise InputError(
             "this system gives no private network namespace, so ViZDoom would open a UDP port on every interface; "
             "pass --allow-open-port to accept that"
         )
+
+
+def record_matches(out: Path, *, matches: int, seconds: float, seed: int, allow_open_port: bool) -> None:
+    """Adds matches of one round each to `out` until it holds `matches`. A round is a whole number of blocks."""
+    folders = {
+        match: layout.RoundId(match, DOOM.maps[0].name, 1).folder(out).resolve() for match in range(1, matches + 1)
+    }
+    private = isolation.available()
+    if not all(folder.exists() for folder in folders.values()):  # A finished folder needs no engine.
+        _require_engine(may_open_port=private or allow_open_port)
     frames = video_frames(1 + BLOCK * DOOM.blocks(seconds))
-    with claim(out, "recorder.json", {"frames": frames, "seed": seed}):
-        write_json(out / layout.GAME, {"format": layout.FORMAT, **dataclasses.asdict(DOOM)})
-        with staged(layout.mesh_path(out, DOOM.maps[0].name)) as draft:
+    with lock_workdir(out, "recorder.json", {"frames": frames, "seed": seed}):
+        formats.write(out / layout.GAME, DOOM)
+        with atomic_write(layout.mesh_path(out, DOOM.maps[0].name)) as draft:
             arena.mesh().export(draft)
-        for match in tqdm(range(1, matches + 1), "Recording", unit="match"):
-            folder = layout.RoundId(match, DOOM.maps[0].name, 1).folder(out).resolve()
+        for match, folder in tqdm(folders.items(), "Recording", unit="match"):
             if not folder.exists():
                 _record_match(folder, (seed, match, frames), private)

@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 from wc_jax.training.config import OptimizerConfig
 
 PRESETS = {
@@ -14,19 +14,20 @@ PRESETS = {
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, *PRESETS)
+    config_files.require(preset, *PRESETS)
     if preset.startswith("paper"):
-        config = configs.base_config(1, "paper_noscene", data="", steps=34_000, batch_size=256, frames=21)
+        config = config_files.base_config(1, "paper_noscene", data="", steps=34_000, batch_size=256, frames=21)
         config.update(seed=20260714, checkpoint_every=1000)
         config.optimizer.lr = 1e-5
         if preset == "paper_long":
             config.update(steps=6000, frames=41)
     else:
         optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20)
-        config = configs.base_config(
+        config = config_files.base_config(
             1, preset, data="shipped:rounds", steps=300, batch_size=8, frames=5, optimizer=optimizer
         )
-        config.loss.timestep_weight, config.optimizer.module_lrs.ray_embedding, config.strips = False, 6e-3, 4
+        config.loss.timestep_weight = False
+        config.optimizer.module_lrs.ray_embedding = 6e-3
         if preset == "tiny":
             config.update(steps=100, batch_size=4)
     config.model.generator.update(injector_hidden=0, body_hidden=0)

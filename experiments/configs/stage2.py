@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 from wc_jax.training.config import OptimizerConfig
 
 PRESETS = {
@@ -13,9 +13,11 @@ PRESETS = {
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, *PRESETS)
+    config_files.require(preset, *PRESETS)
     if preset == "paper":
-        config = configs.base_config(2, "paper_noscene", data="", steps=25_000, batch_size=64, frames=41, seed=20260829)
+        config = config_files.base_config(
+            2, "paper_noscene", data="", steps=25_000, batch_size=64, frames=41, seed=20260829
+        )
         config.optimizer.module_lrs.state_injector = 1.4e-3
         config.update(weighted_clips=True, keep_steps=(20_000,))  # Stage 2s starts there.
         config.ema.update(decay=0.999, start=300)
@@ -23,11 +25,11 @@ def get_config(preset: str = "paper") -> ConfigDict:
         return config
 
     optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.7)
-    config = configs.base_config(
+    config = config_files.base_config(
         2, preset, data="shipped:rounds", steps=5000, batch_size=8, frames=9, optimizer=optimizer
     )
-    # Rays and the field explain most of a frame, so most steps can be spent on strips of windows of one block.
-    config.update(init="shipped:stage2", short_share=0.97, strips=4, detach_first=0.5, seed=2, log_every=50)
+    # Rays and the field explain most of a frame, so most steps can be spent on windows of one block.
+    config.update(init="shipped:stage2", short_share=0.97, detach_first=0.5, seed=2, log_every=50)
     config.optimizer.module_lrs.ray_embedding = 6e-3
     config.ema.update(decay=0.99, start=100)
     config.loss.update(timestep_weight=False, foreground_gain=5.0)

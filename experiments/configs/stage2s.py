@@ -6,7 +6,7 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 from wc_jax.training.config import OptimizerConfig
 
 PRESETS = {
@@ -17,9 +17,9 @@ PRESETS = {
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, *PRESETS)
+    config_files.require(preset, *PRESETS)
     if preset == "paper":
-        config = configs.base_config(2, preset, data="", steps=5000, batch_size=64, frames=41, seed=20260902)
+        config = config_files.base_config(2, preset, data="", steps=5000, batch_size=64, frames=41, seed=20260902)
         config.update(checkpoint_every=125, weighted_clips=True)
         config.optimizer.clip = "per_group"
         config.optimizer.module_lrs.update(state_injector=1.4e-3, observer_signals=1.98e-4, ray_embedding=1e-4)
@@ -29,7 +29,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         return config
 
     optimizer = OptimizerConfig(lr=2e-3, muon_lr=6e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.8)
-    config = configs.base_config(
+    config = config_files.base_config(
         2, preset, data="shipped:rounds", steps=4000, batch_size=8, frames=9, optimizer=optimizer
     )
     config.update(init="shipped:stage2", short_share=0.9, detach_first=0.5, seed=6, log_every=50, checkpoint_every=250)

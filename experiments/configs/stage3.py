@@ -5,7 +5,7 @@ The `_noscene` presets train without memory windows. `paper_noscene` starts from
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 from wc_jax.training.config import OptimizerConfig
 
 PRESETS = {
@@ -18,9 +18,9 @@ PRESETS = {
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, *PRESETS)
+    config_files.require(preset, *PRESETS)
     if preset.startswith("paper"):
-        config = configs.base_config(3, preset, data="", steps=15000, batch_size=64, frames=41, seed=20260901)
+        config = config_files.base_config(3, preset, data="", steps=15000, batch_size=64, frames=41, seed=20260901)
         config.weighted_clips = True
         config.optimizer.clip = "per_group"
         config.optimizer.module_lrs.update(state_injector=1.4e-3, observer_signals=1.98e-4, ray_embedding=1e-4)
@@ -33,14 +33,14 @@ def get_config(preset: str = "paper") -> ConfigDict:
         return config
 
     optimizer = OptimizerConfig(lr=1.5e-3, muon_lr=4e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.9)
-    config = configs.base_config(
+    config = config_files.base_config(
         3, preset, data="shipped:rounds", steps=1400, batch_size=8, frames=9, optimizer=optimizer
     )
     config.update(init="shipped:stage2s", detach_first=0.5, seed=3, log_every=50, checkpoint_every=250)
     config.ema.update(decay=0.99, start=100)
     # Context is noised far more than in the paper, because a small model's own frames are far from recorded ones.
     config.loss.update(timestep_weight=False, foreground_gain=5.0, context_levels=(50.0, 500.0))
-    config.memory.update(share=0.6 * (preset != "doom_noscene"), recent=4)
+    config.memory.update(share=0.0 if preset == "doom_noscene" else 0.6, recent=4)
     if preset == "tiny":
         config.update(init="", steps=100, batch_size=4)
     return config

@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 
 PRESETS = {
     "paper": "the released model's run",
@@ -14,15 +14,17 @@ PRESETS = {
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, *PRESETS)
+    config_files.require(preset, *PRESETS)
     if preset.startswith("paper"):
-        config = configs.base_config(4, preset, data="", steps=600, batch_size=64, frames=41, seed=20260912)
+        config = config_files.base_config(4, preset, data="", steps=600, batch_size=64, frames=41, seed=20260912)
         config.optimizer.lr, config.critic_optimizer.lr = 2e-6, 4e-7
         config.ema.update(decay=0.99, start=200)
         config.update(checkpoint_every=100, validate_every=50, sample_every=100, weighted_clips=True)
         return config
 
-    config = configs.base_config(4, preset, data="shipped:rounds", steps=400, batch_size=4, frames=9, detach_first=0.5)
+    config = config_files.base_config(
+        4, preset, data="shipped:rounds", steps=400, batch_size=4, frames=9, detach_first=0.5
+    )
     config.update(init="shipped:stage3", teacher="shipped:stage2s", seed=4)
     config.update(checkpoint_every=100, sample_every=100, validate_every=50, val_batches=8)
     # Blur shows only under little noise, where the paper's shift of 5 puts few of the judges' timesteps.

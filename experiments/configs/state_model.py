@@ -5,8 +5,8 @@ import dataclasses
 from ml_collections import ConfigDict
 
 from wc_jax import presets
-from wc_jax.cli import configs
-from wc_jax.training.config import HeadsRunConfig, OptimizerConfig
+from wc_jax.training import config_files
+from wc_jax.training.config import OptimizerConfig, StateRunConfig
 
 PRESETS = {
     "paper": "the released sizes, with a recipe of ours",
@@ -16,16 +16,16 @@ PRESETS = {
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    configs.require(preset, *PRESETS)
+    config_files.require(preset, *PRESETS)
     optimizer = OptimizerConfig(lr=1e-4, b1=0.9, b2=0.95, warmup_steps=1000, decay_share=0.9)
-    config = ConfigDict(dataclasses.asdict(HeadsRunConfig(data="", steps=50_000, batch_size=32, optimizer=optimizer)))
+    config = ConfigDict(dataclasses.asdict(StateRunConfig(data="", steps=50_000, batch_size=32, optimizer=optimizer)))
     if preset == "paper":
         return config
 
     config.update(data="shipped:rounds", steps=4000, batch_size=16, log_every=100, cell_size=(128.0, 128.0, 64.0))
     config.update(latent_noise=0.3, depth_frames=2, synthetic_game="doom", val_batches=4)
     config.optimizer.update(lr=3e-3, warmup_steps=50, weight_decay=0.1)
-    config.model.update(dataclasses.asdict(presets.DOOM_HEADS))
+    config.model.update(dataclasses.asdict(presets.DOOM_STATE))
     if preset == "tiny":
         config.update(steps=200, batch_size=8, log_every=20)
     return config

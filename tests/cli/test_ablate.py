@@ -6,18 +6,16 @@ import jax
 import numpy as np
 import pytest
 
-from data_pipeline import sampling
-from data_pipeline.dataset import TrainingSet
 from tests import paper
 from tests.small import windows
-from wc_jax.cli import ablate
 from wc_jax.cli.main import main
+from wc_jax.data.dataset import TrainingSet
 from wc_jax.files import differences
-from wc_jax.training import distill, flow
+from wc_jax.training import ablation, distill, flow, sampling
 from wc_jax.training.stand_ins import assumed_spec
 
-NAMES = sorted(path.stem for path in ablate.CONFIGS.glob("*.py"))
-read = functools.cache(lambda name, preset: ablate.read(name, preset, []))
+NAMES = sorted(path.stem for path in ablation.CONFIGS.glob("*.py"))
+read = functools.cache(lambda name, preset: ablation.read(name, preset, []))
 
 
 @pytest.mark.parametrize("preset", ["paper", "doom", "tiny"])
@@ -30,7 +28,7 @@ def test_every_row_differs_from_its_control_and_has_parents_that_exist(preset):
             parent = read(config.init.removeprefix("ablation:"), preset)
             assert parent.stage in (config.stage - 1, config.stage)
             config = parent
-        assert config.stage == 1
+        assert config.stage == 1 or config.init.startswith(("shipped:", "hf://")), name
 
 
 @pytest.mark.slow
@@ -57,12 +55,12 @@ def test_every_row_traces(preset):
 def test_joint_views_show_the_same_moment_at_the_same_noise_level(training_set):
     config = read("joint_attention", "tiny")
     batch = next(sampling.stage_batches(config, TrainingSet.open(training_set), range(4), 1)(0))
-    np.testing.assert_array_equal(*np.split(batch.frames.players.states, 2))
+    np.testing.assert_array_equal(*np.split(batch.frames.players.states.position, 2))
     np.testing.assert_array_equal(
-        *np.split(flow.draw(assumed_spec(config), config.loss, jax.random.key(0), batch).entries, 2)
+        *np.split(flow.draw(assumed_spec(config), config.loss, jax.random.key(0), batch).indices, 2)
     )
-    assert (batch.seat.slot[:2] != batch.seat.slot[2:]).all()
-    assert (batch.frames.players.states[0] != batch.frames.players.states[1]).any()
+    assert (batch.info.slot[:2] != batch.info.slot[2:]).all()
+    assert (batch.frames.players.states.position[0] != batch.frames.players.states.position[1]).any()
 
 
 def test_an_unknown_name_gets_the_list(tmp_path):

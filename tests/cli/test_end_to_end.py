@@ -2,13 +2,18 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
 from data_pipeline.doom import isolation
+from tests.readme import EXAMPLE
+from wc_jax.weights import bundle
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,9 +32,11 @@ def log(workdir):
     return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.skipif(not isolation.available(), reason="the engine would open a port on every interface")
 @pytest.mark.skipif(not (ROOT / ".venv" / "installed").exists(), reason="needs ./run.sh setup")
 def test_train_tiny_goes_from_recording_to_video(tmp_path):
+    if not isolation.available():  # The engine would open a port on every interface, so the shipped matches stand in.
+        recordings = shutil.copytree(bundle.locate(bundle.ROUNDS), tmp_path / "tiny" / "recordings")
+        (recordings / "recorder.json").write_text(json.dumps({"frames": 353, "seed": 0}))
     run("./run.sh", "train", "tiny", WC_JAX_RUNS=str(tmp_path))
     out = tmp_path / "tiny"
     assert log(out / "stage1")[-1]["val_loss"] < 0.8 * log(out / "stage1")[0]["val_loss"]
@@ -41,7 +48,7 @@ def test_train_tiny_goes_from_recording_to_video(tmp_path):
     assert (out / "rollout" / "views.mp4").stat().st_size > 10_000
 
 
-def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+def test_the_demo_and_the_readmes_example_run_from_a_wheel_outside_the_checkout(tmp_path):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", ROOT)
     path = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site")}
     assert str(tmp_path) in run(sys.executable, "-c", "import wc_jax; print(wc_jax.__file__)", **path)
@@ -49,3 +56,18 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     summary = json.loads((tmp_path / "runs" / "demo" / "summary.json").read_text())
     assert (summary["clients"], round(summary["seconds"]), summary["states"]) == (4, 20, "predicted")
     assert summary["retrieved_from_peers"] > 10
+    assert "(2, 16, 72, 96, 3)" in run(sys.executable, "-c", EXAMPLE, **path)
+
+
+def test_the_notebook_goes_from_loading_to_a_distilled_model(tmp_path, monkeypatch):
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "experiments").symlink_to(ROOT / "experiments")
+    monkeypatch.setenv("TOUR_STEPS", "10")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    notebook = nbformat.read(ROOT / "docs" / "tour.ipynb", 4)
+    nbclient.execute(notebook, cwd=str(tmp_path / "docs"), timeout=900)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 4
+    (run_folder,) = (tmp_path / "runs").iterdir()
+    assert bundle.load(run_folder / "model").spec.denoising_steps == 1
+    assert log(run_folder)[-1]["step"] == 10

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 import pytest
 
-from data_pipeline import held_out, layout
-from data_pipeline.recordings import Recordings
 from tests import counter_strike as cs
 from tests.small import shipped_model, shipped_round
 from wc_jax import video
 from wc_jax.cli.main import main
-from wc_jax.evaluation import pretrained
+from wc_jax.data import layout
+from wc_jax.data.recordings import Recordings
+from wc_jax.evaluation import held_out, pretrained
 from wc_jax.weights import bundle
 
 REQUIRED = "rendered", "unmatched", "psnr", "ssim", "depth_agreement", "position_error"
@@ -26,17 +26,21 @@ def evaluate(out, *options):
 
 def test_stretches_take_turns_by_round_and_have_their_own_pictures():
     recordings = Recordings.open(bundle.locate(bundle.ROUNDS))
-    places = held_out.places(recordings, 8, limit=3)
-    assert [(place.round.match, place.start) for place in places] == [(1, 0), (1, 32), (9, 0)]
-    _, case, _ = held_out.cases(recordings, places, 8, shipped_model().autoencoder)
-    np.testing.assert_array_equal(case.recorded[2], shipped_round().video(2, (72, 96), 33, 32))
+    segment_ids = held_out.segment_ids(recordings, 8, limit=3)
+    assert [(place.round.match, place.start) for place in segment_ids] == [(1, 0), (1, 32), (9, 0)]
+    _, case, _ = held_out.examples(recordings, segment_ids, 8, shipped_model().autoencoder)
+    np.testing.assert_array_equal(case.recorded[2], shipped_round().video(2, (72, 96), 33, start=32))
 
 
 @pytest.mark.slow
 def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp_path):
     on = evaluate(first := tmp_path / "<b>", "--scene", "off", "--stretches", 2, "--clips")
     off = evaluate(tmp_path / "off", "--field", "off", "--scene", "off", "--stretches", 2, "--against", first)
-    assert all(on[name]["low"] <= on[name]["value"] <= on[name]["high"] for name in REQUIRED)
+    for name in REQUIRED[:-1]:  # A resampling of two segments gives either of them, or both.
+        low, high = sorted(top / bottom for top, bottom in on["by_stretch"][name])
+        assert (on[name]["low"], on[name]["high"]) == pytest.approx((low, high))
+        assert low < on[name]["value"] < high
+    assert 0 < on["position_error"]["value"] < 64
     assert on["rendered"]["value"] >= max(0.45, 5 * off["rendered"]["value"])
     assert off["rendered_difference"]["high"] < 0
     still = on["baselines"]["first_frame"]
@@ -55,8 +59,8 @@ def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp
 
 @pytest.mark.slow
 def test_a_model_whose_blocks_are_not_finite_is_not_scored(tmp_path):
-    huge = jax.tree.map(lambda x: np.full(x.shape, 1e30, np.float32), shipped_model().params)
-    bundle.save(tmp_path / "model", dataclasses.replace(shipped_model(), params=huge))
+    huge = jax.tree.map(lambda x: np.full(x.shape, 1e30, np.float32), shipped_model().bundle.params)
+    bundle.save(tmp_path / "model", dataclasses.replace(shipped_model().bundle, params=huge))
     with pytest.raises(SystemExit, match="--model: gave a block that is not finite"):
         evaluate(tmp_path / "out", "--model", tmp_path / "model", "--scene", "off", "--seconds", 1)
     assert not (tmp_path / "out").exists()

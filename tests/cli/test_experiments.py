@@ -28,7 +28,11 @@ def train(train, training_set):
         (3, {"model.conditioning.ray_anchor": "sun"}, "model.conditioning.ray_anchor: .*'window' or 'map'"),
         (3, {"batch_size": 6}, "4 devices cannot share 6; use a multiple of 4"),
         (3, {"accumulate": 4}, "4 does not divide a device's 2 samples"),
-        (2, {"strips": 3}, "config.strips: 3 does not divide 8 columns"),
+        (
+            3,
+            {"model.generator.field_channels": "('sped',)"},
+            "field_channels has 'sped', but EXTRA_CHANNELS in .* lists only speed",
+        ),
         (2, {"model.generator.ray_details": False}, "ray_plan must .* go with ray_details"),
         (3, {"memory.recent": 8}, "for 4 recent frames .* prepare it with --recent 8"),
         (3, {"data": "nowhere"}, "nowhere: not a finished training set"),

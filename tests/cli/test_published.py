@@ -8,12 +8,11 @@ import av
 import numpy as np
 import pytest
 
-from data_pipeline import layout
 from tests import counter_strike as cs
 from tests import hub as mock
-from wc_jax.cli import sources
 from wc_jax.cli.main import main
-from wc_jax.weights import bundle, hub, state_bundle, tensors
+from wc_jax.data import layout
+from wc_jax.weights import bundle, hub, sources, state_bundle, tensors
 
 SIZE, MODEL = (384, 672), f"hf://{hub.RELEASE}"
 GENERATOR, VAE = "worldcast_4step_bf16.safetensors", "vae/diffusion_pytorch_model.safetensors"

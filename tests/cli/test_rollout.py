@@ -5,9 +5,9 @@ import av
 import numpy as np
 import pytest
 
+import wc_jax
 from tests.small import shipped_round
 from wc_jax.cli.main import main
-from wc_jax.cli.models import with_steps
 from wc_jax.errors import InputError
 from wc_jax.evaluation.pictures import frame_error, psnr
 from wc_jax.video import read_video
@@ -41,13 +41,13 @@ def test_a_rollout_writes_each_players_view(tmp_path):
         assert likeness.argmax() == slot
         assert likeness[slot] > 19
         assert np.load(folder / "latents.npy").std((1, 2, 3)).min() > 0.1
-        states = shipped_round().stretch(0, 13).states[:, slot]
+        states = shipped_round().segment(0, 13).states[:, slot].columns()
         np.testing.assert_allclose(np.load(folder / "states.npy"), states, atol=1e-3)
 
 
 def test_steps_choose_the_sampler_that_suits_the_model():
     def spec(stage, steps):
-        return with_steps(bundle.load(f"shipped:stage{stage}"), steps).spec
+        return wc_jax.load(f"shipped:stage{stage}", steps=steps).spec
 
     assert spec(4, None) == spec(4, 4) == bundle.load("shipped:stage4").spec
     assert spec(4, 2).schedule.steps == (1000, 500)
@@ -59,7 +59,7 @@ def test_steps_choose_the_sampler_that_suits_the_model():
 
 def test_the_demo_never_reuses_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("wc_jax.cli.rollout.rollout", lambda out: out.mkdir(parents=True))
+    monkeypatch.setattr("wc_jax.cli.model_commands.rollout", lambda out: out.mkdir(parents=True))
     for _ in range(3):
         main(["demo"])
     assert sorted(path.name for path in Path("runs").iterdir()) == ["demo", "demo-2", "demo-3"]

@@ -1,37 +1,31 @@
 """The shipped model, as the demo runs it."""
 
 import dataclasses
-import functools
+import shutil
 
 import jax
 import numpy as np
 
+import wc_jax
 from tests.small import replay, shipped_model
-from wc_jax.cli.models import open_program
-from wc_jax.client.replay import generate
-from wc_jax.client.session import Session
-from wc_jax.parallel.mesh import client_mesh
+from wc_jax.weights import bundle
 
 
-@functools.cache
-def session():
-    return Session(*open_program(shipped_model(), None, "predicted", "on"), client_mesh(1))
-
-
-def play(source, seed=0):
-    blocks = list(generate(session(), shipped_model().autoencoder, source, seed))
-    return np.concatenate([b.latents for b in blocks], 1), np.concatenate([b.states for b in blocks])
+def play(source, seed=0, model=None):
+    steps = list((model or shipped_model()).replay(source, seed=seed).play_back())
+    return np.concatenate([s.latents for s in steps], 1), np.concatenate([s.states.columns() for s in steps])
 
 
 def test_nothing_recorded_after_frame_0_matters_but_the_controls():
     source = replay(13)
-    states, path, visible = source.players.states.copy(), source.players.path.copy(), ~source.inputs.visible
-    states[1:, :, :5], path[1:] = np.nan, np.nan
-    players, inputs = source.players.replace(states=states, path=path), source.inputs.replace(visible=visible)
-    assert source.first_latents.shape[1] == 1  # There is no other video to change.
-    jax.tree.map(
-        np.testing.assert_array_equal, play(dataclasses.replace(source, players=players, inputs=inputs)), play(source)
-    )
+    players = jax.tree.map(np.copy, source.players)
+    for recorded in players.states.position, players.states.yaw, players.states.pitch, players.path:
+        recorded[1:] = np.nan
+    blind = dataclasses.replace(source, players=players, inputs=source.inputs.replace(visible=~source.inputs.visible))
+    want = play(source)
+    jax.tree.map(np.testing.assert_array_equal, play(blind), want)
+    players.ticks.buttons[1:] = 1 - players.ticks.buttons[1:]
+    assert np.abs(play(blind)[1] - want[1]).max() > 20
 
 
 def test_the_seed_decides_the_latents():
@@ -41,18 +35,27 @@ def test_the_seed_decides_the_latents():
 
 
 def test_clients_follow_their_controls():
-    states, recorded = play(replay(17))[1], replay(17).players.states
-    assert np.abs((states[::4, :, 3] - recorded[..., 3] + 180) % 360 - 180).max() < 0.01
-    missed, moved = (np.linalg.norm(x - recorded[..., :3], axis=-1) for x in (states[::4, :, :3], recorded[0, :, :3]))
+    states = play(replay(17))[1]
+    recorded = replay(17).players.states
+    assert np.abs((states[::4, :, 3] - recorded.yaw + 180) % 360 - 180).max() < 0.01
+    missed, moved = (np.linalg.norm(x - recorded.position, axis=-1) for x in (states[::4, :, :3], recorded.position[0]))
     assert missed.mean() < 0.5 * moved.mean()
 
 
 def test_no_stripes_grow_while_the_players_stand_still():
-    source = replay(5)
-    controls, substeps = source.inputs.controls, source.players.substeps.copy()
-    substeps[..., :-1] = 0
-    inputs = source.inputs.replace(controls=controls.replace(buttons=0 * controls.buttons, turns=0 * controls.turns))
-    still = dataclasses.replace(source, inputs=inputs, players=source.players.replace(substeps=substeps))
-    _, first, *_, last = generate(session(), shipped_model().autoencoder, still, 0, blocks=20)
-    before, after = (np.abs(np.diff(block.video.astype(int), axis=3)).mean() for block in (first, last))
+    session = shipped_model().session()
+    first, *_, last = (session.step([wc_jax.Action()] * 4) for _ in range(20))
+    before, after = (np.abs(np.diff(step.frames.astype(int), axis=3)).mean() for step in (first, last))
     assert after < 1.3 * before
+
+
+def test_the_bundles_that_version_1_shipped_give_the_first_block_that_they_gave(version_1):
+    """Its weights are the ones that still ship, so the archive has only its JSON files."""
+    for name in ("stage4", "state"):
+        for weights in bundle.locate(f"shipped:{name}").glob("*.safetensors"):
+            shutil.copy(weights, version_1 / "shipped" / name)
+    model = wc_jax.load(version_1 / "shipped/stage4", state_model=version_1 / "shipped/state")
+    latents, states = play(replay(5), model=model)
+    want = np.load(version_1 / "expected/shipped.npz")
+    np.testing.assert_allclose(latents, want["latents"], atol=1e-3)
+    np.testing.assert_allclose(states.swapaxes(0, 1), want["states"], atol=1e-3)

@@ -2,8 +2,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from wc_jax.client.depths import Depths
-from wc_jax.models.depth_head import in_a_row
+from wc_jax.client.depths import DepthCache
+from wc_jax.models.depth_head import neighbour_indices
 
 
 def depth_of(numbers, triples):
@@ -13,10 +13,10 @@ def depth_of(numbers, triples):
 
 @pytest.mark.parametrize("recent", [4, 12])
 def test_kept_depth_is_what_new_calls_would_give(recent):
-    depths, frames = Depths.start(depth_of, jnp.zeros(1, int), recent), jnp.zeros(recent + 1, int)
+    depths, frames = DepthCache.start(depth_of, jnp.zeros(1, int), recent), jnp.zeros(recent + 1, int)
     for start in range(1, 21, 4):
         depths, frames = depths.add(depth_of, start + jnp.arange(4)), jnp.append(frames, start + jnp.arange(4))
-        np.testing.assert_array_equal(depths.recent, depth_of(frames[-recent - 1 :], in_a_row(recent + 1))[1:])
+        np.testing.assert_array_equal(depths.recent, depth_of(frames[-recent - 1 :], neighbour_indices(recent + 1))[1:])
         for count in (4, recent):
-            np.testing.assert_array_equal(depths.alone(count), depth_of(frames[-count:], in_a_row(count)))
+            np.testing.assert_array_equal(depths.alone(count), depth_of(frames[-count:], neighbour_indices(count)))
         assert depths.first.ravel().tolist() == [0, 1]

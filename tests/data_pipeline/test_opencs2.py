@@ -12,13 +12,14 @@ import pyarrow.parquet as pq
 import pytest
 import trimesh
 
-from data_pipeline import appearance, dataset, layout, meshes
-from data_pipeline.dataset import TrainingSet
+from data_pipeline import appearance
 from data_pipeline.opencs2 import REPO
-from data_pipeline.recordings import Recordings
 from tests import counter_strike as cs
 from tests import hub as mock
 from wc_jax.cli.main import main
+from wc_jax.data import dataset, layout, meshes
+from wc_jax.data.dataset import TrainingSet
+from wc_jax.data.recordings import Recordings
 from wc_jax.errors import InputError
 
 SIZE, HELD_OUT = cs.FRAME, 2393226
@@ -36,11 +37,11 @@ def test_a_match_with_every_quirk_is_prepared_with_labels_depth_and_memory(prepa
         "recordings with neither video nor latents": 3,
     }
     split = prepared.split(dataset.TRAIN)
-    clips = {int(clip.seat.slot): clip for clip in split.clips}
+    clips = {int(clip.info.slot): clip for clip in split.clips}
     assert list(clips) == [0, 1, 4, 5]
     frames = clips[5].frames
-    assert np.flatnonzero(frames.controls.signals[:, 0]).tolist() == [1, 2]
-    assert frames.players.alive[:, 2].tolist() == [True] * 19 + [False] * 22
+    assert np.flatnonzero(frames.controls.signals.flash).tolist() == [1, 2]
+    assert frames.players.states.alive[:, 2].tolist() == [True] * 19 + [False] * 22
     assert frames.visible.any(0).tolist() == [slot not in (5, 9) for slot in range(10)]
     assert 40 < clips[5].depth.min() < clips[5].depth.max() < 480
     assert split.index.has_memory[:3].any((0, 2)).all()
@@ -49,11 +50,11 @@ def test_a_match_with_every_quirk_is_prepared_with_labels_depth_and_memory(prepa
 
 def test_a_latent_cache_is_imported_without_encoding_or_video(opencs2, prepared, tmp_path):
     root = shutil.copytree(opencs2 / "recordings", tmp_path / "recordings", ignore=shutil.ignore_patterns("*.mp4"))
-    clip, played = prepared.split(dataset.TRAIN).clips[0], Recordings.open(opencs2 / "recordings").find(None)
+    clip, game_round = prepared.split(dataset.TRAIN).clips[0], Recordings.open(opencs2 / "recordings").find(None)
     window = np.moveaxis(clip.frames.latents, -1, 1)[None]
     for name, arrays in (
         ("latents", {"win_000000": window, "win_000005": -window}),
-        ("vislabels", played.views[0].visibility),
+        ("vislabels", game_round.views[0].visibility),
     ):
         (root / name).mkdir()
         np.savez(root / name / "1-de_mirage-r01-p00.npz", **arrays)
@@ -61,18 +62,18 @@ def test_a_latent_cache_is_imported_without_encoding_or_video(opencs2, prepared,
     first, second = TrainingSet.open(tmp_path / "set").split(dataset.TRAIN).clips
     chex.assert_trees_all_equal(first.frames.replace(controls=None), clip.frames.replace(controls=None))
     np.testing.assert_array_equal(second.frames.latents, -clip.frames.latents)
-    np.testing.assert_array_equal(second.frames.players.positions[0, 0], cs.poses(0)[10, :3])
+    np.testing.assert_array_equal(second.frames.players.states.position[0, 0], cs.poses(0)[10, :3])
 
 
 def test_smoke_in_one_picture_fails_the_appearance_check(opencs2):
-    played = Recordings.open(opencs2 / "recordings").find(None)
-    cameras = np.asarray(cs.state_cameras(cs.GAME, cs.poses(0)[[0, 8]]))
-    tans, pictures = np.array([cs.GAME.tan_h, cs.GAME.tan_v]), played.video(0, SIZE, 3)[::2]
+    game_round = Recordings.open(opencs2 / "recordings").find(None)
+    cameras = cs.cameras_of(cs.poses(0)[[0, 8]])
+    tan_half_fov, pictures = np.array([cs.GAME.tan_h, cs.GAME.tan_v]), game_round.video(0, SIZE, 3)[::2]
     target, source = (
-        appearance.Photo(camera, tans, picture) for camera, picture in zip(cameras, pictures, strict=True)
+        appearance.PosedImage(camera, tan_half_fov, picture) for camera, picture in zip(cameras, pictures, strict=True)
     )
-    distance, face = played.mesh.cast(cameras[0, :3, 3], cameras[0, None, :3, 2])
-    hit = cameras[0, :3, 3] + distance * cameras[0, :3, 2], played.mesh.normals(face)[0], (4, 5)
+    distance, face = game_round.mesh.cast(cameras[0, :3, 3], cameras[0, None, :3, 2])
+    hit = cameras[0, :3, 3] + distance * cameras[0, :3, 2], game_round.mesh.normals(face)[0], (4, 5)
     assert appearance.token_matches(target, source, *hit)
     assert not appearance.token_matches(target, source._replace(picture=source.picture // 4 + 100), *hit)
 
@@ -121,7 +122,7 @@ def test_fetch_states_the_size_first_and_takes_only_the_chosen_matches(tmp_path,
             main([*command, "--yes"])
         assert len(downloads) == 5
     recordings = Recordings.open(tmp_path / "out")
-    assert [[i.match for i in recordings.split(kind)] for kind in (False, True)] == [[1], [HELD_OUT]]
+    assert [[i.match for i in recordings.split(held_out=kind)] for kind in (False, True)] == [[1], [HELD_OUT]]
 
 
 @pytest.mark.slow

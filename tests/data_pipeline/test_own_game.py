@@ -6,17 +6,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from data_pipeline import dataset, raycast
-from data_pipeline.dataset import TrainingSet
-from data_pipeline.recordings import Recordings
-from data_pipeline.ticks import read_ticks
 from tests import own_game
 from tests.small import shipped_round
 from wc_jax.cli.main import main
+from wc_jax.data import dataset, raycast
+from wc_jax.data.dataset import TrainingSet
+from wc_jax.data.recordings import Recordings
+from wc_jax.data.ticks import read_ticks
 from wc_jax.errors import InputError
 from wc_jax.game import DOOM
 from wc_jax.weights import bundle
-from wc_jax.world.frames import state_cameras
 
 
 @pytest.fixture(scope="module")
@@ -30,24 +29,24 @@ def exported(tmp_path_factory):
 
 def test_an_export_gives_the_states_and_controls_of_the_original(exported):
     own, original = (
-        played.stretch(0, 41).players[1] for played in (Recordings.open(exported).find(None), shipped_round())
+        game_round.segment(0, 41).players[1] for game_round in (Recordings.open(exported).find(None), shipped_round())
     )
-    np.testing.assert_allclose(own.states[:, :3], original.states[:, :3], atol=1e-3)
+    np.testing.assert_allclose(own.states.position, original.states.position, atol=1e-3)
     np.testing.assert_array_equal(own.buttons, original.buttons)
     np.testing.assert_allclose(own.turns[1:], original.turns[1:], atol=0.026)  # One level, at a tie.
 
 
 def test_the_frustum_finds_the_visible_players_and_recorded_depth_removes_hidden_ones(exported, tmp_path):
     original, root = shipped_round(), shutil.copytree(exported, tmp_path / "game")
-    stretch = original.stretch(0, 97)
+    segment = original.segment(0, 97)
 
     def labels():
-        played = Recordings.open(root).find(None)
-        return np.stack([played.visible(slot, played.stretch(0, 97)) for slot in range(4)])
+        game_round = Recordings.open(root).find(None)
+        return np.stack([game_round.visible(slot, game_round.segment(0, 97)) for slot in range(4)])
 
-    truth, by_frustum = np.stack([original.screen_share(slot, stretch) for slot in range(4)]), labels()
+    truth, by_frustum = np.stack([original.screen_share(slot, segment) for slot in range(4)]), labels()
     for slot in range(4):
-        depth = raycast.map_depth(DOOM, original.mesh, state_cameras(DOOM, stretch.states[:, slot]), (24, 32))
+        depth = raycast.map_depth(DOOM, original.mesh, segment.states[:, slot].camera(DOOM), (24, 32))
         np.savez(original.id.file(root, slot, "depth.npz"), depth=depth.repeat(2, 0))
     by_depth = labels()
     assert min(by_frustum[truth > 0.01].mean(), by_depth[truth > 0.01].mean()) > 0.9
@@ -113,7 +112,7 @@ CLEAN = "tick,x,y,yaw,team_num,active\n0,1.5,2,359,2,forward back\n1,2.5,-3,1,2,
 def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
     (path := tmp_path / "ticks.csv").write_bytes(text.encode())
     ticks = read_ticks(path, DOOM)
-    assert ticks.states.tolist() == [[1.5, 2, 0, 359, 0, 1], [2.5, -3, 0, 1, 0, 1]]
+    assert ticks.states.columns().tolist() == [[1.5, 2, 0, 359, 0, 1], [2.5, -3, 0, 1, 0, 1]]
     assert ticks.turns.tolist() == [[0, 0], [0, 2]]
     assert ticks.buttons(DOOM.buttons).tolist() == [[1, 1, 0, 0], [0, 0, 0, 0]]
 
@@ -125,7 +124,7 @@ def test_a_damaged_table_is_read_or_refused_by_name_and_never_crashes(tmp_path):
         data[rng.integers(len(data), size=2)] = rng.choice(list(b'\0\n\r",;.-e9\xff'), 2)
         path.write_bytes(data[: rng.integers(20, len(data) + 40)].tobytes())
         try:
-            assert np.isfinite(read_ticks(path, DOOM).states).all()
+            assert np.isfinite(read_ticks(path, DOOM).states.columns()).all()
         except InputError as error:
             refused += str(error).startswith(f"{path}: ")
     assert refused > 100

@@ -1,35 +1,42 @@
 import dataclasses
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from data_pipeline import raycast
-from data_pipeline.doom import arena, isolation, paint
-from data_pipeline.recordings import Recordings
-from tests.small import shipped_round
+from data_pipeline.doom import arena, isolation
+from tests.small import shipped_round, states_of
 from wc_jax.cli.main import main
+from wc_jax.data import raycast
+from wc_jax.data.recordings import Recordings
+from wc_jax.evaluation import paint
 from wc_jax.evaluation.detector import Counts, count_players
 from wc_jax.game import DOOM
-from wc_jax.world.frames import state_cameras
 from wc_jax.world.table import with_history
 
 
-def check_round(played):
+def check_round(game_round):
     """Checks the tables, and counts the players that the pictures show where the tables and labels put them."""
-    stretch = played.stretch(0, played.latent_frames(0))
-    table = with_history(DOOM, stretch.table)
-    assert np.abs((table.history.yaw - table.states[..., 3] + 180) % 360 - 180).max() < 0.01
-    assert np.ptp(stretch.states[..., :2], axis=0).max() > 64
+    segment = game_round.segment(0, game_round.latent_frames(0))
+    table = with_history(DOOM, segment.table)
+    assert np.abs((table.history.yaw - table.states.yaw + 180) % 360 - 180).max() < 0.01
+    assert np.ptp(segment.states.position[..., :2], axis=0).max() > 64
     counts = []
     for slot in range(4):
-        video = played.video(slot, (48, 64), len(stretch.source_frames))
+        video = game_round.video(slot, (48, 64), len(segment.source_frames))
         counts.append(
             count_players(
-                DOOM, video, stretch.states, played.seat(slot).teams, slot, played.screen_share(slot, stretch)
+                DOOM,
+                video,
+                segment.states,
+                teams=game_round.info(slot).teams,
+                slot=slot,
+                share=game_round.screen_share(slot, segment),
             )
         )
-    panels = json.loads((played.id.folder(played.root) / "paint.json").read_text())
+    panels = json.loads((game_round.id.folder(game_round.root) / "paint.json").read_text())
     assert {panel["surface"] for panel in panels} == set(arena.PANELS)
     return Counts(*map(np.sum, zip(*counts, strict=True)))
 
@@ -44,12 +51,12 @@ def test_the_shipped_round_is_consistent():
 def test_a_recorded_match_is_consistent_and_is_not_recorded_twice(tmp_path):
     command = ["record", "--matches", "1", "--seconds", "8", "--out", str(tmp_path)]
     main(command)
-    played = Recordings.open(tmp_path).find(None)
-    counts = check_round(played)
+    game_round = Recordings.open(tmp_path).find(None)
+    counts = check_round(game_round)
     assert counts.rendered > 0.7 * counts.scored > 0  # A match is not repeatable, and this one is short.
-    written = played.file(0, "video.mp4").stat().st_mtime_ns
+    written = game_round.file(0, "video.mp4").stat().st_mtime_ns
     main(command)
-    assert played.file(0, "video.mp4").stat().st_mtime_ns == written
+    assert game_round.file(0, "video.mp4").stat().st_mtime_ns == written
     with pytest.raises(SystemExit, match=r"holds another run \(seed is 0, not 1\)"):
         main([*command, "--seed", "1"])
 
@@ -61,9 +68,22 @@ def test_without_a_private_network_recording_stops_and_names_the_flag(tmp_path, 
     assert not (tmp_path / "out").exists()
 
 
+def test_only_recording_needs_vizdoom(tmp_path):
+    code = f"""
+import sys
+sys.modules["vizdoom"] = None
+import data_pipeline.prepare, wc_jax.env, wc_jax.play.game, wc_jax.training.ablation
+from wc_jax.cli.main import main
+main(["record", "--matches", "1", "--out", "{tmp_path}/out"])
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stderr.splitlines()[-1].startswith("error: recording needs ViZDoom")
+    assert not (tmp_path / "out").exists()
+
+
 def depth(states, grid):
     mesh = shipped_round().mesh
-    return raycast.map_depth(DOOM, mesh, state_cameras(DOOM, states), grid)
+    return raycast.map_depth(DOOM, mesh, states_of(states).camera(DOOM), grid)
 
 
 def test_depth_is_the_distance_to_wall_pillar_floor_and_ceiling():
@@ -79,21 +99,24 @@ def test_no_ray_leaves_the_arena():
 
 
 def test_ray_cast_shares_pick_the_players_that_the_engines_labels_do():
-    played = shipped_round()
-    stretch, mesh = played.stretch(0, 97), played.mesh
-    cast = np.stack([raycast.screen_share(DOOM, mesh, stretch.states, slot) for slot in range(4)]) > 0.005
-    labelled = np.stack([played.screen_share(slot, stretch) for slot in range(4)]) > 0.005
+    game_round = shipped_round()
+    segment, mesh = game_round.segment(0, 97), game_round.mesh
+    cast = np.stack([raycast.screen_share(DOOM, mesh, segment.states, slot) for slot in range(4)]) > 0.005
+    labelled = np.stack([game_round.screen_share(slot, segment) for slot in range(4)]) > 0.005
     assert (cast & labelled).sum() > 0.9 * (cast | labelled).sum()
 
 
 def test_the_recording_has_the_right_paint_and_another_matchs_paint_is_wrong():
-    played = shipped_round()
+    game_round = shipped_round()
     mesh, panels = (
-        played.mesh,
-        paint.read_panels(played.id.folder(played.root)),
+        game_round.mesh,
+        paint.read_panels(game_round.id.folder(game_round.root)),
     )
     repainted = [dataclasses.replace(panel, paint="white" if panel.paint == "blue" else "blue") for panel in panels]
-    states, videos = played.stretch(0, 97).states, np.stack([played.video(slot, (48, 64), 385) for slot in range(4)])
+    states, videos = (
+        game_round.segment(0, 97).states,
+        np.stack([game_round.video(slot, (48, 64), 385) for slot in range(4)]),
+    )
     right, wrong = (
         np.sum([paint.first_sights(DOOM, mesh, some, states[t:], videos[:, t:]) for t in range(0, 300, 60)], 0)
         for some in (panels, repainted)

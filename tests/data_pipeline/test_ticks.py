@@ -1,13 +1,14 @@
 from pathlib import Path
 
+import chex
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from data_pipeline import controls
-from data_pipeline.ticks import Ticks, read_ticks
-from tests.small import shipped_round
+from tests.small import shipped_round, states_of
+from wc_jax.data import controls
+from wc_jax.data.ticks import Ticks, read_ticks
 from wc_jax.errors import InputError
 from wc_jax.game import COUNTER_STRIKE, DOOM
 
@@ -49,8 +50,7 @@ def test_column_order_types_and_row_groups_do_not_matter(table, tmp_path):
     for name, version in (("clean", table), ("other", other)):
         pq.write_table(version, tmp_path / name, row_group_size=7 if name == "other" else None)
         frames.append(controls.player_frames(read_ticks(tmp_path / name, DOOM), DOOM, 0, 17))
-    for got, want in zip(*frames, strict=True):
-        np.testing.assert_array_equal(got, want)
+    chex.assert_trees_all_equal(*frames)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -58,7 +58,7 @@ def test_every_tick_is_owned_by_exactly_one_frame(seed):
     rng = np.random.default_rng(seed)
     offsets = np.cumsum([0, *rng.choice([1, 2], 200, p=[0.8, 0.2])])
     turns, start = rng.normal(size=(201, 2)).astype(np.float32), int(rng.integers(20))
-    ticks = Ticks(Path(), 0, 2, offsets, np.zeros((201, 6)), turns, np.zeros(201, int), None, {})
+    ticks = Ticks(Path(), 0, 2, offsets, states_of(np.zeros((201, 6))), turns, np.zeros(201, int), None, {})
     frames = controls.player_frames(ticks, COUNTER_STRIKE, start, 33)
     owned = (2 * start - 4 < offsets) & (offsets <= 2 * start + 4 * 32)
-    np.testing.assert_allclose(5 * frames.substeps[frames.substep_valid][:, -2:], turns[owned], rtol=1e-5)
+    np.testing.assert_allclose(5 * frames.ticks.turn[frames.ticks.valid], turns[owned], rtol=1e-5)

@@ -1,15 +1,17 @@
 import re
 import shutil
+import threading
 
 import chex
 import numpy as np
 import pytest
 
-from data_pipeline import dataset, loader, memory, raycast
-from data_pipeline.dataset import TrainingSet
-from data_pipeline.index import Index, balanced_weights
-from data_pipeline.recordings import Recordings
 from wc_jax.cli.main import main
+from wc_jax.data import dataset, loader, raycast
+from wc_jax.data.clips import AFTER_RECENT
+from wc_jax.data.dataset import TrainingSet
+from wc_jax.data.index import Index, balanced_weights
+from wc_jax.data.recordings import Recordings
 from wc_jax.game import DOOM
 from wc_jax.weights import bundle
 from wc_jax.world.frames import take
@@ -21,19 +23,21 @@ MESH = RECORDINGS.find(None).mesh
 def test_a_window_holds_what_a_client_starting_there_would_be_given(training_set):
     data = TrainingSet.open(training_set)
     id = RECORDINGS.split(held_out=True)[0]
-    played, clips = RECORDINGS.round(id), list(data.split(dataset.HELD_OUT).clips)
-    opening = played.stretch(0, 41).table.states
-    (clip,) = [clip for clip in clips if clip.seat.slot == 2 and np.array_equal(clip.frames.players.states, opening)]
+    game_round, clips = RECORDINGS.round(id), list(data.split(dataset.HELD_OUT).clips)
+    opening = game_round.segment(0, 41).table.states.position
+    (clip,) = [
+        clip for clip in clips if clip.info.slot == 2 and np.array_equal(clip.frames.players.states.position, opening)
+    ]
     window = loader.cut_window(clip, first=7, start=8, frames=9).frames
 
-    replay = played.replay([2], played.stretch(4 * 7, 9), window.latents[None, :1])
+    replay = game_round.replay([2], game_round.segment(4 * 7, 9), window.latents[None, :1])
     chex.assert_trees_all_equal(
-        window.controls.replace(ticks=None), take(replay.inputs.controls, 0).replace(ticks=None)
+        window.controls.replace(state_input=None), take(replay.inputs.controls, 0).replace(state_input=None)
     )
-    np.testing.assert_array_equal(window.controls.ticks, replay.inputs.controls.ticks[0])
+    np.testing.assert_array_equal(window.controls.state_input, replay.inputs.controls.state_input[0])
     chex.assert_trees_all_equal(window.players.replace(history=None), replay.players.replace(path=None))
     np.testing.assert_array_equal(window.visible[1:], replay.inputs.visible[0, 1:])
-    latents = data.autoencoder.encode(played.video(2, (72, 96), 33, start=4 * 7))
+    latents = data.autoencoder.encode(game_round.video(2, (72, 96), 33, start=4 * 7))
     np.testing.assert_allclose(window.latents, latents, rtol=2e-3, atol=1e-3)
 
 
@@ -42,7 +46,7 @@ def test_no_match_is_in_both_splits(training_set):
         return {
             row.tobytes()
             for clip in TrainingSet.open(training_set).split(split).clips
-            for row in clip.frames.players.states
+            for row in clip.frames.players.states.position
         }
 
     assert places(dataset.HELD_OUT)
@@ -53,7 +57,8 @@ def test_a_batch_depends_only_on_seed_and_step(training_set):
     split = TrainingSet.open(training_set).split(dataset.TRAIN)
     draw = loader.windows(split, np.ones(len(split.clips)), frames=9, detach=0.5)
     whole, end, other = (
-        list(loader.batches(lambda _: draw, seed, range(4), start, 5)) for seed, start in ((0, 0), (0, 3), (1, 4))
+        list(loader.batches(lambda _: draw, start, stop=5, seed=seed, rows=range(4)))
+        for seed, start in ((0, 0), (0, 3), (1, 4))
     )
     chex.assert_trees_all_equal(end, whole[3:])
     assert not np.array_equal(other[0].frames.latents, whole[4].frames.latents)
@@ -61,15 +66,15 @@ def test_a_batch_depends_only_on_seed_and_step(training_set):
 
 def test_a_memory_block_is_a_teammates_and_shows_the_marked_tokens_where_the_recent_frames_do_not(training_set):
     split, marked, covered, known = TrainingSet.open(training_set).split(dataset.TRAIN), 0, 0, 0
-    for index, block in np.argwhere(split.index.has_memory[:, memory.AFTER_RECENT])[::8]:
+    for index, block in np.argwhere(split.index.has_memory[:, AFTER_RECENT])[::8]:
         clip = split.clips[int(index)]
-        choice, target = take(clip.choices, (memory.AFTER_RECENT, block)), slice(1 + 4 * block, 5 + 4 * block)
+        choice, target = take(clip.choices, (AFTER_RECENT, block)), slice(1 + 4 * block, 5 + 4 * block)
         source = split.clips[int(index + choice.source)]
-        assert source.seat.slot == clip.seat.slot ^ 1
+        assert source.info.slot == clip.info.slot ^ 1
         rays = raycast.view_rays(clip.frames.cameras[target], np.array([DOOM.tan_h, DOOM.tan_v]), (6, 8))
         points = (rays[0] + MESH.cast(*rays)[0][..., None] * rays[1])[choice.mask]
         shown, lately = (
-            raycast.in_frustum(cameras, clip.frames.controls.tans[0], points)
+            raycast.in_frustum(cameras, clip.frames.controls.tan_half_fov[0], points)
             & (MESH.cast(cameras[:, None, :3, 3], points - cameras[:, None, :3, 3])[0] > 0.9)
             for cameras in (source.frames.cameras[choice.start :][:4], clip.frames.cameras[target.start - 4 :][:4])
         )
@@ -124,4 +129,15 @@ def test_each_unusable_file_is_named_and_counted_and_the_rest_is_prepared(tmp_pa
         assert all(re.search(f"{re.escape(str(path))}: ({cause})", output) for path, (_, cause) in damage.items())
     data = TrainingSet.open(tmp_path / "set")
     assert sorted(data.manifest.skipped.values()) == [2, 4]
-    assert {int(clip.seat.slot) for clip in data.split(dataset.TRAIN).clips} == {3}
+    assert {int(clip.info.slot) for clip in data.split(dataset.TRAIN).clips} == {3}
+
+
+def test_the_examples_of_a_batch_are_loaded_at_the_same_time():
+    everyone = threading.Barrier(8, timeout=60)
+
+    def sampler(rng, view):
+        everyone.wait()
+        return rng.random()
+
+    (batch,) = loader.batches(lambda _: sampler, 0, stop=1, seed=0, rows=range(8))
+    assert len(set(batch)) == 8

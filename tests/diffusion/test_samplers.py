@@ -25,5 +25,5 @@ def test_unipc_converges_to_the_exact_transport():
 @pytest.mark.parametrize("exit_step", range(4))
 def test_an_exit_step_equals_a_shorter_schedule(exit_step):
     noise, short = jnp.asarray(normal(4, 64)), Schedule(1.0, SCHEDULE.steps[: exit_step + 1])
-    stopped = samplers.few_steps(SCHEDULE, gaussian_flow, noise, exit_step=jnp.array(exit_step))
-    np.testing.assert_allclose(stopped, samplers.few_steps(short, gaussian_flow, noise), atol=1e-5)
+    stopped = samplers.sample_distilled(SCHEDULE, gaussian_flow, noise, exit_step=jnp.array(exit_step))
+    np.testing.assert_allclose(stopped, samplers.sample_distilled(short, gaussian_flow, noise), atol=1e-5)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tests.small import states_of
 from wc_jax.evaluation import intervals, scores
 from wc_jax.evaluation.detector import Counts, count_players
 from wc_jax.game import DOOM
@@ -16,7 +17,14 @@ def test_a_player_counts_only_in_its_colour_and_place(colour, left, rendered, un
     states[0, 2, 0] = 100
     video[0, 22:34, left : left + 6] = colour
     for zoom in (1, 3):
-        counts = count_players(DOOM, video.repeat(zoom, 1).repeat(zoom, 2), states, np.array([2, 2, 3, 3]), 0, share)
+        counts = count_players(
+            DOOM,
+            video.repeat(zoom, 1).repeat(zoom, 2),
+            states_of(states),
+            teams=np.array([2, 2, 3, 3]),
+            slot=0,
+            share=share,
+        )
         assert (counts.scored.sum(), counts.rendered.sum(), counts.unmatched[0]) == (1, rendered, unmatched)
 
 
@@ -37,7 +45,7 @@ def test_each_second_and_each_side_of_30_s_is_scored_on_its_own_frames():
 def test_both_draw_counts_the_pairs_of_clients_that_should_show_one_player():
     should, does = np.zeros((2, 3, 4, 4), bool)
     should[:, 0, 3] = does[:2, 0, 3] = should[0, 1, 2] = does[0, 1, 2] = True
-    terms = scores.by_stretch([scored(np.ones((3, 4)), Counts(should, does, *np.zeros((2, 3, 4), int)))])
+    terms = scores.by_segment([scored(np.ones((3, 4)), Counts(should, does, *np.zeros((2, 3, 4), int)))])
     assert (terms["both_draw"], terms["rendered"]) == ([(1, 3)], [(3, 4)])
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from tests.small import shipped_round
 from wc_jax.evaluation.pictures import frame_error, psnr
-from wc_jax.models.codecs.patches import PatchCodec
+from wc_jax.models.autoencoders.patches import PatchAutoencoder
 from wc_jax.training.autoencoder import fit
 from wc_jax.weights import bundle
 
@@ -44,6 +44,6 @@ def test_the_shipped_autoencoder_keeps_the_picture(shipped, video):
 def test_fitting_gives_unit_latents_that_keep_another_view(video):
     frames = shipped_round().video(1, (72, 96), 401)
     clips = frames[4 * np.arange(100)[:, None] + np.arange(5)]
-    fitted = fit(PatchCodec(hidden=8), clips, np.zeros((100, 4, 72, 96), bool), steps=20)
+    fitted = fit(PatchAutoencoder(hidden=8), clips, np.zeros((100, 4, 72, 96), bool), steps=20)
     assert np.std(fitted.encode(frames)) == pytest.approx(1, abs=0.1)
     assert round_trip(fitted, video) > 23

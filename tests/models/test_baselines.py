@@ -10,7 +10,7 @@ import pytest
 from tests.small import assert_close, normal, random_params, small_spec, windows
 from wc_jax.client.conditions import bind
 from wc_jax.models.generator import Generator
-from wc_jax.training import inherit
+from wc_jax.training import warm_start
 from wc_jax.world.frames import take
 
 TOKENS = {"injector_hidden": 0, "body_hidden": 0, "state_hidden": 24}
@@ -19,7 +19,7 @@ TOKENS = {"injector_hidden": 0, "body_hidden": 0, "state_hidden": 24}
 @functools.partial(jax.jit, static_argnums=0)
 def flow(spec, params, batch):
     return bind(spec, params, None, batch).bidirectional(
-        batch.frames.latents, np.full((len(batch.seat.slot), 5), 500.0)
+        batch.frames.latents, np.full((len(batch.info.slot), 5), 500.0)
     )
 
 
@@ -36,7 +36,7 @@ def test_views_side_by_side_are_one_wide_frame():
     bare = {"injector_hidden": 0, "body_hidden": 0, "ray_hidden": 0, "control_hidden": 0}
     one, joint = small_spec(2, generator=bare), small_spec(2, generator=bare | {"views": 2, "side_by_side": True})
     params, batch = random_params(one), take(windows(5), slice(2))
-    wide = Generator(one.generator, params, bind(one, params, None, batch).embedded)
+    wide = Generator(one.generator, params, bind(one, params, None, batch).embeddings)
     want = jax.jit(wide.bidirectional)(np.concatenate(batch.frames.latents, 2)[None], np.full((1, 5), 500.0))
     assert_close(np.concatenate(flow(joint, params, batch), 2), want[0])
 
@@ -46,9 +46,9 @@ def test_state_tokens_start_without_effect_and_then_tell_where_others_are(traine
     spec, batch = small_spec(2, generator=TOKENS | {"from_scratch": False}), windows(5)
     parent = dataclasses.replace(spec, generator=dataclasses.replace(spec.generator, state_hidden=0))
     params = (
-        random_params(spec) if trained else jax.jit(functools.partial(inherit.fill, spec, 0))(random_params(parent))
+        random_params(spec) if trained else jax.jit(functools.partial(warm_start.fill, spec, 0))(random_params(parent))
     )
-    states = batch.frames.players.states.copy()
-    states[:, :, 3, :2] += 100 * normal(2)
+    states = jax.tree.map(np.copy, batch.frames.players.states)
+    states.position[:, :, 3, :2] += 100 * normal(2)
     moved = batch.replace(frames=batch.frames.replace(players=batch.frames.players.replace(states=states)))
     assert (np.abs(flow(spec, params, moved) - flow(spec, params, batch))[0].max() > 1e-3) == trained

@@ -8,9 +8,9 @@ import pytest
 
 from tests.small import assert_close, first_window, normal, random_params, small_spec
 from wc_jax.client.conditions import bind
-from wc_jax.models.conditioner import without_padding
-from wc_jax.models.frozen import in_fp8
-from wc_jax.training import inherit
+from wc_jax.models.inputs import without_padding
+from wc_jax.models.quantization import quantize_fp8
+from wc_jax.training import warm_start
 
 FRAMES = 13
 SPEC = small_spec(3)
@@ -85,7 +85,7 @@ def test_modules_added_to_a_pretrained_model_change_nothing_at_first(inputs):
     bare = small_spec(3, generator={"injector_hidden": 0, "ray_hidden": 0, "from_scratch": False})
     full = dataclasses.replace(bare, generator=dataclasses.replace(SPEC.generator, signal_hidden=8, from_scratch=False))
     params = random_params(bare)
-    filled = jax.jit(functools.partial(inherit.fill, full, 0))(params)
+    filled = jax.jit(functools.partial(warm_start.fill, full, 0))(params)
     assert filled.keys() - params.keys() == {"state_injector", "ray_embedding", "observer_signals"}
     assert_close(teacher_forced(full, filled, *inputs[1:]), teacher_forced(bare, params, *inputs[1:]))
 
@@ -105,5 +105,5 @@ def test_one_row_of_padding_stands_for_all_of_it(inputs):
 
 
 def test_fp8_stays_near_float32(inputs):
-    exact, rounded = (teacher_forced(SPEC, params, *inputs[1:]) for params in (inputs[0], in_fp8(inputs[0])))
+    exact, rounded = (teacher_forced(SPEC, params, *inputs[1:]) for params in (inputs[0], quantize_fp8(inputs[0])))
     assert 1e-3 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1

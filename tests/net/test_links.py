@@ -7,85 +7,85 @@ import runpy
 import pytest
 import zmq
 
-from tests.network import CODEC, PROGRAM, eventually, session
+from tests.network import CLIENT, LATENT_SPACE, eventually, session
 from tests.paper import CONFIGS
 from wc_jax.cli.main import main
 from wc_jax.errors import InputError
+from wc_jax.net.inbox import Inbox
 from wc_jax.net.links import RATE, Links
-from wc_jax.net.mail import Mail
-from wc_jax.net.messages import Kind, Message, Wire
-from wc_jax.net.roster import Keys
+from wc_jax.net.messages import Kind, Message, MessageCodec
+from wc_jax.net.session_config import Keys
 from wc_jax.net.traffic import received_mbps
 
-WIRE = Wire(PROGRAM, CODEC)
+CODEC = MessageCodec(CLIENT, LATENT_SPACE)
 
 
-def peer(roster, keys, slot, wire=WIRE):
-    mail = Mail(roster, slot, wire)
-    return Links(roster, slot, keys[slot], wire, mail), mail
+def peer(config, keys, slot, codec=CODEC):
+    inbox = Inbox(config, slot, codec)
+    return Links(config, slot, keys[slot], codec, inbox), inbox
 
 
 @contextlib.contextmanager
-def dialled(roster, claims, keys):
+def dialled(config, claims, keys):
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
         dealer.linger, dealer.routing_id = 0, bytes([1 + claims]) + b"test"
         if keys:
             dealer.curve_publickey, dealer.curve_secretkey = keys.public.encode(), keys.secret.encode()
-            dealer.curve_serverkey = roster.member(0).key.encode()
-        dealer.connect(f"tcp://{roster.member(0).address}")
+            dealer.curve_serverkey = config.member(0).key.encode()
+        dealer.connect(f"tcp://{config.member(0).address}")
         yield dealer
 
 
 def column(slot, sequence, block=0, epoch=5, x=0.0):
-    body = WIRE.blank(Kind.COLUMN)
+    body = CODEC.blank(Kind.PLAYER_STATE)
     body["states"][:, 0] = body["path"][..., 0] = x
-    return WIRE.encode(Message(Kind.COLUMN, slot, epoch, sequence, block, body))
+    return CODEC.encode(Message(Kind.PLAYER_STATE, slot, epoch, sequence, block, body))
 
 
 @pytest.mark.parametrize("secure", [True, False])
 def test_bad_messages_are_dropped_and_counted_and_good_ones_still_pass(secure):
-    roster, keys = session(3, secure)
-    links, mail = peer(roster, keys, 0)
-    with links.open(), dialled(roster, 1, keys[1]) as dealer:
+    config, keys = session(3, secure)
+    links, inbox = peer(config, keys, 0)
+    with links.open(), dialled(config, 1, keys[1]) as dealer:
         replays = column(1, 1), column(1, 2, epoch=4)
-        for data in column(1, 1), *replays, b"", bytes(WIRE.largest + 1), column(2, 3), column(1, 4, 1, x=9000.0):
+        for data in column(1, 1), *replays, b"", bytes(CODEC.largest + 1), column(2, 3), column(1, 4, 1, x=9000.0):
             dealer.send(data)
         dealer.send_multipart([column(1, 5), b"more"])
         dealer.send(column(1, 6, block=1))
-        eventually(lambda: 1 in mail.peers[1].columns)
+        eventually(lambda: 1 in inbox.peers[1].states)
         assert links.dropped == {"replayed": 2, "malformed": 2, "oversized": 1, "impersonating": 1, "too_fast": 1}
-        assert not mail.peers[2].columns
+        assert not inbox.peers[2].states
         dealer.send(bytes(5 << 20))
         eventually(lambda: links.dropped["disconnects"])
 
 
 def test_only_a_listed_key_is_heard_and_only_for_its_own_slot():
-    roster, keys = session(3)
-    links, mail = peer(roster, keys, 0)
+    config, keys = session(3)
+    links, inbox = peer(config, keys, 0)
     with links.open():
         for used, reason in (Keys.new(), "unauthenticated"), (None, "unauthenticated"), (keys[1], "impersonating"):
             links.dropped.clear()
-            with dialled(roster, 2, used) as dealer:
+            with dialled(config, 2, used) as dealer:
                 dealer.send(column(2, 1))
                 eventually(lambda: links.dropped[reason])  # noqa: B023
-        assert not mail.peers[2].epoch
+        assert not inbox.peers[2].epoch
 
 
 def test_a_flood_of_fetches_is_cut_off():
-    roster, keys = session(2)
-    links, _ = peer(roster, keys, 0)
-    with links.open(), dialled(roster, 1, keys[1]) as dealer:
+    config, keys = session(2)
+    links, _ = peer(config, keys, 0)
+    with links.open(), dialled(config, 1, keys[1]) as dealer:
         for sequence in range(RATE):
-            dealer.send(WIRE.encode(Message(Kind.FETCH, 1, 5, sequence, 0, {})))
+            dealer.send(CODEC.encode(Message(Kind.FETCH, 1, 5, sequence, 0, {})))
         eventually(lambda: links.dropped["too_many"] > RATE / 2)
 
 
 def test_both_sides_of_a_lockstep_name_the_autoencoder_that_differs():
-    roster, keys = session(2, mode="lockstep")
-    (ours, mail), (theirs, their_mail) = peer(roster, keys, 0), peer(roster, keys, 1, Wire(PROGRAM, "cd" * 32))
+    config, keys = session(2, mode="lockstep")
+    (ours, inbox), (theirs, their_mail) = peer(config, keys, 0), peer(config, keys, 1, MessageCodec(CLIENT, "cd" * 32))
     with ours.open(), theirs.open():
         for waiting, words in (
-            (mail, "slot 1 has the autoencoder cdcd"),
+            (inbox, "slot 1 has the autoencoder cdcd"),
             (their_mail, "slot 0 has the autoencoder abab"),
         ):
             with pytest.raises(InputError, match=words):
@@ -94,11 +94,11 @@ def test_both_sides_of_a_lockstep_name_the_autoencoder_that_differs():
 
 def test_lockstep_names_a_silent_peer():
     with pytest.raises(InputError, match="slot 1 has been silent"):
-        Mail(session(2, mode="lockstep", timeout=0.01)[0], 0, WIRE).wait_for_all(lambda *_: False)
+        Inbox(session(2, mode="lockstep", timeout=0.01)[0], 0, CODEC).wait_for_all(lambda *_: False)
 
 
 def test_sixteen_peers_of_the_papers_size_stay_within_their_bandwidth():
-    pushed, whole = received_mbps(runpy.run_path(str(CONFIGS.parent / "network.py"))["paper_program"](), 2)
+    pushed, whole = received_mbps(runpy.run_path(str(CONFIGS.parent / "network.py"))["paper_client"](), 2)
     assert 1 < pushed <= 1.5
     assert pushed + 3 < whole <= 4.7
 

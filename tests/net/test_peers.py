@@ -6,24 +6,28 @@ import threading
 
 import numpy as np
 
-from tests.network import CODEC, PROGRAM, eventually, session
+from tests.network import CLIENT, LATENT_SPACE, eventually, session
 from tests.small import LATENT_SHAPE, normal, random_params, replay
-from wc_jax.client.program import Weights
+from wc_jax.client.client import Weights
 from wc_jax.net.peer import Peer
-from wc_jax.net.roster import Weather
+from wc_jax.net.session_config import NetworkSimulation
 
-WEIGHTS = Weights(random_params(PROGRAM.spec), None, random_params(PROGRAM.heads))
+WEIGHTS = Weights(random_params(CLIENT.spec), None, random_params(CLIENT.state_spec))
 
 
 @contextlib.contextmanager
-def playing(roster, keys, slot):
+def playing(config, keys, slot):
     """Yields the peer and the list of its blocks. It leaves without a word, as a killed one does."""
     source = dataclasses.replace(replay(41), first_latents=normal(4, 1, *LATENT_SHAPE)).only(slot)
-    peer, made, stop = Peer(roster, keys[slot], PROGRAM, WEIGHTS, CODEC, source), [], threading.Event()
+    peer, made, stop = (
+        Peer(config, CLIENT, WEIGHTS, source, keys=keys[slot], latent_space=LATENT_SPACE),
+        [],
+        threading.Event(),
+    )
     peer.warm_up()
 
     def run():
-        for block in peer.play(source.feeds(10_000)):
+        for block in peer.play(source.by_block(10_000)):
             made.append(block)
             if stop.is_set():
                 return
@@ -38,22 +42,22 @@ def playing(roster, keys, slot):
 
 
 def sees(made, slot):
-    return bool(made) and made[-1].players.states[0, slot, 2] > -1000
+    return bool(made) and made[-1].players.states.position[0, slot, 2] > -1000
 
 
 def test_a_peer_dies_and_comes_back_on_the_others_clock_through_delay_and_loss():
-    roster, keys = session(3, simulate=Weather(0.03, 0.02, 0.1))
-    with playing(roster, keys, 0) as (first, made), playing(roster, keys, 2) as (_, beside):
-        with playing(roster, keys, 1):
+    config, keys = session(3, simulate=NetworkSimulation(0.03, 0.02, 0.1))
+    with playing(config, keys, 0) as (first, made), playing(config, keys, 2) as (_, beside):
+        with playing(config, keys, 1):
             eventually(lambda: sees(made, 1) and sees(made, 2) and sees(beside, 1))
             eventually(lambda: any(block.retrieved[0] in (1, 2) for block in made))
-        epoch = first.mail.peers[1].epoch
+        epoch = first.inbox.peers[1].epoch
         eventually(lambda: not sees(made, 1) and sees(made, 2))
         eventually(lambda: made[-1].retrieved[0] != 1)
         left = made[-1].number
-        with playing(roster, keys, 1) as (_, again):
+        with playing(config, keys, 1) as (_, again):
             eventually(lambda: len(again) > 2 and sees(made, 1) and sees(again, 0))
-    assert first.mail.peers[1].epoch > epoch
+    assert first.inbox.peers[1].epoch > epoch
     assert again[-1].number > left > len(again)
     own = {block.number: block.players.path[:, 1] for block in again}
     assert any(np.array_equal(block.players.path[:, 1], own.get(block.number)) for block in made + beside)
@@ -64,8 +68,8 @@ def test_a_peer_dies_and_comes_back_on_the_others_clock_through_delay_and_loss()
 
 
 def test_a_peer_that_hears_nothing_plays_on_alone():
-    roster, keys = session(3, simulate=Weather(loss=1.0))
-    with playing(roster, keys, 0) as (_, made), playing(roster, keys, 1):
+    config, keys = session(3, simulate=NetworkSimulation(loss=1.0))
+    with playing(config, keys, 0) as (_, made), playing(config, keys, 1):
         eventually(lambda: len(made) > 1)
     assert not sees(made, 1)
     assert np.isfinite(made[-1].latents).all()

@@ -1,7 +1,5 @@
 """The paper's model as clients, and in the plan. Lowering shows that a program is valid, not that it compiles."""
 
-import functools
-import math
 import re
 
 import jax
@@ -12,14 +10,14 @@ from jax.sharding import PartitionSpec as P
 
 from tests import paper
 from wc_jax.cli.main import main
-from wc_jax.client.block import Inputs
-from wc_jax.client.program import Program, Weights
-from wc_jax.client.session import Feed, compile_for
+from wc_jax.client.block import PlayerInputs
+from wc_jax.client.client import Client, Weights
+from wc_jax.client.mesh_driver import BlockInputs, programs_for
 from wc_jax.models.cells import CellTable
+from wc_jax.parallel import attention
 from wc_jax.parallel.absent import without_cudnn
 from wc_jax.parallel.mesh import CLIENT
 from wc_jax.state_spec import StateSpec
-from wc_jax.training import cost
 from wc_jax.training.stand_ins import assumed_spec
 from wc_jax.world.frames import take
 
@@ -30,6 +28,8 @@ PLATFORMS = {
         "dot_product_attention_fwd",
     ),
 }
+
+SCORES = re.compile(r"[x,\[<]24[x,]\d{4,}[x,](\d{4,}|512)[x\]]")
 
 
 def placed(tree, where):
@@ -53,18 +53,28 @@ def test_a_closed_loop_block_is_built_with_two_clients_on_each_device(platform):
     def feed(window):
         frames = window.frames
         table = frames.players.replace(path=jax.numpy.zeros((*frames.visible.shape, 4, 3)))
-        return Feed(Inputs(frames.controls, frames.visible), take(table, np.s_[:, :, 0]), take(table, 0))
+        return BlockInputs(PlayerInputs(frames.controls, frames.visible), take(table, np.s_[:, :, 0]), take(table, 0))
 
     first = paper.windows(64, 1)
-    start, steps = compile_for(Program(spec, heads, predicted=True, shares_scene=True), mesh)
+    start, steps, _ = programs_for(Client(spec, heads, predicts_states=True, shares_scene=True), mesh)
     with jax.sharding.use_abstract_mesh(mesh), without_cudnn(), jax.default_matmul_precision("default"):
-        state = jax.eval_shape(start, weights, 0, first.seat, first.frames.latents, jax.eval_shape(feed, first))
+        state = jax.eval_shape(start, weights, 0, first.info, first.frames.latents, jax.eval_shape(feed, first))
         inputs = placed(state, NamedSharding(mesh, P(CLIENT))), jax.eval_shape(feed, paper.windows(64, 4))
         traced = steps[False].trace(weights, *inputs)
         # cuDNN's call cannot be lowered without devices.
         text = traced.lower(lowering_platforms=("tpu",)).as_text() if platform == "tpu" else str(traced.jaxpr)
     assert kernel in text
-    assert not re.search(r"[x,\[<]24[x,]\d{4,}[x,](\d{4,}|512)[x\]]", text)
+    assert not SCORES.search(text)
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_plain_attention_would_show_such_scores(platform):
+    queries, keys = (jax.ShapeDtypeStruct((1, 24, frames * 252, 128), "bfloat16") for frames in (4, 21))
+    with attention.using("plain"):
+        traced = jax.jit(attention.attend).trace(queries, keys, keys)
+    assert SCORES.search(
+        traced.lower(lowering_platforms=("tpu",)).as_text() if platform == "tpu" else str(traced.jaxpr)
+    )
 
 
 @pytest.mark.parametrize(("device", "count", "layout"), [("v4", 64, "sequence 1"), ("v5e", 256, "sequence 4")])
@@ -84,8 +94,3 @@ def test_a_plan_that_does_not_fit_names_one_that_does():
     with pytest.raises(SystemExit, match=r"does not fit .* it would with --config\.accumulate=\d") as error:
         main(command)
     main([*command, re.search(r"--config\.accumulate=\d", error.value.code)[0]])
-
-
-def test_the_count_of_flops_gives_the_papers_block():
-    flops = functools.partial(cost.forward_flops, assumed_spec(paper.load_config(4)))
-    assert math.isclose(flops(cost._causal(17)) + 4 * flops(cost.Pass(4, 4 * 21)), 85.78e12, rel_tol=1e-3)

@@ -10,6 +10,9 @@ import jax
 import numpy as np
 import pytest
 
+from wc_jax.world.players import PlayerState, TickInput
+from wc_jax.world.table import from_video_frames
+
 GOLDEN = Path(os.environ.get("WC_GOLDEN_DIR") or Path(__file__).with_name("golden"))
 
 
@@ -64,3 +67,15 @@ def cases(*kinds, **config):
     found = [case for case in found if config.items() <= case.meta["config"].items()]
     assert found, f"{GOLDEN} has no case of kind {kinds}"
     return pytest.mark.parametrize("case", found, ids=[case.path.stem for case in found])
+
+
+def tick_input(substeps, valid):
+    """From the release's rows of buttons and turns, which it leaves in ticks that are not valid."""
+    valid = valid > 0.5
+    rows = np.where(valid[..., None], substeps, 0).astype(np.float32)
+    return TickInput(rows[..., :-2], rows[..., -2:], valid)
+
+
+def player_table(states, substeps, valid, weapons):
+    """From the release's rows for each video frame and player."""
+    return from_video_frames(PlayerState.from_columns(states.astype(np.float32)), tick_input(substeps, valid), weapons)

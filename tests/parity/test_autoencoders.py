@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from tests.parity.cases import arrays, cases
-from wc_jax.models.codecs.tae import TinyVae
-from wc_jax.models.codecs.wan import WanVae
+from wc_jax.models.autoencoders.tae import TinyVae
+from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.video import resize_bilinear
-from wc_jax.weights.released import CODEC, export, import_tree
+from wc_jax.weights.torch_names import AUTOENCODER, export, import_tree
 
 
 def wan(case):
@@ -18,7 +18,7 @@ def wan(case):
 
 
 def half(case, codec, name):
-    return arrays(import_tree(case.weights(), {name: codec.param_shapes()[name]}, case.path, CODEC))
+    return arrays(import_tree(case.weights(), {name: codec.param_shapes()[name]}, case.path, AUTOENCODER))
 
 
 def streamed(codec, params, latents):
@@ -54,7 +54,7 @@ def test_tae_decoder(case):
 
 @pytest.mark.parametrize(("codec", "tensors", "values"), [(WanVae(), 196, 704_688_668), (TinyVae(), 128, 11_418_108)])
 def test_full_size_has_the_published_tensors(codec, tensors, values):
-    named = export(codec.param_shapes(), renames=CODEC)
+    named = export(codec.param_shapes(), renames=AUTOENCODER)
     assert (len(named), sum(math.prod(leaf.shape) for leaf in named.values())) == (tensors, values)
 
 

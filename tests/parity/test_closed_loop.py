@@ -5,18 +5,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.parity.cases import arrays, cases
-from wc_jax.client import closed_loop, sight, tracker
-from wc_jax.client.depths import Depths
+from tests.parity.cases import arrays, cases, player_table
+from wc_jax.client import closed_loop, tracker, view_geometry
+from wc_jax.client.depths import DepthCache
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.models.cells import CellTable
-from wc_jax.models.depth_head import DepthConfig, in_a_row
+from wc_jax.models.depth_head import DepthConfig, neighbour_indices
 from wc_jax.models.state_model import MOVE_UNIT, StateModelConfig
 from wc_jax.state_spec import StateSpec
-from wc_jax.weights.released import import_head
+from wc_jax.weights.torch_names import import_head
 from wc_jax.world import extrapolation, visibility
-from wc_jax.world.frames import state_cameras, take
-from wc_jax.world.table import by_latent_frame, fold, video_angles, with_history
+from wc_jax.world.frames import take
+from wc_jax.world.table import by_latent_frame, video_angles, with_history
 
 ONE_CELL = CellTable((256.0, 256.0, 64.0), ((0, 0, 0, 0),))
 
@@ -63,7 +63,7 @@ def test_state_reader(case):
     (spec, params), latents, ticks = state_model(case), case.latents("in_latents"), case["in_controls"]
     track, estimates = case["in_start"][None], []
     reader = jax.jit(tracker.start, static_argnums=0)(
-        spec, params, case.config.map_id, latents[:1], ticks[:1], track[0]
+        spec, params, latents[:1], ticks[:1], case.config.map_id, track[0]
     )
     read = jax.jit(functools.partial(tracker.read, spec))
     for start in range(1, len(latents), 4):
@@ -102,9 +102,9 @@ def test_filter(case):
 def table_and_angles(states, case):
     """The table, and each video frame's yaw and pitch [T, P]."""
     substeps, valid = case["in_substeps"].swapaxes(0, 1), case["in_substep_valid"].swapaxes(0, 1)
-    table = fold(states, substeps, valid, np.zeros(valid.shape[:2]))
+    table = player_table(states, substeps, valid, np.zeros(valid.shape[:2]))
     turns = np.concatenate([np.zeros((1, states.shape[1], 2), np.float32), *table.turns[1:].swapaxes(1, 2)])
-    return table, *video_angles(GAME, table.states[0, :, 3], table.states[0, :, 4], turns)
+    return table, *video_angles(GAME, table.states.yaw[0], table.states.pitch[0], turns)
 
 
 @cases("player_extrapolation")
@@ -114,8 +114,10 @@ def test_extrapolation(case):
     table, yaw, pitch = table_and_angles(np.broadcast_to(start, (case["in_substeps"].shape[1], *start.shape)), case)
 
     def run(own, yaw):
-        body = extrapolation.setting_off(GAME, own.states[0], own.substeps[0])._replace(position=jnp.zeros(3))
-        return extrapolation.extrapolate(GAME, body, jax.lax.collapse(own.substeps[1:], 0, 2), yaw[1:])
+        body = extrapolation.initial_kinematics(GAME, own.states[0], take(own.ticks, 0))._replace(position=jnp.zeros(3))
+        return extrapolation.extrapolate(
+            GAME, body, jax.tree.map(lambda x: jax.lax.collapse(x[1:], 0, 2), own.ticks), yaw[1:]
+        )
 
     body, path = jax.jit(jax.vmap(run, 1))(table, yaw)
     case.check("out_yaw", yaw.T)
@@ -138,23 +140,23 @@ def test_closed_loop(case):
     tracks[c.client_slot], last[c.client_slot] = np.concatenate([[start], track]), len(track)
     case.check("out_position", tracks[c.client_slot, :-4])
 
-    plan = jax.jit(functools.partial(closed_loop.plan, GAME))
+    plan = jax.jit(functools.partial(closed_loop.extrapolate_block, GAME))
     for slot in c.client_slots:
         own = take(table, np.s_[:, slot])
-        body = extrapolation.setting_off(GAME, own.states[0], own.substeps[0])
-        cameras = state_cameras(GAME, own.states[:1])
-        for block, s in enumerate(range(1, len(own.states), 4)):
+        body = extrapolation.initial_kinematics(GAME, own.states[0], take(own.ticks, 0))
+        cameras = own.states[:1].camera(GAME)
+        for block, s in enumerate(range(1, len(own.weapons), 4)):
             frames = np.arange(4 * s - 3, 4 * s + 13)
             alive = recorded[frames, slot, 5] > 0.5
             if s - 1 > last[slot]:  # It has fallen silent, so it stays where its last message ended.
                 case.check("out_table_xyz", np.tile(body.position, (alive.sum(), 1)), (block, slot, frames[alive]))
                 continue
             body = body._replace(position=tracks[slot, s - 1]) if block else body
-            body, column = plan(body, take(own.history, s - 1), take(own, np.s_[s : s + 4]))
+            body, column = plan(body, (own.history.yaw[s - 1], own.history.pitch[s - 1]), take(own, np.s_[s : s + 4]))
             case.check("out_table_xyz", column.path.reshape(16, 3)[alive], (block, slot, frames[alive]))
             if slot == c.client_slot:
-                target = state_cameras(GAME, column.states)
-                known = closed_loop.at_known_positions(GAME, cameras, tracks[slot, :s])
+                target = column.states.camera(GAME)
+                known = closed_loop.move_cameras(GAME, cameras, tracks[slot, :s])
                 cameras = jnp.concatenate([cameras, target])
                 case.check("out_cameras_predicted", cameras, np.s_[block, : s + 4])
                 case.check("out_cameras_known", np.concatenate([known, target]), np.s_[block, : s + 4])
@@ -176,7 +178,7 @@ def test_visibility(case):
     c, log_depth = case.config, case["in_log_depth"]
     table, yaw, pitch = table_and_angles(case["in_states"].swapaxes(0, 1), case)
     angles = (by_latent_frame(np.asarray(angle[:, c.client_slot])) for angle in (yaw, pitch))
-    views = sight.sight_of(GAME, c.client_slot, table, *angles)
+    views = view_geometry.from_table(GAME, c.client_slot, table, *angles)
 
     def depth_of(numbers, triples):
         """The stand-in for the depth head. A latent frame is its own number."""
@@ -190,15 +192,15 @@ def test_visibility(case):
         ahead, seen = take(views, block), take(views, jnp.maximum(s + jnp.arange(-c.recent, 0), 0))
         after = depths.add(depth_of, block)
         return after, {
-            "first": sight.labels(GAME, take(views, slice(1)), depths.of_first(opening)),
-            "recent": sight.labels(GAME, seen, depth),
-            "target": sight.labels(GAME, ahead, sight.expected_depth(GAME, seen, depth, ahead)),
-            "retest": sight.labels(GAME, ahead, depth_of(block, in_a_row(4))),
-            "kept": sight.labels(GAME, ahead, after.recent[-4:]),
+            "first": view_geometry.visible(GAME, take(views, slice(1)), depths.of_first(opening)),
+            "recent": view_geometry.visible(GAME, seen, depth),
+            "target": view_geometry.visible(GAME, ahead, view_geometry.reproject_depth(GAME, seen, depth, ahead)),
+            "retest": view_geometry.visible(GAME, ahead, depth_of(block, neighbour_indices(4))),
+            "kept": view_geometry.visible(GAME, ahead, after.recent[-4:]),
         }
 
     views = jax.tree.map(jnp.asarray, views)
-    depths = Depths.start(depth_of, jnp.zeros(1, int), c.recent)
+    depths = DepthCache.start(depth_of, jnp.zeros(1, int), c.recent)
     for s in range(1, len(log_depth), 4):
         if s == c.block_start:
             _, late = judge(depths, s, False)

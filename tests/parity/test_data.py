@@ -1,12 +1,13 @@
 import numpy as np
 
-from data_pipeline import controls, jumps, labels, screen, sight_lines
-from data_pipeline.raycast import Mesh
-from data_pipeline.ticks import LOOSE, STRICT, Ticks, read_ticks, with_recalled_jumps
 from tests.parity.cases import cases
+from wc_jax.data import controls, jumps, labels, screen, sight_lines
+from wc_jax.data.raycast import Mesh
+from wc_jax.data.ticks import LOOSE, STRICT, Ticks, read_ticks, with_recalled_jumps
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.game import video_frames
-from wc_jax.world.frames import state_cameras
+from wc_jax.world.controls import encode_turn
+from wc_jax.world.players import PlayerState
 from wc_jax.world.table import by_latent_frame
 
 
@@ -16,19 +17,19 @@ def test_ticks(case):
     recorded = read_ticks(case.path.with_name(c.parquet), GAME)
     ticks = with_recalled_jumps(recorded, GAME) if c.jump_recall else recorded
     frames = video_frames(c.latent_frames)
-    player = controls.player_frames(ticks, GAME, c.start_frame, frames, c.max_gap_ticks)
-    case.check("out_takeoffs", jumps.takeoffs(ticks.states[:, 2]))
+    player = controls.player_frames(ticks, GAME, c.start_frame, frames, gap=c.max_gap_ticks)
+    case.check("out_takeoffs", jumps.takeoffs(ticks.states.position[:, 2]))
     case.check("out_jump", ticks.held["jump"])
     case.check("out_covered", ticks.covered(controls.frame_ends(GAME, c.start_frame, frames, 4), 4, c.max_gap_ticks))
     case.check("out_team", ticks.team)
-    case.check("out_states", player.states)
+    case.check("out_states", player.states.columns())
     case.check("out_buttons", player.buttons)
     case.check("out_view_deltas", np.clip(player.turns, -1, 1) if c.camera_encoding == "clip" else player.turns)
     case.check("out_weapon_ids", player.weapons)
-    case.check("out_substeps", player.substeps)
-    case.check("out_substep_valid", player.substep_valid)
-    case.check("out_c2w", state_cameras(GAME, player.states[::4]))
-    case.check("out_state_controls", controls.state_controls(recorded, GAME, c.start_frame, c.state_latent_frames))
+    case.check("out_substeps", player.ticks.columns()[..., :-1])
+    case.check("out_substep_valid", player.ticks.valid)
+    case.check("out_c2w", player.states[::4].camera(GAME))
+    case.check("out_state_controls", controls.state_model_input(recorded, GAME, c.start_frame, c.state_latent_frames))
 
 
 def succeeds(function, *arguments):
@@ -48,12 +49,12 @@ def test_tick_gate(case):
     case.check("out_aligned_strict", [ticks.aligned(e, 4, STRICT) for e in ends])
     case.check("out_covered", [ticks.covered(e, 4, LOOSE) for e in ends])
     case.check("out_player_ok", [succeeds(controls.player_frames, ticks, GAME, s, frames) for s in starts])
-    case.check("out_state_ok", [succeeds(controls.state_controls, ticks, GAME, s, latent_frames) for s in starts])
+    case.check("out_state_ok", [succeeds(controls.state_model_input, ticks, GAME, s, latent_frames) for s in starts])
 
 
 @cases("turn_encoding")
 def test_turn_encoding(case):
-    encoded = controls.encode_turn(case["in_degrees"])
+    encoded = encode_turn(case["in_degrees"])
     case.check("out_noclip", encoded)
     case.check("out_clip", np.clip(encoded, -1, 1))
 
@@ -72,10 +73,10 @@ def test_labels(case):
     case.check("out_latent_valid", by_latent_frame(valid).all(1))
     signals = labels.observer_signals(file("in_flash_"), file("in_scope_"), frames, c.source_frames)
     for name, values in zip(
-        ("flash_flag", "flash_valid", "scope_on", "scope_level", "scope_valid"), signals.T, strict=True
+        ("flash_flag", "flash_valid", "scope_on", "scope_level", "scope_valid"), signals.columns().T, strict=True
     ):
         case.check(f"out_obs_{name}", values)
-    case.check("out_tans", labels.view_tangents(GAME, signals, case["in_weapon_ids"][::4]))
+    case.check("out_tans", labels.tan_half_fov(GAME, signals, case["in_weapon_ids"][::4]))
 
 
 @cases("sight_lines")
@@ -83,7 +84,9 @@ def test_sight_lines(case):
     c, ticks = case.config, {}
     for slot, present in enumerate(case["in_present"]):
         if present.any():
-            states = np.column_stack([case["in_states"][slot], case["in_alive"][slot]])[present]
+            states = PlayerState.from_columns(
+                np.column_stack([case["in_states"][slot], case["in_alive"][slot]])[present]
+            )
             held = {"duck": case["in_duck"][slot][present]}
             ticks[slot] = Ticks(None, c.first_tick, 2, np.flatnonzero(present), states, None, None, None, held)
     end, deaths = sight_lines.round_events(GAME, ticks)

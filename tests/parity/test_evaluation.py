@@ -5,6 +5,7 @@ from wc_jax import geometry
 from wc_jax.evaluation import agreement, entities, intervals, pictures, scores
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.world.frames import take
+from wc_jax.world.players import PlayerState
 from wc_jax.world.table import by_latent_frame
 
 
@@ -31,12 +32,15 @@ def test_entity_view(case):
     c, visible = case.config, case["in_visible"].T.astype(bool)
     visible = np.pad(visible, ((0, (1 - len(visible)) % 4), (0, 0)))
     gate = view_of(by_latent_frame(visible).any(1).repeat(4, 0)[3:].T, c)
-    videos = (
-        (view_of(case[f"in_{states}_states"], c), [found[found[:, 0] == frame, 1:] for frame in range(c.count)])
+    recorded, generated = (
+        (
+            PlayerState.from_columns(view_of(case[f"in_{states}_states"], c)),
+            [found[found[:, 0] == frame, 1:] for frame in range(c.count)],
+        )
         for states, found in (("recorded", case["in_recorded_detections"]), ("given", case["in_generated_detections"]))
     )
     rule = entities.Criterion((c.height, c.width), c.confidence, c.radius, c.min_side)
-    judged = entities.judge(GAME, rule, c.observer, gate, *videos)
+    judged = entities.judge(GAME, rule, c.observer, gate=gate, recorded=recorded, generated=generated)
     targets = np.isin(np.arange(gate.shape[1]), c.targets or range(gate.shape[1]))
     counts = judged.counts._replace(scored=judged.counts.scored & targets, rendered=judged.counts.rendered & targets)
     case.check("out_has_box", ~np.isnan(judged.boxes[..., 0]).T)
@@ -61,7 +65,9 @@ def test_depth_agreement(case):
         )
         for feet in (poses[..., :3], case["in_positions"])
     )
-    rows = agreement.rows_of(GAME, recorded, case["in_alive"].astype(bool), c.lengths, depth.shape[2:], is_round)
+    rows = agreement.rows_of(
+        GAME, recorded, case["in_alive"].astype(bool), c.lengths, depth.shape[2:], is_round=is_round
+    )
     true, counts = (
         agreement.counts_of(GAME, rows, *view) for view in ((recorded, depth), (given, depth * case["in_gain"]))
     )

@@ -12,11 +12,13 @@ from wc_jax.diffusion import samplers, unipc
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.errors import InputError
 from wc_jax.game import COUNTER_STRIKE
-from wc_jax.models.conditioner import Conditions, RayEmbedding
-from wc_jax.models.config import GeneratorConfig
+from wc_jax.models.conditioning import RayEmbedding
+from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.generator import Generator
+from wc_jax.models.inputs import Conditions
 from wc_jax.spec import ModelSpec
-from wc_jax.weights.released import export, import_generator
+from wc_jax.weights.torch_names import export, import_generator
+from wc_jax.world.controls import ObserverSignals
 from wc_jax.world.table import by_latent_frame
 
 SIGNALS = "flash_flag", "flash_valid", "scope_on", "scope_level", "scope_valid"
@@ -62,7 +64,7 @@ def conditions(case):
         buttons=folded("in_buttons"),
         turns=folded("in_view_deltas"),
         weapon=folded("in_weapon"),
-        signals=np.stack([case[f"in_obs_{name}"] for name in SIGNALS], -1) if "in_obs_scope_on" in case else None,
+        signals=ObserverSignals(*(case[f"in_obs_{name}"] for name in SIGNALS)) if "in_obs_scope_on" in case else None,
         rays=rays(case, (height // 2, width // 2)) if "in_ray_frame_c2w" in case else None,
         field=case.latents("in_field") if "in_field" in case else None,
         prompt=case["in_prompt_embeds"],
@@ -85,7 +87,9 @@ def test_bidirectional(case):
 @cases("generator_teacher_forced")
 def test_teacher_forced(case):
     inputs = case.latents("in_context"), case["in_context_timestep"], case.latents("in_latents"), case["in_timestep"]
-    flow = run(case, lambda bind, given: bind(given, case.config.field_on_context).teacher_forced(*inputs))
+    flow = run(
+        case, lambda bind, given: bind(given, field_on_context=case.config.field_on_context).teacher_forced(*inputs)
+    )
     case.check_latents("out_flow", flow)
 
 
@@ -115,7 +119,9 @@ def test_block(case):
             return samplers.block_flow(bind(given.replace(field=field)), cache)
 
         revise = retest if "in_field_retest" in case else None
-        return samplers.few_steps(schedule, samplers.block_flow(bind(given), cache), step_noise(case), revise=revise)[0]
+        return samplers.sample_distilled(
+            schedule, samplers.block_flow(bind(given), cache), step_noise(case), revise=revise
+        )[0]
 
     case.check_latents("out_x0", run(case, block))
 
@@ -127,8 +133,10 @@ def test_rollout(case):
 
     def rollout(bind, given):
         start = samplers.as_context(schedule, first, noise[:, :1], level)
-        solve = functools.partial(samplers.few_steps, schedule)
-        return samplers.rollout(bind(given), schedule, solve, start, step_noise(case), noise[:, 1:], level)[0]
+        solve = functools.partial(samplers.sample_distilled, schedule)
+        return samplers.sample_autoregressive(
+            bind(given), schedule, solve, start, step_noise(case), write_noise=noise[:, 1:], context_timestep=level
+        )[0]
 
     case.check_latents("out_latents", np.concatenate([first, run(case, rollout)], 1))
 
@@ -150,16 +158,16 @@ def test_schedule(case):
     case.check("out_sigmas", schedule.sigmas)
     case.check("out_timesteps", schedule.timesteps)
     case.check("out_step_timesteps", schedule.step_timesteps)
-    case.check("out_step_timesteps_bf16", Schedule(round_timesteps=True).seen(schedule.step_timesteps))
+    case.check("out_step_timesteps_bf16", Schedule(round_timesteps=True).model_timestep(schedule.step_timesteps))
     case.check("out_index", schedule.index(t))
-    case.check("out_noised", schedule.mix(case["in_clean"], case["in_noise"], t))
-    case.check("out_x0", schedule.estimate(case["out_noised"], case["in_flow"], t))
+    case.check("out_noised", schedule.add_noise(case["in_clean"], case["in_noise"], t))
+    case.check("out_x0", schedule.predict_x0(case["out_noised"], case["in_flow"], t))
 
 
 @cases("generator_unipc")
 def test_unipc(case):
     schedule, steps = Schedule(case.config.shift), case.config.steps
-    sigmas, timesteps = unipc.levels(schedule, steps)
+    sigmas, timesteps = unipc.sigmas_and_timesteps(schedule, steps)
     case.check("out_sigmas", sigmas)
     case.check("out_timesteps", timesteps)
 

@@ -4,15 +4,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from data_pipeline import index, memory, sampling
-from tests.parity.cases import cases
+from data_pipeline import memory_search
+from tests.parity.cases import cases, player_table
 from wc_jax import geometry
 from wc_jax.client import window
+from wc_jax.data import index
+from wc_jax.data.raycast import behind_player
 from wc_jax.game import COUNTER_STRIKE as GAME
+from wc_jax.training import sampling
 from wc_jax.world import bank, z_buffers
-from wc_jax.world.bank import NOTHING, Bank, Entry, Shelf
-from wc_jax.world.frames import Controls, Frames, take
-from wc_jax.world.table import History, by_latent_frame, fold, with_history
+from wc_jax.world.bank import NOTHING, Entry, LocalBank, MemoryBank
+from wc_jax.world.controls import Controls
+from wc_jax.world.frames import Frames, take
+from wc_jax.world.players import PlayerState
+from wc_jax.world.table import History, by_latent_frame, with_history
 
 OPENING, RECENT = 6, 12
 
@@ -21,9 +26,9 @@ OPENING, RECENT = 6, 12
 def test_geometry(case):
     poses, depth = case["in_source_poses"], case["in_source_depth"]
     cameras = geometry.camera(poses[:, :3], poses[:, 3], poses[:, 4], GAME.eye_height)
-    depth, tans = bank.surface(GAME, depth), (case["in_source_tans"], case["in_target_tans"][:, None])
-    points = z_buffers.back_project(cameras, depth, tans[0])
-    buffers = z_buffers.seen_from(GAME, cameras, depth, case["in_target_c2w"], tans)
+    depth, tan_half_fov = bank.surface(GAME, depth), (case["in_source_tans"], case["in_target_tans"][:, None])
+    points = z_buffers.back_project(cameras, depth, tan_half_fov[0])
+    buffers = z_buffers.seen_from(GAME, cameras, depth, case["in_target_c2w"], tan_half_fov)
     case.check("out_source_c2w", cameras)
     case.check("out_surface", bank.has_surface(GAME, depth))
     case.check("out_points", np.nan_to_num(points))
@@ -48,27 +53,32 @@ def test_session(case):
         *(x[:, 1:].reshape(clients, count, 4, *x.shape[2:]) for x in (cameras, depth)),
     )
     store, shares, admit, retrieve = (
-        jax.jit(method, static_argnums=1) for method in (Shelf.store, Shelf.shares, Bank.admit, Bank.retrieve)
+        jax.jit(method, static_argnums=1)
+        for method in (LocalBank.store, LocalBank.shares, MemoryBank.admit, MemoryBank.retrieve)
     )
 
     held = np.zeros((clients, count, c.bound + 1), int)  # After each block.
     for owner in range(clients):
-        shelf, before = Shelf.empty(c.bound, grid), np.zeros(count, bool)
+        local, before = LocalBank.empty(c.bound, grid), np.zeros(count, bool)
         for block in range(count - 1):
-            shelf = store(shelf, GAME, take(entries, (owner, block)))
+            local = store(local, GAME, take(entries, (owner, block)))
             held[owner, block], before[block] = (
-                shelf.entries.block,
+                local.entries.block,
                 bank.has_surface(GAME, entries.depth[owner, block]).any(),
             )
             if block + 1 >= OPENING:
                 now, row = np.isin(np.arange(count), held[owner, block]), (owner, block + 1 - OPENING)
                 case.check("out_withdrawn", before & ~now, row)
-                case.check("out_shares", by_block(shelf.entries.block, shares(shelf, GAME), count), row)
+                case.check("out_shares", by_block(local.entries.block, shares(local, GAME), count), row)
                 before = now
 
     usable = alive[:, 1:].reshape(clients, count, 4).all(-1)
     for reader in range(clients):
-        copy, own, next_block = Bank.empty(clients, count, grid), np.arange(clients) == reader, np.zeros(clients, int)
+        copy, own, next_block = (
+            MemoryBank.empty(clients, count, grid),
+            np.arange(clients) == reader,
+            np.zeros(clients, int),
+        )
         lag = np.maximum(c.lag[reader], 0) * ~own
         for now in range(OPENING, count):
             row, admitted, order = (reader, now - OPENING), 0, bank.arrival_order(now, slots, slots[reader])
@@ -78,7 +88,11 @@ def test_session(case):
                 copy = admit(copy, GAME, new.replace(block=np.where(wanted, new.block, NOTHING)), order)
                 admitted, next_block = admitted + np.sum(wanted & ~own), next_block + arrived
             newest = now - 1 - np.maximum(lag, ~own & (not c.lockstep))
-            copy = copy.follow(held[np.arange(clients), newest], np.where(newest + 1 >= OPENING, newest, NOTHING))
+            # The release's lists can be older than its entries. Ours travel with them, and so name the newer ones too.
+            unlisted = np.arange(count) > np.where(newest + 1 >= OPENING, newest, NOTHING)[:, None]
+            copy = copy.keep_only(
+                np.hstack([held[np.arange(clients), newest], np.where(unlisted, np.arange(count), NOTHING)])
+            )
             recent = np.s_[reader, 1 + 4 * now - RECENT : 1 + 4 * now]
             found = retrieve(copy, GAME, cameras[recent], depth[recent], entries.cameras[reader, now])
             case.check("out_admitted", admitted, row)
@@ -95,11 +109,15 @@ def frames_of(case, prefix):
     def get(name):
         return case[prefix + name]
 
-    table = fold(*(get(name).swapaxes(0, 1) for name in ("states", "substeps", "substep_valid", "player_weapons")))
+    table = player_table(
+        *(get(name).swapaxes(0, 1) for name in ("states", "substeps", "substep_valid", "player_weapons"))
+    )
     columns = get("continuous")
     history = History(columns[..., 0], columns[..., 1], columns[..., 2], columns[..., 3], columns[..., 4:])
     controls = Controls(
-        *(by_latent_frame(get(name)) for name in ("buttons", "view_deltas", "weapon")), get("signal"), get("tans")
+        *(by_latent_frame(get(name)) for name in ("buttons", "view_deltas", "weapon")),
+        get("signal"),
+        get("tans"),
     )
     visible = by_latent_frame(get("visible").T > 0.5).any(1)
     return jax.tree.map(
@@ -109,7 +127,7 @@ def frames_of(case, prefix):
 
 def own_column(states, substeps, valid, weapons):
     """Of 16 video frames, which follow a frame 0 that is dropped."""
-    table = fold(*(np.concatenate([x[:1], x])[:, None] for x in (states, substeps, valid, weapons)))
+    table = player_table(*(np.concatenate([x[:1], x])[:, None] for x in (states, substeps, valid, weapons)))
     return take(table, np.s_[1:, 0])
 
 
@@ -117,40 +135,46 @@ def own_column(states, substeps, valid, weapons):
 def test_window(case):
     c, whole, want = case.config, frames_of(case, "in_"), frames_of(case, "out_")
     first, s = take(whole, slice(1)), c.target_start
-    block = window.remembered(take(whole, slice(1, 5)), 0)  # A client always has some block at hand.
+    block = window.memory_block(take(whole, slice(1, 5)), 0)  # A client always has some block at hand.
     if c.memory:
         get = functools.partial(lambda name: case[f"in_memory_{name}"])
         own = own_column(*map(get, ("states", "substeps", "substep_valid", "weapon")))
         rows = (get(name).reshape(4, 4, *get(name).shape[1:]) for name in ("buttons", "view_deltas", "weapon"))
-        block = window.Remembered(get("latents"), Controls(*rows, get("signal"), get("tans")), get("c2w"), own)
-    remembered = window.memory_frames(first, c.client_slot, block)
+        block = window.MemoryBlock(
+            get("latents"), Controls(*rows, get("signal"), get("tans")), get("c2w"), own
+        )
+    memory_block = window.memory_frames(first, c.client_slot, block)
     recent, target = take(whole, slice(s - c.recent, s)), take(whole, slice(s, s + 4))
-    got, position = window.gather(first, remembered, c.memory, recent, c.recent, target)
+    got, position = window.gather(first, memory_block, recent, target, has_memory=c.memory, held=c.recent)
     jax.tree.map(np.testing.assert_array_equal, take(got, slice(position + 4)), want)
     case.check("out_anchor", got.cameras[position])
 
 
 @cases("player_table")
 def test_memory_columns(case):
-    table = fold(*(case[f"in_{name}"].swapaxes(0, 1) for name in ("states", "substeps", "substep_valid", "weapons")))
+    table = player_table(
+        *(case[f"in_{name}"].swapaxes(0, 1) for name in ("states", "substeps", "substep_valid", "weapons"))
+    )
     first = Frames(None, None, None, jax.tree.map(jnp.asarray, take(with_history(GAME, table), slice(1))), None)
     own = own_column(
         case["in_memory_states"], *(case[f"in_{n}"][0, :16] for n in ("substeps", "substep_valid", "weapons"))
     )
-    h = window.memory_frames(first, case.config.client_slot, window.Remembered(None, None, None, own)).players.history
+    h = window.memory_frames(first, case.config.client_slot, window.MemoryBlock(None, None, None, own)).players.history
     columns = np.concatenate([np.stack([h.yaw, h.pitch, h.corpse, h.frames_dead], -1), h.last_alive_at], -1)
     case.check("out_memory_columns", columns)
 
 
 @cases("train_memory_coverage")
 def test_memory_coverage(case):
-    hits = memory.Hits(case["in_points"], case["in_normals"], case["in_target_frame"])
-    columns = case.config.source_slot, case["in_source_c2w"], case["in_source_tans"], case["in_players"]
-    source = memory.Shots(*(np.array(column)[None] for column in columns))
-    targets = memory.Shots(np.zeros(4), case["in_target_c2w"], case["in_target_tans"], np.zeros(4))
-    case.check("out_blocked", memory.blocked(GAME, source, hits.points))
+    hits = memory_search.Hits(case["in_points"], case["in_normals"], case["in_target_frame"])
+    columns = case.config.source_slot, case["in_source_c2w"], case["in_source_tans"]
+    states = PlayerState.from_columns(case["in_players"][None])
+    source = memory_search.LatentFrames(*(np.array(column)[None] for column in columns), states)
+    targets = memory_search.LatentFrames(np.zeros(4), case["in_target_c2w"], case["in_target_tans"], np.zeros(4))
+    case.check("out_blocked", behind_player(GAME, source.eyes, hits.points, states, source.slot))
     case.check(
-        "out_covered", memory.shows(GAME, source, targets, hits)[0] & case["in_unseen"] & case["in_line_of_sight"]
+        "out_covered",
+        memory_search.shows(GAME, source, targets, hits)[0] & case["in_unseen"] & case["in_line_of_sight"],
     )
 
 

@@ -8,7 +8,7 @@ import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from tests import jobs
-from tests.parity.cases import cases
+from tests.parity.cases import cases, player_table
 from wc_jax import geometry
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.game import COUNTER_STRIKE as GAME
@@ -17,7 +17,6 @@ from wc_jax.training import distill, losses, self_forcing
 from wc_jax.training.config import DistillConfig, EmaConfig, FlowConfig, ModuleRates, OptimizerConfig
 from wc_jax.training.foreground import foreground_weight, view_angles
 from wc_jax.training.objective import Objective
-from wc_jax.world.table import fold
 
 CONTEXT_LEVELS = (16.0, 32.0)
 
@@ -36,12 +35,12 @@ def test_timesteps(case):
     t, score = schedule.timesteps[case["in_index"]], losses.score_timestep(schedule.shift, case["in_score_draw"])
     case.check("out_timestep", t)
     case.check("out_weight", schedule.weight(t))
-    case.check("out_rounded_timestep", schedule.seen(t))
-    case.check("out_rounded_index", schedule.index(schedule.seen(t)))
-    case.check("out_rounded_weight", schedule.weight(schedule.seen(t)))
+    case.check("out_rounded_timestep", schedule.model_timestep(t))
+    case.check("out_rounded_index", schedule.index(schedule.model_timestep(t)))
+    case.check("out_rounded_weight", schedule.weight(schedule.model_timestep(t)))
     case.check("out_score_timestep", score)
     case.check("out_score_index", schedule.index(score))
-    case.check("out_context_indices", losses.entries_between(schedule, CONTEXT_LEVELS))
+    case.check("out_context_indices", losses.indices_between(schedule, CONTEXT_LEVELS))
     case.check("out_denoising_timesteps", schedule.step_timesteps)
 
 
@@ -50,7 +49,7 @@ def test_foreground_angles(case):
     turns, valid = case["in_turns"].swapaxes(0, 1), case["in_valid"].swapaxes(0, 1)  # Each sample is a player.
     states = np.zeros((*valid.shape[:2], 6))
     states[0, :, 3:5] = case["in_initial"]
-    yaw, pitch = view_angles(GAME, fold(states, turns, valid, np.zeros(valid.shape[:2])))
+    yaw, pitch = view_angles(GAME, player_table(states, turns, valid, np.zeros(valid.shape[:2])))
     case.check("out_yaw", yaw.T)
     case.check("out_pitch", pitch.T)
 
@@ -59,7 +58,7 @@ def test_foreground_angles(case):
 def test_foreground_weight(case):
     def weight(xyz, slot, yaw, pitch, visible):
         cameras = geometry.camera(xyz[:, slot], yaw, pitch, GAME.eye_height)
-        return foreground_weight(GAME, cameras, xyz, visible > 0.5, tuple(case.config.grid), gain=2.0)
+        return foreground_weight(GAME, cameras, xyz, visible > 0.5, grid=tuple(case.config.grid), gain=2.0)
 
     inputs = (case[f"in_{name}"] for name in ("xyz", "client_slot", "yaw", "pitch", "visible"))
     case.check("out_alpha", jax.jit(jax.vmap(weight))(*inputs))
@@ -175,8 +174,8 @@ def test_distill_updates(case, monkeypatch):
 
         return bind
 
-    monkeypatch.setattr(self_forcing, "roll_out", lambda *_: (None, None))
-    monkeypatch.setattr(self_forcing, "replay", lambda student, *_: student.bidirectional)
+    monkeypatch.setattr(self_forcing, "self_rollout", lambda *_: (None, None))
+    monkeypatch.setattr(self_forcing, "recompute_exit_step", lambda student, *_: student.bidirectional)
     monkeypatch.setattr(losses, "dmd_loss", lambda schedule, teacher, critic, sample, *_: sample)
     monkeypatch.setattr(losses, "critic_loss", lambda schedule, critic, *_: critic)
 
@@ -250,13 +249,13 @@ def test_self_forcing(case):
     given = jax.tree.map(jnp.asarray, (case["in_position"], case["in_field"], case.get("in_signal")))
     cotangent, step_noise = case.latents("in_cotangent"), jnp.asarray(case.latents("in_step_noise"))
     noises = (case.latents("in_write_noise"), case.latents("in_context_noise")) if level else (step_noise[0], cotangent)
-    draws = self_forcing.Draws(jnp.array([case.config.exit_step]), step_noise.swapaxes(0, 1), *noises, None, None)
-    generated, inputs = self_forcing.roll_out(
+    draws = self_forcing.Noise(jnp.array([case.config.exit_step]), step_noise.swapaxes(0, 1), *noises, None, None)
+    generated, inputs = self_forcing.self_rollout(
         Toy(weights, *given), schedule, level, case.latents("in_first_frame"), draws
     )
 
     def objective(weights):
-        sample = self_forcing.replay(Toy(weights, *given), schedule, level, generated, inputs, draws)
+        sample = self_forcing.recompute_exit_step(Toy(weights, *given), schedule, level, generated, inputs, draws)
         return (sample * cotangent)[:, 1:].sum(), sample
 
     grads, sample = jax.jit(jax.grad(objective, has_aux=True))(weights)

@@ -4,20 +4,16 @@ import asyncio
 import types
 
 import aiohttp
-import jax
-import numpy as np
 import pytest
 
-from tests.small import replay
+from tests.small import states_of
 from wc_jax.game import DOOM
-from wc_jax.net.guesses import carried_on
-from wc_jax.play.pilots import Cockpit, Hands, Intent, Script, key_map
+from wc_jax.play.controllers import BlockPlan, Bot, KeyboardInput, key_map
 from wc_jax.play.server import Server
-from wc_jax.world.frames import take
 
 
 def serve(test):
-    seats = [types.SimpleNamespace(slot=slot, hands=None) for slot in range(2)]
+    seats = [types.SimpleNamespace(slot=slot, keyboard=None) for slot in range(2)]
     server = Server(seats, {"seats": [], "keys": key_map(DOOM)}, "127.0.0.1")
 
     async def run():
@@ -56,7 +52,7 @@ def test_a_seat_has_one_person_and_is_freed_when_that_tab_misbehaves():
         await seating(first, taken=[1], own=1)
         await second.send_json({"seat": 1, "held": ["back"]})
         await seating(first, taken=[1], own=1)
-        assert seats[1].hands.take()[0].frames_down == {"forward": 16}
+        assert seats[1].keyboard.take()[0].frames_down == {"forward": 16}
         await first.send_str('{"seat": 1, "turn": [NaN, 0]}')
         await seating(second, taken=[1], own=None)
         await seating(second, taken=[], own=None)
@@ -65,28 +61,22 @@ def test_a_seat_has_one_person_and_is_freed_when_that_tab_misbehaves():
 
 
 def test_a_tap_between_two_blocks_is_not_lost_and_counts_once():
-    hands = Hands()
-    hands.update({"back", "turn_left"}, (0, 3), 10.0)
-    hands.update({"turn_left"}, (0, 0), 20.0)
-    (first, stamp), (second, no_stamp) = hands.take(), hands.take()
-    assert (first.frames_down["back"], first.turn[1], stamp) == (4, 67, 10.0)
-    assert ("back" in second.frames_down, second.turn[1], no_stamp) == (False, 64, None)
+    keyboard = KeyboardInput()
+    keyboard.update({"back", "turn_left"}, (0, 3), 10.0)
+    keyboard.update({"turn_left"}, (0, 0), 20.0)
+    (first, stamp), (second, no_stamp) = keyboard.take(), keyboard.take()
+    assert (first.frames_down["back"], first.yaw, stamp) == (4, 67, 10.0)
+    assert ("back" in second.frames_down, second.yaw, no_stamp) == (False, 64, None)
 
 
-def test_live_controls_have_the_form_of_recorded_ones():
-    source = replay(41).only(1)
-    feed = Cockpit(DOOM, source).feed(Intent({"forward": 6}, np.array([30.0, 32.0])))
-    assert jax.tree.map(np.shape, feed) == jax.tree.map(np.shape, next(source.feeds()))
-    assert feed.inputs.controls.buttons.reshape(16, 4).sum(0).tolist() == [6, 0, 0, 0]
-    np.testing.assert_allclose(feed.own.turns.reshape(16, 2), [[0, 2]] * 16, 1e-6)  # Doom's players never look up.
-    own = take(feed.own, 0)
-    moved = carried_on(DOOM, own.replace(substeps=own.substeps[[0] * 4]), True).path[-1, -1] - own.path[0, 0]
-    yaw = np.radians(own.states[0, 3])
-    assert np.dot(moved[:2], [np.cos(yaw), np.sin(yaw)]) > 100
+def test_a_plan_holds_keys_for_their_frames_and_turns_no_faster_than_allowed():
+    actions = BlockPlan({"forward": 6, "turn_left": 16}, yaw=32.0, pitch=30.0).actions(DOOM, max_yaw=9, max_pitch=0)
+    assert [list(action.buttons) for action in actions] == [["forward"]] * 6 + [[]] * 10
+    assert {(action.yaw, action.pitch) for action in actions} == {(2, 0)}
 
 
-def test_a_script_turns_to_the_only_player_who_is_there():
-    states = np.float32([[0, 0, 0, 0, 0, 1], [200, 200, 0, 0, 0, 1], [0, -9, -1e5, 0, 0, 1], [0, -9, 0, 0, 0, 0]])
-    intent = Script(DOOM, 0).act(states)
-    assert intent.turn[1] == pytest.approx(45)
-    assert intent.frames_down["forward"]
+def test_a_bot_turns_to_the_only_player_who_is_there():
+    states = states_of([[0, 0, 0, 0, 0, 1], [200, 200, 0, 0, 0, 1], [0, -9, -1e5, 0, 0, 1], [0, -9, 0, 0, 0, 0]])
+    plan = Bot(DOOM, 0).act(states)
+    assert plan.yaw == pytest.approx(45)
+    assert plan.frames_down["forward"]

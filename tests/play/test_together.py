@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from data_pipeline import layout
 from tests import counter_strike as cs
 from tests.network import eventually
 from wc_jax.cli.main import main
-from wc_jax.net.roster import free_addresses
+from wc_jax.data import layout
+from wc_jax.net.session_config import free_addresses
 
 pytestmark = pytest.mark.slow
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")

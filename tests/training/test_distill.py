@@ -10,7 +10,7 @@ import pytest
 
 from tests import jobs
 from wc_jax.diffusion.schedule import Schedule, like
-from wc_jax.spec import ModelConfig, Sampling
+from wc_jax.spec import ModelConfig, SamplingConfig
 from wc_jax.training import distill, self_forcing
 from wc_jax.training.config import DistillConfig, OptimizerConfig
 
@@ -60,7 +60,7 @@ class Batch(NamedTuple):
 
 def distil(student, teacher, steps, **settings):
     rates = OptimizerConfig(lr=0.04, weight_decay=0, b2=0.9, decay_share=0.5)
-    model = ModelConfig(schedule=SCHEDULE, sampling=Sampling(context_level=0.0))
+    model = ModelConfig(schedule=SCHEDULE, sampling=SamplingConfig(context_level=0.0))
     settings = {"model": model, "optimizer": rates, "critic_optimizer": rates} | settings
     config = DistillConfig(stage=4, data="", steps=steps, batch_size=SHAPE[0], frames=SHAPE[1], **settings)
     distillation = distill.Distillation(config, Gaussian, Gaussian, Gaussian)
@@ -70,7 +70,9 @@ def distil(student, teacher, steps, **settings):
 
 def moments(params):
     draws = self_forcing.draw(jax.random.key(9), SCHEDULE, SHAPE)._replace(exit_step=[3])
-    sample = self_forcing.roll_out(Gaussian(params), SCHEDULE, 0, jnp.zeros((SHAPE[0], 1, *SHAPE[2:])), draws)[0][:, 1:]
+    sample = self_forcing.self_rollout(Gaussian(params), SCHEDULE, 0, jnp.zeros((SHAPE[0], 1, *SHAPE[2:])), draws)[0][
+        :, 1:
+    ]
     return float(sample.mean()), float(sample.std())
 
 
@@ -86,3 +88,40 @@ def test_the_first_student_update_is_zero_and_the_critic_follows_the_student():
     assert metrics[0]["generator_grad_norm"] == 0
     assert state.student.params["mean"] == 0
     assert state.critic.params["mean"] < 1.4
+
+
+class Counting(Gaussian):
+    """Draws each block one higher than the last frame before it, so a wrong context shows in what it draws."""
+
+    def towards(self, clean, x, t):
+        return (x - clean) / like(SCHEDULE.sigma(t), x)
+
+    def prefill(self, x, t, spare=0):
+        return x[:, -1:]
+
+    def write(self, cache, x, t):
+        return x[:, -1:]
+
+    def cached(self, cache, x, t):
+        return self.towards(cache + self.params["mean"], x, t)
+
+    def teacher_forced(self, context, context_t, x, t):
+        before = context[:, [0, 0, 0, 0, 0, 4, 4, 4, 4]]
+        return self.towards(before + self.params["mean"], x, t).at[:, 0].set(0)
+
+
+def test_the_student_learns_from_its_own_blocks_as_context_and_not_from_the_recorded_ones():
+    seen = []
+
+    class Watching(Gaussian):
+        def bidirectional(self, x, t):
+            jax.debug.callback(lambda x, t: seen.append(x.mean((0, 2, 3, 4)) / (1 - t.mean(0) / 1000)), x, t)
+            return super().bidirectional(x, t)
+
+    model = ModelConfig(schedule=SCHEDULE, sampling=SamplingConfig(context_level=0.0))
+    config = DistillConfig(stage=4, data="", steps=1, batch_size=256, frames=9, model=model)
+    recorded = np.full((256, 9, 8, 8, 4), -50, np.float32)
+    recorded[:, 0] = 3
+    dmd = distill.Distillation(config, Counting, Watching, Watching)
+    dmd.critic_gradients(gaussian(0, 1), gaussian(1, 1), Batch(Latents(recorded)), 0)
+    np.testing.assert_allclose(seen[0], [3, 4, 4, 4, 4, 5, 5, 5, 5], atol=0.05)

@@ -8,9 +8,9 @@ import pytest
 from tests import jobs
 from tests.paper import load_config
 from tests.small import random_params, small_spec, windows
-from wc_jax.client.window import remembered
+from wc_jax.client.window import memory_block
+from wc_jax.data.examples import MemoryWindow
 from wc_jax.training import flow, losses
-from wc_jax.training.batches import MemoryWindow, Strips
 from wc_jax.world.frames import take
 
 
@@ -30,7 +30,7 @@ def test_the_loop_learns_a_batch():
 def test_a_memory_window_is_scored_on_its_target_and_reads_the_memory(stage):
     spec, config, batch = small_spec(stage), load_config(3, "tiny"), windows(9)
     batch = batch.replace(frames=batch.frames.replace(players=batch.frames.players.replace(path=None)))
-    block = jax.vmap(remembered)(take(batch.frames, np.s_[::-1, 1:5]), batch.seat.slot[::-1])
+    block = jax.vmap(memory_block)(take(batch.frames, np.s_[::-1, 1:5]), batch.info.slot[::-1])
     params = random_params(spec)
 
     def loss(latents, memory, params):
@@ -50,17 +50,3 @@ def test_timestep_draws_are_uniform_and_cover_the_table_in_each_batch():
     draws = np.asarray(losses.draw_indices(jax.random.key(0), (8, 2000)))
     assert (np.sort(draws // 125, 0) == np.arange(8)[:, None]).all()
     assert draws.mean(1) == pytest.approx(499.5, abs=25)
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-def test_each_strip_is_scored_on_its_own_columns_of_its_own_window(stage):
-    spec, config, batch = small_spec(stage), load_config(3, "tiny"), windows(5)
-    batch = jax.tree.map(lambda x: x.reshape(2, 2, *x.shape[1:]), batch)
-
-    def loss(latents):
-        sample = Strips(batch.replace(frames=batch.frames.replace(latents=latents)))
-        draws = flow.draw(spec, config.loss, jax.random.key(0), sample)
-        return flow.window_loss(spec, config.loss, None, random_params(spec), sample, draws)[0]
-
-    used = np.abs(jax.jit(jax.grad(loss))(batch.frames.latents)).any((2, 3, 5))
-    assert used.tolist() == [[[True, True, False, False], [False, False, True, True]]] * 2

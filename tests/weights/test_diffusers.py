@@ -8,9 +8,9 @@ import pytest
 
 from tests.small import assert_close, normal
 from wc_jax.cli.main import main
-from wc_jax.models.codecs import wan
-from wc_jax.models.conditioner import Conditions
+from wc_jax.models.autoencoders import wan
 from wc_jax.models.generator import Generator
+from wc_jax.models.inputs import Conditions
 from wc_jax.weights import bundle, tensors
 
 pytestmark = pytest.mark.slow

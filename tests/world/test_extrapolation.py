@@ -4,27 +4,28 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from data_pipeline import raycast
 from data_pipeline.doom import arena
-from tests.small import shipped_round
+from tests.small import shipped_round, states_of
+from wc_jax.data import raycast
 from wc_jax.evaluation.positions import on_floor
 from wc_jax.game import DOOM
-from wc_jax.world.extrapolation import extrapolate, setting_off
-from wc_jax.world.frames import state_cameras
+from wc_jax.world.extrapolation import extrapolate, initial_kinematics
+from wc_jax.world.frames import take
+from wc_jax.world.players import PlayerState, TickInput
 from wc_jax.world.walls import Walls, observe
 
-FORWARD = np.tile(np.array([1, 0, 0, 0, 0, 0, 1], np.float32), (64, 1))
+FORWARD = TickInput.from_columns(np.tile(np.array([1, 0, 0, 0, 0, 0, 1], np.float32), (64, 1)))
 
 
 @jax.jit
 def walk(yaw, walls, others=None):
-    body = setting_off(DOOM, jnp.zeros(6).at[3].set(yaw), FORWARD[:4])
-    return extrapolate(DOOM, body, FORWARD, jnp.full(64, yaw), walls, others)[1]
+    body = initial_kinematics(DOOM, PlayerState(jnp.zeros(3), jnp.asarray(yaw), 0.0, True), FORWARD)
+    return extrapolate(DOOM, body, FORWARD, jnp.full(64, yaw), walls=walls, others=others)[1]
 
 
 def looked_around(x, y):
     """The cameras and true depth of a full turn in the arena."""
-    cameras = state_cameras(DOOM, np.array([[x, y, 0, yaw, 0, 1] for yaw in range(0, 360, 30)], np.float32))
+    cameras = states_of([[x, y, 0, yaw, 0, 1] for yaw in range(0, 360, 30)]).camera(DOOM)
     mesh = arena.mesh()
     return cameras, raycast.map_depth(DOOM, raycast.Mesh(mesh.vertices, mesh.faces), cameras, (12, 16))
 
@@ -38,19 +39,20 @@ def walls():
 
 
 def test_dooms_rule_follows_the_engine():
-    own = shipped_round().stretch(0, 101).players[0]  # The host, whose input is never late.
+    own = shipped_round().segment(0, 101).players[0]  # The host, whose input is never late.
     table = pq.read_table(shipped_round().file(0, "ticks.parquet"))
     velocities = np.column_stack([table[f"velocity_{axis}"] for axis in "xyz"])
-    rows = np.column_stack([own.substeps[:, 0], own.substep_valid])
     starts = np.arange(390)
     ahead = starts[:, None] + np.arange(1, 5)
 
-    def end(state, velocity, substeps, yaw):
-        return extrapolate(DOOM, setting_off(DOOM, state, substeps)._replace(velocity=velocity), substeps, yaw)[1][-1]
+    def end(state, velocity, ticks, yaw):
+        return extrapolate(DOOM, initial_kinematics(DOOM, state, ticks)._replace(velocity=velocity), ticks, yaw)[1][-1]
 
-    ends = jax.jit(jax.vmap(end))(own.states[starts], velocities[starts], rows[ahead], own.states[ahead, 3])
+    ends = jax.jit(jax.vmap(end))(
+        own.states[starts], velocities[starts], take(own.ticks, (ahead, 0)), own.states.yaw[ahead]
+    )
     errors, distances = (
-        np.linalg.norm(x - own.states[starts + 4, :3], axis=-1) for x in (ends, own.states[starts, :3])
+        np.linalg.norm(x - own.states.position[starts + 4], axis=-1) for x in (ends, own.states.position[starts])
     )
     assert np.median(errors) < 0.1 * np.median(distances)  # The mean is larger: the engine has collisions.
 

@@ -2,15 +2,21 @@ import numpy as np
 import pytest
 
 from wc_jax.game import DOOM
-from wc_jax.world.field import FieldConfig, player_field
+from wc_jax.world.field import CHANNELS, FieldConfig, player_field
+from wc_jax.world.frames import PlayerInfo
+from wc_jax.world.players import PlayerState, TickInput
 from wc_jax.world.table import PlayerTable
 
-COVERAGE, TEAM, CORPSE = 0, 4, 20
+COVERAGE, TEAM, CORPSE = map(CHANNELS.index, ("coverage", "team", "corpse"))
 
 
 def field(states, visible=True, teams=(2, 2, 3, 3), **config):
     frames, players = states.shape[:2]
-    table = PlayerTable(states, np.zeros((frames, players, 4, 7)), np.zeros((frames, players), int))
+    table = PlayerTable(
+        PlayerState.from_columns(states),
+        TickInput.from_columns(np.zeros((frames, players, 4, 7))),
+        np.zeros((frames, players), int),
+    )
     labels = np.broadcast_to(visible, (frames, players))
     return np.asarray(
         player_field(
@@ -18,9 +24,8 @@ def field(states, visible=True, teams=(2, 2, 3, 3), **config):
             FieldConfig(**config),
             table,
             labels,
-            np.array(teams),
-            0,
-            np.ones((2, 4)),
+            PlayerInfo(0, np.array(teams), 0),
+            weapon_embedding=np.ones((2, 4)),
             grid=(6, 8),
             block_causal=True,
         )

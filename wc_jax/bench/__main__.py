@@ -4,6 +4,4 @@ import argparse
 
 from wc_jax.bench import options, report
 
-parser = argparse.ArgumentParser("python -m wc_jax.bench", description=__doc__, argument_default=argparse.SUPPRESS)
-options.declare(parser.add_argument)
-report.main(**vars(parser.parse_args()))
+report.main(**vars(options.parser(argparse.ArgumentParser, "python -m wc_jax.bench", bundles=False).parse_args()))

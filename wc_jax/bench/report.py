@@ -6,15 +6,16 @@ import math
 import os
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from wc_jax.bench import backbone, blocks, options, retrieval, timing, training, workload
+from wc_jax import timing
+from wc_jax.bench import backbone, blocks, options, retrieval, training, workload
 from wc_jax.bench.workload import Workload
-from wc_jax.models.frozen import in_fp8
+from wc_jax.models.quantization import quantize_fp8
 from wc_jax.training import cost
 
 Figures = dict[str, Any]
@@ -45,12 +46,14 @@ def _fp8_error(exact: Workload, rounded: Workload, clients: int) -> float:
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
-def measure(exact: Workload, parts: Sequence[str], clients: int, fp8: bool) -> Iterator[Figures]:
+def measure(exact: Workload, parts: Sequence[str], *, clients: int, fp8: bool) -> Iterator[Figures]:
     """Yields the figures as they come. The closed loop goes first, so that the peak of memory is its own."""
     spec, work = exact.spec, exact
     yield _setting(work, clients) | {"fp8": fp8}
     if fp8:
-        work = dataclasses.replace(exact, weights=exact.weights._replace(generator=in_fp8(exact.weights.generator)))
+        work = dataclasses.replace(
+            exact, weights=exact.weights._replace(generator=quantize_fp8(exact.weights.generator))
+        )
         yield {"fp8_error": _fp8_error(exact, work, clients)}
     if "block" in parts:
         seconds = blocks.closed_loop(work, clients)
@@ -96,6 +99,7 @@ def _rounded(value: Any) -> Any:
 
 
 def main(
+    *,
     preset: str = "doom",
     parts: Sequence[str] = options.PARTS,
     clients: int | None = None,
@@ -103,17 +107,21 @@ def main(
     fp8: bool = False,
     as_json: bool = False,
     given: Workload | None = None,
+    time_api: Callable[[int], float] | None = None,
 ) -> None:
     """With `as_json`, the table goes to standard error, as progress."""
     clients, figures = clients or (2 if preset == "doom" else 1), {"preset": preset}
     work = (given or workload.of_preset(preset, precision)).changed(clients, precision)
-    for found in measure(jax.device_put(work), parts, clients, fp8):
+
+    def show(found: Figures) -> None:
         for key, value in found.items():
             figures[key] = _rounded(value)
-            print(
-                f"{key:28}{'not run' if value is None else figures[key]}",
-                file=sys.stderr if as_json else None,
-                flush=True,
-            )
+            text = "not run" if value is None else figures[key]
+            print(f"{key:28}{text}", file=sys.stderr if as_json else None, flush=True)
+
+    for found in measure(jax.device_put(work), parts, clients=clients, fp8=fp8):
+        show(found)
+    if "api" in parts:
+        show(_ms({"api_step": time_api(clients)}) if time_api else {"api_step_ms": None})
     if as_json:
         print(json.dumps(figures))

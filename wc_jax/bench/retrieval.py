@@ -5,10 +5,11 @@ import time
 import jax
 import numpy as np
 
-from wc_jax.bench import timing
-from wc_jax.bench.workload import full_bank, room_views, walks
+from wc_jax import timing
+from wc_jax.bench.workload import full_bank, room_views
+from wc_jax.data.made_up import walks
 from wc_jax.game import BLOCK, COUNTER_STRIKE, Game
-from wc_jax.world.bank import NOTHING, Bank
+from wc_jax.world.bank import NOTHING, MemoryBank
 
 _OWNERS, _PLACES, _GRID, _RECENT, _QUERIES = 16, 64, (24, 42), 12, 7
 
@@ -48,8 +49,8 @@ def compare() -> dict[str, float | bool]:
     game, bank = COUNTER_STRIKE, full_bank(COUNTER_STRIKE, _OWNERS, _PLACES, _GRID)
     held, order = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), (bank.entries, bank.order))
     points = [points_of(game, *entry) for entry in zip(held.cameras, held.depth, strict=True)]
-    retrieve, rows = jax.jit(Bank.retrieve, static_argnums=1), []
-    views = jax.device_get(room_views(game, walks(_QUERIES, _RECENT + BLOCK, _PLACES), _GRID))
+    retrieve, rows = jax.jit(MemoryBank.retrieve, static_argnums=1), []
+    views = jax.device_get(room_views(game, walks(_QUERIES, _RECENT + BLOCK, seed=_PLACES), _GRID))
     for cameras, depth in zip(*views, strict=True):
         query, clock = (cameras[:_RECENT], depth[:_RECENT], cameras[_RECENT:]), time.perf_counter()
         scores = plain_scores(game, points, points_of(game, *query[:2]), query[2], _GRID)

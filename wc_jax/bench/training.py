@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import optax
 
-from wc_jax.bench import timing
-from wc_jax.bench.workload import Workload, random_params, windows
+from wc_jax import timing
+from wc_jax.bench.workload import Workload
+from wc_jax.data.made_up import windows
+from wc_jax.models.random_weights import random_params
 from wc_jax.parallel.devices import memory_bytes
 from wc_jax.spec import ModelConfig, ModelSpec
 from wc_jax.training import distill, flow
@@ -47,7 +49,7 @@ def fitting(work: Workload, stage: Any) -> tuple[StageConfig, ModelSpec]:
 
 def step_seconds(config: StageConfig, spec: ModelSpec, prompt: jax.Array | None) -> float:
     """Times a gradient and the optimizer's update. For stage 4 that is the critic's, and its share of the student's."""
-    batch = windows(spec.game, spec.latent_shape, config.batch_size, config.frames)
+    batch = windows(spec.game, spec.latent_shape, size=config.batch_size, frames=config.frames)
     optimizer = make_optimizer(config.optimizer, config.steps)
 
     def timed(gradients: Callable, *fixed: Any) -> float:

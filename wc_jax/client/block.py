@@ -1,8 +1,9 @@
-"""One client: a pytree of fixed shapes, and the pure function that advances it by a block."""
+"""The frames that a client keeps, as a pytree of fixed shapes, and the pure function that generates its next block."""
 
 import functools
 from collections.abc import Callable
 
+import chex
 import flax.struct
 import jax
 import jax.numpy as jnp
@@ -16,110 +17,147 @@ from wc_jax.game import BLOCK
 from wc_jax.models.generator import Generator, KVCache
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
-from wc_jax.world.frames import Controls, Frames, Seat, Window, concatenate, state_cameras, take
+from wc_jax.world.controls import Controls
+from wc_jax.world.frames import Frames, PlayerInfo, Window, concatenate, take
 from wc_jax.world.table import PlayerTable, with_history
 
 
-class Client(flax.struct.PyTreeNode):
-    seat: Seat
+class Context(flax.struct.PyTreeNode):
+    """What a client carries from one block to the next for its generator."""
+
+    info: PlayerInfo
     key: Array
     blocks: Array  # The next block's number on the session's clock.
     kept: Array  # Blocks that it has made and kept.
     restarts: Array  # Blocks that were not finite, and were dropped.
     first: Frames  # Frame 0.
-    recent: Frames  # The context, oldest first. Copies of frame 0 fill the room that is not used yet.
+    recent: Frames  # Oldest first. Copies of frame 0 fill the room that is not used yet.
     latest: Frames  # The last block, as it was published and shown.
 
 
-class Inputs(flax.struct.PyTreeNode):
+class PlayerInputs(flax.struct.PyTreeNode):
     """What a client is told about its own next frames."""
 
     controls: Controls
-    visible: Array  # [F, P]
+    visible: Array  # [F, P]. The closed loop ignores it, and judges for itself.
     recorded: Array = None  # Latents, which only the ablation with recorded memory is given.
 
 
 def block_solver(spec: ModelSpec) -> samplers.BlockSolver:
+    """Returns the few-step sampler for a distilled model, and UniPC for any other."""
     if spec.distilled:
-        return functools.partial(samplers.few_steps, spec.schedule)
-    return functools.partial(samplers.many_steps, spec.schedule, steps=spec.sampling.solver_steps)
+        return functools.partial(samplers.sample_distilled, spec.schedule)
+    return functools.partial(samplers.sample_unipc, spec.schedule, steps=spec.sampling.solver_steps)
 
 
-def _room(spec: ModelSpec, opening: bool) -> int:
-    return max(spec.sampling.recent, BLOCK * (spec.sampling.opening_blocks - 1) * opening)
+def _recent_frames(spec: ModelSpec, *, opening: bool) -> int:
+    """Returns the room for recent frames in a window. An opening block needs enough for all blocks before it."""
+    whole_opening = BLOCK * (spec.sampling.opening_blocks - 1)
+    return max(spec.sampling.recent, whole_opening) if opening else spec.sampling.recent
 
 
-def _frames(spec: ModelSpec, seat: Seat, latents: jax.Array, inputs: Inputs, players: PlayerTable) -> Frames:
-    cameras = state_cameras(spec.game, players.states[:, seat.slot])
-    return Frames(latents, inputs.controls, cameras, players, inputs.visible)
+def _frames(spec: ModelSpec, info: PlayerInfo, latents: jax.Array, inputs: PlayerInputs, table: PlayerTable) -> Frames:
+    return Frames(latents, inputs.controls, table.states[:, info.slot].camera(spec.game), table, inputs.visible)
 
 
-def _noised(spec: ModelSpec, frames: Frames, key: jax.Array, shift: jax.Array | int = 0) -> Frames:
-    """As context. The noise starts at frame number `shift`."""
+def _noised(spec: ModelSpec, frames: Frames, key: jax.Array, *, shift: jax.Array | int = 0) -> Frames:
+    """Noises latents to the context's timestep.
+
+    `shift` rolls the noise, so that a frame keeps its sample from one opening block to the next.
+    """
     noise = jnp.roll(jax.random.normal(key, frames.latents.shape), shift, 0)
-    return frames.replace(
-        latents=samplers.as_context(spec.schedule, frames.latents, noise, spec.sampling.context_level)[0]
+    latents, _ = samplers.as_context(spec.schedule, frames.latents, noise, spec.sampling.context_level)
+    return frames.replace(latents=latents)
+
+
+def start(
+    spec: ModelSpec, info: PlayerInfo, latent: jax.Array, inputs: PlayerInputs, table: PlayerTable, *, seed: int
+) -> Context:
+    """Returns the context at frame 0, which `latent`, `inputs` and `table` describe."""
+    chex.assert_shape(latent, (1, *spec.latent_shape))
+    first = _frames(spec, info, latent, inputs, with_history(spec.game, table))
+    return Context(
+        info,
+        key=jax.random.fold_in(jax.random.key(seed), info.slot),
+        blocks=jnp.zeros((), int),
+        kept=jnp.zeros((), int),
+        restarts=jnp.zeros((), int),
+        first=first,
+        recent=take(first, jnp.zeros(_recent_frames(spec, opening=True), int)),
+        latest=take(first, jnp.zeros(BLOCK, int)),
     )
 
 
-def start(spec: ModelSpec, seed: int, seat: Seat, latent: jax.Array, inputs: Inputs, players: PlayerTable) -> Client:
-    """A client at frame 0. The last three arguments cover that one frame."""
-    first = _frames(spec, seat, latent, inputs, with_history(spec.game, players))
-    recent, latest = (take(first, jnp.zeros(frames, int)) for frames in (_room(spec, opening=True), BLOCK))
-    key = jax.random.fold_in(jax.random.key(seed), seat.slot)
-    return Client(seat, key, jnp.zeros((), int), jnp.zeros((), int), jnp.zeros((), int), first, recent, latest)
+def _prefill(spec: ModelSpec, generator: Generator, latents: jax.Array, length: jax.Array, *, opening: bool) -> KVCache:
+    """Returns the KV cache of a window's first `length` frames. The rest of `latents` [1, F, H, W, C] is padding."""
+    t = jnp.full(latents.shape[:2], spec.schedule.model_timestep(spec.sampling.context_level))
+    if not opening:
+        return generator.prefill(latents, t).replace(length=length)
+
+    # Most of an opening block's window is padding, so only the blocks that exist are written.
+    def write(_: int, cache: KVCache) -> KVCache:
+        return generator.write(cache, jax.lax.dynamic_slice_in_dim(latents, cache.length, BLOCK, 1), t[:, :BLOCK])
+
+    cache = generator.prefill(latents[:, :1], t[:, :1], spare=_recent_frames(spec, opening=True))
+    return jax.lax.fori_loop(0, length // BLOCK, write, cache)
 
 
 def step(
     spec: ModelSpec,
     params: Params,
-    prompt: jax.Array | None,
-    client: Client,
-    inputs: Inputs,
-    players: PlayerTable,
+    context: Context,
+    inputs: PlayerInputs,
+    table: PlayerTable,
     *,
-    memory: tuple[window.Remembered, jax.Array] | None = None,
+    prompt: jax.Array | None = None,
+    memory: tuple[window.MemoryBlock, jax.Array] | None = None,
     opening: bool = False,
     field: FieldMode = "on",
     retest: Callable[[jax.Array], jax.Array] | None = None,
-) -> Client:
-    """Generates a block, given everyone's published states for it.
+) -> Context:
+    """Generates a block, and returns the context with that block as its `latest`.
 
-    `memory` is a fetched block, and whether there was one to fetch. An `opening` block sees the whole round so far,
-    with the noise that each frame had when it was first context. That equals the growing cache on which the released
-    model starts a round. `retest` says who is visible in the first step's estimate, for the later steps of a distilled
-    model.
+    Args:
+        spec: The model.
+        params: Its weights.
+        context: The client's frames so far.
+        inputs: Its own controls for the block.
+        table: What every player has published for the block.
+        prompt: The embedded prompt, if the model has cross-attention.
+        memory: A retrieved block, and whether there was one to retrieve.
+        opening: Whether the block sees the whole round so far, with the noise that each frame had when it was first
+            context. That equals the growing cache on which the released model starts a round.
+        field: Whether the player state field is drawn as usual, or as one of the ablations.
+        retest: Says who is visible in the first step's estimate, for the later steps of a distilled model.
     """
-    shape, room = spec.latent_shape, _room(spec, opening)
-    players = with_history(spec.game, players, client.latest.players)
-    target = _frames(spec, client.seat, jnp.zeros((BLOCK, *shape)), inputs, players)
-    recent = take(client.recent, slice(-room, None))
-    context_key, step_key = jax.random.split(jax.random.fold_in(client.key, client.blocks))
+    chex.assert_tree_shape_prefix((inputs, table), (BLOCK,))
+    info = context.info
+    room = _recent_frames(spec, opening=opening)
+    table = with_history(spec.game, table, context.latest.players)
+    target = _frames(spec, info, jnp.zeros((BLOCK, *spec.latent_shape)), inputs, table)
+
     # The context is noised before it is gathered, so that a memory block changes no other frame's noise.
-    keys = jax.random.split(client.key if opening else context_key, 3)
-    remembered, found = None, jnp.array(False)
+    context_key, step_key = jax.random.split(jax.random.fold_in(context.key, context.blocks))
+    first_key, memory_key, recent_key = jax.random.split(context.key if opening else context_key, 3)
+    memory_frames = None
+    has_memory = jnp.array(False)
     if memory is not None:
-        block, found = memory[0].replace(latents=memory[0].latents.astype(jnp.float32)), memory[1]
-        remembered = _noised(spec, window.memory_frames(client.first, client.seat.slot, block), keys[1])
-    held = jnp.minimum(BLOCK * client.kept, room)
-    first, recent = _noised(spec, client.first, keys[0]), _noised(spec, recent, keys[2], opening * (room - held))
-    frames, position = window.gather(first, remembered, found, recent, held, target)
+        block, has_memory = memory
+        block = block.replace(latents=block.latents.astype(jnp.float32))
+        memory_frames = _noised(spec, window.memory_frames(context.first, info.slot, block), memory_key)
+    held = jnp.minimum(BLOCK * context.kept, room)
+    first = _noised(spec, context.first, first_key)
+    recent = _noised(spec, take(context.recent, slice(-room, None)), recent_key, shift=room - held if opening else 0)
+    frames, position = window.gather(first, memory_frames, recent, target, has_memory=has_memory, held=held)
     if opening and not spec.conditioning.history_in_training:
         frames = frames.replace(players=frames.players.replace(history=None))
 
     def bound(frames: Frames) -> Generator:
-        return bind(spec, params, prompt, take(Window(client.seat, frames), None), 0 if opening else position, field)
+        batch = take(Window(info, frames), None)
+        return bind(spec, params, prompt, batch, anchor=0 if opening else position, field=field)
 
-    generator, context = bound(frames), frames.latents[None, :-BLOCK]
-    t = jnp.full(context.shape[:2], spec.schedule.seen(spec.sampling.context_level))
-    if opening:  # Most of this window is padding, so only the blocks that exist are written.
-
-        def write(_: int, cache: KVCache) -> KVCache:
-            return generator.write(cache, jax.lax.dynamic_slice_in_dim(context, cache.length, BLOCK, 1), t[:, :BLOCK])
-
-        cache = jax.lax.fori_loop(0, held // BLOCK, write, generator.prefill(context[:, :1], t[:, :1], spare=room))
-    else:
-        cache = generator.prefill(context, t).replace(length=position)
+    generator = bound(frames)
+    cache = _prefill(spec, generator, frames.latents[None, :-BLOCK], position, opening=opening)
 
     def revise(estimate: jax.Array) -> Flow:
         assert retest is not None
@@ -127,10 +165,10 @@ def step(
         return samplers.block_flow(bound(frames.replace(visible=visible)), cache)
 
     solve: Callable = block_solver(spec)
-    noise = jax.random.normal(step_key, (len(spec.schedule.steps), 1, BLOCK, *shape))
+    noise = jax.random.normal(step_key, (len(spec.schedule.steps), 1, BLOCK, *spec.latent_shape))
     options = {"revise": revise} if retest and spec.distilled else {}
     latents, _ = solve(samplers.block_flow(generator, cache), noise, **options)
 
     latest = target.replace(latents=latents[0])
-    recent = concatenate(take(client.recent, slice(BLOCK, None)), latest)
-    return client.replace(blocks=client.blocks + 1, kept=client.kept + 1, recent=recent, latest=latest)
+    recent = concatenate(take(context.recent, slice(BLOCK, None)), latest)
+    return context.replace(blocks=context.blocks + 1, kept=context.kept + 1, recent=recent, latest=latest)

@@ -5,131 +5,162 @@ frames, and again against the first denoising step's. Afterwards it corrects its
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 
-from wc_jax.client import sight, tracker
-from wc_jax.client.block import Client, Inputs
-from wc_jax.client.depths import Depths
-from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
+from wc_jax.client import tracker, view_geometry
+from wc_jax.client.block import Context, PlayerInputs
+from wc_jax.client.depths import DepthCache
+from wc_jax.client.view_geometry import ViewGeometry
+from wc_jax.game import BLOCK, BLOCK_VIDEO_FRAMES, VIDEO_PER_LATENT, Game
 from wc_jax.models.layers import Params
 from wc_jax.state_spec import StateSpec
 from wc_jax.world import extrapolation
+from wc_jax.world.extrapolation import Kinematics
 from wc_jax.world.frames import concatenate, take
-from wc_jax.world.table import History, PlayerTable, video_angles
+from wc_jax.world.players import PlayerState
+from wc_jax.world.table import PlayerTable, video_angles
 from wc_jax.world.walls import Walls, observe
 
-_COASTING = 0.9  # The share of its speed that another player is taken to keep in each video frame.
+_COASTING = 0.9  # The fraction of its speed that another player is taken to keep in each video frame.
 
 
-class Senses(flax.struct.PyTreeNode):
-    """What a client carries besides a `Client`. `seen` and `known` cover its recent frames."""
+class ClosedLoopState(flax.struct.PyTreeNode):
+    """What a client in the closed loop carries besides its `Context`."""
 
     tracker: tracker.Tracker
-    body: extrapolation.Body
+    body: Kinematics
     origin: jax.Array  # Where the block began.
-    first: sight.Sight  # Of frame 0.
-    seen: sight.Sight
-    known: jax.Array  # [F, 3]: corrected positions
+    first: ViewGeometry  # Of frame 0.
+    recent: ViewGeometry
+    corrected: jax.Array  # [F, 3]: the recent frames' positions, after the filter
     walls: Walls | None
 
 
-def _own_history(client: Client) -> History:
-    last = take(client.latest.players.history, (-1, client.seat.slot))
+def _own_angles(context: Context) -> tuple[jax.Array, jax.Array]:
+    """Returns the yaw and pitch with which the client's last block ended."""
+    last = take(context.latest.players.history, (-1, context.info.slot))
     assert last is not None
-    return last
+    return last.yaw, last.pitch
 
 
-def _angles(game: Game, last: History, turns: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Yaw and pitch [4, 4] through the next block."""
-    yaw, pitch = video_angles(game, last.yaw, last.pitch, jax.lax.collapse(turns, 0, 2))
+def _block_angles(game: Game, angles: tuple[jax.Array, jax.Array], turns: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns yaw and pitch [4, 4] through a block of `turns` that starts at `angles`."""
+    yaw, pitch = video_angles(game, *angles, jax.lax.collapse(turns, 0, 2))
     return yaw.reshape(BLOCK, -1), pitch.reshape(BLOCK, -1)
 
 
-def start(spec: StateSpec, params: Params, recent: int, client: Client) -> Senses:
-    """For a client at frame 0, whose pose is known. It will look back `recent` latent frames."""
-    game, first, slot = spec.game, client.first, client.seat.slot
-    own = take(first.players, (0, slot))
-    yaw, pitch = (jnp.full((1, VIDEO_PER_LATENT), angle) for angle in own.states[3:5])
-    view = sight.sight_of(game, slot, first.players, yaw, pitch)
-    return Senses(
-        tracker=tracker.start(spec, params, client.seat.map_id, first.latents, first.controls.ticks, own.positions),
-        body=extrapolation.setting_off(game, own.states, own.substeps),
-        origin=own.positions,
+def start(spec: StateSpec, params: Params, context: Context, *, recent: int) -> ClosedLoopState:
+    """Returns the state of a client at frame 0, whose pose is known. It will look back `recent` latent frames."""
+    first = context.first
+    own = take(first.players, (0, context.info.slot))
+    position = own.states.position
+    yaw = jnp.full((1, VIDEO_PER_LATENT), own.states.yaw)
+    pitch = jnp.full((1, VIDEO_PER_LATENT), own.states.pitch)
+    view = view_geometry.from_table(spec.game, context.info.slot, first.players, yaw, pitch)
+    return ClosedLoopState(
+        tracker=tracker.start(spec, params, first.latents, first.controls.state_input, context.info.map_id, position),
+        body=extrapolation.initial_kinematics(spec.game, own.states, own.ticks),
+        origin=position,
         first=view,
-        seen=take(view, jnp.zeros(recent, int)),
-        known=jnp.tile(own.positions, (recent, 1)),
+        recent=take(view, jnp.zeros(recent, int)),
+        corrected=jnp.tile(position, (recent, 1)),
         walls=Walls.unseen(spec.tracking.wall_cells) if spec.tracking.wall_cells else None,
     )
 
 
-def at_known_positions(game: Game, cameras: jax.Array, known: jax.Array) -> jax.Array:
-    """Rays see recent frames at their corrected positions, while the field keeps the published ones."""
-    return cameras.at[-len(known) :, :3, 3].set(known + jnp.array([0, 0, game.eye_height]))
+def move_cameras(game: Game, cameras: jax.Array, corrected: jax.Array) -> jax.Array:
+    """Moves the last `cameras` to the `corrected` positions. Rays use those, and the field keeps the published ones."""
+    return cameras.at[-len(corrected) :, :3, 3].set(corrected + jnp.array([0, 0, game.eye_height]))
 
 
-def review(game: Game, client: Client, senses: Senses, depths: Depths, opening: bool) -> tuple[Client, Senses]:
+def update_context(
+    game: Game, context: Context, loop: ClosedLoopState, depths: DepthCache, *, opening: bool
+) -> tuple[Context, ClosedLoopState]:
     """Looks over the context before a block: who is in it, where it really was, and which walls it shows."""
-    recent, walls, depth = client.recent, senses.walls, depths.of_recent(opening)
+    recent = context.recent
+    depth = depths.of_recent(opening)
     if opening:  # Only the newest block is judged, and it keeps those labels for the other opening blocks.
-        visible = sight.labels(game, *take((senses.seen, depths.recent), slice(-BLOCK, None)))
+        visible = view_geometry.visible(game, *take((loop.recent, depths.recent), slice(-BLOCK, None)))
     else:
-        visible = sight.labels(game, senses.seen, depth)
-        recent = recent.replace(cameras=at_known_positions(game, recent.cameras, senses.known))
+        visible = view_geometry.visible(game, loop.recent, depth)
+        recent = recent.replace(cameras=move_cameras(game, recent.cameras, loop.corrected))
     recent = recent.replace(visible=recent.visible.at[-len(visible) :].set(visible))
-    if walls is not None:
-        walls = observe(game, walls, senses.seen.cameras[-BLOCK:, -1], depth[-BLOCK:, -1])
-    first = client.first.replace(visible=sight.labels(game, senses.first, depths.of_first(opening)))
-    return client.replace(first=first, recent=recent), senses.replace(walls=walls)
+    if loop.walls is not None:
+        loop = loop.replace(walls=observe(game, loop.walls, loop.recent.cameras[-BLOCK:, -1], depth[-BLOCK:, -1]))
+    first = context.first.replace(visible=view_geometry.visible(game, loop.first, depths.of_first(opening)))
+    return context.replace(first=first, recent=recent), loop
 
 
-def plan(
-    game: Game, body: extrapolation.Body, last: History, own: PlayerTable, *obstacles: Any
-) -> tuple[extrapolation.Body, PlayerTable]:
-    """Fills in a player's column of the table for the next block. Only its controls and alive flag are read."""
-    yaw, pitch = _angles(game, last, own.turns)
-    body, path = extrapolation.extrapolate(game, body, jax.lax.collapse(own.substeps, 0, 2), yaw.ravel(), *obstacles)
+def extrapolate_block(
+    game: Game,
+    body: Kinematics,
+    angles: tuple[jax.Array, jax.Array],
+    own: PlayerTable,
+    *,
+    walls: Walls | None = None,
+    others: jax.Array | None = None,
+) -> tuple[Kinematics, PlayerTable]:
+    """Fills in a player's states and path for a block that starts at the yaw and pitch `angles`.
+
+    Of `own`, only the ticks and whether the player is alive are read.
+    """
+    yaw, pitch = _block_angles(game, angles, own.turns)
+    ticks = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), own.ticks)
+    body, path = extrapolation.extrapolate(game, body, ticks, yaw.ravel(), walls=walls, others=others)
     path = path.reshape(BLOCK, VIDEO_PER_LATENT, 3)
-    return body, own.replace(states=jnp.column_stack([path[:, -1], yaw[:, -1], pitch[:, -1], own.alive]), path=path)
+    return body, own.replace(states=PlayerState(path[:, -1], yaw[:, -1], pitch[:, -1], own.states.alive), path=path)
 
 
-def _coasting(seen: sight.Sight) -> jax.Array:
-    """Where the others will be [16, P, 3] if they slow down. Their own plans for the block are not known yet."""
-    feet, travelled = seen.feet[-1], jnp.cumsum(_COASTING ** jnp.arange(BLOCK * VIDEO_PER_LATENT))
-    return jnp.where(seen.others[-1, :, None], feet[-1] + travelled[:, None, None] * (feet[-1] - feet[-2]), jnp.inf)
+def _coasting(recent: ViewGeometry) -> jax.Array:
+    """Returns where the others will be [16, P, 3] if they slow down. Their own plans for the block are not known."""
+    feet = recent.feet[-1]
+    travelled = jnp.cumsum(_COASTING ** jnp.arange(BLOCK_VIDEO_FRAMES))[:, None, None]
+    return jnp.where(recent.others[-1, :, None], feet[-1] + travelled * (feet[-1] - feet[-2]), jnp.inf)
 
 
-def publish(spec: StateSpec, client: Client, senses: Senses, own: PlayerTable) -> tuple[Senses, PlayerTable]:
-    others = _coasting(senses.seen) if spec.tracking.solid_players else None
-    body, own = plan(spec.game, senses.body, _own_history(client), own, senses.walls, others)
-    return senses.replace(body=body, origin=senses.body.position), own
+def publish(
+    spec: StateSpec, context: Context, loop: ClosedLoopState, own: PlayerTable
+) -> tuple[ClosedLoopState, PlayerTable]:
+    """Returns the client's part of the table for the next block, with the path that it expects to take."""
+    others = _coasting(loop.recent) if spec.tracking.solid_players else None
+    body, own = extrapolate_block(spec.game, loop.body, _own_angles(context), own, walls=loop.walls, others=others)
+    return loop.replace(body=body, origin=loop.body.position), own
 
 
 def step(
     spec: StateSpec,
     params: Params,
-    generate: Callable[..., Client],
-    client: Client,
-    senses: Senses,
+    context: Context,
+    loop: ClosedLoopState,
+    *,
+    generate: Callable[..., Context],
     depth: jax.Array,
-    inputs: Inputs,
-    players: PlayerTable,
-) -> tuple[Client, Senses]:
-    """Advances a client by a block with `generate`, which is `block.step` with its model filled in.
+    inputs: PlayerInputs,
+    table: PlayerTable,
+) -> tuple[Context, ClosedLoopState]:
+    """Advances a client by a block, and corrects its position from what it drew.
 
-    `depth` is that of the recent frames.
+    `generate` is `block.step` with its model filled in, and `depth` is that of the recent frames.
     """
-    game, slot = spec.game, client.seat.slot
-    ahead = sight.sight_of(game, slot, players, *_angles(game, _own_history(client), players.turns[:, slot]))
-    inputs = inputs.replace(visible=sight.labels(game, ahead, sight.expected_depth(game, senses.seen, depth, ahead)))
-    client = generate(client, inputs, players, retest=lambda x: sight.labels(game, ahead, spec.depth(params, x)))
-    seen = take(concatenate(senses.seen, ahead), slice(BLOCK, None))
+    game = spec.game
+    slot = context.info.slot
+    angles = _block_angles(game, _own_angles(context), table.turns[:, slot])
+    ahead = view_geometry.from_table(game, slot, table, *angles)
+    expected_depth = view_geometry.reproject_depth(game, loop.recent, depth, ahead)
+    inputs = inputs.replace(visible=view_geometry.visible(game, ahead, expected_depth))
+    context = generate(
+        context, inputs, table, retest=lambda x: view_geometry.visible(game, ahead, spec.depth(params, x))
+    )
 
-    reader, estimate = tracker.read(spec, params, senses.tracker, client.latest.latents, inputs.controls.ticks)
-    published = players.positions[:, slot]
-    known = published + spec.tracking.gain * (tracker.locate(spec, reader, estimate, senses.origin) - published)
-    body, known = senses.body._replace(position=known[-1]), jnp.concatenate([senses.known[BLOCK:], known])
-    return client, senses.replace(tracker=reader, body=body, seen=seen, known=known)
+    reader, estimate = tracker.read(spec, params, loop.tracker, context.latest.latents, inputs.controls.state_input)
+    published = table.states.position[:, slot]
+    corrected = published + spec.tracking.gain * (tracker.locate(spec, reader, estimate, loop.origin) - published)
+    return context, loop.replace(
+        tracker=reader,
+        body=loop.body._replace(position=corrected[-1]),
+        recent=take(concatenate(loop.recent, ahead), slice(BLOCK, None)),
+        corrected=jnp.concatenate([loop.corrected[BLOCK:], corrected]),
+    )

@@ -13,16 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.game import BLOCK
-from wc_jax.models.depth_head import in_a_row
+from wc_jax.models.depth_head import neighbour_indices
 
 DepthOf = Callable[[jax.Array, np.ndarray], jax.Array]
 """The depth [n, 4, rows, columns] of some triples [n, 3] of latent frames."""
 
-# Of two old frames and a block: all from the second on, and then the block's first as the start of a call.
-_NEW = np.concatenate([in_a_row(2 + BLOCK)[1:], 2 + in_a_row(BLOCK)[:1]])
+# Frames 0 and 1 are the last two before a block, which is frames 2 to 5. The triples are:
+#   (0 1 2)                   the old last frame, now with its real successor
+#   (1 2 3) (2 3 4) (3 4 5)   the block's frames
+#   (4 5 5)                   its last frame, which has no successor yet
+#   (2 2 3)                   its first frame, as the start of a call
+_NEW = np.concatenate([neighbour_indices(2 + BLOCK)[1:], 2 + neighbour_indices(BLOCK)[:1]])
 
 
-class Depths(flax.struct.PyTreeNode):
+class DepthCache(flax.struct.PyTreeNode):
     """Frame 0 fills the room that is not used yet."""
 
     recent: jax.Array  # [F, 4, rows, columns], read with the frame before them
@@ -32,14 +36,14 @@ class Depths(flax.struct.PyTreeNode):
     count: jax.Array  # Frames after frame 0 so far.
 
     @classmethod
-    def start(cls, depth_of: DepthOf, latents: jax.Array, recent: int) -> "Depths":
-        depth = depth_of(latents, in_a_row(1))
+    def start(cls, depth_of: DepthOf, latents: jax.Array, recent: int) -> "DepthCache":
+        depth = depth_of(latents, neighbour_indices(1))
         frames, starts, first = (jnp.repeat(depth, count, 0) for count in (recent, recent // BLOCK, 2))
         return cls(frames, starts, first, jnp.repeat(latents, 2, 0), jnp.zeros((), int))
 
-    def add(self, depth_of: DepthOf, block: jax.Array) -> "Depths":
+    def add(self, depth_of: DepthOf, block: jax.Array) -> "DepthCache":
         new = depth_of(jnp.concatenate([self.latents, block]), _NEW)
-        return Depths(
+        return DepthCache(
             recent=jnp.concatenate([self.recent[:-1], new[:-1]])[BLOCK:],
             starts=jnp.concatenate([self.starts[1:], new[-1:]]),
             first=self.first.at[1].set(jnp.where(self.count == 0, new[0], self.first[1])),

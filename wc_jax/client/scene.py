@@ -7,74 +7,83 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.arrays import Array
-from wc_jax.client.block import Client
-from wc_jax.client.depths import Depths
-from wc_jax.client.window import Remembered, remembered
+from wc_jax.client.block import Context
+from wc_jax.client.depths import DepthCache
+from wc_jax.client.window import MemoryBlock, memory_block
 from wc_jax.game import BLOCK, Game
 from wc_jax.geometry import round_float16
 from wc_jax.world import bank
-from wc_jax.world.bank import NOTHING, Bank, Entry, Shelf
+from wc_jax.world.bank import NOTHING, Entry, LocalBank, MemoryBank
 
 MemoryRule = Literal["on", "own", "least", "recorded"]
 """The last three are ablations: only own entries; the entry that covers least; recorded latents in the entries."""
 
 
-class Scene(flax.struct.PyTreeNode):
-    shelf: Shelf
-    blocks: Remembered  # [E, ...], in the shelf's places
-    bank: Bank
+class SceneState(flax.struct.PyTreeNode):
+    """A client's own entries with their latents, and its copy of everyone's cameras and depth."""
+
+    local: LocalBank
+    blocks: MemoryBlock  # [E, ...], in the places of `local`
+    bank: MemoryBank
 
 
-class Notice(flax.struct.PyTreeNode):
+class BankUpdate(flax.struct.PyTreeNode):
     """What a client publishes after a block."""
 
     entry: Entry  # Its block number is NOTHING if peers are not to use it.
     held: Array  # [E]: the numbers of the blocks that it can serve
 
 
-def packed(client: Client) -> Remembered:
-    block = remembered(client.latest, client.seat.slot)
+def latest_block(context: Context) -> MemoryBlock:
+    """Returns the client's last block as it is stored and sent, with latents in float16."""
+    block = memory_block(context.latest, context.info.slot)
     return block.replace(latents=block.latents.astype(jnp.float16))
 
 
-def start(client: Client, owners: int, bound: int, grid: tuple[int, int]) -> Scene:
-    blocks = jax.tree.map(lambda x: jnp.zeros((bound + 1, *x.shape), x.dtype), packed(client))
-    return Scene(Shelf.empty(bound, grid), blocks, Bank.empty(owners, bound, grid))
+def start(context: Context, *, owners: int, bound: int, grid: tuple[int, int]) -> SceneState:
+    """Returns an empty scene state for `owners` clients, who each keep `bound` entries with depth on `grid`."""
+    blocks = jax.tree.map(lambda x: jnp.zeros((bound + 1, *x.shape), x.dtype), latest_block(context))
+    return SceneState(LocalBank.empty(bound, grid), blocks, MemoryBank.empty(owners, bound, grid))
 
 
-def _kept(game: Game, depth: jax.Array) -> jax.Array:
-    """Of each latent frame's last picture, as messages hold it: in float16, and 0 where there is no surface."""
+def _stored_depth(game: Game, depth: jax.Array) -> jax.Array:
+    """Returns the depth [F, rows, columns] of each latent frame's last video frame: in float16, and 0 for sky."""
     depth = round_float16(depth[:, -1])
     return jnp.where(bank.has_surface(game, depth), depth, 0)
 
 
-def request(
-    game: Game, scene: Scene, client: Client, depths: Depths, cameras: jax.Array, least: bool
+def retrieve(
+    game: Game, scene: SceneState, context: Context, depths: DepthCache, cameras: jax.Array, *, least: bool
 ) -> bank.Retrieval:
-    """Which block to fetch, for the next block's `cameras`."""
+    """Picks the block to fetch, for the next block's `cameras`."""
     frames = len(depths.recent)
-    return scene.bank.retrieve(game, client.recent.cameras[-frames:], _kept(game, depths.alone(frames)), cameras, least)
+    depth = _stored_depth(game, depths.alone(frames))
+    return scene.bank.retrieve(game, context.recent.cameras[-frames:], depth, cameras, least=least)
 
 
 def place_of(held: jax.Array, block: jax.Array) -> jax.Array:
-    """Where the owner of the entries `held` keeps a block that is asked for."""
+    """Returns where the owner of the entries `held` keeps a block that is asked for."""
     return (held == block).argmax()
 
 
-def store(game: Game, scene: Scene, client: Client, depths: Depths, good: jax.Array) -> tuple[Scene, Notice]:
-    """Shelves the client's latest block, if it is `good`."""
-    entry = Entry(jnp.where(good, client.blocks - 1, NOTHING), client.latest.cameras, _kept(game, depths.alone(BLOCK)))
-    blocks = jax.tree.map(lambda rows, row: rows.at[scene.shelf.free_place].set(row), scene.blocks, packed(client))
-    shelf = scene.shelf.store(game, entry)
-    return Scene(shelf, blocks, scene.bank), Notice(entry, shelf.entries.block)
+def store(
+    game: Game, scene: SceneState, context: Context, depths: DepthCache, *, finite: jax.Array
+) -> tuple[SceneState, BankUpdate]:
+    """Stores the client's latest block if it is `finite`, and returns what to tell the peers."""
+    number = jnp.where(finite, context.blocks - 1, NOTHING)
+    entry = Entry(number, context.latest.cameras, _stored_depth(game, depths.alone(BLOCK)))
+    place = scene.local.free_place
+    blocks = jax.tree.map(lambda rows, row: rows.at[place].set(row), scene.blocks, latest_block(context))
+    local = scene.local.store(game, entry)
+    return SceneState(local, blocks, scene.bank), BankUpdate(entry, local.entries.block)
 
 
-def receive(game: Game, scene: Scene, client: Client, slots: jax.Array, notices: Notice) -> Scene:
-    """Takes in the `notices` [owners, ...] of the players in `slots`, its own among them."""
-    entry, own = notices.entry, client.seat.slot
-    usable = (client.latest.players.alive[:, slots].all(0) | (slots == own)) & (
-        entry.block[:, None] == notices.held
-    ).any(1)
-    copy = scene.bank.follow(notices.held, jnp.full(len(slots), client.blocks))
-    entry = entry.replace(block=jnp.where(usable, entry.block, NOTHING))
-    return scene.replace(bank=copy.admit(game, entry, bank.arrival_order(client.blocks, slots, own)))
+def receive(game: Game, scene: SceneState, context: Context, slots: jax.Array, updates: BankUpdate) -> SceneState:
+    """Takes in the `updates` [owners, ...] of the players in `slots`, the client's own among them."""
+    own = context.info.slot
+    entry = updates.entry
+    was_alive = context.latest.players.states.alive[:, slots].all(0) | (slots == own)
+    is_held = (entry.block[:, None] == updates.held).any(1)
+    entry = entry.replace(block=jnp.where(was_alive & is_held, entry.block, NOTHING))
+    order = bank.arrival_order(context.blocks, slots, own)
+    return scene.replace(bank=scene.bank.keep_only(updates.held).admit(game, entry, order))

@@ -17,7 +17,7 @@ class Denoiser(Protocol):
 
     def bidirectional(self, x: jax.Array, t: jax.Array) -> jax.Array: ...
     def teacher_forced(self, context: jax.Array, context_t: jax.Array, x: jax.Array, t: jax.Array) -> jax.Array: ...
-    def prefill(self, x: jax.Array, t: jax.Array, spare: int = 0) -> Any: ...
+    def prefill(self, x: jax.Array, t: jax.Array, *, spare: int = 0) -> Any: ...
     def cached(self, cache: Any, x: jax.Array, t: jax.Array) -> jax.Array: ...
     def write(self, cache: Any, x: jax.Array, t: jax.Array) -> Any: ...
 
@@ -26,19 +26,24 @@ BlockSolver = Callable[[Flow, jax.Array], tuple[jax.Array, jax.Array]]
 """Turns a block's flow and noise [steps, B, 4, ...] into clean latents. Also returns the last step's input."""
 
 
-def as_context(schedule: Schedule, clean: jax.Array, noise: jax.Array, level: float) -> tuple[jax.Array, jax.Array]:
-    """Frames [B, F, ...] as they enter the cache, noised to timestep `level`, and their timesteps [B, F]."""
-    return schedule.mix(clean, noise, level) if level else clean, jnp.full(clean.shape[:2], schedule.seen(level))
+def as_context(
+    schedule: Schedule, clean: jax.Array, noise: jax.Array, context_timestep: float
+) -> tuple[jax.Array, jax.Array]:
+    """Frames [B, F, ...] as they enter the cache, noised to timestep `context_timestep`, and their timesteps [B, F]."""
+    return schedule.add_noise(clean, noise, context_timestep) if context_timestep else clean, jnp.full(
+        clean.shape[:2], schedule.model_timestep(context_timestep)
+    )
 
 
 def block_flow(denoiser: Denoiser, cache: Any) -> Flow:
     return lambda x, t: denoiser.cached(cache, x, jnp.full(x.shape[:2], t))
 
 
-def few_steps(
+def sample_distilled(
     schedule: Schedule,
     flow: Flow,
     noise: jax.Array,
+    *,
     exit_step: jax.Array | int | None = None,
     revise: Callable[[jax.Array], Flow] | None = None,
 ) -> tuple[jax.Array, jax.Array]:
@@ -51,8 +56,8 @@ def few_steps(
 
     def step(flow: Flow, k: jax.Array | int, clean: jax.Array) -> tuple[jax.Array, jax.Array]:
         t = timesteps[k]
-        x = jnp.where(k == 0, noise[0], schedule.mix(clean, noise[k], t))
-        return schedule.estimate(x, flow(x, schedule.seen(t)), t), x
+        x = jnp.where(k == 0, noise[0], schedule.add_noise(clean, noise[k], t))
+        return schedule.predict_x0(x, flow(x, schedule.model_timestep(t)), t), x
 
     first, carry = 0, (noise[0], noise[0])
     if revise is not None:
@@ -61,20 +66,21 @@ def few_steps(
     return jax.lax.fori_loop(first, last + 1, lambda k, carry: step(flow, k, carry[0]), carry)
 
 
-def many_steps(schedule: Schedule, flow: Flow, noise: jax.Array, steps: int) -> tuple[jax.Array, jax.Array]:
+def sample_unipc(schedule: Schedule, flow: Flow, noise: jax.Array, *, steps: int) -> tuple[jax.Array, jax.Array]:
     """UniPC as a `BlockSolver`."""
     samples = unipc.solve(flow, schedule, noise[0], steps)
     return samples[-1], samples[-2]
 
 
-def rollout(
+def sample_autoregressive(
     denoiser: Denoiser,
     schedule: Schedule,
     solve: BlockSolver,
     first: tuple[jax.Array, jax.Array],
     noise: jax.Array,
+    *,
     write_noise: jax.Array,
-    context_level: float,
+    context_timestep: float,
 ) -> tuple[jax.Array, jax.Array]:
     """Generates frames 1 to F - 1 block by block on a growing cache. Returns both of `solve`'s results for them.
 
@@ -89,7 +95,7 @@ def rollout(
         is_last, block_noise, block_write_noise = inputs
         clean, last_input = solve(block_flow(denoiser, cache), block_noise)
         if blocks > 1:
-            context = as_context(schedule, clean, block_write_noise, context_level)
+            context = as_context(schedule, clean, block_write_noise, context_timestep)
             cache = jax.lax.cond(is_last, lambda: cache, lambda: denoiser.write(cache, *context))
         return cache, (clean, last_input)
 
@@ -99,7 +105,9 @@ def rollout(
     return clean, last_inputs
 
 
-def whole_window(denoiser: Denoiser, schedule: Schedule, first: jax.Array, noise: jax.Array, steps: int) -> jax.Array:
+def sample_bidirectional(
+    denoiser: Denoiser, schedule: Schedule, first: jax.Array, noise: jax.Array, steps: int
+) -> jax.Array:
     """Samples frames 1 to F - 1 of a bidirectional model together, from `noise` of their shape."""
 
     def flow(x: jax.Array, t: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ Flow = Callable[[jax.Array, jax.Array], jax.Array]
 """The flow of some latents at one timestep."""
 
 
-def levels(schedule: Schedule, steps: int) -> tuple[np.ndarray, np.ndarray]:
+def sigmas_and_timesteps(schedule: Schedule, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """The noise levels [steps + 1], which end at 0, and the whole timesteps [steps] that the network is given."""
     sigmas = schedule.shifted(0.999 * (1 - np.arange(steps + 1) / steps))
     return sigmas, np.floor(1000 * sigmas[:-1])
@@ -46,14 +46,14 @@ def _coefficients(sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def solve(flow: Flow, schedule: Schedule, noise: jax.Array, steps: int) -> jax.Array:
     """The samples after each step, [steps, ...]. The last is the result."""
-    sigmas, timesteps = levels(schedule, steps)
+    sigmas, timesteps = sigmas_and_timesteps(schedule, steps)
 
     def combine(weights: jax.Array, *terms: jax.Array) -> jax.Array:
         return (weights * jnp.stack(terms, -1)).sum(-1)
 
     def step(carry: tuple, row: tuple) -> tuple[tuple, jax.Array]:
         (x, corrected, *earlier), (sigma, t, correct, predict) = carry, row
-        estimates = (x - sigma * flow(x, schedule.seen(t)), *earlier)
+        estimates = (x - sigma * flow(x, schedule.model_timestep(t)), *earlier)
         corrected = combine(correct, corrected, *estimates)
         x = combine(predict, corrected, *estimates)
         return (x, corrected, *estimates[:2]), x

@@ -40,18 +40,16 @@ class Rows(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _overlaps(game: Game, grid: tuple[int, ...], cameras: jax.Array, viewers: jax.Array) -> jax.Array:
     planes = game.far * jnp.array(_GATE_DEPTHS)[:, None, None] * jnp.ones(grid)
-    points = z_buffers.back_project(cameras[:, None], planes, np.array(game.tans, np.float32))
-    x, y, z = jnp.unstack(geometry.to_camera(viewers[:, None, None, None], points), axis=-1)
-    lands = (z > geometry.NEAR) & (jnp.abs(x) < z * game.tan_h) & (jnp.abs(y) < z * game.tan_v)
+    points = z_buffers.back_project(cameras[:, None], planes, np.array(game.tan_half_fov, np.float32))
+    lands = geometry.project(viewers[:, None, None, None], points, game.tan_half_fov).in_view
     return lands.any(1).sum((1, 2)) >= round(_GATE_SHARE * planes[0].size)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _compare(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, theirs: jax.Array) -> jax.Array:
     near = jnp.where(depth < game.far / 2, depth, jnp.nan)
-    moved = jax.vmap(functools.partial(z_buffers.seen_from, game))(cameras[:, None], near[:, None], viewers[:, None])[
-        :, 0
-    ]
+    reproject = jax.vmap(functools.partial(z_buffers.seen_from, game))
+    moved = reproject(cameras[:, None], near[:, None], viewers[:, None])[:, 0]
     gap, tolerance = jnp.where(jnp.isfinite(moved), theirs - moved, jnp.nan), bank.tolerance(game, theirs)
     wide = jnp.maximum(tolerance, 0.15 * theirs)
     masks = jnp.isfinite(gap), jnp.abs(gap) <= tolerance, jnp.abs(gap) <= wide, gap > tolerance, gap < -tolerance
@@ -71,7 +69,7 @@ def _other_time(frame: int, length: int, is_round: bool) -> int:
 
 
 def rows_of(
-    game: Game, cameras: np.ndarray, alive: np.ndarray, lengths: Sequence[int], grid: tuple[int, ...], is_round: bool
+    game: Game, cameras: np.ndarray, alive: np.ndarray, lengths: Sequence[int], grid: tuple[int, ...], *, is_round: bool
 ) -> Rows:
     """Those in which both players live and their views overlap, by the recorded `cameras` [V, F]."""
     listed = []

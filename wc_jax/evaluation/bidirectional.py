@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.client.client import Weights
 from wc_jax.client.conditions import FieldMode, bind
-from wc_jax.client.program import Weights
 from wc_jax.client.replay import Replay
 from wc_jax.diffusion import samplers
 from wc_jax.spec import ModelSpec
-from wc_jax.world.frames import Frames, Window, state_cameras, take
+from wc_jax.world.frames import Frames, Window, take
 from wc_jax.world.table import with_history
 
 
@@ -21,25 +21,25 @@ def _denoised(
 ) -> jax.Array:
     noise = jax.random.normal(key, (len(first), batch.frames.cameras.shape[1] - 1, *spec.latent_shape))
     generator = bind(spec, weights.generator, weights.prompt, batch, field=field)
-    return samplers.whole_window(generator, spec.schedule, first, noise, spec.sampling.solver_steps)
+    return samplers.sample_bidirectional(generator, spec.schedule, first, noise, spec.sampling.solver_steps)
 
 
 def generate_windows(
-    spec: ModelSpec, field: FieldMode, weights: Weights, replay: Replay, span: int, seed: int
+    spec: ModelSpec, weights: Weights, replay: Replay, *, field: FieldMode, span: int, seed: int
 ) -> np.ndarray:
     """Latents [N, F, ...]. Each window is frame 0 and the next `span` frames, and sees no other window."""
-    slots, total = replay.seats.slot, len(replay.players.weapons)
+    slots, total = replay.infos.slot, len(replay.players.weapons)
     table = (
         jax.device_get(with_history(spec.game, replay.players))
         if spec.conditioning.history_in_training
         else replay.players
     )
-    cameras = np.asarray(state_cameras(spec.game, table.states[:, slots].swapaxes(0, 1)))
+    cameras = np.asarray(table.states[:, slots].camera(spec.game)).swapaxes(0, 1)
     players = jax.tree.map(lambda x: np.broadcast_to(x, (len(slots), *x.shape)), table.replace(path=None))
     frames = Frames(None, replay.inputs.controls, cameras, players, replay.inputs.visible)
     latents = np.repeat(replay.first_latents, total, 1)
     for start in (min(start, total - span) for start in range(1, total, span)):
-        batch = Window(replay.seats, take(frames, np.s_[:, [0, *range(start, start + span)]]))
+        batch = Window(replay.infos, take(frames, np.s_[:, [0, *range(start, start + span)]]))
         key = jax.random.fold_in(jax.random.key(seed), start)
         latents[:, start : start + span] = _denoised(
             spec, field, weights, batch, jnp.asarray(replay.first_latents), key

@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from wc_jax import geometry
 from wc_jax.game import Game
-from wc_jax.world.frames import state_cameras
+from wc_jax.world.players import PlayerState
 
 _SUITS = {
     "green": lambda r, g, b: g - np.maximum(r, b) > 0.035,
@@ -33,14 +33,14 @@ class Counts(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
-def _boxes(game: Game, states: jax.Array, slot: int, size: tuple[int, int]) -> jax.Array:
-    cameras, tans = state_cameras(game, states[:, slot]), game.tans
-    bodies = geometry.project_bodies(cameras, states[..., :3], game.body_height, tans, size)
+def _boxes(game: Game, states: PlayerState, slot: int, size: tuple[int, int]) -> jax.Array:
+    cameras, tan_half_fov = states[:, slot].camera(game), game.tan_half_fov
+    bodies = geometry.project_bodies(cameras, states.position, game.body_height, tan_half_fov, size)
     return bodies.boxes(game.body_width / game.body_height * (size[1] / game.tan_h) / (size[0] / game.tan_v))
 
 
-def body_boxes(game: Game, states: np.ndarray, slot: int, size: tuple[int, int]) -> np.ndarray:
-    """Left, top, right and bottom [T, P, 4] of each player in the pictures of `slot`, given `states` [T, P, 6]."""
+def body_boxes(game: Game, states: PlayerState, slot: int, size: tuple[int, int]) -> np.ndarray:
+    """Left, top, right and bottom [T, P, 4] of each player in the pictures of `slot`, given `states` [T, P]."""
     return np.asarray(_boxes(game, states, slot, size))
 
 
@@ -54,7 +54,7 @@ def _blob_centres(mask: np.ndarray) -> np.ndarray:
 
 
 def count_players(
-    game: Game, video: np.ndarray, states: np.ndarray, teams: np.ndarray, slot: int, share: np.ndarray
+    game: Game, video: np.ndarray, states: PlayerState, *, teams: np.ndarray, slot: int, share: np.ndarray
 ) -> Counts:
     """Scores uint8 `video` [T, height, width, 3]. `share` [T, P] is the part of the real frame that each fills."""
     size = video.shape[1], video.shape[2]

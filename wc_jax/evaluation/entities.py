@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from wc_jax import geometry
 from wc_jax.evaluation.detector import Counts
 from wc_jax.game import Game
-from wc_jax.world.frames import state_cameras
+from wc_jax.world.players import PlayerState
 
 _ASPECT, _MARGIN, _FORBIDDEN = 0.45, 0.15, 1e6
 
@@ -33,17 +33,16 @@ class Judged(NamedTuple):
     crowding: np.ndarray  # [T]
 
 
-def player_boxes(game: Game, states: np.ndarray, slot: int, size: tuple[int, int]) -> np.ndarray:
-    """Unclipped boxes [T, P, 4] from `states` [T, P, 6], or NaN."""
-    cameras = state_cameras(game, states[:, slot])[:, None]
-    ends = states[..., :3] + [[[[0, 0, 0]]], [[[0, 0, game.body_height]]]]
-    x, y, z = np.moveaxis(np.asarray(geometry.to_camera(cameras, ends), float), -1, 0)
-    z = np.where(z > geometry.NEAR, z, np.nan)
-    column, rows = size[1] / 2 * (1 + x[1] / z[1] / game.tan_h), size[0] / 2 * (1 + y / z / game.field_tan_v)
+def player_boxes(game: Game, states: PlayerState, slot: int, size: tuple[int, int]) -> np.ndarray:
+    """Returns each player's unclipped box [T, P, 4] in the view of `slot`, or NaN where it has none."""
+    cameras = np.asarray(states[:, slot].camera(game), float)[:, None]
+    feet_and_heads = np.stack([states.position, states.position + np.array([0, 0, game.body_height])])
+    ends = geometry.project(cameras, feet_and_heads, (game.tan_h, game.field_tan_v))
+    (_, column), rows = np.where(ends.in_front, ends.pixel(size), np.nan)
     half = _ASPECT * np.ptp(rows, axis=0) / 2
     boxes, sides = np.stack([column - half, rows.min(0), column + half, rows.max(0)], -1), np.array(size[::-1])
     near = (boxes[..., 2:] >= -_MARGIN * sides).all(-1) & (boxes[..., :2] <= (1 + _MARGIN) * sides).all(-1)
-    alive = states[..., 5] > 0.5
+    alive = states.alive
     return np.where(
         (near & alive & alive[:, slot, None] & (np.arange(alive.shape[1]) != slot))[..., None], boxes, np.nan
     )
@@ -86,16 +85,17 @@ def judge(
     game: Game,
     rule: Criterion,
     slot: int,
+    *,
     gate: np.ndarray,
-    recorded: tuple[np.ndarray, Detections],
-    generated: tuple[np.ndarray, Detections],
+    recorded: tuple[PlayerState, Detections],
+    generated: tuple[PlayerState, Detections],
 ) -> Judged:
-    """One view. A video is its states [T, P, 6] and its detections. `gate` [T, P] is who was labelled visible."""
+    """One view. A video is its states [T, P] and its detections. `gate` [T, P] is who was labelled visible."""
     true_boxes, boxes = (player_boxes(game, states, slot, rule.size) for states, _ in (recorded, generated))
     in_recording, in_video = (
         [
-            rows[(rows[:, 4] >= rule.confidence) & (alive > 0.5)]
-            for rows, alive in zip(found, recorded[0][:, slot, 5], strict=True)
+            rows[(rows[:, 4] >= rule.confidence) & alive]
+            for rows, alive in zip(found, recorded[0].alive[:, slot], strict=True)
         ]
         for _, found in (recorded, generated)
     )

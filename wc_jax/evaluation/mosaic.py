@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from wc_jax import video
 from wc_jax.game import Game
+from wc_jax.world.players import PlayerState
 
 _VIEW_HEIGHT, _GAP, _MARGIN, _CAPTION = 240, 4, 20, 28
 _SMOOTH = 2  # The map is drawn this much larger, and reduced.
@@ -34,7 +35,9 @@ class FloorPlan(NamedTuple):
 
 
 class Mosaic:
-    def __init__(self, game: Game, slots: list[int], teams: np.ndarray, size: tuple[int, int], plan: FloorPlan) -> None:
+    def __init__(
+        self, game: Game, slots: list[int], teams: np.ndarray, *, size: tuple[int, int], plan: FloorPlan
+    ) -> None:
         self._game, self._slots = game, slots
         self._view = 2 * round(_VIEW_HEIGHT * size[1] / size[0] / 2), _VIEW_HEIGHT
         self._columns = math.ceil(math.sqrt(len(slots)))
@@ -53,10 +56,11 @@ class Mosaic:
     def _on_map(self, points: np.ndarray) -> np.ndarray:
         return (points - self._centre) * (self._scale, -self._scale) + _SMOOTH * self._side / 2
 
-    def _map(self, states: np.ndarray) -> Image.Image:
+    def _map(self, states: PlayerState) -> Image.Image:
         plan = self._plan.copy()
         pen, half_view = ImageDraw.Draw(plan, "RGBA"), math.degrees(math.atan(self._game.tan_h))
-        living = [(slot, *self._on_map(row[:2]), row[3]) for slot, row in enumerate(states) if row[5] > 0.5]
+        places = self._on_map(states.position[:, :2]).tolist()
+        living = [(slot, *places[slot], states.yaw[slot]) for slot, alive in enumerate(states.alive) if alive]
         for slot, x, y, yaw in living:
             r = _SMOOTH * self._side / 7
             pen.pieslice((x - r, y - r, x + r, y + r), -yaw - half_view, half_view - yaw, (*self._colours[slot], 55))
@@ -66,8 +70,8 @@ class Mosaic:
             pen.text((x, y), str(slot), "white", self._map_font, "mm")
         return plan.reduce(_SMOOTH)
 
-    def draw(self, views: np.ndarray, states: np.ndarray) -> np.ndarray:
-        """One frame, from the clients' `views` [N, height, width, 3] and all players' `states` [P, 6]."""
+    def draw(self, views: np.ndarray, states: PlayerState) -> np.ndarray:
+        """One frame, from the clients' `views` [N, height, width, 3] and all players' `states` [P]."""
         canvas = Image.new("RGB", self.size[::-1], _BACKGROUND)
         pen = ImageDraw.Draw(canvas)
         for index, (slot, view) in enumerate(zip(self._slots, views, strict=True)):
@@ -80,7 +84,7 @@ class Mosaic:
         return np.asarray(canvas)
 
 
-class Beside:
+class MosaicWithReference:
     """A mosaic with another video of the same round below it, frame for frame. That one's last frame stays."""
 
     def __init__(self, mosaic: Mosaic, path: Path, title: str) -> None:
@@ -90,7 +94,7 @@ class Beside:
         self._mosaic, self._title, self.size = mosaic, title, (height + _CAPTION + size[0], width)
         self._frames, self._frame = video.pictures(path, size, found.frames), np.zeros((*size, 3), np.uint8)
 
-    def draw(self, views: np.ndarray, states: np.ndarray) -> np.ndarray:
+    def draw(self, views: np.ndarray, states: PlayerState) -> np.ndarray:
         canvas, top = Image.new("RGB", self.size[::-1], _BACKGROUND), self._mosaic.size[0]
         self._frame = next(self._frames, self._frame)
         canvas.paste(Image.fromarray(self._mosaic.draw(views, states)))

@@ -10,15 +10,19 @@ from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
 from wc_jax.models.layers import Params
 from wc_jax.state_spec import StateSpec
 from wc_jax.world import extrapolation
+from wc_jax.world.frames import take
 from wc_jax.world.table import PlayerTable, video_angles
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def dead_reckoning(game: Game, own: PlayerTable) -> jax.Array:
     """A player's path [T - 1, 3] after frame 0 from its start and its controls alone, given its column [F, ...]."""
-    yaw, _ = video_angles(game, own.states[0, 3], own.states[0, 4], jax.lax.collapse(own.turns[1:], 0, 2))
-    body = extrapolation.setting_off(game, own.states[0], own.substeps[0])
-    return extrapolation.extrapolate(game, body, jax.lax.collapse(own.substeps[1:], 0, 2), yaw)[1]
+    start = own.states[0]
+    yaw, _ = video_angles(game, start.yaw, start.pitch, jax.lax.collapse(own.turns[1:], 0, 2))
+    body = extrapolation.initial_kinematics(game, start, take(own.ticks, 0))
+    return extrapolation.extrapolate(game, body, jax.tree.map(lambda x: jax.lax.collapse(x[1:], 0, 2), own.ticks), yaw)[
+        1
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -34,7 +38,7 @@ def read_video(
 
     blocks = tuple(x[1:].reshape(-1, BLOCK, *x.shape[1:]) for x in (latents, ticks))
     track, depth = jax.lax.scan(
-        advance, (tracker.start(spec, params, map_id, latents[:1], ticks[:1], start), start), blocks
+        advance, (tracker.start(spec, params, latents[:1], ticks[:1], map_id, start), start), blocks
     )[1]
     return track.reshape(-1, 3), jax.lax.collapse(depth, 0, 3)
 

@@ -18,7 +18,7 @@ MEASURES = {
     "both_draw": "Both draw",
     "psnr": "PSNR (dB)",
     "ssim": "SSIM",
-    "lpips": "LPIPS",
+    "lpips": "Perceptual distance",
     "fvd": "FVD",
     "depth_agreement": "Depth agreement",
     "depth_agreement_by_chance": "By chance",
@@ -113,10 +113,10 @@ def write(path: Path, metrics: dict[str, Any], video: Path) -> None:
     videos, count = videos_of(metrics), len(metrics["stretches"])
     parts = [
         f"<!doctype html><meta charset=utf-8><title>Evaluation</title><style>{_STYLE}</style><h1>Evaluation</h1>",
-        f"<p>{count} stretches, with {metrics['scored_players']:,} scored players.",
-        "Brackets are 95% bootstrap intervals over stretches.</p>",
+        f"<p>{count} segments, with {metrics['scored_players']:,} scored players.",
+        "Brackets are 95% bootstrap intervals over segments.</p>",
         _as_html("Scores", table(videos)),
-        "<h2>The first stretch</h2><p>A column for each view. From the top: recorded, autoencoded, generated.</p>",
+        "<h2>The first segment</h2><p>A column for each view. From the top: recorded, autoencoded, generated.</p>",
         f'<video controls loop muted src="{_data_url("video/mp4", video.read_bytes())}"></video>',
         _over_time(videos) if metrics["by_second"] else "",
     ]

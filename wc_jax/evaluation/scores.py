@@ -62,10 +62,10 @@ def _terms(s: Scored, frames: np.ndarray) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def by_stretch(stretches: Sequence[Scored], frames: np.ndarray | None = None) -> dict[str, Terms]:
+def by_segment(segments: Sequence[Scored], frames: np.ndarray | None = None) -> dict[str, Terms]:
     """Over all frames, or a mask of them."""
-    rows = [_terms(s, np.ones(s.errors.shape[1], bool) if frames is None else frames) for s in stretches]
-    paint: dict = {"right_paint": [s.paint for s in stretches]} if frames is None else {}
+    rows = [_terms(s, np.ones(s.errors.shape[1], bool) if frames is None else frames) for s in segments]
+    paint: dict = {"right_paint": [s.paint for s in segments]} if frames is None else {}
     return {name: [row[name] for row in rows] for name in rows[0]} | paint
 
 
@@ -76,35 +76,35 @@ def view_rates(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
     return tuple(top / np.where(bottom >= _MIN_COUNT, bottom, np.nan))
 
 
-def _over(stretches: Sequence[Scored], frames: np.ndarray) -> dict[str, Any]:
-    return {name: intervals.ratio(terms) for name, terms in by_stretch(stretches, frames).items()}
+def _over(segments: Sequence[Scored], frames: np.ndarray) -> dict[str, Any]:
+    return {name: intervals.ratio(terms) for name, terms in by_segment(segments, frames).items()}
 
 
-def summarise(stretches: Sequence[Scored], fps: float) -> dict[str, Any]:
-    terms, count = by_stretch(stretches), stretches[0].errors.shape[1]
+def summarise(segments: Sequence[Scored], fps: float) -> dict[str, Any]:
+    terms, count = by_segment(segments), segments[0].errors.shape[1]
     times = np.arange(count) / fps  # At which each frame's interval starts.
     scores: dict[str, Any] = {name: intervals.ratio(rows) for name, rows in terms.items()}
     for name, rates in zip(
-        ("rendered", "unmatched"), zip(*(view_rates(s.players) for s in stretches), strict=True), strict=True
+        ("rendered", "unmatched"), zip(*(view_rates(s.players) for s in segments), strict=True), strict=True
     ):
         scores[f"{name}_median"] = intervals.pooled(rates)
     for name, frames in ("before_30_s", times < SPLIT_SECONDS), ("after_30_s", times >= SPLIT_SECONDS):
-        errors = [s.position_errors[:, frames[VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT]] for s in stretches]
-        scores[name] = _over(stretches, frames) | {"position_error": intervals.pooled(errors)} if frames.any() else None
+        errors = [s.position_errors[:, frames[VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT]] for s in segments]
+        scores[name] = _over(segments, frames) | {"position_error": intervals.pooled(errors)} if frames.any() else None
     return scores | {
-        "position_error": intervals.pooled([s.position_errors for s in stretches]),
-        "by_second": [_over(stretches, np.arange(count) // fps == second) for second in range(int(count // fps))],
+        "position_error": intervals.pooled([s.position_errors for s in segments]),
+        "by_second": [_over(segments, np.arange(count) // fps == second) for second in range(int(count // fps))],
         "scored_players": sum(bottom for _, bottom in terms["rendered"]),
         "first_sights": sum(bottom for _, bottom in terms["right_paint"]),
     }
 
 
-def summarise_tracking(stretches: Sequence[Tracked], fps: float) -> dict[str, intervals.Interval]:
+def summarise_tracking(segments: Sequence[Tracked], fps: float) -> dict[str, intervals.Interval]:
     """Errors are medians, in u. `_at_end` covers the last ten seconds."""
     end = np.s_[:, -round(10 * fps / VIDEO_PER_LATENT) :]
     return {
-        "position_error_at_end": intervals.pooled([s.error[end] for s in stretches]),
-        "extrapolation_error_at_end": intervals.pooled([s.extrapolation_error[end] for s in stretches]),
-        "on_floor": intervals.ratio([mean_terms(s.on_floor) for s in stretches]),
-        "recorded_video_depth_accuracy": intervals.ratio([mean_terms(s.recorded_video_depth) for s in stretches]),
+        "position_error_at_end": intervals.pooled([s.error[end] for s in segments]),
+        "extrapolation_error_at_end": intervals.pooled([s.extrapolation_error[end] for s in segments]),
+        "on_floor": intervals.ratio([mean_terms(s.on_floor) for s in segments]),
+        "recorded_video_depth_accuracy": intervals.ratio([mean_terms(s.recorded_video_depth) for s in segments]),
     }

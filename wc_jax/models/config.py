@@ -1,11 +1,11 @@
-"""The generator's sizes."""
+"""The sizes of the paper's generator."""
 
 import dataclasses
 from typing import Literal
 
 
-@dataclasses.dataclass(frozen=True)
-class GeneratorConfig:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DiTConfig:
     """The defaults are the released model's. A module whose width is 0 is left out."""
 
     dim: int = 3072
@@ -24,19 +24,8 @@ class GeneratorConfig:
     adaln_rank: int = 128
     signal_hidden: int = 128
     ray_hidden: int = 3072
-    ray_features: int = 0  # Fourier features of the Plücker coordinates.
-    ray_feature_std: float = 3.0
-    ray_details: bool = False  # See `wc_jax.world.details`, also for the bodies.
-    ray_plan: int = 0  # Cells along a side of a learned plan of the map, which each ray reads as it crosses it.
-    body_hidden: int = 0
     injector_hidden: int = 32
     injector_block: int = 1  # The field is added to this layer's output.
-    field_downsample: int = 1
-
-    # For the baselines. State tokens say in world coordinates what the field says in the camera's.
-    state_hidden: int = 0  # Of the tokens, which are read after `injector_block`.
-    views: int = 1  # That are generated jointly. A batch has all first views, then all second ones, and so on.
-    side_by_side: bool = False  # The views form one wide frame, instead of having an embedding each.
 
     # With a pretrained backbone, each added path starts at zero. From scratch, paths and gates start open.
     from_scratch: bool = False
@@ -46,16 +35,19 @@ class GeneratorConfig:
     unroll: bool = False  # Unrolls the scan over layers, which is faster on a CPU.
 
     def __post_init__(self) -> None:
-        sizes = self.dim, self.heads, self.ffn_dim, self.layers, self.patch, self.freq_dim, self.control_history
-        if min(*sizes, self.views) < 1:
-            raise ValueError("dim, heads, ffn_dim, layers, patch, freq_dim, control_history and views must be positive")
+        if min(self.dim, self.heads, self.ffn_dim, self.layers, self.patch, self.freq_dim, self.control_history) < 1:
+            raise ValueError("dim, heads, ffn_dim, layers, patch, freq_dim and control_history must be positive")
         if self.dim % (2 * self.heads):
             raise ValueError(f"dim ({self.dim}) must be a multiple of twice heads ({self.heads})")
-        if self.state_hidden % (self.dim // self.heads):
-            raise ValueError(f"state_hidden must be a multiple of a head's width, {self.dim // self.heads}")
-        if self.ray_plan and not (self.ray_plan > 1 and self.ray_details):
-            raise ValueError("ray_plan must be 0, or else at least 2 and go with ray_details")
-        if (
-            self.injector_hidden or self.state_hidden or self.body_hidden
-        ) and not 0 <= self.injector_block < self.layers:
+        if self.injector_hidden:
+            self.require_injector_block()
+
+    @property
+    def head_dim(self) -> int:
+        """The width of one attention head."""
+        return self.dim // self.heads
+
+    def require_injector_block(self) -> None:
+        """Raises an error unless `injector_block` names a layer."""
+        if not 0 <= self.injector_block < self.layers:
             raise ValueError(f"injector_block ({self.injector_block}) must be one of the {self.layers} layers")

@@ -26,7 +26,7 @@ class DepthConfig:
     scale: int = 1  # Depth cells along the side of a latent cell.
 
 
-def in_a_row(frames: int) -> np.ndarray:
+def neighbour_indices(frames: int) -> np.ndarray:
     """Each of consecutive frames between its neighbours, [F, 3]. The first and last stand in for those they lack."""
     return np.clip(np.arange(frames)[:, None] + np.arange(-1, 2), 0, frames - 1)
 
@@ -45,9 +45,9 @@ class DepthHead(nn.Module):
     def __call__(self, latents: jax.Array, triples: np.ndarray | None = None) -> jax.Array:
         """Log depth [n, 4, rows, columns] for each video frame, of the middle frames of `triples` [n, 3].
 
-        These index `latents` [F, H, W, C], and by default are `in_a_row`.
+        These index `latents` [F, H, W, C], and by default are `neighbour_indices`.
         """
-        triples = in_a_row(len(latents)) if triples is None else triples
+        triples = neighbour_indices(len(latents)) if triples is None else triples
         c, frames, (_, height, width, _) = self.config, len(triples), latents.shape
         x = conv3(c.width, "inp")(jnp.concatenate([latents[column] for column in triples.T], -1))
         for index in range(c.blocks):

@@ -10,6 +10,9 @@ import numpy as np
 
 Params = dict[str, Any]
 
+RopeTable = tuple[jax.Array, jax.Array]
+"""The cosines and sines of rotary position embeddings (RoPE)."""
+
 XAVIER = nn.initializers.xavier_uniform()
 FAN_IN = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 ZEROS = nn.initializers.zeros
@@ -69,7 +72,7 @@ def frequencies(count: int) -> np.ndarray:
     return (10000.0 ** (-np.arange(count) / count)).astype(np.float32)
 
 
-def rotary_table(frames: jax.Array, grid: tuple[int, int], head_dim: int) -> tuple[jax.Array, jax.Array]:
+def rope_table(frames: jax.Array, grid: tuple[int, int], head_dim: int) -> RopeTable:
     """Cosines and sines [F, S, d / 2] at frame positions `frames`. Channel pairs go to frame, row, then column."""
     spatial = head_dim // 6
     positions = jnp.meshgrid(frames, jnp.arange(grid[0]), jnp.arange(grid[1]), indexing="ij")
@@ -79,7 +82,7 @@ def rotary_table(frames: jax.Array, grid: tuple[int, int], head_dim: int) -> tup
     return jnp.cos(angles), jnp.sin(angles)
 
 
-def apply_rotary(x: jax.Array, table: tuple[jax.Array, jax.Array]) -> jax.Array:
+def apply_rope(x: jax.Array, table: RopeTable) -> jax.Array:
     """Turns adjacent channel pairs of `x` [..., F, S, d]."""
     cos, sin = table
     even, odd = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)

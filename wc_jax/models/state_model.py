@@ -50,11 +50,11 @@ class Estimate(NamedTuple):
     offset: jax.Array
 
 
-Memory = tuple[jax.Array, jax.Array]
+KVCaches = tuple[jax.Array, jax.Array]
 """The keys and values of the trunk and of the action encoder, each [layers, 2, window's tokens, width]."""
 
 
-def empty_memory(config: StateModelConfig, ticks: int) -> Memory:
+def empty_caches(config: StateModelConfig, ticks: int) -> KVCaches:
     """For `ticks` ticks in a latent frame."""
     c = config
     return jnp.zeros((c.layers, 2, c.window, c.dim)), jnp.zeros((c.action_layers, 2, c.window * ticks, c.action_dim))
@@ -68,13 +68,13 @@ class CausalTransformer(nn.Module):
     heads: int
 
     @nn.compact
-    def __call__(self, x: jax.Array, memory: jax.Array, start: jax.Array | int) -> tuple[jax.Array, jax.Array]:
-        """Runs the tokens `x` [n, width] at positions from `start` on, and writes them into `memory`."""
-        (count, width), length = x.shape, memory.shape[2]
+    def __call__(self, x: jax.Array, caches: jax.Array, start: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+        """Runs the tokens `x` [n, width] at positions from `start` on, and writes them into `caches`."""
+        (count, width), length = x.shape, caches.shape[2]
         x = x + jax.lax.dynamic_slice_in_dim(self.param("pos", ZEROS, (length, width)), start, count)
         mask = jnp.arange(length) <= start + jnp.arange(count)[:, None]
         written = []
-        for index, past in enumerate(memory):
+        for index, past in enumerate(caches):
             name = f"layers_{index}"
             normed = nn.LayerNorm(1e-5, name=f"{name}_norm1")(x)
             q, k, v = jnp.split(nn.Dense(3 * width, name=f"{name}_in_proj")(normed), 3, -1)
@@ -128,16 +128,17 @@ class StateModel(nn.Module):
         latents: jax.Array,
         ticks: jax.Array,
         map_id: jax.Array,
-        memory: Memory | None = None,
+        *,
+        caches: KVCaches | None = None,
         start: jax.Array | int = 0,
         address: tuple[jax.Array, jax.Array] | None = None,
-    ) -> tuple[Estimate, Memory]:
+    ) -> tuple[Estimate, KVCaches]:
         """Reads `latents` [F, H, W, C] and their controls `ticks` [F, 4Q, columns], from window position `start` on.
 
         In training, `address` has each frame's true cell and sub-cell, for the place head's later stages.
         """
         c, (frames, per_frame, _) = self.config, ticks.shape
-        trunk_memory, action_memory = memory or empty_memory(c, per_frame)
+        trunk_cache, action_cache = caches or empty_caches(c, per_frame)
         maps = [latents]
         for index, (channels, stride) in enumerate(zip(c.encoder_channels, c.encoder_strides, strict=True)):
             x = conv3(channels, f"encoder_blocks_{index}_0", stride)(maps[-1])
@@ -146,13 +147,13 @@ class StateModel(nn.Module):
 
         actions = nn.Dense(c.action_dim, name="action_encoder_proj_in")(jax.lax.collapse(ticks, 0, 2))
         encode_actions = CausalTransformer(c.action_heads, name="action_encoder")
-        actions, action_memory = encode_actions(actions, action_memory, start * per_frame)
+        actions, action_cache = encode_actions(actions, action_cache, start * per_frame)
         actions = actions.reshape(frames, per_frame, -1)
         tokens += nn.Dense(c.dim, name="action_encoder_proj_out")(
             jnp.concatenate([actions[:, -1], actions.mean(1)], -1)
         )
 
-        trunk, trunk_memory = CausalTransformer(c.heads, name="trunk")(tokens, trunk_memory, start)
+        trunk, trunk_cache = CausalTransformer(c.heads, name="trunk")(tokens, trunk_cache, start)
         move = MOVE_UNIT * nn.Dense(3, kernel_init=ZEROS, name="motion_head")(trunk)
         place = PlaceHead(c, self.table, self.maps, name="place_head")(trunk, maps[2], map_id, address)
-        return Estimate(move, *place), (trunk_memory, action_memory)
+        return Estimate(move, *place), (trunk_cache, action_cache)

@@ -18,8 +18,8 @@ from zmq.auth.thread import ThreadAuthenticator
 from zmq.utils.monitor import recv_monitor_message
 
 from wc_jax.errors import InputError
-from wc_jax.net.messages import Body, Kind, Message, Refused, Wire
-from wc_jax.net.roster import Keys, Member, Roster, is_loopback, split_address
+from wc_jax.net.messages import Kind, Message, MessageCodec, Payload, Refused
+from wc_jax.net.session_config import Keys, Member, SessionConfig, is_loopback, split_address
 
 RATE = 400  # Messages in a second from each peer, and in a burst.
 _FETCH_COST = 20  # In messages, because the answer is large.
@@ -31,13 +31,13 @@ _FAILED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL 
 class Receiver(Protocol):
     """Is called on the sockets' thread."""
 
-    def deliver(self, message: Message) -> tuple[Kind, Body] | None:
+    def deliver(self, message: Message) -> tuple[Kind, Payload] | None:
         """Returns any answer. It may raise `Refused`."""
 
     def complain(self, slot: int, remark: str) -> None: ...
 
 
-class Bucket:
+class TokenBucket:
     """Allows `rate` in a second, and as much at once."""
 
     def __init__(self, rate: float) -> None:
@@ -46,7 +46,9 @@ class Bucket:
     def take(self, cost: float = 1) -> bool:
         now = time.monotonic()
         self._level, self._time = min(self._level + self._rate * (now - self._time), self._rate), now
-        self._level -= cost * (allowed := self._level >= cost)
+        allowed = self._level >= cost
+        if allowed:
+            self._level -= cost
         return allowed
 
 
@@ -56,14 +58,14 @@ class _Link:
     def __init__(self, member: Member) -> None:
         self.member, self.route = member, b""  # The latter if the other dials.
         self.dealer: zmq.Socket | None = None
-        self.waiting: collections.deque[tuple[Kind, int, Body]] = collections.deque(maxlen=_QUEUE)
+        self.waiting: collections.deque[tuple[Kind, int, Payload]] = collections.deque(maxlen=_QUEUE)
         self.sent, self.seen = itertools.count(), (0, 0)  # The latter is an epoch and a sequence number.
-        self.inward, self.outward = Bucket(RATE), Bucket(RATE / 2)
+        self.inward, self.outward = TokenBucket(RATE), TokenBucket(RATE / 2)
 
 
 class _KnownKeys:
-    def __init__(self, roster: Roster) -> None:
-        self._keys = {str(peer.key).encode() for peer in roster.peers}
+    def __init__(self, config: SessionConfig) -> None:
+        self._keys = {str(peer.key).encode() for peer in config.peers}
 
     def callback(self, domain: str, key: bytes) -> bool:
         return key in self._keys
@@ -77,26 +79,28 @@ def _key_of(frame: Any) -> str:
 class Links:
     """`dropped` counts messages by reason, and `received` counts bytes by kind."""
 
-    def __init__(self, roster: Roster, slot: int, keys: Keys | None, wire: Wire, receiver: Receiver) -> None:
-        self._roster, self._own, self._keys, self._wire = roster, roster.member(slot), keys, wire
-        self._receiver, self._epoch, self._random = receiver, time.time_ns(), random.Random(f"{roster.seed} {slot}")
-        self._links = {peer.slot: _Link(peer) for peer in roster.peers if peer.slot != slot}
-        self._outbox: queue.SimpleQueue[tuple[int, Kind, int, Body]] = queue.SimpleQueue()
-        self._linger = (_LINGER_SECONDS + roster.simulate.delay) * (roster.mode == "lockstep")  # For last messages.
+    def __init__(
+        self, config: SessionConfig, slot: int, keys: Keys | None, codec: MessageCodec, receiver: Receiver
+    ) -> None:
+        self._config, self._own, self._keys, self._codec = config, config.member(slot), keys, codec
+        self._receiver, self._epoch, self._random = receiver, time.time_ns(), random.Random(f"{config.seed} {slot}")
+        self._links = {peer.slot: _Link(peer) for peer in config.peers if peer.slot != slot}
+        self._outbox: queue.SimpleQueue[tuple[int, Kind, int, Payload]] = queue.SimpleQueue()
+        self._linger = _LINGER_SECONDS + config.simulate.delay if config.mode == "lockstep" else 0  # For last messages.
         self._delayed: list[tuple] = []
         self._order, self._closing = itertools.count(), float("inf")
         self.dropped: collections.Counter[str] = collections.Counter()
         self.received: collections.Counter[Kind] = collections.Counter()
 
-    def send(self, slot: int, kind: Kind, block: int, body: Body) -> None:
+    def send(self, slot: int, kind: Kind, block: int, payload: Payload) -> None:
         """From any thread. It never blocks."""
-        self._outbox.put((slot, kind, block, body))
+        self._outbox.put((slot, kind, block, payload))
         with contextlib.suppress(BlockingIOError):
             self._bell.send(b".")
 
-    def broadcast(self, kind: Kind, block: int, body: Body) -> None:
+    def broadcast(self, kind: Kind, block: int, payload: Payload) -> None:
         for slot in self._links:
-            self.send(slot, kind, block, body)
+            self.send(slot, kind, block, payload)
 
     @contextlib.contextmanager
     def open(self, listen: str | None = None) -> Iterator[None]:
@@ -108,7 +112,7 @@ class Links:
             self._bell.setblocking(False)
             if self._keys:
                 guard = ThreadAuthenticator(context)
-                guard.configure_curve_callback("*", _KnownKeys(self._roster))
+                guard.configure_curve_callback("*", _KnownKeys(self._config))
                 guard.start()
                 stack.callback(guard.stop)
             self._router = stack.enter_context(self._socket(context, zmq.ROUTER))
@@ -129,7 +133,7 @@ class Links:
 
     def _socket(self, context: zmq.Context, kind: int) -> zmq.Socket:
         made = context.socket(kind)
-        made.maxmsgsize, made.rcvhwm, made.sndhwm = max(_MAX_FRAME, 2 * self._wire.largest), _QUEUE, _QUEUE
+        made.maxmsgsize, made.rcvhwm, made.sndhwm = max(_MAX_FRAME, 2 * self._codec.largest), _QUEUE, _QUEUE
         made.linger, made.heartbeat_ivl, made.heartbeat_timeout = int(1e3 * self._linger), 2000, 10_000
         if self._keys:
             made.curve_publickey, made.curve_secretkey = self._keys.public.encode(), self._keys.secret.encode()
@@ -161,7 +165,7 @@ class Links:
             poller.register(source, zmq.POLLIN)
         while (now := time.monotonic()) < self._closing:
             if now >= greeting and self._closing == float("inf"):
-                self.broadcast(Kind.HELLO, 0, self._wire.hello(now))
+                self.broadcast(Kind.HELLO, 0, self._codec.hello(now))
                 greeting = now + _GREET_SECONDS
             if not self._flush(now) and self._closing < float("inf"):
                 return
@@ -177,17 +181,17 @@ class Links:
 
     def _flush(self, now: float) -> bool:
         """Sends what is due and can be sent. Returns whether anything but a greeting is still to go."""
-        weather = self._roster.simulate
+        simulation = self._config.simulate
         while not self._outbox.empty():
-            item, due = self._outbox.get(), now + self._random.gauss(weather.delay, weather.jitter)
-            if self._random.random() >= weather.loss:
+            item, due = self._outbox.get(), now + self._random.gauss(simulation.delay, simulation.jitter)
+            if self._random.random() >= simulation.loss:
                 heapq.heappush(self._delayed, (due, next(self._order), *item))
         while self._delayed and self._delayed[0][0] <= now:
-            _, _, slot, kind, block, body = heapq.heappop(self._delayed)
+            _, _, slot, kind, block, payload = heapq.heappop(self._delayed)
             if kind == Kind.HELLO:  # A late one would spoil the round trip's time.
-                self._transmit(self._links[slot], kind, block, body)
+                self._transmit(self._links[slot], kind, block, payload)
             else:
-                self._links[slot].waiting.append((kind, block, body))
+                self._links[slot].waiting.append((kind, block, payload))
         for link in self._links.values():
             while link.waiting and self._transmit(link, *link.waiting[0]):
                 link.waiting.popleft()
@@ -195,15 +199,16 @@ class Links:
             link.waiting for link in self._links.values()
         )
 
-    def _transmit(self, link: _Link, kind: Kind, block: int, body: Body) -> bool:
+    def _transmit(self, link: _Link, kind: Kind, block: int, payload: Payload) -> bool:
         ready = link.dealer.poll(0, zmq.POLLOUT) if link.dealer else link.route
-        if not (ready and link.outward.take(1 + _FETCH_COST * (kind == Kind.FETCH))):
+        if not (ready and link.outward.take(1 + _FETCH_COST if kind == Kind.FETCH else 1)):
             return False
-        data = self._wire.encode(Message(kind, self._own.slot, self._epoch, next(link.sent), block, body))
+        data = self._codec.encode(Message(kind, self._own.slot, self._epoch, next(link.sent), block, payload))
         try:
             (link.dealer or self._router).send_multipart([data] if link.dealer else [link.route, data], zmq.DONTWAIT)
         except zmq.ZMQError as error:  # Its queue is full, or it has hung up.
-            link.route *= error.errno == zmq.EAGAIN
+            if error.errno != zmq.EAGAIN:
+                link.route = b""
             return False
         return True
 
@@ -228,7 +233,7 @@ class Links:
     def _accept(self, link: _Link, frames: list[zmq.Frame], route: bytes) -> Message:
         if len(frames) != 1:
             raise Refused("malformed")
-        message = self._wire.decode(frames[0].bytes)
+        message = self._codec.decode(frames[0].bytes)
         if message.slot != link.member.slot:
             raise Refused("impersonating")
         if (message.epoch, message.sequence) <= link.seen:

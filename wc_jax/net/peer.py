@@ -12,21 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.client import scene
-from wc_jax.client.block import Inputs
-from wc_jax.client.program import Program, State, Weights
+from wc_jax.client.block import PlayerInputs
+from wc_jax.client.client import Client, ClientState, Weights
+from wc_jax.client.mesh_driver import BlockInputs
 from wc_jax.client.replay import Replay
-from wc_jax.client.session import Feed
-from wc_jax.net import guesses, messages
+from wc_jax.game import BLOCK
+from wc_jax.net import dead_reckoning, messages
+from wc_jax.net.inbox import SILENT_BLOCKS, Inbox, PeerState
 from wc_jax.net.links import Links
-from wc_jax.net.mail import SILENT_BLOCKS, Heard, Mail
-from wc_jax.net.messages import Body, Kind, Wire
-from wc_jax.net.roster import Keys, Roster
+from wc_jax.net.messages import Kind, MessageCodec, Payload
+from wc_jax.net.session_config import Keys, SessionConfig
 from wc_jax.world.bank import NOTHING, Entry
 from wc_jax.world.frames import take
-from wc_jax.world.table import PlayerTable
+from wc_jax.world.table import PlayerTable, absent
 
 
-class Made(NamedTuple):
+class PeerOutput(NamedTuple):
     """One block, on the host."""
 
     number: int  # On the session's clock.
@@ -37,182 +38,213 @@ class Made(NamedTuple):
     restarts: int  # So far.
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def _announce(
-    program: Program, opening: bool, state: State, own: PlayerTable, number: int
-) -> tuple[State, PlayerTable]:
-    client = state.client.replace(blocks=jnp.full_like(state.client.blocks, number))
-    return program.announce(opening, state._replace(client=client), own)
+@functools.partial(jax.jit, static_argnames=("client", "opening"), donate_argnames="state")
+def _publish(
+    client: Client, state: ClientState, own: PlayerTable, number: int, *, opening: bool
+) -> tuple[ClientState, PlayerTable]:
+    context = state.context.replace(blocks=jnp.full_like(state.context.blocks, number))
+    return client.publish(state._replace(context=context), own, opening=opening)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+@functools.partial(jax.jit, static_argnames=("client", "opening", "lockstep"), donate_argnames="state")
 def _generate(
-    program: Program,
-    opening: bool,
-    exact: bool,
+    client: Client,
     weights: Weights,
-    state: State,
-    inputs: Inputs,
+    state: ClientState,
+    inputs: PlayerInputs,
     table: PlayerTable,
+    *,
     memory: Any,
-) -> tuple[State, tuple]:
-    if not exact and (before := state.client.latest.players.history):
-        table = guesses.realigned(table, before, state.client.seat.slot)
-    state, notice = program.generate(weights, opening, state, inputs, table, memory)
-    return state, (state.client.latest.latents, state.client.restarts, notice, scene.packed(state.client))
+    opening: bool,
+    lockstep: bool,
+) -> tuple[ClientState, tuple]:
+    context = state.context
+    if not lockstep and (before := context.latest.players.history):
+        table = dead_reckoning.with_missed_turns(table, before, context.info.slot)
+    state, update = client.generate(weights, state, inputs, table, memory, opening=opening)
+    context = state.context
+    return state, (context.latest.latents, context.restarts, update, scene.latest_block(context))
 
 
-_start = jax.jit(Program.start, static_argnums=(0, 2))
-_request = jax.jit(Program.request, static_argnums=0)
-_receive = jax.jit(Program.receive, static_argnums=0, donate_argnums=1)
+_start = jax.jit(Client.start, static_argnames=("self", "owners"))
+_retrieve = jax.jit(Client.retrieve, static_argnums=0)
+_receive = jax.jit(Client.receive, static_argnums=0, donate_argnums=1)
 
 
 class Peer:
-    """`source` has this one client. Its frame 0 is the round's for everyone, also for a peer that joins late."""
+    """One client of a networked session, with its sockets."""
 
     def __init__(
-        self, roster: Roster, keys: Keys | None, program: Program, weights: Weights, autoencoder: str, source: Replay
+        self,
+        config: SessionConfig,
+        client: Client,
+        weights: Weights,
+        start: Replay,
+        *,
+        keys: Keys | None,
+        latent_space: str,
     ) -> None:
-        self.roster, self.program, self.slot = roster, program, int(source.seats.slot[0])
-        self.weights, self._source, self._lockstep = jax.device_put(weights), source, roster.mode == "lockstep"
-        self.wire = Wire(program, autoencoder, (roster.mode, roster.round, roster.slots))
-        self.mail = Mail(roster, self.slot, self.wire)
-        self.links = Links(roster, self.slot, keys, self.wire, self.mail)
-        self.lag = 0.0  # The share of each block for which it leaves the processor to others before generating.
-        self.state, self._notice = self._started(), Heard()  # The latter holds its own, as if heard.
+        """`start` has this one client. Its frame 0 is the round's for everyone, also for a peer that joins late.
 
-    def _started(self) -> State:
-        source, first = self._source, slice(1)
-        seat, latent, inputs = take((source.seats, source.first_latents, source.feed(first).inputs), 0)
-        owners, table = len(self.roster.peers), take(source.players, first)
-        return _start(self.program, self.weights, owners, self.roster.seed, seat, latent, inputs, table)
+        `latent_space` is the autoencoder's fingerprint, which all peers must share.
+        """
+        self.config = config
+        self.client = client
+        self.slot = int(start.infos.slot[0])
+        self.weights = jax.device_put(weights)
+        self._start = start
+        self._lockstep = config.mode == "lockstep"
+        self.codec = MessageCodec(client, latent_space, (config.mode, config.round, config.slots))
+        self.inbox = Inbox(config, self.slot, self.codec)
+        self.links = Links(config, self.slot, keys, self.codec, self.inbox)
+        self.lag = 0.0  # The fraction of each block for which it leaves the processor to others before generating.
+        self.state = self._started()
+        self._own_updates = PeerState()  # As if it had heard itself.
+
+    def _started(self) -> ClientState:
+        start = self._start
+        info, latent, inputs = take((start.infos, start.first_latents, start.at(slice(1)).inputs), 0)
+        table = take(start.players, slice(1))
+        owners = len(self.config.peers)
+        return _start(self.client, self.weights, info, latent, inputs, table, owners=owners, seed=self.config.seed)
 
     def warm_up(self) -> None:
         """Compiles all that a block needs, by playing alone."""
-        state, feed = self._started(), next(self._source.feeds())
-        for opening in {self.program.is_opening(0), False}:
-            state, own = _announce(self.program, opening, state, take(feed.own, 0), 0)
+        state = self._started()
+        block = next(self._start.by_block())
+        table = take(self._start.players, slice(1, 1 + BLOCK))
+        for opening in {self.client.is_opening(0), False}:
+            state, own = _publish(self.client, state, take(block.own, 0), 0, opening=opening)
             if state.scene and not opening:
-                _request(self.program, state, own)
-            state, _ = self._generated(state, opening, feed, take(self._source.players, slice(1, 5)), None)
+                _retrieve(self.client, state, own)
+            state, _ = self._generated(state, block, table, None, opening=opening)
         if state.scene:
             state = self._received(state, {})
         if not self._lockstep:
-            guesses.carried_on(self.program.spec.game, take(feed.own, 0), True)
+            dead_reckoning.extrapolate_peer(self.client.spec.game, take(block.own, 0), True)
         jax.block_until_ready(state)
 
-    def _generated(self, state: State, opening: bool, feed: Feed, table: PlayerTable, fetched: Body | None) -> tuple:
-        inputs, memory = take(feed.inputs, 0), None
+    def _generated(
+        self, state: ClientState, block: BlockInputs, table: PlayerTable, fetched: Payload | None, *, opening: bool
+    ) -> tuple:
+        inputs = take(block.inputs, 0)
+        memory = None
         if state.scene and not opening:
-            memory = messages.to_block(fetched or self.wire.blank(Kind.BLOCK), inputs.controls), fetched is not None
-        return _generate(self.program, opening, self._lockstep, self.weights, state, inputs, table, memory)
+            payload = fetched or self.codec.blank(Kind.BLOCK)
+            memory = messages.memory_from_payload(payload, inputs.controls), fetched is not None
+        options = {"memory": memory, "opening": opening, "lockstep": self._lockstep}
+        return _generate(self.client, self.weights, state, inputs, table, **options)
 
-    def _received(self, state: State, peers: dict[int, Heard], before: float = math.inf) -> State:
+    def _received(self, state: ClientState, peers: dict[int, PeerState], before: float = math.inf) -> ClientState:
         """Takes in the notices of blocks `before` a number. The entries of those who are not among `peers` go."""
-        blank = self.wire.blank(Kind.NOTICE)
+        blank = self.codec.blank(Kind.BANK_UPDATE)
         blank |= {"entry": blank["entry"] + NOTHING, "held": blank["held"] + NOTHING}
-        rows = [peers.get(slot, Heard()) for slot in self.roster.slots]
-        with self.mail.changed:
-            queues = [[peer.notices.pop(n) for n in sorted(peer.notices) if n < before] for peer in rows]
+        rows = [peers.get(slot, PeerState()) for slot in self.config.slots]
+        with self.inbox.changed:
+            queues = [[peer.updates.pop(n) for n in sorted(peer.updates) if n < before] for peer in rows]
             held = np.stack([blank["held"] if peer.held is None else peer.held for peer in rows])
-        for bodies in list(itertools.zip_longest(*queues, fillvalue=blank)) or [(blank,) * len(rows)]:
+        for payloads in list(itertools.zip_longest(*queues, fillvalue=blank)) or [(blank,) * len(rows)]:
             block, cameras, depth = (
-                np.stack([body[name] for body in bodies]) for name in ("entry", "cameras", "depth")
+                np.stack([payload[name] for payload in payloads]) for name in ("entry", "cameras", "depth")
             )
-            notices = scene.Notice(Entry(block, cameras, depth.astype(np.float32)), held)
-            state = _receive(self.program, state, np.array(self.roster.slots), notices)
+            updates = scene.BankUpdate(Entry(block, cameras, depth.astype(np.float32)), held)
+            state = _receive(self.client, state, np.array(self.config.slots), updates)
         return state
 
-    def _column(self, peer: Heard | None, number: int, like: PlayerTable) -> PlayerTable:
+    def _states_of(self, peer: PeerState | None, number: int, like: PlayerTable) -> PlayerTable:
         """A peer's column for a block: as it sent it, carried on from an earlier one, or else out of sight."""
-        game = self.program.spec.game
-        with self.mail.changed:
-            sent = dict(peer.columns) if peer else {}
+        game = self.client.spec.game
+        with self.inbox.changed:
+            sent = dict(peer.states) if peer else {}
         last = max((n for n in sent if n <= number), default=min(sent, default=-math.inf))
         if number - last > SILENT_BLOCKS:
-            return guesses.absent(game, like)
-        column = messages.to_column(sent[int(last)])
-        self.mail.counts["guessed_columns"] += last < number
+            return absent(game, like)
+        states = messages.player_table(sent[int(last)])
+        self.inbox.counts["guessed_columns"] += last < number
         for gap in range(number - int(last)):
-            column = guesses.carried_on(game, column, gap == 0)
-        return column
+            states = dead_reckoning.extrapolate_peer(game, states, gap == 0)
+        return states
 
     def fetch(self, slot: int, block: int) -> None:
-        """Asks for an entry, unless it is at hand. It will be in `mail`."""
-        if self.mail.want(slot, block):
+        """Asks for an entry, unless it is at hand. It will be in `inbox`."""
+        if self.inbox.want(slot, block):
             self.links.send(slot, Kind.FETCH, block, {})
 
-    def _exchange(self, number: int, opening: bool, own: PlayerTable, deadline: float) -> tuple[int, int, Body | None]:
+    def _exchange(
+        self, number: int, opening: bool, own: PlayerTable, deadline: float
+    ) -> tuple[int, int, Payload | None]:
         """Publishes the client's column and asks for a memory. Returns its owner, its block number and what came."""
-        self.links.broadcast(Kind.COLUMN, number, messages.of_column(own))
+        self.links.broadcast(Kind.PLAYER_STATE, number, messages.player_payload(own))
         owner = block = NOTHING
         if self.state.scene and not opening:
-            row, block = map(int, _request(self.program, self.state, own)[:2])
-            owner = self.roster.slots[row] if row != NOTHING else NOTHING
-        if owner in self.mail.peers:
+            row, block = map(int, _retrieve(self.client, self.state, own)[:2])
+            owner = self.config.slots[row] if row != NOTHING else NOTHING
+        if owner in self.inbox.peers:
             self.fetch(owner, block)
 
-        def has(slot: int, peer: Heard) -> bool:
+        def has(slot: int, peer: PeerState) -> bool:
             answered = slot != owner or peer.gone == block or peer.fetched.get(block) is not None
-            return answered and max(peer.columns, default=NOTHING) >= number
+            return answered and max(peer.states, default=NOTHING) >= number
 
         if self._lockstep:
-            self.mail.wait_for_all(has)
+            self.inbox.wait_for_all(has)
         else:
-            self.mail.wait_until(deadline, has)
-        found = (self.mail.peers[owner].fetched if owner in self.mail.peers else self.mail.own).get(block)
-        self.mail.counts["missed_fetches"] += owner != NOTHING and found is None
+            self.inbox.wait_until(deadline, has)
+        found = (self.inbox.peers[owner].fetched if owner in self.inbox.peers else self.inbox.own).get(block)
+        self.inbox.counts["missed_fetches"] += owner != NOTHING and found is None
         return (owner, block, found) if found else (NOTHING, NOTHING, None)
 
-    def _publish(self, number: int, notice: scene.Notice, block: Any) -> None:
-        body = {
-            "entry": notice.entry.block,
-            "cameras": notice.entry.cameras,
-            "depth": notice.entry.depth,
-            "held": notice.held,
+    def _share(self, number: int, update: scene.BankUpdate, block: Any) -> None:
+        payload = {
+            "entry": update.entry.block,
+            "cameras": update.entry.cameras,
+            "depth": update.entry.depth,
+            "held": update.held,
         }
-        self.mail.keep(number, messages.of_block(block), notice.held)
-        self.links.broadcast(Kind.NOTICE, number, body)
-        self._notice = Heard(notices={number: body}, held=notice.held)
+        self.inbox.keep(number, messages.block_payload(block), update.held)
+        self.links.broadcast(Kind.BANK_UPDATE, number, payload)
+        self._own_updates = PeerState(updates={number: payload}, held=update.held)
         if self._lockstep:  # After the last block too, so that nobody leaves while another may still fetch.
-            self.mail.wait_for_all(lambda _, peer: peer.noticed >= number)
+            self.inbox.wait_for_all(lambda _, peer: peer.last_update >= number)
 
-    def _peers(self) -> dict[int, Heard]:
-        return self.mail.peers if self._lockstep else self.mail.present()
+    def _peers(self) -> dict[int, PeerState]:
+        return self.inbox.peers if self._lockstep else self.inbox.present()
 
     def _table(self, number: int, own: PlayerTable, bystanders: PlayerTable) -> PlayerTable:
         table, peers = jax.tree.map(np.array, bystanders), self._peers()
-        for slot in self.roster.slots:
-            column = own if slot == self.slot else self._column(peers.get(slot), number, own)
-            for rows, row in zip(jax.tree.leaves(table), jax.tree.leaves(column), strict=True):
+        for slot in self.config.slots:
+            states = own if slot == self.slot else self._states_of(peers.get(slot), number, own)
+            for rows, row in zip(jax.tree.leaves(table), jax.tree.leaves(states), strict=True):
                 rows[:, slot] = row
         return table
 
-    def play(self, feeds: Iterator[Feed]) -> Iterator[Made]:
-        """Yields a block for each of `feeds`, which is asked as the block begins. The links must be open."""
-        number, seconds = NOTHING, self.program.spec.game.block_seconds
+    def play(self, blocks: Iterator[BlockInputs]) -> Iterator[PeerOutput]:
+        """Yields a block for each of `blocks`, which is asked as the block begins. The links must be open."""
+        number, seconds = NOTHING, self.client.spec.game.block_seconds
         for count in itertools.count():
-            number, began = (count, 0.0) if self._lockstep else self.mail.next_block(number)
-            if (feed := next(feeds, None)) is None:
+            number, began = (count, 0.0) if self._lockstep else self.inbox.next_block(number)
+            if (block_inputs := next(blocks, None)) is None:
                 return
-            opening = self.program.is_opening(count)
+            opening = self.client.is_opening(count)
             if self.state.scene:
-                self.state = self._received(self.state, self._peers() | {self.slot: self._notice}, number)
-            self.state, own = _announce(self.program, opening, self.state, take(feed.own, 0), number)
+                self.state = self._received(self.state, self._peers() | {self.slot: self._own_updates}, number)
+            self.state, own = _publish(self.client, self.state, take(block_inputs.own, 0), number, opening=opening)
             own = jax.device_get(own)
-            owner, block, fetched = self._exchange(number, opening, own, began + self.roster.patience * seconds)
+            owner, block, fetched = self._exchange(number, opening, own, began + self.config.patience * seconds)
             time.sleep(max(began + self.lag * seconds - time.monotonic(), 0))
 
-            table = self._table(number, own, feed.bystanders)
-            self.state, results = self._generated(self.state, opening, feed, table, fetched)
-            latents, restarts, notice, packed = jax.device_get(results)
-            if notice:
-                self._publish(number, notice, packed)
-            yield Made(number, latents, table, (owner, block), fetched["latents"] if fetched else None, int(restarts))
+            table = self._table(number, own, block_inputs.bystanders)
+            self.state, results = self._generated(self.state, block_inputs, table, fetched, opening=opening)
+            latents, restarts, update, stored = jax.device_get(results)
+            if update:
+                self._share(number, update, stored)
+            yield PeerOutput(
+                number, latents, table, (owner, block), fetched["latents"] if fetched else None, int(restarts)
+            )
 
     def traffic(self, seconds: float) -> dict[str, Any]:
         """What it has received in a session of `seconds`."""
         rates = {kind: 8e-6 * size / seconds for kind, size in dict(self.links.received).items()}
         fetched = rates.pop(Kind.BLOCK, 0.0)
         totals = {"pushed_mbps": round(sum(rates.values()), 4), "fetched_mbps": round(fetched, 4)}
-        return totals | self.mail.counts | {"dropped": dict(self.links.dropped)}
+        return totals | self.inbox.counts | {"dropped": dict(self.links.dropped)}

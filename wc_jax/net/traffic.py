@@ -3,37 +3,38 @@
 import contextlib
 import time
 
-from wc_jax.client.program import Program
+from wc_jax.client.client import Client
+from wc_jax.game import MAX_CLIENTS
+from wc_jax.net.inbox import Inbox
 from wc_jax.net.links import Links
-from wc_jax.net.mail import Mail
-from wc_jax.net.messages import Kind, Wire
-from wc_jax.net.roster import MAX_PEERS, with_new_keys
+from wc_jax.net.messages import Kind, MessageCodec
+from wc_jax.net.session_config import with_new_keys
 
 
-def received_mbps(program: Program, blocks: int) -> tuple[float, float]:
+def received_mbps(client: Client, blocks: int) -> tuple[float, float]:
     """By the busiest of 16 peers who fetch a new entry for every block: what is pushed, and that with the entries.
 
     Greetings count as they come in real time, and the rest as it would at the game's pace.
     """
-    wire, seconds = Wire(program, "00" * 32), program.spec.game.block_seconds
-    roster, keys = with_new_keys(range(MAX_PEERS), mode="lockstep")
-    mails = [Mail(roster, slot, wire) for slot in roster.slots]
-    links = [Links(roster, slot, keys[slot], wire, mail) for slot, mail in enumerate(mails)]
+    codec, seconds = MessageCodec(client, "00" * 32), client.spec.game.block_seconds
+    config, keys = with_new_keys(range(MAX_CLIENTS), mode="lockstep")
+    inboxes = [Inbox(config, slot, codec) for slot in config.slots]
+    links = [Links(config, slot, keys[slot], codec, inbox) for slot, inbox in enumerate(inboxes)]
     with contextlib.ExitStack() as stack:
         for link in links:
             stack.enter_context(link.open())
         clock = time.monotonic()
         for block in range(blocks):
-            notice = wire.blank(Kind.NOTICE) | {"entry": wire.blank(Kind.NOTICE)["entry"] + block}
-            for mail in mails:
-                mail.keep(block, wire.blank(Kind.BLOCK), notice["held"])
-            for slot, (link, mail) in enumerate(zip(links, mails, strict=True)):
-                link.broadcast(Kind.COLUMN, block, wire.blank(Kind.COLUMN))
-                link.broadcast(Kind.NOTICE, block, notice)
-                mail.want((slot + 1) % MAX_PEERS, block)
-                link.send((slot + 1) % MAX_PEERS, Kind.FETCH, block, {})
-            for mail in mails:
-                mail.wait_for_all(lambda _, peer, n=block: peer.noticed == n and all(peer.fetched.values()))  # type: ignore[misc]
+            update = codec.blank(Kind.BANK_UPDATE) | {"entry": codec.blank(Kind.BANK_UPDATE)["entry"] + block}
+            for inbox in inboxes:
+                inbox.keep(block, codec.blank(Kind.BLOCK), update["held"])
+            for slot, (link, inbox) in enumerate(zip(links, inboxes, strict=True)):
+                link.broadcast(Kind.PLAYER_STATE, block, codec.blank(Kind.PLAYER_STATE))
+                link.broadcast(Kind.BANK_UPDATE, block, update)
+                inbox.want((slot + 1) % MAX_CLIENTS, block)
+                link.send((slot + 1) % MAX_CLIENTS, Kind.FETCH, block, {})
+            for inbox in inboxes:
+                inbox.wait_for_all(lambda _, peer, n=block: peer.last_update == n and all(peer.fetched.values()))  # type: ignore[misc]
             time.sleep(max(clock + (block + 1) * seconds - time.monotonic(), 0))
         elapsed, counts = time.monotonic() - clock, [dict(link.received) for link in links]
     greetings = [count.pop(Kind.HELLO) / elapsed for count in counts]

@@ -56,20 +56,20 @@ def on_first(action: Callable[[], T]) -> T | None:
     try:
         result, succeeded = action() if is_first() else None, True
     finally:
-        succeeded = agreed(succeeded)
+        succeeded = broadcast(succeeded)
     if not succeeded:
         raise InputError("the first host has stopped; see its output")
     return result
 
 
-def agreed(value: Any) -> Any:
+def broadcast(value: Any) -> Any:
     """The first host's number or flag."""
     return multihost_utils.broadcast_one_to_all(np.asarray(value)).item() if jax.process_count() > 1 else value
 
 
-def agreed_list(numbers: list[int]) -> list[int]:
+def broadcast_list(numbers: list[int]) -> list[int]:
     """Returns the first host's numbers."""
-    return [agreed(numbers[index] if is_first() else 0) for index in range(agreed(len(numbers)))]
+    return [broadcast(numbers[index] if is_first() else 0) for index in range(broadcast(len(numbers)))]
 
 
 def on_all(flag: bool) -> bool:

@@ -35,7 +35,7 @@ class Pod:
     @classmethod
     def of_devices(cls, devices: Sequence[Any], shape: MeshShape, *, deterministic: bool = False) -> "Pod":
         """Returns the pod of `devices`. All hosts plan with the first one's memory, so that they agree."""
-        megabytes = hosts.agreed(memory_bytes() >> 20)
+        megabytes = hosts.broadcast(memory_bytes() >> 20)
         return cls(training_mesh(shape, devices), megabytes << 20, deterministic=deterministic)
 
     @property

@@ -15,10 +15,10 @@ from aiohttp import WSMsgType, web
 
 from wc_jax.errors import InputError
 from wc_jax.files import parse
-from wc_jax.net.links import Bucket
-from wc_jax.net.roster import is_loopback
-from wc_jax.play.pilots import Hands
-from wc_jax.play.seat import Seat
+from wc_jax.net.links import TokenBucket
+from wc_jax.net.session_config import is_loopback
+from wc_jax.play.controllers import KeyboardInput
+from wc_jax.play.runner import PlayerRunner
 
 _STATIC = Path(__file__).with_name("static")
 _FILES = {"/": "index.html", "/play.js": "play.js", "/play.css": "play.css"}
@@ -43,7 +43,7 @@ class _Request:
 
 @dataclasses.dataclass(eq=False)
 class _Tab:
-    seat: Seat | None = None
+    seat: PlayerRunner | None = None
     spectating: bool = False
     outbox: asyncio.Queue[str] = dataclasses.field(default_factory=lambda: asyncio.Queue(_BACKLOG))
 
@@ -56,7 +56,7 @@ class _Tab:
 class Server:
     """`world` is what the page needs to know at first. Its `seats` include those on other machines."""
 
-    def __init__(self, seats: list[Seat], world: dict[str, Any], host: str) -> None:
+    def __init__(self, seats: list[PlayerRunner], world: dict[str, Any], host: str) -> None:
         self._seats, self._world, self._host = {seat.slot: seat for seat in seats}, world, host
         self._token = secrets.token_urlsafe(16)
         self._tabs: set[_Tab] = set()
@@ -97,17 +97,17 @@ class Server:
     def _place(self, tab: _Tab, slot: int | None, spectating: bool) -> None:
         """Gives a tab the seat in `slot` if it is free, and tells all tabs."""
         if tab.seat:
-            tab.seat.hands = None
+            tab.seat.keyboard = None
         seat = self._seats.get(slot) if slot is not None else None
-        tab.seat, tab.spectating = seat if seat and not seat.hands else None, spectating
+        tab.seat, tab.spectating = seat if seat and not seat.keyboard else None, spectating
         if tab.seat:
-            tab.seat.hands = Hands()
+            tab.seat.keyboard = KeyboardInput()
         spectators, seats = any(other.spectating for other in self._tabs), list(self._seats.values())
         for seat in seats:
-            seat.watched = spectators or seat.hands is not None
+            seat.watched = spectators or seat.keyboard is not None
         seats[0].relayed = [row["slot"] for row in self._world["seats"] if spectators and not row["local"]]
         for other in self._tabs:
-            taken = [seat.slot for seat in seats if seat.hands]
+            taken = [seat.slot for seat in seats if seat.keyboard]
             other.send(json.dumps({"seating": {"taken": taken, "own": other.seat and other.seat.slot}}))
 
     async def _socket(self, request: web.Request) -> web.StreamResponse:
@@ -115,7 +115,7 @@ class Server:
             raise web.HTTPServiceUnavailable(text=f"{_MAX_TABS} tabs are open; close one.")
         socket = web.WebSocketResponse(max_msg_size=_MAX_BYTES, heartbeat=10, compress=False)
         tab = _Tab()
-        allowance = Bucket(_RATE)
+        allowance = TokenBucket(_RATE)
         await socket.prepare(request)
 
         async def forward() -> None:
@@ -139,8 +139,8 @@ class Server:
                 if place != (said.seat, said.spectate):
                     place = said.seat, said.spectate
                     self._place(tab, *place)
-                if tab.seat and tab.seat.hands:
-                    tab.seat.hands.update(set(said.held) & set(self._world["keys"].values()), said.turn, said.stamp)
+                if tab.seat and tab.seat.keyboard:
+                    tab.seat.keyboard.update(set(said.held) & set(self._world["keys"].values()), said.turn, said.stamp)
         finally:
             self._tabs.remove(tab)
             self._place(tab, None, False)
@@ -163,6 +163,7 @@ class Server:
                     f"--port: cannot listen on {self._host}:{port} ({error.strerror}); choose another"
                 ) from None
             self._port = runner.addresses[0][1]
-            yield f"http://{self._host}:{self._port}/" + f"?token={self._token}" * (not is_loopback(self._host))
+            query = "" if is_loopback(self._host) else f"?token={self._token}"
+            yield f"http://{self._host}:{self._port}/{query}"
         finally:
             await runner.cleanup()

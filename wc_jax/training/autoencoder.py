@@ -6,8 +6,8 @@ import numpy as np
 import optax
 from tqdm import trange
 
-from wc_jax.models.autoencoder import Autoencoder
-from wc_jax.models.codecs.patches import PatchCodec, patchify
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.autoencoders.patches import PatchAutoencoder, patchify
 from wc_jax.models.layers import Params
 
 _COLOUR_POWER = -0.375  # Of the RGB covariance. Plain components spend nothing on the teams' colours.
@@ -22,7 +22,7 @@ def _colour_metric(clips: np.ndarray) -> np.ndarray:
     return axes * (variances / variances.max()) ** _COLOUR_POWER @ axes.T
 
 
-def _fit_linear(config: PatchCodec, clips: np.ndarray, players: np.ndarray, colour: np.ndarray) -> Params:
+def _fit_linear(config: PatchAutoencoder, clips: np.ndarray, players: np.ndarray, colour: np.ndarray) -> Params:
     patches = patchify(clips[:, 1:], config.patch)
     patches = patches.reshape(-1, patches.shape[-1]) / np.float32(255)
     shows_player = patchify(players[..., None], config.patch).any(-1).ravel()
@@ -38,7 +38,7 @@ def _fit_linear(config: PatchCodec, clips: np.ndarray, players: np.ndarray, colo
     return {name: jnp.asarray(value, jnp.float32) for name, value in linear.items()}
 
 
-def fit(config: PatchCodec, clips: np.ndarray, players: np.ndarray, steps: int) -> Autoencoder:
+def fit(config: PatchAutoencoder, clips: np.ndarray, players: np.ndarray, steps: int) -> Autoencoder:
     """Fits to uint8 `clips` [N, 5, height, width, 3]: a frame, then a latent frame's four.
 
     `players` [N, 4, height, width] marks the pixels of those four that lie in a player's box.

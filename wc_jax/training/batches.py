@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from wc_jax.client.window import Remembered
 from wc_jax.parallel.pod import Pod
 from wc_jax.spec import ModelSpec
 from wc_jax.world.frames import Window
@@ -16,18 +15,6 @@ Metrics = dict[str, Any]
 
 BatchSource = Callable[[int], Iterator[Any]]
 """Takes the number of a batch, and returns an iterator over this host's rows of that batch and of the later ones."""
-
-
-class MemoryWindow(NamedTuple):
-    window: Window  # Frame 0, the recent frames and the target.
-    memory: Remembered
-    mask: jax.Array  # [4, h, w]: the target's tokens that only the memory shows
-
-
-class Strips(NamedTuple):
-    """A sample whose upright strips each come from another window, and are denoised apart."""
-
-    windows: Window  # One for each strip, along the axis after B.
 
 
 def as_trained(spec: ModelSpec, batch: Window) -> Window:

@@ -13,7 +13,7 @@ from etils import epath
 from flax.traverse_util import unflatten_dict
 
 from wc_jax.errors import InputError
-from wc_jax.files import read_json, staged_folder, write_json
+from wc_jax.files import atomic_folder, read_json, write_json
 from wc_jax.models.layers import Params
 from wc_jax.parallel import hosts
 from wc_jax.paths import is_bucket, local_path
@@ -66,7 +66,7 @@ class Checkpoints:
         """
         target = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
         start, state, damaged = 0, None, {}
-        for step in reversed(hosts.agreed_list(finished_steps(self._workdir))):
+        for step in reversed(hosts.broadcast_list(finished_steps(self._workdir))):
             cause = "another host cannot read its part"
             try:  # The handler has no barrier, at which the other hosts would wait for one that has failed.
                 with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
@@ -140,13 +140,13 @@ def stored_weights(run: str, step: int | None, live: bool) -> tuple[int, Params]
     return step, unflatten_dict(leaves, sep="/")
 
 
-def to_bundle(workdir: str, out: Path, step: int | None, live: bool) -> None:
+def to_bundle(workdir: str, out: Path, *, step: int | None, live: bool) -> None:
     step, params = stored_weights(workdir, step, live)
     run = local_path(workdir)
     (manifest,) = (run / TEMPLATE).glob("*.json")
     description = read_json(manifest, dict)
     description["provenance"] |= {"steps": step, "live": live}
-    with staged_folder(out) as draft:
+    with atomic_folder(out) as draft:
         write_json(draft / manifest.name, description)
         for path in (run / TEMPLATE).glob("*.safetensors"):
             tensors.write(draft / path.name, tensors.read(path) or tensors.flat(params))

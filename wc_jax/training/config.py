@@ -6,11 +6,11 @@ from typing import Literal
 
 from wc_jax.client.conditions import FieldMode
 from wc_jax.client.scene import MemoryRule
-from wc_jax.diffusion.schedule import ENTRIES, even_steps
+from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, even_steps
 from wc_jax.game import BLOCK, Game
 from wc_jax.parallel.mesh import MeshShape
 from wc_jax.spec import ModelConfig, ModelSpec
-from wc_jax.state_spec import HeadsConfig
+from wc_jax.state_spec import StateConfig
 
 SYNTHETIC = "synthetic"
 
@@ -135,9 +135,9 @@ class RunConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class HeadsRunConfig(RunConfig):
+class StateRunConfig(RunConfig):
     stage: Literal["state"] = "state"
-    model: HeadsConfig = dataclasses.field(default_factory=HeadsConfig)
+    model: StateConfig = dataclasses.field(default_factory=StateConfig)
     cell_size: tuple[float, float, float] = (256.0, 256.0, 64.0)
     depth_frames: int = 4  # Of each window's end, on which the depth head trains.
     latent_noise: float = 0.15  # The highest noise level of the inputs.
@@ -166,11 +166,11 @@ class StageConfig(RunConfig):
         if self.detach_first and not self.model.conditioning.history_in_training:
             raise ValueError("detach_first needs model.conditioning.history_in_training")
         steps = self.model.schedule.steps
-        if steps[0] != ENTRIES or list(steps) != sorted(set(steps), reverse=True):
+        if steps[0] != NUM_TRAIN_TIMESTEPS or list(steps) != sorted(set(steps), reverse=True):
             count = steps[0] if len(steps) == 1 and steps[0] <= 8 else len(steps)
             example = str(even_steps(count)).replace(" ", "")
             raise ValueError(
-                f'model.schedule.steps lists timesteps that fall from {ENTRIES}, so {count} step(s) are "{example}"'
+                f'model.schedule.steps lists timesteps that fall from {NUM_TRAIN_TIMESTEPS}, so {count} step(s) are "{example}"'
             )
 
     def spec(self, game: Game, latent_shape: tuple[int, int, int]) -> ModelSpec:
@@ -187,14 +187,11 @@ class StageConfig(RunConfig):
 class FlowConfig(StageConfig):
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)
     memory: MemoryConfig = dataclasses.field(default_factory=MemoryConfig)
-    strips: int = 1  # A short sample is this many upright strips of different windows: more views for the same tokens.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.strips < 1:
-            raise ValueError(f"strips must be at least 1, not {self.strips}")
-        if (self.memory.share or self.strips > 1) and self.model.generator.views > 1:
-            raise ValueError("joint views have no memory and are not cut, so memory.share must be 0 and strips 1")
+        if self.memory.share and self.model.generator.views > 1:
+            raise ValueError("joint views have no memory, so memory.share must be 0")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -49,21 +49,23 @@ def block_flops(spec: ModelSpec, frames: int) -> float:
 
 
 def flow_passes(config: FlowConfig) -> list[tuple[float, Pass]]:
-    """Each kind of window, with its share of the steps."""
-    share, short, kinds = config.memory.share, config.short_share, []
-    for weight, frames, remembering, strips in [
-        ((1 - share) * short, 1 + BLOCK, False, config.strips),
-        ((1 - share) * (1 - short), config.frames, False, 1),
-        (share * short, 1 + 2 * BLOCK, True, 1),
-        (share * (1 - short), 1 + 2 * BLOCK + config.memory.recent, True, 1),
+    """Returns each kind of window that a run has, after the fraction of its steps that are on that kind."""
+    memory = config.memory.share
+    short = config.short_share
+    kinds = []
+    for fraction, frames, has_memory in [
+        ((1 - memory) * short, 1 + BLOCK, False),
+        ((1 - memory) * (1 - short), config.frames, False),
+        (memory * short, 1 + 2 * BLOCK, True),
+        (memory * (1 - short), 1 + 2 * BLOCK + config.memory.recent, True),
     ]:
-        causal = _teacher_forced(frames, frames - BLOCK if remembering else 1)
-        work = causal if config.stage == 3 else _bidirectional(frames)
-        kinds += [(weight, work._replace(pairs=work.pairs / strips))] * (weight > 0)
+        causal = _teacher_forced(frames, frames - BLOCK if has_memory else 1)
+        if fraction > 0:
+            kinds.append((fraction, causal if config.stage == 3 else _bidirectional(frames)))
     return kinds
 
 
-def replay(config: StageConfig) -> Pass:
+def gradient_pass(config: StageConfig) -> Pass:
     """Returns the teacher-forced pass that carries stage 4's gradient."""
     return _teacher_forced(config.frames, 0)
 
@@ -73,7 +75,7 @@ def step_flops(config: StageConfig, spec: ModelSpec) -> float:
     if isinstance(config, FlowConfig):
         return config.batch_size * _BACKWARD * sum(w * forward_flops(spec, work) for w, work in flow_passes(config))
     assert isinstance(config, DistillConfig)
-    works = _causal(config.frames), replay(config), _bidirectional(config.frames)
+    works = _causal(config.frames), gradient_pass(config), _bidirectional(config.frames)
     once, replayed, judge = (forward_flops(spec, work) for work in works)
     rollout = once * (1 + config.rollout_steps)  # With the writes to the cache.
     student = rollout + _BACKWARD * replayed + 2 * judge

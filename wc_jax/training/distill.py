@@ -14,7 +14,7 @@ import optax
 
 from wc_jax.client.conditions import bind
 from wc_jax.diffusion.samplers import Denoiser
-from wc_jax.models.frozen import whole_copy
+from wc_jax.models.gathering import whole_copy
 from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import BATCH, constrain
 from wc_jax.spec import ModelSpec
@@ -22,7 +22,7 @@ from wc_jax.training import losses, self_forcing
 from wc_jax.training.batches import as_trained, mean_over_parts
 from wc_jax.training.config import DistillConfig
 from wc_jax.training.optimizer import TrainState, make_optimizer
-from wc_jax.training.self_forcing import Draws
+from wc_jax.training.self_forcing import Noise
 from wc_jax.world.frames import Window
 
 Bind = Callable[[Params, Window], Denoiser]
@@ -74,7 +74,7 @@ class Distillation:
             # All three are given the same controls, whichever encoding the teacher was trained on.
             conditioning = dataclasses.replace(spec.conditioning, clip_turns=student.conditioning.clip_turns)
             spec = dataclasses.replace(spec, conditioning=conditioning)
-            return lambda params, batch: bind(spec, params, prompt, as_trained(student, batch), anchor)
+            return lambda params, batch: bind(spec, params, prompt, as_trained(student, batch), anchor=anchor)
 
         return cls(config, binder(student), binder(teacher), binder(critic), gather_student)
 
@@ -84,11 +84,11 @@ class Distillation:
         """Returns the DMD loss, and its gradient in the student's weights."""
         frozen = self._frozen(student)
 
-        def loss(params: Params, batch: Window, draws: Draws) -> jax.Array:
-            sample = self._sample(frozen, params, batch, draws)
+        def loss(params: Params, batch: Window, sampled: Noise) -> jax.Array:
+            sample = self._sample(frozen, params, batch, sampled)
             real = self.teacher(teacher, batch).bidirectional
             fake = self.critic(critic, batch).bidirectional
-            return losses.dmd_loss(self.config.model.schedule, real, fake, sample, *self._score_noise(draws))
+            return losses.dmd_loss(self.config.model.schedule, real, fake, sample, *self._score_noise(sampled))
 
         return self._gradients(loss, student, batch, step, stream=0)
 
@@ -98,34 +98,36 @@ class Distillation:
         """Returns the critic's flow-matching loss on the student's samples, and its gradient."""
         frozen = self._frozen(student)
 
-        def loss(params: Params, batch: Window, draws: Draws) -> jax.Array:
-            sample = self._sample(frozen, frozen, batch, draws)
+        def loss(params: Params, batch: Window, sampled: Noise) -> jax.Array:
+            sample = self._sample(frozen, frozen, batch, sampled)
             fake = self.critic(params, batch).bidirectional
-            return losses.critic_loss(self.config.model.schedule, fake, sample, *self._score_noise(draws))
+            return losses.critic_loss(self.config.model.schedule, fake, sample, *self._score_noise(sampled))
 
         return self._gradients(loss, critic, batch, step, stream=1)
 
     def _frozen(self, student: Params) -> Params:
         return whole_copy(student, self.config.model.generator.dtype) if self.gather_student else student
 
-    def _sample(self, frozen: Params, params: Params, batch: Window, draws: Draws) -> jax.Array:
+    def _sample(self, frozen: Params, params: Params, batch: Window, sampled: Noise) -> jax.Array:
         """Rolls a window out with the student's `frozen` weights, and replays its last step with `params`."""
         schedule = self.config.model.schedule
-        level = self.config.model.sampling.context_level
+        context_timestep = self.config.model.sampling.context_level
         first = batch.frames.latents[:, :1]
-        rollout = self_forcing.roll_out(self.student(frozen, batch), schedule, level, first, draws)
-        return self_forcing.replay(self.student(params, batch), schedule, level, *rollout, draws)
+        rollout = self_forcing.self_rollout(self.student(frozen, batch), schedule, context_timestep, first, sampled)
+        return self_forcing.recompute_exit_step(
+            self.student(params, batch), schedule, context_timestep, *rollout, sampled
+        )
 
-    def _score_noise(self, draws: Draws) -> tuple[jax.Array, jax.Array]:
+    def _score_noise(self, sampled: Noise) -> tuple[jax.Array, jax.Array]:
         """Returns the noise and the timesteps [B] at which teacher and critic see the samples."""
         shift = self.config.score_shift or self.config.model.schedule.shift
-        return draws.score_noise, losses.score_timestep(shift, draws.score_draw)
+        return sampled.score_noise, losses.score_timestep(shift, sampled.score_draw)
 
     def _gradients(
         self, loss: Callable, params: Params, batch: Window, step: jax.Array, *, stream: int
     ) -> tuple[jax.Array, Params]:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), step), stream)
         shape = batch.frames.latents.shape
-        draws = self_forcing.draw(key, self.config.model.schedule, shape, random_exit=self.config.random_exit)
+        sampled = self_forcing.draw(key, self.config.model.schedule, shape, random_exit=self.config.random_exit)
         gradient = functools.partial(jax.value_and_grad(loss), params)
-        return mean_over_parts(gradient, self.config.accumulate, batch, constrain(draws, BATCH))
+        return mean_over_parts(gradient, self.config.accumulate, batch, constrain(sampled, BATCH))

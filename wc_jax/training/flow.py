@@ -1,7 +1,6 @@
 """Flow matching, the loss of stages 1 to 3."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -10,65 +9,59 @@ import jax.numpy as jnp
 from wc_jax import geometry
 from wc_jax.client.conditions import bind
 from wc_jax.client.window import memory_frames
+from wc_jax.data.examples import MemoryWindow
 from wc_jax.game import BLOCK
 from wc_jax.models.generator import block_index
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.training import losses
-from wc_jax.training.batches import MemoryWindow, Metrics, Strips, as_trained
+from wc_jax.training.batches import Metrics, as_trained
 from wc_jax.training.config import LossConfig
 from wc_jax.training.foreground import foreground_weight, view_angles
 from wc_jax.training.objective import Objective
 from wc_jax.world.frames import Window, concatenate, take
 
-Batch = Window | MemoryWindow | Strips
-
-
-def _own_strip(count: int, x: jax.Array) -> jax.Array:
-    """[B * count, F, rows, columns, ...] to a strip of each: the first of the first window, and so on."""
-    if count == 1:
-        return x
-    windows = jnp.unstack(x.reshape(-1, count, *x.shape[1:]), axis=1)
-    parts = [jnp.split(window, count, 3)[index] for index, window in enumerate(windows)]
-    return jax.lax.collapse(jnp.stack(parts, 1), 0, 2)
+Batch = Window | MemoryWindow
 
 
 def _foreground(spec: ModelSpec, gain: float, window: Window) -> jax.Array:
-    players, slot = window.frames.players, window.seat.slot
+    players, slot = window.frames.players, window.info.slot
     yaw, pitch = view_angles(spec.game, players)
-    cameras = geometry.camera(players.positions[:, slot], yaw[:, slot], pitch[:, slot], spec.game.eye_height)
-    return foreground_weight(spec.game, cameras, players.positions, window.frames.visible, spec.latent_shape[:2], gain)
+    cameras = geometry.camera(players.states.position[:, slot], yaw[:, slot], pitch[:, slot], spec.game.eye_height)
+    return foreground_weight(
+        spec.game, cameras, players.states.position, window.frames.visible, grid=spec.latent_shape[:2], gain=gain
+    )
 
 
 def _with_memory(sample: MemoryWindow) -> Window:
     window = sample.window
     first, rest = take(window.frames, slice(1)), take(window.frames, slice(1, None))
-    return window.replace(frames=concatenate(first, memory_frames(first, window.seat.slot, sample.memory), rest))
+    return window.replace(frames=concatenate(first, memory_frames(first, window.info.slot, sample.memory), rest))
 
 
-class Draws(NamedTuple):
+class Noise(NamedTuple):
     """All that is random in a step. Only stage 3 noises a context."""
 
-    entries: jax.Array  # Of the schedule: [B, 1], or [B, blocks] if block-causal
+    indices: jax.Array  # Of the schedule: [B, 1], or [B, blocks] if block-causal
     noise: jax.Array
-    context_entries: jax.Array | None = None
+    context_indices: jax.Array | None = None
     context_noise: jax.Array | None = None
 
 
-def draw(spec: ModelSpec, config: LossConfig, key: jax.Array, batch: Batch) -> Draws:
-    """The strips of a sample count as samples."""
-    *lead, frames, rows, columns, channels = (batch if isinstance(batch, Window) else batch[0]).frames.latents.shape
-    size = math.prod(lead)
-    shape = size, frames + BLOCK * isinstance(batch, MemoryWindow), rows, columns * lead[0] // size, channels
+def draw(spec: ModelSpec, config: LossConfig, key: jax.Array, batch: Batch) -> Noise:
+    """Returns the timesteps and the noise for a batch."""
+    has_memory = isinstance(batch, MemoryWindow)
+    size, frames, *latent_shape = (batch.window if isinstance(batch, MemoryWindow) else batch).frames.latents.shape
+    shape = size, frames + BLOCK if has_memory else frames, *latent_shape
     groups = size, int(block_index(shape[1])[-1]) + 1 if spec.block_causal else 1
     index_key, noise_key, context_index_key, context_noise_key = jax.random.split(key, 4)
     views = spec.generator.views  # Joint views share their timestep.
-    entries = jnp.tile(losses.draw_indices(index_key, (size // views, groups[1])), (views, 1))
-    draws = Draws(entries, jax.random.normal(noise_key, shape))
-    if spec.block_causal and len(allowed := losses.entries_between(spec.schedule, config.context_levels)):
+    indices = jnp.tile(losses.draw_indices(index_key, (size // views, groups[1])), (views, 1))
+    sampled = Noise(indices, jax.random.normal(noise_key, shape))
+    if spec.block_causal and len(allowed := losses.indices_between(spec.schedule, config.context_levels)):
         index = jax.random.choice(context_index_key, allowed, groups)
-        return draws._replace(context_entries=index, context_noise=jax.random.normal(context_noise_key, shape))
-    return draws
+        return sampled._replace(context_indices=index, context_noise=jax.random.normal(context_noise_key, shape))
+    return sampled
 
 
 def window_loss(
@@ -77,29 +70,26 @@ def window_loss(
     prompt: jax.Array | None,
     params: Params,
     batch: Batch,
-    draws: Draws,
+    sampled: Noise,
 ) -> tuple[jax.Array, Metrics]:
     """Stages 1 and 2 denoise a window at once. Stage 3 denoises each block given the recorded blocks before it."""
-    schedule, mask, strips = spec.schedule, None, 1
-    if isinstance(batch, Strips):
-        strips = batch.windows.seat.slot.shape[1]
-        batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch.windows)
+    schedule = spec.schedule
+    mask = None
     if isinstance(batch, MemoryWindow):
         mask, batch = batch.mask, jax.vmap(_with_memory)(batch)
     else:
         batch = as_trained(spec, batch)
-    crop = functools.partial(_own_strip, strips)
-    clean = crop(batch.frames.latents)
-    frames, noise = clean.shape[1], draws.noise
+    clean = batch.frames.latents
+    frames, noise = clean.shape[1], sampled.noise
     scored = 1 if mask is None else frames - BLOCK  # The first frame with a loss.
     pinned = 1 if mask is None or spec.block_causal else 1 + BLOCK
-    x, t = losses.noise_window(schedule, clean, noise, draws.entries, pinned)
+    x, t = losses.noise_window(schedule, clean, noise, sampled.indices, pinned)
 
-    generator = bind(spec, params, prompt, batch, anchor=0 if mask is None else scored, crop=crop)
+    generator = bind(spec, params, prompt, batch, anchor=0 if mask is None else scored)
     if spec.block_causal:
         context = losses.Noised(clean, jnp.zeros_like(t))
-        if draws.context_noise is not None and draws.context_entries is not None:
-            context = losses.noise_window(schedule, clean, draws.context_noise, draws.context_entries, 0)
+        if sampled.context_noise is not None and sampled.context_indices is not None:
+            context = losses.noise_window(schedule, clean, sampled.context_noise, sampled.context_indices, 0)
         # No other block sees a noisy one, so those without a loss need not run.
         flow = generator.teacher_forced(*context, x[:, scored:], t[:, scored:])
         flow = jnp.concatenate([jnp.zeros_like(x[:, :scored]), flow], 1)
@@ -108,7 +98,7 @@ def window_loss(
 
     frame_weight = schedule.weight(t) if config.timestep_weight else jnp.ones_like(t)
     foreground = jax.vmap(functools.partial(_foreground, spec, config.foreground_gain))(batch)
-    weight = crop(losses.flow_weight(frame_weight.at[:, :pinned].set(0), foreground))
+    weight = losses.flow_weight(frame_weight.at[:, :pinned].set(0), foreground)
     if mask is not None:
         weight *= losses.target_weight(mask, spec.generator.patch, frames)
     loss = losses.flow_loss(flow, noise - clean, weight)

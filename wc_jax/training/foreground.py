@@ -17,7 +17,7 @@ def view_angles(game: Game, table: PlayerTable) -> tuple[jax.Array, jax.Array]:
 
 
 def foreground_weight(
-    game: Game, cameras: jax.Array, positions: jax.Array, visible: jax.Array, grid: tuple[int, int], gain: float
+    game: Game, cameras: jax.Array, positions: jax.Array, visible: jax.Array, *, grid: tuple[int, int], gain: float
 ) -> jax.Array:
     """Weights [F, H, W] that are 1 away from the `visible` [F, P] players at `positions` [F, P, 3]."""
     body = geometry.project_bodies(cameras, positions, game.body_height, (game.tan_h, game.field_tan_v), grid)

@@ -12,7 +12,7 @@ from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
 from wc_jax.errors import InputError
-from wc_jax.files import read_json, staged, write_json
+from wc_jax.files import atomic_write, read_json, write_json
 from wc_jax.training.config import RunConfig
 
 _METRICS = "metrics.jsonl"
@@ -53,7 +53,7 @@ def read_rows(folder: Path) -> list[dict]:
 
 
 def _write_rows(path: Path, rows: list[dict]) -> None:
-    with staged(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 

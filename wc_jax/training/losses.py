@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.diffusion.schedule import ENTRIES, Schedule, like
+from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, Schedule, like
 from wc_jax.game import BLOCK
 from wc_jax.models.generator import block_index
 
@@ -25,10 +25,10 @@ def draw_indices(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
     """Table entries [B, groups]. Each is uniform, and a batch's are spread evenly over the table."""
     order_key, offset_key = jax.random.split(key)
     strata = jax.random.permutation(order_key, jnp.indices(shape)[0], axis=0, independent=True)
-    return (strata * ENTRIES + jax.random.randint(offset_key, shape, 0, ENTRIES)) // shape[0]
+    return (strata * NUM_TRAIN_TIMESTEPS + jax.random.randint(offset_key, shape, 0, NUM_TRAIN_TIMESTEPS)) // shape[0]
 
 
-def entries_between(schedule: Schedule, levels: tuple[float, float]) -> np.ndarray:
+def indices_between(schedule: Schedule, levels: tuple[float, float]) -> np.ndarray:
     return np.flatnonzero((levels[0] <= schedule.timesteps) & (schedule.timesteps <= levels[1]))
 
 
@@ -36,8 +36,8 @@ def noise_window(schedule: Schedule, clean: jax.Array, noise: jax.Array, index: 
     """Noises to the entries `index`, one for each window [B, 1] or block [B, blocks]. Pinned frames stay clean."""
     frames = clean.shape[1]
     groups = block_index(frames) if index.shape[1] > 1 else np.zeros(frames, int)
-    t = schedule.seen(jnp.asarray(schedule.timesteps)[index[:, groups]])
-    noisy = schedule.mix(clean, noise, t).at[:, :pinned].set(clean[:, :pinned])
+    t = schedule.model_timestep(jnp.asarray(schedule.timesteps)[index[:, groups]])
+    noisy = schedule.add_noise(clean, noise, t).at[:, :pinned].set(clean[:, :pinned])
     return Noised(noisy, t.at[:, :pinned].set(0))
 
 
@@ -67,23 +67,23 @@ def flow_loss(prediction: jax.Array, target: jax.Array, weight: jax.Array) -> ja
 
 def score_timestep(shift: float, draw: jax.Array) -> jax.Array:
     """Returns the timestep at which teacher and critic judge a sample, from a uniform `draw` in 0..999."""
-    table = np.clip(1000 * Schedule(shift).shifted(np.arange(ENTRIES) / ENTRIES), 20, 980)
+    table = np.clip(1000 * Schedule(shift).shifted(np.arange(NUM_TRAIN_TIMESTEPS) / NUM_TRAIN_TIMESTEPS), 20, 980)
     return jnp.asarray(table, jnp.float32)[draw]
 
 
 def noise_sample(schedule: Schedule, sample: jax.Array, noise: jax.Array, timestep: jax.Array) -> Noised:
     """Returns a generated window as teacher and critic see it: noised to `timestep` [B], but for frame 0."""
     t = jnp.broadcast_to(timestep[:, None], sample.shape[:2])
-    return Noised(schedule.mix(sample, noise, t).at[:, 0].set(sample[:, 0]), t.at[:, 0].set(0))
+    return Noised(schedule.add_noise(sample, noise, t).at[:, 0].set(sample[:, 0]), t.at[:, 0].set(0))
 
 
 def dmd_gradient(schedule: Schedule, teacher: Score, critic: Score, sample: jax.Array, noised: Noised) -> jax.Array:
     """The gradient in `sample` of the KL divergence from the student's distribution to the teacher's."""
-    x, t = noised.latents, schedule.seen(noised.timestep)
+    x, t = noised.latents, schedule.model_timestep(noised.timestep)
     # Equal models must give exactly zero, because Adam would magnify any rounding. So each is compiled as a branch of
     # its own, where nothing can be fused into it, and it is their flows that are subtracted.
     real, fake = jax.lax.map(lambda first: jax.lax.cond(first, teacher, critic, x, t), jnp.array([True, False]))
-    scale = jnp.abs(schedule.estimate(x, real, t) - sample).reshape(len(sample), -1).mean(1)
+    scale = jnp.abs(schedule.predict_x0(x, real, t) - sample).reshape(len(sample), -1).mean(1)
     # The release turns NaN into 0 here, which makes a broken teacher look like a student that has nothing to learn.
     return (real - fake) * like(schedule.sigma(t) / jnp.maximum(scale, 1e-8)[:, None], sample)
 
@@ -104,5 +104,7 @@ def critic_loss(
 ) -> jax.Array:
     """Flow matching on the generator's samples."""
     x, t = noise_sample(schedule, sample, noise, timestep)
-    flow = critic(x, schedule.seen(t)) * like(schedule.sigma(schedule.seen(t)) / schedule.sigma(t), x)
+    flow = critic(x, schedule.model_timestep(t)) * like(
+        schedule.sigma(schedule.model_timestep(t)) / schedule.sigma(t), x
+    )
     return jnp.square(flow - (noise - sample))[:, 1:].mean()

@@ -20,9 +20,9 @@ class Objective(NamedTuple):
 
     def gradients(self, config: RunConfig, params: Params, batch: Any, step: jax.Array) -> tuple[Metrics, Params]:
         """Returns the loss of `batch` with its parts, and its gradient. The noise depends on the seed and `step`."""
-        draws = constrain(self.draw(jax.random.fold_in(jax.random.key(config.seed), step), batch), BATCH)
+        sampled = constrain(self.draw(jax.random.fold_in(jax.random.key(config.seed), step), batch), BATCH)
         gradient = functools.partial(jax.value_and_grad(self.loss, has_aux=True), params)
-        (loss, parts), grads = mean_over_parts(gradient, config.accumulate, batch, draws)
+        (loss, parts), grads = mean_over_parts(gradient, config.accumulate, batch, sampled)
         return {"loss": loss, **parts}, grads
 
     def validator(self, config: RunConfig, pod: Pod, held_out: Batches) -> Callable[[Params], Metrics]:
@@ -30,8 +30,8 @@ class Objective(NamedTuple):
 
         @pod.jit
         def validation_loss(params: Params, batch: Any, number: jax.Array) -> jax.Array:
-            draws = constrain(self.draw(validation_key(number), batch), BATCH)
-            return mean_over_parts(functools.partial(self.loss, params), config.accumulate, batch, draws)[0]
+            sampled = constrain(self.draw(validation_key(number), batch), BATCH)
+            return mean_over_parts(functools.partial(self.loss, params), config.accumulate, batch, sampled)[0]
 
         def validate(params: Params) -> Metrics:
             losses = [validation_loss(params, held_out[number], number) for number in range(config.val_batches)]

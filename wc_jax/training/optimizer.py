@@ -1,6 +1,7 @@
 """The optimizer, and a model that is being trained."""
 
 import dataclasses
+from typing import Any
 
 import flax.struct
 import jax
@@ -25,10 +26,13 @@ def make_optimizer(config: OptimizerConfig, updates: int) -> optax.GradientTrans
         return _MATRICES if config.muon_lr and is_matrix else group(path)
 
     def descend(direction: optax.GradientTransformation, lr: float) -> optax.GradientTransformation:
+        ramp = max(config.warmup_steps, 1)
+        warmup = optax.linear_schedule(lr / ramp, lr, ramp - 1) if ramp > 1 else optax.constant_schedule(lr)
+        decay_steps: Any = config.decay_share * updates
+        cooldown = optax.linear_schedule(lr, 0.0, decay_steps, transition_begin=updates - decay_steps)
+
         def rate(count: jax.Array) -> jax.Array:
-            warmup = (count + 1) / max(config.warmup_steps, 1)
-            decay = (updates - count) / (config.decay_share * updates) if config.decay_share else 1.0
-            return lr * jnp.minimum(jnp.minimum(warmup, decay), 1.0)
+            return jnp.minimum(warmup(count), cooldown(count))
 
         decay = optax.add_decayed_weights(config.weight_decay)
         return optax.chain(direction, decay, optax.scale_by_learning_rate(rate))

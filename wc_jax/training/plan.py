@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.errors import InputError
-from wc_jax.models.frozen import narrowed
+from wc_jax.models.quantization import cast_matrices
 from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY
 from wc_jax.parallel.mesh import MeshShape, shardings
 from wc_jax.spec import ModelSpec
@@ -86,7 +86,7 @@ class Plan:
     def _step(self, gather_student: bool) -> dict[str, float]:
         """Returns the parts of the step's largest phase, which is a backward pass or stage 4's rollout."""
         config, spec, shape = self.config, self.spec, self.shape
-        weights = jax.eval_shape(lambda p: narrowed(p, spec.generator.dtype), self._state["weights"])
+        weights = jax.eval_shape(lambda p: cast_matrices(p, spec.generator.dtype), self._state["weights"])
         layers = _bytes(weights["blocks"])
         # Those outside the layers, this layer's and the next one's, and their gradients.
         gathered = 2 * (_bytes(weights) - layers + 2 * layers / spec.generator.layers)
@@ -94,11 +94,11 @@ class Plan:
         samples = rows // config.accumulate / shape.sequence
         windows = rows * config.frames * math.prod(spec.latent_shape) * 4
         common = {
-            "gradients": self.state["weights"] * (1 + (config.accumulate > 1)),
+            "gradients": self.state["weights"] * (2 if config.accumulate > 1 else 1),
             "gathered weights": gathered if shape.data < shape.size else 0,
-            "batch and noise": windows * (5 + len(spec.schedule.steps) * spec.distilled),
+            "batch and noise": windows * (5 + (len(spec.schedule.steps) if spec.distilled else 0)),
         }
-        passes = cost.flow_passes(config) if isinstance(config, FlowConfig) else [(1, cost.replay(config))]
+        passes = cost.flow_passes(config) if isinstance(config, FlowConfig) else [(1, cost.gradient_pass(config))]
         phases = [self._activations(work, samples) for _, work in passes]
         if gather_student:
             whole = {"the whole student": _bytes(weights)}

@@ -9,11 +9,13 @@ import jax
 
 from wc_jax.errors import InputError
 from wc_jax.parallel.absent import AbsentPod, Built
-from wc_jax.parallel.devices import DEVICES
+from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY
 from wc_jax.parallel.hlo import COLLECTIVES
 from wc_jax.parallel.mesh import MeshShape
 from wc_jax.training import cost
+from wc_jax.training.config import RunConfig, StageConfig
 from wc_jax.training.plan import Plan
+from wc_jax.training.stand_ins import assumed_spec
 
 UTILISATION = 0.4  # Of the peak rate, which a well-sharded transformer usually reaches.
 
@@ -76,7 +78,7 @@ def rehearsal_lines(pod: AbsentPod, weights: Any, plan: Plan | None) -> Iterator
     exports = [built for built in pod.built if built.name == "export"]
     programs = [built for built in pod.built if built.name != "export"]
     programs += sorted(exports, key=lambda built: built.peak_bytes or 0)[-1:]
-    header = ["Program", "Peak", COLLECTIVES[0], "(of samples)", *COLLECTIVES[1:], "Roofline (s)", "Cached"]
+    header = ["Client", "Peak", COLLECTIVES[0], "(of samples)", *COLLECTIVES[1:], "Roofline (s)", "Cached"]
     rows = [header, *(_row(built, _weight_sizes(weights), pod.shape.sequence) for built in programs)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield f"Compiled for {layout_line(pod.shape, kind)}. GB held and received by each device in one call:"
@@ -95,3 +97,14 @@ def require_compiled_fit(pod: AbsentPod) -> None:
             f"--compile_for: the {largest.name} needs {largest.peak_bytes / 1e9:.1f} GB, and "
             f"{pod.memory / 1e9:.1f} are usable; `wc-jax plan` names a layout that fits"
         )
+
+
+def print_plan(config: RunConfig, *, devices: int, kind: str, utilisation: float) -> None:
+    """Prints what a stage needs on that many `devices` of a `kind`, and raises an error if it does not fit."""
+    if not isinstance(config, StageConfig):
+        raise InputError("--config: is not a stage of the generator; name one that is")
+    config.mesh_shape(devices)
+    plan = Plan.of(config, assumed_spec(config), devices, USABLE_MEMORY * DEVICES[kind].memory)
+    print(*plan_lines(plan, kind, utilisation), sep="\n")
+    plan.require_fit()
+    print(f"It fits the {plan.room / 1e9:.1f} GB that are usable.")

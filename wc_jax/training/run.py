@@ -14,8 +14,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from wc_jax import formats
 from wc_jax.errors import InputError, Preempted
-from wc_jax.files import claim, parse, read_json, write_json
+from wc_jax.files import lock_workdir, parse, read_json, write_json
 from wc_jax.models.layers import Params
 from wc_jax.parallel import hosts
 from wc_jax.parallel.devices import peak_flops
@@ -28,7 +29,6 @@ from wc_jax.training.health import Meter
 from wc_jax.training.log import Log, open_log, require_sinks
 from wc_jax.weights import tensors
 
-FORMAT = 1
 MODEL = "model"
 _RECORD = "config.json"
 _PROFILED_STEPS = 3
@@ -106,7 +106,7 @@ class Run:
         else:
             for tensor in tensors.in_file_order(tensors.flat(whole)).values():
                 tensor.make()
-        hosts.agreed(True)
+        hosts.broadcast(True)
 
 
 class Rehearsal(Run):
@@ -123,7 +123,7 @@ class SavedRun(Run):
         self, config: RunConfig, pod: Pod, folder: Path, checkpoints: Checkpoints, stack: contextlib.ExitStack
     ) -> None:
         super().__init__(config, pod)
-        self.finished = hosts.agreed((folder / MODEL).exists())
+        self.finished = hosts.broadcast((folder / MODEL).exists())
         self.folder_to_write = folder if hosts.is_first() else None
         self._folder = folder
         self._checkpoints = checkpoints
@@ -215,18 +215,19 @@ class SavedRun(Run):
 
 
 @contextlib.contextmanager
-def _claim_folder(folder: Path, config: RunConfig, inputs: dict[str, str]) -> Iterator[None]:
+def _lock_folder(folder: Path, config: RunConfig, inputs: dict[str, str]) -> Iterator[None]:
     """Locks `folder` for this run, and records its settings. Checkpoints that were once to be kept stay so."""
-    job = {"format": FORMAT, **dataclasses.asdict(config), "inputs": inputs}
+    job = formats.numbered(config) | {"inputs": inputs}
 
-    def with_defaults(record: dict[str, Any]) -> dict[str, Any]:
+    def read(path: Path) -> dict[str, Any]:
         """A setting that the record lacks has its default, which is how that run was trained."""
-        settings = {key: value for key, value in record.items() if key not in ("format", "inputs")}
-        if settings.get("stage") != config.stage:
+        record = formats.read_record(path, "run")
+        if record.get("stage") != config.stage:
             return record
-        return record | dataclasses.asdict(parse(settings, type(config), folder / _RECORD))
+        settings = {key: value for key, value in record.items() if key != "inputs"}
+        return record | dataclasses.asdict(parse(settings, type(config), path))
 
-    with claim(folder, _RECORD, job, MAY_CHANGE, complete=with_defaults):
+    with lock_workdir(folder, _RECORD, job, free=MAY_CHANGE, read=read):
         kept = read_json(folder / _RECORD, dict)["keep_steps"]
         write_json(folder / _RECORD, job | {"keep_steps": sorted({*kept, *config.keep_steps})})
         yield
@@ -241,10 +242,10 @@ def open_run(
     require_sinks(config)
     with contextlib.ExitStack() as stack:
         inputs = hosts.on_first(hash_inputs) or {}
-        hosts.on_first(lambda: stack.enter_context(_claim_folder(folder, config, inputs)))
+        hosts.on_first(lambda: stack.enter_context(_lock_folder(folder, config, inputs)))
         if not hosts.on_all((folder / _RECORD).exists()):
             raise InputError(f"{folder}: is not the same folder on every host; use one that all hosts share")
-        kept = hosts.agreed_list(read_json(folder / _RECORD, dict)["keep_steps"] if hosts.is_first() else [])
+        kept = hosts.broadcast_list(read_json(folder / _RECORD, dict)["keep_steps"] if hosts.is_first() else [])
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(workdir, keep=kept)))
         run = SavedRun(config, pod, folder, checkpoints, stack)
         run.inputs = inputs

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from wc_jax.diffusion import samplers
 from wc_jax.diffusion.samplers import Denoiser
-from wc_jax.diffusion.schedule import ENTRIES, Schedule
+from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, Schedule
 
 
-class Draws(NamedTuple):
+class Noise(NamedTuple):
     """All that is random in one update."""
 
     exit_step: jax.Array  # [B], all equal: with sharded weights, every device must make the same calls.
@@ -22,34 +22,41 @@ class Draws(NamedTuple):
     score_draw: jax.Array  # [B]
 
 
-def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_exit: bool = True) -> Draws:
+def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_exit: bool = True) -> Noise:
     keys, steps = jax.random.split(key, 6), len(schedule.steps)
     generated = (shape[0], shape[1] - 1, *shape[2:])
-    return Draws(
+    return Noise(
         exit_step=jnp.full(shape[0], jax.random.randint(keys[0], (), 0, steps) if random_exit else steps - 1),
         step_noise=jax.random.normal(keys[1], (steps, *generated)).swapaxes(0, 1),
         write_noise=jax.random.normal(keys[2], generated),
         context_noise=jax.random.normal(keys[3], shape),
         score_noise=jax.random.normal(keys[4], shape),
-        score_draw=jax.random.randint(keys[5], shape[:1], 0, ENTRIES),
+        score_draw=jax.random.randint(keys[5], shape[:1], 0, NUM_TRAIN_TIMESTEPS),
     )
 
 
-def roll_out(
-    student: Denoiser, schedule: Schedule, level: float, first: jax.Array, draws: Draws
+def self_rollout(
+    student: Denoiser, schedule: Schedule, context_timestep: float, first: jax.Array, sampled: Noise
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the window as generated up to the exit step, and that step's inputs. Both start with `first`."""
-    solve = functools.partial(samplers.few_steps, schedule, exit_step=draws.exit_step[0])
+    solve = functools.partial(samplers.sample_distilled, schedule, exit_step=sampled.exit_step[0])
     start = first, jnp.zeros(first.shape[:2])
-    noise = draws.step_noise.swapaxes(0, 1)
-    clean, inputs = samplers.rollout(student, schedule, solve, start, noise, draws.write_noise, level)
+    noise = sampled.step_noise.swapaxes(0, 1)
+    clean, inputs = samplers.sample_autoregressive(
+        student, schedule, solve, start, noise, write_noise=sampled.write_noise, context_timestep=context_timestep
+    )
     return jnp.concatenate([first, clean], 1), jnp.concatenate([first, inputs], 1)
 
 
-def replay(
-    student: Denoiser, schedule: Schedule, level: float, generated: jax.Array, inputs: jax.Array, draws: Draws
+def recompute_exit_step(
+    student: Denoiser,
+    schedule: Schedule,
+    context_timestep: float,
+    generated: jax.Array,
+    inputs: jax.Array,
+    sampled: Noise,
 ) -> jax.Array:
     """Repeats the exit step of all blocks in one pass. Gradients also reach the context's keys and values."""
-    t = jnp.full(inputs.shape[:2], jnp.asarray(schedule.step_timesteps)[draws.exit_step[0]]).at[:, 0].set(0)
-    context = samplers.as_context(schedule, generated, draws.context_noise, level)
-    return schedule.estimate(inputs, student.teacher_forced(*context, inputs, schedule.seen(t)), t)
+    t = jnp.full(inputs.shape[:2], jnp.asarray(schedule.step_timesteps)[sampled.exit_step[0]]).at[:, 0].set(0)
+    context = samplers.as_context(schedule, generated, sampled.context_noise, context_timestep)
+    return schedule.predict_x0(inputs, student.teacher_forced(*context, inputs, schedule.model_timestep(t)), t)

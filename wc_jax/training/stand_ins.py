@@ -1,15 +1,15 @@
 """What a run assumes in place of data that it is not given: in a plan, in a rehearsal and on synthetic data."""
 
 from wc_jax.game import COUNTER_STRIKE, DOOM, Game
-from wc_jax.models.autoencoder import AutoencoderConfig
-from wc_jax.models.codecs.patches import PatchCodec
-from wc_jax.models.codecs.wan import WanVae
+from wc_jax.models.autoencoders.autoencoder import AutoencoderConfig
+from wc_jax.models.autoencoders.patches import PatchAutoencoder
+from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.spec import ModelSpec
 from wc_jax.training.config import StageConfig
 
 GAMES: dict[str, tuple[Game, AutoencoderConfig]] = {
     "counter-strike": (COUNTER_STRIKE, WanVae()),
-    "doom": (DOOM, PatchCodec()),
+    "doom": (DOOM, PatchAutoencoder()),
 }
 """The values of `config.synthetic_game`, each with its usual autoencoder."""
 

@@ -12,9 +12,9 @@ from wc_jax.client.conditions import bind
 from wc_jax.diffusion import samplers
 from wc_jax.evaluation import pictures
 from wc_jax.evaluation.texture import texture_features
-from wc_jax.files import staged
-from wc_jax.models.autoencoder import Autoencoder
-from wc_jax.models.frozen import whole_copy
+from wc_jax.files import atomic_write
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.gathering import whole_copy
 from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import BATCH, constrain, per_device
 from wc_jax.parallel.pod import Pod
@@ -36,12 +36,20 @@ def sample_windows(
     first = batch.frames.latents[:, :1]
     step_noise, context_noise = noise[:, :-1, 1:].swapaxes(0, 1), noise[:, -1]
     if spec.block_causal:
-        level = spec.sampling.context_level
-        start = samplers.as_context(spec.schedule, first, context_noise[:, :1], level)
+        context_timestep = spec.sampling.context_level
+        start = samplers.as_context(spec.schedule, first, context_noise[:, :1], context_timestep)
         solver = block_solver(spec)
-        rest, _ = samplers.rollout(generator, spec.schedule, solver, start, step_noise, context_noise[:, 1:], level)
+        rest, _ = samplers.sample_autoregressive(
+            generator,
+            spec.schedule,
+            solver,
+            start,
+            step_noise,
+            write_noise=context_noise[:, 1:],
+            context_timestep=context_timestep,
+        )
     else:
-        rest = samplers.whole_window(generator, spec.schedule, first, step_noise[0], spec.sampling.solver_steps)
+        rest = samplers.sample_bidirectional(generator, spec.schedule, first, step_noise[0], spec.sampling.solver_steps)
     return jnp.concatenate([first, rest], 1)
 
 
@@ -75,10 +83,10 @@ class Rollouts:
         config: StageConfig,
         spec: ModelSpec,
         pod: Pod,
+        *,
         held_out: Batches,
         autoencoder: Autoencoder,
         prompt: jax.Array | None,
-        *,
         gather_weights: bool = False,
     ) -> None:
         """With `gather_weights`, each device gets the whole model once for a rollout, instead of in every pass."""
@@ -127,5 +135,5 @@ class Rollouts:
         caption = f"Generated in {count} denoising step(s), after {step:,} steps of stage {self._spec.stage}"
         rows = {"Recorded, and autoencoded": recorded, caption: generated}
         if run.folder_to_write:
-            with staged(run.folder_to_write / "samples" / f"step_{step:06d}.mp4") as draft:
+            with atomic_write(run.folder_to_write / "samples" / f"step_{step:06d}.mp4") as draft:
                 write_rows(draft, self._spec.game.fps, rows)

@@ -7,17 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from wc_jax import formats
 from wc_jax.arrays import Array
 from wc_jax.errors import InputError
-from wc_jax.files import differences, read_json, staged, write_json
+from wc_jax.files import atomic_write, differences
 from wc_jax.game import Game
-from wc_jax.models.autoencoder import Autoencoder, AutoencoderConfig
+from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.layers import Params
 from wc_jax.paths import local_path
 from wc_jax.spec import ModelSpec
 from wc_jax.weights import tensors
 
-FORMAT = 1
 SHIPPED = Path(__file__).parents[1] / "shipped"
 DEFAULT = "shipped:stage4"
 ROUNDS = "shipped:rounds"
@@ -52,7 +52,7 @@ def locate(name: str | Path) -> Path:
 
 
 def save_autoencoder(folder: Path, autoencoder: Autoencoder) -> None:
-    with staged(folder / AUTOENCODER) as draft:
+    with atomic_write(folder / AUTOENCODER) as draft:
         tensors.save(draft, autoencoder.params)
 
 
@@ -62,7 +62,7 @@ def load_autoencoder(folder: Path, config: AutoencoderConfig) -> Autoencoder:
 
 def write(folder: Path, bundle: Bundle) -> None:
     manifest = _Manifest(bundle.spec, bundle.autoencoder.config, bundle.provenance)
-    write_json(folder / _MANIFEST, {"format": FORMAT, **dataclasses.asdict(manifest)})
+    formats.write(folder / _MANIFEST, manifest)
     tensors.save(folder / "generator.safetensors", bundle.params)
     save_autoencoder(folder, bundle.autoencoder)
     if bundle.prompt is not None:
@@ -71,7 +71,7 @@ def write(folder: Path, bundle: Bundle) -> None:
 
 def save(folder: Path, bundle: Bundle) -> None:
     """Writes a new folder, whole or not at all."""
-    with staged(folder) as draft:
+    with atomic_write(folder) as draft:
         write(draft, bundle)
 
 
@@ -82,10 +82,10 @@ def is_bundle(name: str | Path) -> bool:
 def load(name: str | Path) -> Bundle:
     folder = locate(name)
     if not is_bundle(folder):
-        remedy = "name a run's `model` folder, or make one with `wc-jax convert`"
+        remedy = "name doom or a run's `model` folder, or make one with `wc-jax convert`"
         remedy = f"use {folder / 'model'}" if is_bundle(folder / "model") else remedy
         raise InputError(f"{name}: not a bundle (no {_MANIFEST}); {remedy}")
-    manifest = read_json(folder / _MANIFEST, _Manifest, FORMAT)
+    manifest = formats.read(folder / _MANIFEST, "bundle", _Manifest)
     spec, prompt = manifest.model, None
     if spec.generator.text_dim:
         shape = jax.ShapeDtypeStruct((1, spec.generator.text_len, spec.generator.text_dim), np.float32)

@@ -31,6 +31,11 @@ PUBLISHED_HASHES = {
 }
 
 
+def is_address(name: str) -> bool:
+    """Returns whether `name` is on the Hub, and not on this machine."""
+    return name.startswith(SCHEME)
+
+
 @contextlib.contextmanager
 def reaching(what: str) -> Iterator[None]:
     try:

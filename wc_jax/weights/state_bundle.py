@@ -4,14 +4,14 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from wc_jax import formats
 from wc_jax.errors import InputError
-from wc_jax.files import read_json, staged, write_json
+from wc_jax.files import atomic_write
 from wc_jax.models.layers import Params
 from wc_jax.state_spec import StateSpec
 from wc_jax.weights import tensors
 from wc_jax.weights.bundle import Bundle, locate
 
-FORMAT = 1
 DEFAULT = "shipped:state"
 WITHIN = "state"  # The folder of a bundle that holds its own state bundle, if it has one.
 _MANIFEST, _WEIGHTS = "state.json", "state.safetensors"
@@ -33,9 +33,9 @@ class StateBundle:
 
 
 def save(folder: Path, made: StateBundle) -> None:
-    with staged(folder) as draft:
+    with atomic_write(folder) as draft:
         manifest = _Manifest(made.spec, made.autoencoder_hash, made.provenance)
-        write_json(draft / _MANIFEST, {"format": FORMAT, **dataclasses.asdict(manifest)})
+        formats.write(draft / _MANIFEST, manifest)
         tensors.save(draft / _WEIGHTS, made.params)
 
 
@@ -51,11 +51,11 @@ def load(name: str | Path, generator: Bundle) -> StateBundle:
         raise InputError(
             f"{name}: not a state bundle (no {_MANIFEST}); name the `model` folder of train_state_model.py"
         )
-    manifest = read_json(folder / _MANIFEST, _Manifest, FORMAT)
+    manifest = formats.read(folder / _MANIFEST, "bundle", _Manifest)
     if (manifest.model.game, manifest.autoencoder_hash) != (generator.spec.game, generator.autoencoder.fingerprint):
         raise InputError(
-            f"{name}: has another game or autoencoder than the model; train one on the model's data and name it in "
-            "--state-model, or pass --states recorded --scene off"
+            f"{name}: has another game or autoencoder than the model; train one on the model's data and name it as "
+            "the state model, or use recorded states with the scene off"
         )
     params = tensors.load(folder / _WEIGHTS, manifest.model.param_shapes())
     return StateBundle(manifest.model, params, manifest.autoencoder_hash, manifest.provenance)

@@ -52,14 +52,14 @@ def seen_from(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Arr
     return z_buffers.seen_from(game, cameras, surface(game, depth), viewers)
 
 
-class Shelf(flax.struct.PyTreeNode):
+class LocalBank(flax.struct.PyTreeNode):
     """A client's own entries. It has one place more than its bound, for the newest before an eviction."""
 
     entries: Entry  # [E, ...]
     buffers: jax.Array  # [E, E, 4, rows, columns]: the first index's points in the second's cameras
 
     @classmethod
-    def empty(cls, bound: int, grid: tuple[int, int]) -> "Shelf":
+    def empty(cls, bound: int, grid: tuple[int, int]) -> "LocalBank":
         return cls(_empty((bound + 1,), grid), jnp.full((bound + 1, bound + 1, BLOCK, *grid), jnp.inf, float))
 
     @property
@@ -74,16 +74,16 @@ class Shelf(flax.struct.PyTreeNode):
         surface = jnp.maximum(has_surface(game, depth).sum((1, 2, 3)), 1)
         return held * covered(game, depth, union).sum((1, 2, 3)) / surface
 
-    def store(self, game: Game, new: Entry) -> "Shelf":
+    def store(self, game: Game, new: Entry) -> "LocalBank":
         """Puts an entry in the free place. Over the bound, evicts the best covered, and of equals the oldest."""
         place, new = self.free_place, _if_surface(game, new)
         entries = jax.tree.map(lambda rows, row: rows.at[place].set(row), self.entries, new)
         in_theirs = jax.vmap(lambda entry: seen_from(game, new.cameras, new.depth, entry.cameras))(entries)
         in_its_own = jax.vmap(lambda entry: seen_from(game, entry.cameras, entry.depth, new.cameras))(entries)
-        shelf = Shelf(entries, self.buffers.at[place].set(in_theirs).at[:, place].set(in_its_own))
-        evicted = jnp.lexsort((entries.block, -shelf.shares(game)))[0]
+        local = LocalBank(entries, self.buffers.at[place].set(in_theirs).at[:, place].set(in_its_own))
+        evicted = jnp.lexsort((entries.block, -local.shares(game)))[0]
         blocks = jnp.where((entries.block != NOTHING).all(), entries.block.at[evicted].set(NOTHING), entries.block)
-        return shelf.replace(entries=entries.replace(block=blocks))
+        return local.replace(entries=entries.replace(block=blocks))
 
 
 def _if_surface(game: Game, entry: Entry) -> Entry:
@@ -97,7 +97,7 @@ class Retrieval(NamedTuple):
     missing: jax.Array
 
 
-class Bank(flax.struct.PyTreeNode):
+class MemoryBank(flax.struct.PyTreeNode):
     """A client's copy of every owner's entries, its own among them."""
 
     entries: Entry  # [owners, E, ...], with a depth of NaN where there is no surface
@@ -105,27 +105,27 @@ class Bank(flax.struct.PyTreeNode):
     boxes: jax.Array  # [owners, E, 4, 2, 3]: around each frame's points
 
     @classmethod
-    def empty(cls, owners: int, places: int, grid: tuple[int, int]) -> "Bank":
+    def empty(cls, owners: int, places: int, grid: tuple[int, int]) -> "MemoryBank":
         return cls(
             _empty((owners, places), grid), jnp.zeros((owners, places), int), jnp.zeros((owners, places, BLOCK, 2, 3))
         )
 
-    def admit(self, game: Game, new: Entry, order: jax.Array) -> "Bank":
+    def admit(self, game: Game, new: Entry, order: jax.Array) -> "MemoryBank":
         """Stores one entry [owners, ...] of each owner, over its oldest if there is no room."""
         new, blocks = jax.vmap(lambda entry: _if_surface(game, entry))(new), self.entries.block
         place = jnp.arange(len(blocks)), jnp.where(new.block != NOTHING, blocks.argmin(1), blocks.shape[1])
         new = new.replace(depth=surface(game, new.depth))
         boxes = jax.vmap(functools.partial(z_buffers.bounds, game))(new.cameras, new.depth)
-        return jax.tree.map(lambda rows, row: rows.at[place].set(row, mode="drop"), self, Bank(new, order, boxes))
+        return jax.tree.map(lambda rows, row: rows.at[place].set(row, mode="drop"), self, MemoryBank(new, order, boxes))
 
-    def follow(self, held: jax.Array, newest: jax.Array) -> "Bank":
-        """Drops the entries that are not in their owner's list `held` [owners, n], made after its block `newest`."""
+    def keep_only(self, held: jax.Array) -> "MemoryBank":
+        """Drops the entries whose block numbers are not in their owner's list `held` [owners, n]."""
         blocks = self.entries.block
-        kept = (blocks[..., None] == held[:, None]).any(-1) | (blocks > newest[:, None])
+        kept = (blocks[..., None] == held[:, None]).any(-1)
         return self.replace(entries=self.entries.replace(block=jnp.where(kept, blocks, NOTHING)))
 
     def retrieve(
-        self, game: Game, recent_cameras: jax.Array, recent_depth: jax.Array, cameras: jax.Array, least: bool = False
+        self, game: Game, recent_cameras: jax.Array, recent_depth: jax.Array, cameras: jax.Array, *, least: bool = False
     ) -> Retrieval:
         """The entry that shows most of what the recent frames leave missing in the next block's `cameras`."""
         missing = jnp.isinf(seen_from(game, recent_cameras, recent_depth, cameras))
@@ -153,5 +153,5 @@ class Bank(flax.struct.PyTreeNode):
 
 
 def arrival_order(now: jax.Array, slots: jax.Array, own_slot: jax.Array) -> jax.Array:
-    """`Bank.order` for entries that arrive before block `now`: later arrivals win, then peers, then higher slots."""
+    """`MemoryBank.order` for entries that arrive before block `now`: later arrivals win, then peers, then higher slots."""
     return (now << 8) + jnp.where(slots == own_slot, 0, 1 + slots)

@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 
 from wc_jax.game import Game
 from wc_jax.movement import Gaits, Thrust
+from wc_jax.world.frames import take
+from wc_jax.world.players import PlayerState, TickInput
 from wc_jax.world.walls import Walls, contact
 
 _MAX_PUSH, _PERSONAL_SPACE = 0.15, 1.25  # In body widths: in one step, and between the centres of two players.
 
 
-class Body(NamedTuple):
+class Kinematics(NamedTuple):
     """One player's integrator."""
 
     position: jax.Array  # [3]
@@ -21,7 +24,7 @@ class Body(NamedTuple):
     flight: jax.Array  # Ticks left of a jump.
 
 
-def _slide(game: Game, body: Body, normal: jax.Array, overlap: jax.Array) -> Body:
+def _slide(game: Game, body: Kinematics, normal: jax.Array, overlap: jax.Array) -> Kinematics:
     """Eases a body out of what it touches, and removes the part of its velocity that leads into that."""
     normal = jnp.append(normal, 0) * (overlap > 0)
     velocity = body.velocity - jnp.minimum((body.velocity * normal).sum(), 0) * normal
@@ -29,7 +32,7 @@ def _slide(game: Game, body: Body, normal: jax.Array, overlap: jax.Array) -> Bod
     return body._replace(position=body.position + push * normal, velocity=velocity)
 
 
-def _collide(game: Game, body: Body, walls: Walls | None, others: jax.Array | None) -> Body:
+def _collide(game: Game, body: Kinematics, walls: Walls | None, others: jax.Array | None) -> Kinematics:
     if others is not None:
         away = body.position - others
         distance = jnp.where(jnp.abs(away[:, 2]) < game.body_height, jnp.linalg.norm(away[:, :2], axis=-1), jnp.inf)
@@ -38,7 +41,7 @@ def _collide(game: Game, body: Body, walls: Walls | None, others: jax.Array | No
     return body if walls is None else _slide(game, body, *contact(game, walls, body.position[:2]))
 
 
-def _relax(game: Game, rule: Gaits, body: Body, down: dict[str | None, jax.Array], wish: jax.Array) -> Body:
+def _relax(game: Game, rule: Gaits, body: Kinematics, down: dict[str | None, jax.Array], wish: jax.Array) -> Kinematics:
     speeds, moving = jnp.array(rule.speeds), jnp.linalg.norm(wish) > 0.5
     held = jnp.where(moving, jnp.minimum(body.held + 1, speeds.shape[1] - 1), 0)
     flight = jnp.where((body.flight == 0) & (down[rule.jump_button] > 0), rule.jump_ticks, body.flight)
@@ -47,19 +50,19 @@ def _relax(game: Game, rule: Gaits, body: Body, down: dict[str | None, jax.Array
     rate = jnp.where(jnp.linalg.norm(goal) >= jnp.linalg.norm(velocity), rule.rate_up, rule.rate_down)
     airborne = jnp.append(velocity, rule.jump_speed - rule.gravity * (rule.jump_ticks - flight) / game.tick_rate)
     velocity = jnp.where(flight > 0, airborne, jnp.append(velocity + rate * (goal - velocity), 0))
-    return Body(body.position, velocity, held, jnp.maximum(flight - 1, 0))
+    return Kinematics(body.position, velocity, held, jnp.maximum(flight - 1, 0))
 
 
 def _tick(
-    game: Game, walls: Walls | None, body: Body, substep: jax.Array, yaw: jax.Array, others: jax.Array | None
-) -> Body:
+    game: Game, walls: Walls | None, body: Kinematics, tick: TickInput, yaw: jax.Array, others: jax.Array | None
+) -> Kinematics:
     down: dict[str | None, jax.Array] = {None: jnp.zeros((), int)}
-    down |= {name: (substep[index] > 0.5).astype(int) for index, name in enumerate(game.buttons)}
+    down |= {name: (tick.buttons[index] > 0.5).astype(int) for index, name in enumerate(game.buttons)}
     cos, sin = jnp.cos(jnp.radians(yaw)), jnp.sin(jnp.radians(yaw))
     forward, back, left, right = (down[name] for name in game.walk_buttons)
     ahead, across = (forward - back) * jnp.stack([cos, sin]), (right - left) * jnp.stack([sin, -cos])
 
-    def move(body: Body, seconds: float) -> Body:
+    def move(body: Kinematics, seconds: float) -> Kinematics:
         body = _collide(game, body, walls, others)
         return body._replace(position=body.position + seconds * body.velocity)
 
@@ -73,37 +76,38 @@ def _tick(
             body = body._replace(velocity=rule.friction * body.velocity)
         return body
     relaxed = _relax(game, rule, body, down, ahead + across)
-    return move(
-        jax.tree.map(lambda new, old: jnp.where(substep[-1] > 0.5, new, old), relaxed, body), 1 / game.tick_rate
-    )
+    return move(jax.tree.map(lambda new, old: jnp.where(tick.valid, new, old), relaxed, body), 1 / game.tick_rate)
 
 
 def extrapolate(
     game: Game,
-    body: Body,
-    substeps: jax.Array,
+    body: Kinematics,
+    ticks: TickInput,
     yaw: jax.Array,
+    *,
     walls: Walls | None = None,
     others: jax.Array | None = None,
-) -> tuple[Body, jax.Array]:
-    """Runs a table's `substeps` [T * Q, ...], given the `yaw` [T] at each video frame's end. Returns the path [T, 3].
+) -> tuple[Kinematics, jax.Array]:
+    """Applies `ticks` [T * Q], given the `yaw` [T] at each video frame's end. Returns the path [T, 3].
 
     The body slides along `walls`, and around the players at `others` [T, P, 3], of whom absent ones are at infinity.
     """
+    chex.assert_shape(ticks.valid, (len(yaw) * game.substeps,))
 
-    def advance(body: Body, row: tuple) -> tuple[Body, jax.Array]:
+    def advance(body: Kinematics, row: tuple) -> tuple[Kinematics, jax.Array]:
         body = _tick(game, walls, body, *row)
         return body, body.position
 
     by_tick = jax.tree.map(lambda x: jnp.repeat(x, game.substeps, 0), (yaw, others))
-    body, path = jax.lax.scan(advance, body, (substeps, *by_tick))
+    body, path = jax.lax.scan(advance, body, (ticks, *by_tick))
     return body, path[game.substeps - 1 :: game.substeps]
 
 
-def setting_off(game: Game, state: jax.Array, substeps: jax.Array) -> Body:
-    """A body in frame 0's `state` [6]. That frame's keys came before the round, so they give only speed."""
-    rest = Body(state[:3], jnp.zeros(3), jnp.zeros((), int), jnp.zeros((), int))
-    return extrapolate(game, rest, substeps[-game.substeps :], state[3:4])[0]._replace(position=state[:3])
+def initial_kinematics(game: Game, state: PlayerState, ticks: TickInput) -> Kinematics:
+    """Returns a player in frame 0's `state`. That frame's `ticks` came before the round, so they give only speed."""
+    rest = Kinematics(state.position, jnp.zeros(3), jnp.zeros((), int), jnp.zeros((), int))
+    moving, _ = extrapolate(game, rest, take(ticks, slice(-game.substeps, None)), state.yaw[None])
+    return moving._replace(position=state.position)
 
 
 def complementary_filter(start: jax.Array, moves: jax.Array, places: jax.Array, weight: float) -> jax.Array:

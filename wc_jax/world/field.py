@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import chex
 import jax
@@ -10,17 +11,35 @@ import numpy as np
 
 from wc_jax import geometry
 from wc_jax.game import BLOCK, FIELD_BUTTONS, Game
+from wc_jax.world.frames import PlayerInfo
 from wc_jax.world.table import PlayerTable, summed_angles, with_history
+
+WEAPON_CHANNELS = 4
+
+CHANNELS = (
+    *("coverage", "depth", "facing_sin", "facing_cos", "team", "headcount"),
+    *(f"button_{index}" for index in range(FIELD_BUTTONS)),
+    *(f"weapon_{index}" for index in range(WEAPON_CHANNELS)),
+    *("dying", "corpse", "identity", "corpse_identity"),
+)
+"""The paper's 23 channels, in order. `wc_jax.models.extensions.field_channels` is the place for further ones."""
 
 _SIGMA = 0.5  # Of a splat, in tokens. Distance moves a splat and never widens it.
 _MAX_HEADCOUNT = 4
 _DYING_FRAMES = 5
-_TEAMMATE, _ENEMY, _CORPSE = 0.2, 0.5, 0.8  # Where each band of identities starts.
-_BAND, _BAND_SLOTS = 0.2, 10
+
+# An identity is a slot's place within the band of teammates, enemies or corpses.
+_TEAMMATE_BAND = 0.2
+_ENEMY_BAND = 0.5
+_CORPSE_BAND = 0.8
+_BAND_WIDTH = 0.2
+_BAND_SLOTS = 10
 
 
 @dataclasses.dataclass(frozen=True)
 class FieldConfig:
+    """How the field is drawn. The defaults are the paper's."""
+
     confidence_floor: float = 0.3
     visibility_gate: bool = True  # Without it, players show through walls.
     # Whether "enemy" means the game's second team, whoever looks. A Doom view does not show its own team, so from
@@ -28,12 +47,28 @@ class FieldConfig:
     absolute_teams: bool = False
 
 
-def enemies(game: Game, config: FieldConfig, teams: jax.Array, slot: jax.Array) -> jax.Array:
-    return teams != (game.teams[0].id if config.absolute_teams else teams[slot])
+class Splats(NamedTuple):
+    """How strongly each player shows in each token. The first four fields are [F, h, w, P]."""
+
+    living: jax.Array
+    merged: jax.Array  # Of the living, only each token's two strongest players.
+    strongest: jax.Array  # One-hot.
+    corpses: jax.Array
+    depth: jax.Array  # [F, P]: logarithmic, between 0 and 1
+    yaw: jax.Array  # [F, P]
+
+    def paint(self, values: jax.Array) -> jax.Array:
+        """Draws the players' `values` [F, P, n] where those players are, as channels [F, h, w, n]."""
+        return jnp.einsum("fhwp,fpc->fhwc", self.merged, values, precision="highest")
+
+
+def enemies(game: Game, config: FieldConfig, info: PlayerInfo) -> jax.Array:
+    """Returns which players [P] count as enemies of the one that `info` describes."""
+    return info.teams != (game.teams[0].id if config.absolute_teams else info.teams[info.slot])
 
 
 def _confidence(visible: jax.Array, block_causal: bool) -> jax.Array:
-    """The labels [F, P], smoothed by halves. It restarts with each block if blocks are generated one by one."""
+    """Smooths the labels [F, P] by halves. It restarts with each block if blocks are generated one by one."""
     frames = len(visible)
     weights = np.eye(frames, dtype=np.float32)
     for f in range(1, frames):
@@ -42,11 +77,51 @@ def _confidence(visible: jax.Array, block_causal: bool) -> jax.Array:
     return jnp.matmul(weights, visible.astype(jnp.float32), precision="highest")
 
 
-def _splat(body: geometry.Projection, lift: jax.Array, grid: tuple[int, int]) -> jax.Array:
-    """A Gaussian [F, h, w, P] centred `lift` rows above each body's feet."""
+def _gaussians(body: geometry.Projection, lift: jax.Array, grid: tuple[int, int]) -> jax.Array:
+    """Returns a Gaussian [F, h, w, P] that is centred `lift` rows above each body's feet."""
     rows = jnp.arange(grid[0])[:, None, None] + 0.5 - (body.row - lift)[:, None, None]
     columns = jnp.arange(grid[1])[:, None] + 0.5 - body.column[:, None, None]
     return jnp.exp(-(jnp.square(rows) + jnp.square(columns)) / (2 * _SIGMA**2))
+
+
+def splat_players(
+    game: Game,
+    config: FieldConfig,
+    table: PlayerTable,
+    visible: jax.Array,
+    info: PlayerInfo,
+    *,
+    grid: tuple[int, int],
+    block_causal: bool,
+) -> Splats:
+    """Projects the other players into the view of the player in `info.slot`, who sees those in `visible` [F, P].
+
+    A table without history must be of consecutive frames.
+    """
+    frames, players = table.weapons.shape
+    chex.assert_shape([visible, info.teams], [(frames, players), (players,)])
+    history = table.history or with_history(game, table).history
+    yaw, pitch = (history.yaw, history.pitch) if table.history else summed_angles(table)
+    others = jnp.arange(players) != info.slot
+
+    def project(positions: jax.Array) -> geometry.Projection:
+        camera = geometry.camera(positions[:, info.slot], yaw[:, info.slot], pitch[:, info.slot], game.eye_height)
+        return geometry.project_bodies(camera, positions, table.heights(game), (game.tan_h, game.field_tan_v), grid)
+
+    visible = visible | (not config.visibility_gate)
+    confidence = config.confidence_floor + (1 - config.confidence_floor) * _confidence(visible, block_causal)
+    live = project(table.states.position)
+    dead = project(history.last_alive_at)
+    strength = confidence * (others & table.states.alive & live.in_front & visible)
+    living = _gaussians(live, live.radius, grid) * strength[:, None, None]
+    corpses = _gaussians(dead, dead.radius / 2, grid) * (others & history.corpse & dead.in_front)[:, None, None]
+
+    # Each token merges its two strongest players, with the nearer one favoured.
+    depth = jnp.clip(jnp.log1p(jnp.maximum(live.depth, 0)) / np.log1p(game.far), 0, 1)
+    rank = living * jnp.exp(-depth)[:, None, None]
+    strongest = jax.nn.one_hot(rank.argmax(-1), players)
+    second = jax.nn.one_hot((rank - 2 * strongest).argmax(-1), players)
+    return Splats(living, living * (strongest + second), strongest, corpses, depth, yaw)
 
 
 @functools.partial(jax.jit, static_argnames=("game", "config", "grid", "block_causal"))
@@ -55,61 +130,43 @@ def player_field(
     config: FieldConfig,
     table: PlayerTable,
     visible: jax.Array,
-    teams: jax.Array,
-    slot: jax.Array,
-    weapon_embedding: jax.Array,
+    info: PlayerInfo,
     *,
+    weapon_embedding: jax.Array,
     grid: tuple[int, int],
     block_causal: bool,
 ) -> jax.Array:
-    """The field [F, h, w, 23] that the player in `slot` sees, given its labels `visible` [F, P] and `teams` [P].
-
-    The channels are coverage, depth, facing (2), team, headcount, buttons (9), weapon (4), dying, corpse, and the
-    identities of the living and the dead. A table without history must be consecutive frames.
-    """
-    frames, players = table.weapons.shape
-    chex.assert_shape(visible, (frames, players))
+    """Returns the field [F, h, w, CHANNELS]. The arguments are those of `splat_players`, and a learnt embedding."""
+    chex.assert_shape(weapon_embedding, (None, WEAPON_CHANNELS))
+    splats = splat_players(game, config, table, visible, info, grid=grid, block_causal=block_causal)
     history = table.history or with_history(game, table).history
-    yaw, pitch = (history.yaw, history.pitch) if table.history else summed_angles(table)
-    others = jnp.arange(players) != slot
-    enemy = enemies(game, config, teams, slot)
+    enemy = enemies(game, config, info)
 
-    def project(positions: jax.Array) -> geometry.Projection:
-        camera = geometry.camera(positions[:, slot], yaw[:, slot], pitch[:, slot], game.eye_height)
-        return geometry.project_bodies(camera, positions, table.heights(game), (game.tan_h, game.field_tan_v), grid)
-
-    visible = visible | (not config.visibility_gate)
-    confidence = config.confidence_floor + (1 - config.confidence_floor) * _confidence(visible, block_causal)
-    live, dead = project(table.positions), project(history.last_alive_at)
-    strength = confidence * (others & table.alive & live.in_front & visible)
-    weight = _splat(live, live.radius, grid) * strength[:, None, None]
-    corpse = _splat(dead, dead.radius / 2, grid) * (others & history.corpse & dead.in_front)[:, None, None]
-
-    # Each token merges its two strongest players, with the nearer one favoured.
-    depth = jnp.clip(jnp.log1p(jnp.maximum(live.depth, 0)) / np.log1p(game.far), 0, 1)
-    rank = weight * jnp.exp(-depth)[:, None, None]
-    best = jax.nn.one_hot(rank.argmax(-1), players)
-    kept = weight * (best + jax.nn.one_hot((rank - 2 * best).argmax(-1), players))
-    coverage = jnp.minimum(kept.sum(-1), 1)
-
-    facing = jnp.radians(yaw - yaw[:, slot, None])
+    facing = jnp.radians(splats.yaw - splats.yaw[:, info.slot, None])
+    team = jnp.broadcast_to(jnp.where(enemy, 1.0, -1.0), facing.shape)
     buttons = [table.held(game, button) for button in game.field_buttons]
-    buttons += [jnp.zeros_like(depth)] * (FIELD_BUTTONS - len(buttons))
-    side = jnp.broadcast_to(jnp.where(enemy, 1.0, -1.0), depth.shape)
-    values = jnp.stack([depth, jnp.sin(facing), jnp.cos(facing), side, *buttons], -1)
-    values = jnp.concatenate([values, weapon_embedding[table.weapons]], -1)
-    merged = jnp.einsum("fhwp,fpc->cfhw", kept, values, precision="highest")
+    buttons += [jnp.zeros_like(facing)] * (FIELD_BUTTONS - len(buttons))
+    of_players = {
+        "depth": splats.depth,
+        "facing_sin": jnp.sin(facing),
+        "facing_cos": jnp.cos(facing),
+        "team": team,
+        **{f"button_{index}": held for index, held in enumerate(buttons)},
+        **{f"weapon_{index}": x for index, x in enumerate(jnp.unstack(weapon_embedding[table.weapons], axis=-1))},
+    }
+    painted = splats.paint(jnp.stack(list(of_players.values()), -1))
+    channels = dict(zip(of_players, jnp.unstack(painted, axis=-1), strict=True))
 
-    headcount = jnp.minimum(weight.max((1, 2)).sum(-1) / _MAX_HEADCOUNT, 1)
-    identity = jnp.arange(players) * _BAND / max(players, _BAND_SLOTS)
-    channels = [
-        coverage,
-        *merged[:4],
-        jnp.broadcast_to(headcount[:, None, None], coverage.shape),
-        *merged[4:],
-        (corpse * jnp.exp(-history.frames_dead / _DYING_FRAMES)[:, None, None]).max(-1),
-        corpse.max(-1),
-        coverage * (best * (jnp.where(enemy, _ENEMY, _TEAMMATE) + identity)).sum(-1),
-        corpse.max(-1) * (_CORPSE + identity[corpse.argmax(-1)]),
-    ]
-    return jnp.stack(channels, -1)
+    coverage = jnp.minimum(splats.merged.sum(-1), 1)
+    headcount = jnp.minimum(splats.living.max((1, 2)).sum(-1) / _MAX_HEADCOUNT, 1)
+    identity = jnp.arange(len(enemy)) * _BAND_WIDTH / max(len(enemy), _BAND_SLOTS)
+    corpse = splats.corpses.max(-1)
+    channels |= {
+        "coverage": coverage,
+        "headcount": jnp.broadcast_to(headcount[:, None, None], coverage.shape),
+        "dying": (splats.corpses * jnp.exp(-history.frames_dead / _DYING_FRAMES)[:, None, None]).max(-1),
+        "corpse": corpse,
+        "identity": coverage * (splats.strongest * (jnp.where(enemy, _ENEMY_BAND, _TEAMMATE_BAND) + identity)).sum(-1),
+        "corpse_identity": corpse * (_CORPSE_BAND + identity[splats.corpses.argmax(-1)]),
+    }
+    return jnp.stack([channels[name] for name in CHANNELS], -1)

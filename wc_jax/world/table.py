@@ -1,4 +1,4 @@
-"""The player table: every player's state and controls at the rate of latent frames."""
+"""The player table: every player's state and input, at the rate of latent frames."""
 
 import functools
 
@@ -10,8 +10,10 @@ import numpy as np
 from wc_jax.arrays import Array
 from wc_jax.game import TURN_UNIT, VIDEO_PER_LATENT, Game
 from wc_jax.geometry import wrap_degrees
+from wc_jax.world.players import PlayerState, TickInput
 
 MAX_FRAMES_DEAD = 32
+_ABSENT_DEPTH = 100  # In the game's far distances.
 
 
 class History(flax.struct.PyTreeNode):
@@ -25,66 +27,77 @@ class History(flax.struct.PyTreeNode):
 
 
 class PlayerTable(flax.struct.PyTreeNode):
-    states: Array  # [F, P, 6]: x, y, z, yaw, pitch, alive, at the frame's last video frame
-    substeps: Array  # [F, P, 4Q, buttons + 3]: buttons, pitch and yaw turns in TURN_UNITs, valid; zero if invalid
+    """P players during F latent frames. One player's part of it has no P axis."""
+
+    states: PlayerState  # [F, P], at the last video frame of each latent frame
+    ticks: TickInput  # [F, P, 4Q]
     weapons: Array  # [F, P]
     history: History | None = None
     path: Array = None  # [F, P, 4, 3]: the position in each video frame. Training does without.
 
     @property
-    def positions(self) -> jax.Array:
-        return self.states[..., :3]
-
-    @property
-    def alive(self) -> jax.Array:
-        return self.states[..., 5] > 0.5
-
-    @property
-    def turns(self) -> jax.Array:
-        """Degrees of pitch and yaw in each video frame, [F, P, 4, 2]."""
-        turns = self.substeps[..., -3:-1]
-        return TURN_UNIT * turns.reshape(*turns.shape[:-2], VIDEO_PER_LATENT, -1, 2).sum(-2)
+    def turns(self) -> Array:
+        """The degrees of pitch and yaw that each player turns in each video frame, [F, P, 4, 2]."""
+        turn = self.ticks.turn
+        return TURN_UNIT * turn.reshape(*turn.shape[:-2], VIDEO_PER_LATENT, -1, 2).sum(-2)
 
     def held(self, game: Game, button: str) -> jax.Array:
-        """The share [F, P] of valid substeps in which `button` is down."""
-        down = self.substeps[..., game.buttons.index(button)] > 0.5
-        return down.sum(-1) / jnp.maximum(self.substeps[..., -1].sum(-1), 1)
+        """Returns the fraction [F, P] of the valid ticks in which `button` is down."""
+        down = self.ticks.buttons[..., game.buttons.index(button)] > 0.5
+        return down.sum(-1) / jnp.maximum(self.ticks.valid.sum(-1), 1)
 
     def heights(self, game: Game) -> jax.Array:
+        """Returns the height [F, P] of each body, which is lower while it crouches."""
         crouched = self.held(game, game.crouch_button) if game.crouch_button else jnp.zeros(self.weapons.shape)
         return game.body_height - (game.body_height - game.crouch_height) * crouched
 
 
 def by_latent_frame(rows: np.ndarray) -> np.ndarray:
-    """Rows [T, ...] for video frames, as [F, 4, ...]. Latent frame 0 repeats its one row."""
+    """Groups the rows [T, ...] of video frames as [F, 4, ...]. Latent frame 0 repeats its one row."""
     index = np.maximum(np.arange(1 - VIDEO_PER_LATENT, len(rows)), 0)
     return rows[index.reshape(-1, VIDEO_PER_LATENT)]
 
 
-def fold(states: np.ndarray, substeps: np.ndarray, substep_valid: np.ndarray, weapons: np.ndarray) -> PlayerTable:
-    """The table of rows given for each video frame: [T, P, 6], [T, P, Q, buttons + 2], [T, P, Q] and [T, P]."""
-    valid = substep_valid[..., None] > 0.5
-    rows = by_latent_frame(np.concatenate([np.where(valid, substeps, 0), valid], -1, dtype=np.float32)).swapaxes(1, 2)
-    rows = rows.reshape(*rows.shape[:2], -1, rows.shape[-1])
-    states, last = states.astype(np.float32), slice(None, None, VIDEO_PER_LATENT)
-    path = by_latent_frame(states[..., :3]).swapaxes(1, 2)
-    return PlayerTable(states[last], rows, weapons[last].astype(np.int32), path=path)
+def from_video_frames(states: PlayerState, ticks: TickInput, weapons: np.ndarray) -> PlayerTable:
+    """Returns the table of `states` [T, P], `ticks` [T, P, Q] and `weapons` [T, P], which start at frame 0."""
+
+    def join_ticks(x: np.ndarray) -> np.ndarray:
+        grouped = by_latent_frame(x).swapaxes(1, 2)
+        return grouped.reshape(*grouped.shape[:2], VIDEO_PER_LATENT * x.shape[2], *x.shape[3:])
+
+    last = slice(None, None, VIDEO_PER_LATENT)
+    path = by_latent_frame(states.position).swapaxes(1, 2)
+    return PlayerTable(states[last], jax.tree.map(join_ticks, ticks), weapons[last].astype(np.int32), path=path)
+
+
+def video_states(game: Game, table: PlayerTable) -> PlayerState:
+    """Returns the states [4F, P] in every video frame, found by undoing the turns before a latent frame's end."""
+    turns = np.asarray(table.turns)
+    pitch_to_come, yaw_to_come = np.moveaxis(turns.sum(2, keepdims=True) - turns.cumsum(2), -1, 0)
+    states = PlayerState(
+        position=table.path,
+        yaw=wrap_degrees(table.states.yaw[..., None] - yaw_to_come),
+        pitch=(table.states.pitch[..., None] - pitch_to_come).clip(-game.pitch_limit, game.pitch_limit),
+        alive=table.states.alive[..., None].repeat(VIDEO_PER_LATENT, -1),
+    )
+    return jax.tree.map(lambda x: np.concatenate(x.swapaxes(1, 2)), states)
 
 
 def video_angles(game: Game, yaw: jax.Array, pitch: jax.Array, turns: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Yaw and pitch [T, ...] after each of `turns` [T, ..., 2]. As in the engine, looking past the limit is lost."""
+    """Returns yaw and pitch [T, ...] after each of `turns` [T, ..., 2]. Looking past the pitch limit is lost."""
 
     def look(pitch: jax.Array, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
         pitch = jnp.clip(pitch + turn, -game.pitch_limit, game.pitch_limit)
         return pitch, pitch
 
-    return wrap_degrees(yaw + jnp.cumsum(turns[..., 1], 0)), jax.lax.scan(look, pitch, turns[..., 0], unroll=4)[1]
+    pitch_turns, yaw_turns = jnp.unstack(turns, axis=-1)
+    return wrap_degrees(yaw + jnp.cumsum(yaw_turns, 0)), jax.lax.scan(look, pitch, pitch_turns, unroll=4)[1]
 
 
 def summed_angles(table: PlayerTable) -> tuple[jax.Array, jax.Array]:
-    """Yaw and pitch [F, P] as frame 0's plus the turns since. Frame 0's own turn precedes the window."""
-    turned = jnp.cumsum(jnp.asarray(table.turns).sum(-2).at[0].set(0), 0)
-    return table.states[0, :, 3] + turned[..., 1], table.states[0, :, 4] + turned[..., 0]
+    """Returns yaw and pitch [F, P] as frame 0's plus the turns since. Frame 0's own turn precedes the window."""
+    pitch_turned, yaw_turned = jnp.unstack(jnp.cumsum(jnp.asarray(table.turns).sum(-2).at[0].set(0), 0), axis=-1)
+    return table.states.yaw[0] + yaw_turned, table.states.pitch[0] + pitch_turned
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -92,23 +105,42 @@ def with_history(game: Game, table: PlayerTable, before: PlayerTable | None = No
     """Integrates angles and deaths over `table`, going on from the last frame of `before` or starting a round."""
     turns = table.turns
     if before is None:
-        _, _, _, yaw, pitch, _ = jnp.unstack(table.states[0], axis=-1)
-        nobody, pitch = jnp.zeros(yaw.shape, bool), jnp.clip(pitch, -game.pitch_limit, game.pitch_limit)
-        start = History(yaw, pitch, nobody, jnp.zeros_like(yaw), table.positions[0]), nobody
+        first = table.states[0]
+        nobody = jnp.zeros(first.shape, bool)
+        pitch = jnp.clip(first.pitch, -game.pitch_limit, game.pitch_limit)
+        start = History(first.yaw, pitch, nobody, jnp.zeros_like(first.yaw), first.position), nobody
         turns = turns.at[0].set(0)
     else:
-        start = jax.tree.map(lambda x: x[-1], (before.history, before.alive))
+        start = jax.tree.map(lambda x: x[-1], (before.history, before.states.alive))
 
     def advance(carry: tuple[History, jax.Array], frame: tuple) -> tuple[tuple[History, jax.Array], History]:
-        (last, was_alive), (turn, alive, position) = carry, frame
+        last, was_alive = carry
+        turn, state = frame
         yaw, pitch = video_angles(game, last.yaw, last.pitch, turn.swapaxes(0, 1))
         history = History(
             yaw=yaw[-1],
             pitch=pitch[-1],
-            corpse=~alive & (was_alive | last.corpse),
-            frames_dead=jnp.where(alive, 0, jnp.minimum(last.frames_dead + 1, MAX_FRAMES_DEAD)),
-            last_alive_at=jnp.where(alive[:, None], position, last.last_alive_at),
+            corpse=~state.alive & (was_alive | last.corpse),
+            frames_dead=jnp.where(state.alive, 0, jnp.minimum(last.frames_dead + 1, MAX_FRAMES_DEAD)),
+            last_alive_at=jnp.where(state.alive[:, None], state.position, last.last_alive_at),
         )
-        return (history, alive), history
+        return (history, state.alive), history
 
-    return table.replace(history=jax.lax.scan(advance, start, (turns, table.alive, table.positions))[1])
+    return table.replace(history=jax.lax.scan(advance, start, (turns, table.states))[1])
+
+
+def absent(game: Game, like: PlayerTable) -> PlayerTable:
+    """Returns a table of the same shape, of players who are nowhere to be seen.
+
+    They are alive and far below the map, because a dead player leaves a corpse.
+    """
+    empty = jax.tree.map(np.zeros_like, like)
+    position = np.array([0, 0, -_ABSENT_DEPTH * game.far], np.float32)
+    states = empty.states.replace(position=empty.states.position + position, alive=~empty.states.alive)
+    return empty.replace(states=states, path=empty.path + position)
+
+
+def in_play(game: Game, states: PlayerState, slot: int) -> np.ndarray:
+    """Returns which of `states` [..., P] are alive and not `absent`, as seen from `slot`."""
+    height = states.position[..., 2]
+    return (np.abs(height - height[..., slot, None]) < game.far) & states.alive

@@ -14,14 +14,15 @@ _BORDER = 1 / 32  # Of a cell.
 
 def clearance(game: Game, camera: jax.Array, depth: jax.Array, points: jax.Array) -> jax.Array:
     """How far `points` [..., 3] are in front of the surface: NaN where that is unknown, minus infinity out of view."""
-    column, row, _, z = geometry.project_bodies(camera, points, 0, game.tans, depth.shape)
-    in_view = z > geometry.NEAR
+    point = geometry.project(camera, points, game.tan_half_fov)
+    column, row = point.pixel(depth.shape)
+    in_view = point.in_front
     for place, size in (row, depth.shape[0]), (column, depth.shape[1]):
         in_view &= (place >= _BORDER) & (place <= size - _BORDER)
     # The cell and its neighbours above and to the left.
     rows, columns = (jnp.maximum(place.astype(int)[..., None] - np.arange(2), 0) for place in (row, column))
     surface = jnp.nanmedian(depth[rows[..., None], columns[..., None, :]], axis=(-2, -1))
-    return jnp.where(in_view, surface - z, -jnp.inf)
+    return jnp.where(in_view, surface - point.depth, -jnp.inf)
 
 
 def visible_players(game: Game, camera: jax.Array, depth: jax.Array, feet: jax.Array) -> jax.Array:

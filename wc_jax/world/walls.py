@@ -32,16 +32,18 @@ class Walls(NamedTuple):
 
 def observe(game: Game, walls: Walls, cameras: jax.Array, depth: jax.Array) -> Walls:
     """Adds what the pictures with `cameras` [F, 4, 4] and `depth` [F, rows, columns] show at eye level."""
-    cells, size, (_, rows, columns) = len(walls.weight), _CELL * game.body_width, depth.shape
+    cells = len(walls.weight)
+    size = _CELL * game.body_width
 
     def evidence(camera: jax.Array, depth: jax.Array) -> tuple[jax.Array, jax.Array]:
         offset = (jnp.indices((cells, cells)) - camera[:2, 3, None, None] / size + cells / 2) % cells - cells / 2
         points = camera[:3, 3] + jnp.stack([*(size * offset), jnp.zeros((cells, cells))], -1)
-        seen = geometry.project_bodies(camera, points, 0, game.tans, (rows, columns))
-        surface = 1 / map_coordinates(1 / depth, [seen.row - 0.5, seen.column - 0.5], order=1, mode="nearest")
-        clearance, distance = (surface - seen.depth) / game.body_width, seen.depth / game.body_width
-        in_view = seen.in_front & (jnp.abs(seen.row / rows - 0.5) < 0.5) & (jnp.abs(seen.column / columns - 0.5) < 0.5)
-        weight = (in_view & (clearance > -_THICKNESS)) / (1 + jnp.square(distance / _TRUSTED_RANGE))
+        point = geometry.project(camera, points, game.tan_half_fov)
+        column, row = point.pixel(depth.shape)
+        surface = 1 / map_coordinates(1 / depth, [row - 0.5, column - 0.5], order=1, mode="nearest")
+        clearance = (surface - point.depth) / game.body_width
+        distance = point.depth / game.body_width
+        weight = (point.in_view & (clearance > -_THICKNESS)) / (1 + jnp.square(distance / _TRUSTED_RANGE))
         return weight * jnp.clip(clearance, -1, 1), weight
 
     total, weight = (x.sum(0) for x in jax.vmap(evidence)(cameras, depth))

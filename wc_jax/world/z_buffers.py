@@ -12,21 +12,29 @@ _CHUNK = 1 << 16  # Points at a time, which stay in a processor's cache.
 _SLACK = 1.0  # u, so that rounding culls no point that lands.
 
 
-def back_project(cameras: jax.Array, depth: jax.Array, tans: ArrayLike) -> jax.Array:
+def back_project(cameras: jax.Array, depth: jax.Array, tan_half_fov: ArrayLike) -> jax.Array:
     """The world point [..., rows, columns, 3] of each cell of `depth` [..., rows, columns]."""
-    rays, cameras = geometry.cell_rays((depth.shape[-2], depth.shape[-1]), tans), cameras[..., None, None, :, :]
+    rays, cameras = geometry.cell_rays((depth.shape[-2], depth.shape[-1]), tan_half_fov), cameras[..., None, None, :, :]
     return cameras[..., :3, 3] + depth[..., None] * geometry.rotate(cameras[..., :3, :3], rays)
 
 
 def _draw(
-    buffers: jax.Array, into: ArrayLike, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, *tans: ArrayLike
+    buffers: jax.Array,
+    into: ArrayLike,
+    cameras: jax.Array,
+    depth: jax.Array,
+    viewers: jax.Array,
+    *tan_half_fov: ArrayLike,
 ) -> jax.Array:
-    """Draws frames [...] as `viewers` see them `into` rows of `buffers` [n, cells + 1], whose last cell is for misses.
+    """Draws frames, as `viewers` see them, `into` rows of `buffers` [n, cells + 1], whose last cell is for misses.
 
-    `tans` are the frames' and the viewers'. No array has an axis of three coordinates, which would not vectorise.
+    This is `back_project` and then `geometry.project`, folded into one matrix for each pair of cameras, because
+    retrieval spends its time here. `tan_half_fov` has the frames' and the viewers'.
     """
     rows, columns = depth.shape[-2:]
-    theirs, ours = (jnp.concatenate([pair, jnp.ones_like(pair[..., :1])], -1) for pair in map(jnp.asarray, tans))
+    theirs, ours = (
+        jnp.concatenate([pair, jnp.ones_like(pair[..., :1])], -1) for pair in map(jnp.asarray, tan_half_fov)
+    )
     axes = cameras[..., :3, :3] * theirs[..., None, :]
     eye = cameras[..., :3, 3:] - viewers[..., :3, 3:]
     pose = jnp.concatenate([jnp.broadcast_to(axes, (*eye.shape[:-1], 3)), eye], -1)
@@ -45,20 +53,20 @@ def _draw(
 
 
 def seen_from(
-    game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, tans: tuple[ArrayLike, ...] = ()
+    game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, tan_half_fov: tuple[ArrayLike, ...] = ()
 ) -> jax.Array:
     """The nearest depth [m, rows, columns] that m `viewers` see of the frames with `depth` [F, rows, columns].
 
-    `tans` are the frames' [F, 2] and the viewers' [m, 1, 2], if those are not the game's.
+    `tan_half_fov` are the frames' [F, 2] and the viewers' [m, 1, 2], if those are not the game's.
     """
     buffers, into = jnp.full((len(viewers), depth[0].size + 1), jnp.inf), np.arange(len(viewers))[:, None]
-    tans = tans or (np.array(game.tans, np.float32),) * 2
-    return _draw(buffers, into, cameras, depth, viewers[:, None], *tans)[:, :-1].reshape(-1, *depth.shape[1:])
+    tan_half_fov = tan_half_fov or (np.array(game.tan_half_fov, np.float32),) * 2
+    return _draw(buffers, into, cameras, depth, viewers[:, None], *tan_half_fov)[:, :-1].reshape(-1, *depth.shape[1:])
 
 
 def bounds(game: Game, cameras: jax.Array, depth: jax.Array) -> jax.Array:
     """The lowest and highest corner [F, 2, 3] of each frame's points, or NaN if it has none."""
-    points = back_project(cameras, depth, np.array(game.tans, np.float32))
+    points = back_project(cameras, depth, np.array(game.tan_half_fov, np.float32))
     return jnp.stack([jnp.nanmin(points, (1, 2)), jnp.nanmax(points, (1, 2))], 1)
 
 
@@ -75,7 +83,11 @@ def may_land(game: Game, boxes: jax.Array, viewer: jax.Array, wanted: jax.Array)
 
 def seen_where(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, pairs: jax.Array) -> jax.Array:
     """`seen_from` for n groups of frames at once, [n, m, rows, columns], with only the `pairs` [n, F, m] drawn."""
-    groups, chunk, tans = len(depth), max(_CHUNK // depth[0, 0].size, 1), np.array(game.tans, np.float32)
+    groups, chunk, tan_half_fov = (
+        len(depth),
+        max(_CHUNK // depth[0, 0].size, 1),
+        np.array(game.tan_half_fov, np.float32),
+    )
     (chosen,) = jnp.nonzero(pairs.ravel(), size=pairs.size + chunk, fill_value=pairs.argmax())  # Repeats do no harm.
 
     def draw(index: jax.Array, buffers: jax.Array) -> jax.Array:
@@ -83,7 +95,9 @@ def seen_where(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Ar
             jax.lax.dynamic_slice_in_dim(chosen, index * chunk, chunk), pairs.shape
         )
         into = group * len(viewers) + viewer
-        return _draw(buffers, into, cameras[group, frame], depth[group, frame], viewers[viewer], tans, tans)
+        return _draw(
+            buffers, into, cameras[group, frame], depth[group, frame], viewers[viewer], tan_half_fov, tan_half_fov
+        )
 
     empty = jnp.full((groups * len(viewers), depth[0, 0].size + 1), jnp.inf, float)
     buffers = jax.lax.fori_loop(0, -(-pairs.sum() // chunk), draw, empty)

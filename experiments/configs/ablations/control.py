@@ -2,11 +2,11 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    config = configs.plain(configs.load(__file__, "../stage2", preset))
+    config = config_files.without_priors(config_files.load(__file__, "../stage2", preset))
     config.init, config.scoring.control, config.sample_every = "ablation:parents/stage1", "control", 0
     if preset == "paper":
         config.update(steps=6000, keep_steps=())

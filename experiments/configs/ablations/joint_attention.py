@@ -2,11 +2,11 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    config = configs.load(__file__, "state_tokens", preset)
+    config = config_files.load(__file__, "state_tokens", preset)
     config.model.generator.views = 2
     if preset == "paper":
         config.steps = 25_000  # Table 1 has 1.6M windows, as stage 2 does.

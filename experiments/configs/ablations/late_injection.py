@@ -2,10 +2,10 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    config = configs.load(__file__, "control", preset)
+    config = config_files.load(__file__, "control", preset)
     config.model.generator.injector_block = (3 * config.model.generator.layers - 1) // 4
     return config

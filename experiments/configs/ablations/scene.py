@@ -2,11 +2,11 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    config = configs.load(__file__, "../stage4", preset)
+    config = config_files.load(__file__, "../stage4", preset)
     config.init, config.scoring.control = "ablation:parents/stage3", "scene"
     config.teacher = "ablation:parents/stage2" if preset == "paper" else "ablation:parents/stage2s"
     return config

@@ -2,12 +2,12 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    config = configs.load(__file__, "control", preset)
+    config = config_files.load(__file__, "control", preset)
     generator = config.model.generator
     generator.injector_hidden, generator.state_hidden = 0, min(generator.dim, 1024)
-    config.optimizer.module_lrs.state_tokens = 1e-4 * (preset == "paper")
+    config.optimizer.module_lrs.state_tokens = 1e-4 if preset == "paper" else 0.0
     return config

@@ -2,11 +2,11 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    config = configs.load(__file__, "../../stage1", preset)
+    config = config_files.load(__file__, "../../stage1", preset)
     if preset == "paper":
         config.init = "hf://Wan-AI/Wan2.2-TI2V-5B-Diffusers"
     return config

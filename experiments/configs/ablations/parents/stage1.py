@@ -2,11 +2,13 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    config = configs.plain(configs.load(__file__, "../../stage1", "paper_long" if preset == "paper" else preset))
+    config = config_files.without_priors(
+        config_files.load(__file__, "../../stage1", "paper_long" if preset == "paper" else preset)
+    )
     if preset == "paper":
         config.init = "ablation:parents/backbone"
     if preset == "doom":

@@ -2,10 +2,10 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    config = configs.load(__file__, "../../stage2", preset)
+    config = config_files.load(__file__, "../../stage2", preset)
     config.init = "ablation:parents/stage1" if preset == "paper" else "ablation:parents/backbone"
     return config

@@ -2,10 +2,10 @@
 
 from ml_collections import ConfigDict
 
-from wc_jax.cli import configs
+from wc_jax.training import config_files
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
-    config = configs.load(__file__, "../../stage3", preset + "_noscene" * (preset != "tiny"))
+    config = config_files.load(__file__, "../../stage3", preset if preset == "tiny" else f"{preset}_noscene")
     config.init, config.memory.share, config.model.sampling.bank = "ablation:parents/stage2", 0.0, 0
     return config

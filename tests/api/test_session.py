@@ -1,0 +1,177 @@
+"""The Python API on the shipped model, with two players throughout, so that it compiles once."""
+
+import dataclasses
+
+import chex
+import numpy as np
+import pytest
+from pettingzoo.test import parallel_api_test, parallel_seed_test
+from PIL import Image
+
+import wc_jax
+from tests.readme import EXAMPLE
+from tests.small import shipped_model, shipped_round
+from wc_jax import Action, InputError, Start
+from wc_jax.evaluation.pictures import frame_error, psnr
+from wc_jax.world.field import CHANNELS
+
+WALK = [Action(["forward"], yaw=10), Action()]
+
+
+def face_to_face():
+    """Two players who look at each other across the open middle of the arena. Their first pictures are grey."""
+    grey = np.full((72, 96, 3), 90, np.uint8)
+    return [Start(grey, (-70, 0, 0, 0, 0), 2), Start(grey, (70, 0, 0, 180, 0), 3)]
+
+
+def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(EXAMPLE, {})
+    assert "(2, 16, 72, 96, 3)" in capsys.readouterr().out
+
+
+def test_a_session_starts_where_the_round_does():
+    first = shipped_model().session(players=2).first
+    np.testing.assert_allclose(first.poses[:, 0], shipped_round().segment(0, 1).states[0, :2].pose())
+    assert psnr(frame_error(first.frames[1], shipped_round().video(1, (72, 96), 1))) > 24
+
+
+def test_each_player_does_what_its_own_action_says():
+    session = shipped_model().session(starts=face_to_face())
+    turn_at_the_end = [Action()] * 15 + [Action(yaw=-8)]
+    step = session.step([Action(["move_left"], yaw=10), turn_at_the_end])
+    assert step.poses.shape == (2, 16, 5)
+    np.testing.assert_allclose(step.poses[0, :, 3], np.arange(1, 17) * 10 / 16, atol=1e-3)
+    np.testing.assert_allclose(step.poses[1, :, 3] % 360, [180] * 15 + [172], atol=1e-3)
+    assert step.poses[0, -1, 1] > 100
+    np.testing.assert_allclose(step.poses[1, :, :2], [[70, 0]] * 16, atol=1e-3)
+
+
+def test_players_who_start_from_any_picture_see_each_other_where_the_field_says():
+    def redness(**options):
+        session = shipped_model().session(starts=face_to_face(), **options)
+        step = [session.step([Action()] * 2) for _ in range(2)][-1]
+        red, green, _ = np.moveaxis(step.frames[:, -1, 35:50, 44:52].mean((1, 2)), -1, 0)
+        return step, red - green
+
+    step, colour = redness()
+    assert colour[0] > 10 > 0 > colour[1]
+    coverage = step.field[:, -1, ..., CHANNELS.index("coverage")]
+    assert set(coverage.max(1).argmax(1)) <= {3, 4}
+    assert coverage.max((1, 2)).min() > 0.2
+    assert step.depth.shape == (2, 16, 12, 16)
+    assert 200 < np.median(step.depth[:, -1, 5]) < 500
+    assert step.memory.block.max() <= 0
+
+
+def test_a_restored_snapshot_repeats_bit_for_bit_any_number_of_times():
+    session = shipped_model().session(players=2, seed=3)
+    start = session.snapshot()
+    opening = [session.step(WALK) for _ in range(3)]
+    saved = session.snapshot()
+    ending = [session.step(WALK[::-1]) for _ in range(3)]
+    assert max(step.memory.owner.max() for step in ending) >= 0
+    for _ in range(2):
+        session.restore(saved)
+        chex.assert_trees_all_equal([vars(session.step(WALK[::-1])) for _ in range(3)], list(map(vars, ending)))
+    session.restore(saved)
+    assert not np.array_equal(session.step(WALK).frames, ending[0].frames)
+
+    other = shipped_model().session(starts=face_to_face())
+    other.restore(start)
+    chex.assert_trees_all_equal(vars(other.step(WALK)), vars(opening[0]))
+    with pytest.raises(InputError, match="another model or number of players"):
+        other.restore(dataclasses.replace(start, client=shipped_model().client(players=3)[0]))
+
+
+@pytest.mark.parametrize(
+    ("actions", "message"),
+    [
+        ([Action(["jump"]), Action()], "doom has no 'jump'; choose from forward, back, move_left, move_right"),
+        ([Action("forward"), Action()], r"write buttons=\['forward'\]"),
+        ([Action(yaw=200), Action()], "cannot turn 200 degrees in a block; keep it between -160 and 160"),
+        ([[Action(yaw=11)] * 16, Action()], "in a video frame; keep it between -10 and 10"),
+        ([Action(yaw=float("nan")), Action()], "cannot turn nan"),
+        ([Action(yaw="left"), Action()], "not a number"),
+        ([Action(pitch=1), Action()], "pitch: .* leave it at 0"),
+        ([Action(weapon="bfg"), Action()], "doom has no 'bfg'"),
+        ([[Action()] * 3, Action()], "a list of 16"),
+        (["forward", "back"], "give it an Action"),
+        ([Action()], "has 2 player"),
+        (Action(), "has 2 player"),
+    ],
+)
+def test_an_impossible_action_says_what_is_allowed_and_changes_nothing(actions, message):
+    session = shipped_model().session(starts=face_to_face())
+    with pytest.raises(InputError, match=message):
+        session.step(actions)
+    assert session.blocks == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"frame": np.zeros((72, 96, 3))}, r"float64 \[72, 96, 3\]; pass uint8"),
+        ({"frame": np.zeros((90, 160, 3), np.uint8)}, "160 x 90, which is not the shape of the model's 96 x 72"),
+        ({"frame": "nowhere.png"}, "nowhere.png: cannot be read"),
+        ({"frame": __file__}, "no picture"),
+        ({"pose": (0, 0, 90)}, "five numbers"),
+        ({"pose": (0, 0, 0, 0, 30)}, "pitch of 30"),
+        ({"team": "red"}, "no team 'red'; choose from 2, 3"),
+    ],
+)
+def test_a_bad_start_is_refused_by_its_field(change, message):
+    with pytest.raises(InputError, match=message):
+        shipped_model().session(starts=[dataclasses.replace(face_to_face()[0], **change)])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"players": 0}, "players: is 0; choose a whole number from 1 to 16"),
+        ({"players": 3, "starts": face_to_face()}, "there are 2 starts"),
+        ({"starts": face_to_face(), "map": "e1m1"}, "no map 'e1m1'; choose from arena"),
+        ({"round": "r7"}, "has no round 'r7'"),
+        ({"scene": False}, "scene: is False; choose from 'on'"),
+        ({"seed": -1}, "seed: is -1"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(options, message):
+    with pytest.raises(InputError, match=message):
+        shipped_model().session(**options)
+
+
+def test_a_frame_may_be_a_file_or_an_image_of_any_size(tmp_path):
+    start = shipped_model().starts(1)[0]
+    large = Image.fromarray(start.frame.repeat(3, 0).repeat(3, 1)).convert("RGBA")
+    large.save(tmp_path / "frame.png")
+    want = shipped_model().session(starts=[start] * 2).first.latents
+    starts = [Start(frame, start.pose) for frame in (tmp_path / "frame.png", large)]
+    np.testing.assert_array_equal(shipped_model().session(starts=starts).first.latents, want)
+
+
+def test_players_beyond_the_rounds_start_at_other_places():
+    starts = shipped_model().starts(16)
+    assert len({tuple(start.pose) for start in starts}) == 16
+    np.testing.assert_array_equal(starts[1].pose, shipped_model().starts(2)[1].pose)
+
+
+def test_the_environment_passes_pettingzoos_tests():
+    parallel_api_test(wc_jax.env.parallel_env(model="doom", players=2), num_cycles=3)
+    parallel_seed_test(lambda: wc_jax.env.parallel_env(shipped_model(), max_cycles=2), num_cycles=2)
+
+
+def test_the_environment_is_a_session_with_rewards():
+    env = wc_jax.env.parallel_env(
+        shipped_model(), starts=face_to_face(), reward=lambda step: step.poses[:, -1, 1], max_cycles=1
+    )
+    observations, _ = env.reset(seed=5)
+    assert env.observation_space("player_0").contains(observations["player_0"])
+    left = {"buttons": [0, 0, 1, 0], "turn": [10, 0]}
+    observations, rewards, _, truncations, infos = env.step({"player_0": left, "player_1": Action()})
+    want = shipped_model().session(starts=face_to_face(), seed=5).step([Action(["move_left"], yaw=10), Action()])
+    np.testing.assert_array_equal(observations["player_1"]["frames"], want.frames[1])
+    np.testing.assert_array_equal(infos["player_1"]["depth"], want.depth[1])
+    assert list(rewards.values()) == want.poses[:, -1, 1].tolist()
+    assert env.observation_space("player_0").contains(observations["player_0"])
+    assert (list(truncations.values()), env.agents, env.render().shape) == ([True, True], [], (72, 192, 3))

@@ -1,0 +1,88 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+from tests.small import LATENT_SHAPE, assert_close, normal, random_params, replay, small_spec, windows
+from wc_jax.client.client import Client, Weights
+from wc_jax.client.conditions import bind
+from wc_jax.client.mesh_driver import MeshDriver
+from wc_jax.diffusion import samplers
+from wc_jax.parallel.mesh import CLIENT, client_mesh
+from wc_jax.world.frames import take
+
+SPEC = small_spec(4)
+FIRST = normal(4, 1, *LATENT_SHAPE)
+
+
+@functools.cache
+def driver(devices, spec=SPEC):
+    return MeshDriver(Client(spec), Weights(random_params(spec)), Mesh(jax.devices()[:devices], (CLIENT,)))
+
+
+def play(driver, source, seed=0):
+    """The generated latents [N, F - 1, ...]."""
+    state = driver.start(source.infos, FIRST[source.infos.slot], source.at(slice(1)), seed=seed)
+    blocks = []
+    for index, inputs in enumerate(source.by_block()):
+        state, output = driver.step(state, inputs, index)
+        blocks.append(np.asarray(output.latents))
+    return np.concatenate(blocks, 1)
+
+
+def test_a_block_on_several_devices_equals_one_on_a_single_device():
+    assert_close(play(driver(4), replay(5)), play(driver(1), replay(5)))
+
+
+def test_a_peers_messages_say_what_the_recording_would():
+    assert_close(play(driver(1), replay(9, slots=(2,)))[0], play(driver(1), replay(9))[2], 1e-3)
+
+
+def test_clients_see_what_their_peers_publish():
+    source = replay(5)
+    source = dataclasses.replace(source, inputs=source.inputs.replace(visible=np.ones_like(source.inputs.visible)))
+    states = jax.tree.map(np.copy, source.players.states)
+    yaw = np.radians(states.yaw[:, 0])
+    states.position[:, 1, :2] = states.position[:, 0, :2] + 100 * np.stack([np.cos(yaw), np.sin(yaw)], -1)
+    moved = dataclasses.replace(source, players=source.players.replace(states=states))
+    assert not moved.at(slice(1, 5)).bystanders.states.position.any()
+    assert np.abs(play(driver(4), moved)[0] - play(driver(4), source)[0]).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sampling": {"recent": 12, "context_level": 0.0}},
+        {"sampling": {"opening_blocks": 3, "context_level": 0.0}, "conditioning": {"ray_anchor": "window"}},
+    ],
+    ids=["padded window", "opening blocks"],
+)
+def test_the_start_of_a_round_equals_a_growing_cache(settings):
+    spec = small_spec(4, **settings)
+
+    @jax.jit
+    def on_one_cache(params, batch):
+        keys = [jax.random.split(jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 1), b))[1] for b in range(3)]
+        noise = jnp.concatenate([jax.random.normal(key, (4, 1, 4, *LATENT_SHAPE)) for key in keys], 2)
+        solve, first = functools.partial(samplers.sample_distilled, spec.schedule), (FIRST[1:2], jnp.zeros((1, 1)))
+        return samplers.sample_autoregressive(
+            bind(spec, params, None, batch),
+            spec.schedule,
+            solve,
+            first,
+            noise,
+            write_noise=noise[0],
+            context_timestep=0,
+        )[0]
+
+    want = on_one_cache(random_params(spec), take(windows(13), slice(1, 2)))
+    assert_close(play(driver(1, spec), replay(13, slots=(1,))), want, 1e-3)
+
+
+@pytest.mark.parametrize(("clients", "devices"), [(1, 1), (3, 3), (4, 4), (10, 2), (16, 4)])
+def test_every_device_gets_as_many_clients(clients, devices):
+    assert client_mesh(clients).size == devices

@@ -1,0 +1,118 @@
+"""All that the release of format 1 wrote still opens. tests/client/test_closed_loop.py has its shipped model."""
+
+import json
+import shutil
+
+import chex
+import numpy as np
+import pytest
+from flax.traverse_util import flatten_dict
+
+import wc_jax
+from data_pipeline import prepare
+from tests import runs
+from wc_jax import formats
+from wc_jax.cli.main import main
+from wc_jax.data import dataset
+from wc_jax.data.clips import MemorySearch
+from wc_jax.data.dataset import TrainingSet
+from wc_jax.data.recordings import Recordings
+from wc_jax.errors import InputError
+from wc_jax.game import DOOM
+from wc_jax.weights import bundle
+
+STAGES = {"stage2": 2, "stage3": 3, "stage4": 4, "state": "state"}
+
+
+def test_every_record_is_of_todays_game(version_1):
+    model = wc_jax.load(version_1 / "stage4/model", state_model=version_1 / "state/model")
+    assert Recordings.open(version_1 / "recordings").game == DOOM
+    assert TrainingSet.open(version_1 / "data").manifest.game == DOOM
+    assert model.game == model.state_model.spec.game == DOOM
+
+
+def test_another_game_gets_the_default_turns_and_a_later_version_is_refused(version_1):
+    path = version_1 / "recordings/game.json"
+    game = json.loads(path.read_text())
+    path.write_text(json.dumps(game | {"name": "heretic"}))
+    assert Recordings.open(path.parent).game.max_pitch_per_frame == 20
+    path.write_text(json.dumps(game | {"format": formats.VERSION + 1}))
+    with pytest.raises(InputError, match=r"game\.json: format is 3, but this release reads 1 to 2"):
+        Recordings.open(path.parent)
+
+
+def test_an_ablation_that_took_the_default_length_says_so(tmp_path):
+    (tmp_path / "ablate.json").write_text(json.dumps({"preset": "doom", "scoring": {"stretches": 2}}))
+    assert formats.read_record(tmp_path / "ablate.json", "ablation")["scoring"] == {"seconds": 10, "stretches": 2}
+
+
+def test_an_unfinished_training_set_is_completed_with_the_clips_that_it_would_have_had(version_1):
+    data = TrainingSet.open(version_1 / "data")
+    before = list(data.split(dataset.TRAIN).clips)
+    shutil.rmtree(data.root / "train-00000")
+    (data.root / dataset.MANIFEST).unlink()
+    encoder = prepare.Encoder("fitted at (16, 32) in 20 steps", data.autoencoder.config, make=None)
+    prepare.prepare(Recordings.open(version_1 / "recordings"), data.root, encoder, MemorySearch(4, 1))
+    assert len(before) == 4
+    after = list(TrainingSet.open(data.root).split(dataset.TRAIN).clips)
+    chex.assert_trees_all_close(after, before, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["stage4", "state"])
+def test_a_checkpoint_becomes_a_bundle(version_1, name):
+    main(["convert", str(version_1 / name), "--out", str(version_1 / "out")])
+    if name == "state":
+        assert (
+            wc_jax.load(version_1 / "stage4/model", state_model=version_1 / "out").state_model.provenance["steps"] == 2
+        )
+    else:
+        want = runs.checkpoint(version_1 / name, 2)["student"]["ema"]
+        chex.assert_trees_all_equal(bundle.load(version_1 / "out").params, want)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STAGES)
+def test_a_run_goes_on_as_it_would_have(version_1, train, monkeypatch, name):
+    """Stage 2 trained on strips of windows, so its last step is on other data."""
+    monkeypatch.chdir(version_1)
+    workdir = version_1 / name
+    record = json.loads((workdir / "config.json").read_text())
+    settings = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in flatten_dict(record, sep=".").items()
+        if key.split(".")[0] not in ("format", "inputs", "stage", "strips", "scoring")
+    }
+    if name == "stage4":
+        settings |= {
+            "score_shift": 0.0,
+            "random_exit": True,
+        }  # The preset's recipe has changed, and this run's has not.
+    want = runs.logged(workdir)[-1]
+    finished = (workdir / "model").rename(version_1 / "finished")
+    train(STAGES[name], workdir, "tiny", **settings, validate_every=0)
+
+    got = runs.logged(workdir)
+    assert [row["step"] for row in got] == [1, 2, 3]
+    assert json.loads((workdir / "config.json").read_text())["format"] == formats.VERSION
+    losses = [key for key in want if key.endswith(("loss", "grad_norm"))]
+    if name != "stage2":
+        assert [got[-1][key] for key in losses] == pytest.approx([want[key] for key in losses], rel=2e-3)
+    if name == "stage3":
+        chex.assert_trees_all_close(bundle.load(workdir / "model").params, bundle.load(finished).params, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_its_bundles_play_its_recordings_as_they_did(version_1, monkeypatch):
+    monkeypatch.chdir(version_1)
+    main(
+        [
+            "rollout",
+            "--model=stage4/model",
+            "--state-model=state/model",
+            "--data=recordings",
+            "--seconds=0.9",
+            "--out=out",
+        ]
+    )
+    for name, want in np.load("expected/small.npz").items():
+        np.testing.assert_allclose([np.load(f"out/client_{slot}/{name}.npy") for slot in range(2)], want, atol=1e-3)

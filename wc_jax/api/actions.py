@@ -1,0 +1,130 @@
+"""Live input: what a player does during a block, and its encoding as the inputs of clients."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+
+from wc_jax.client.block import PlayerInputs
+from wc_jax.client.mesh_driver import BlockInputs
+from wc_jax.client.replay import Replay
+from wc_jax.errors import InputError
+from wc_jax.game import BLOCK, BLOCK_VIDEO_FRAMES, TURN_UNIT, VIDEO_PER_LATENT, Game
+from wc_jax.world.controls import Controls, encode_turn
+from wc_jax.world.frames import stack, take
+from wc_jax.world.players import TickInput
+from wc_jax.world.table import PlayerTable, absent
+
+
+@dataclasses.dataclass(frozen=True)
+class Action:
+    """What a player does during one block, or during one video frame if it is in a list of them.
+
+    Attributes:
+        buttons: The names of the buttons that are held, from `model.game.buttons`.
+        yaw: The degrees that the player turns to the left in that time.
+        pitch: The degrees that it turns downwards.
+        weapon: The weapon in its hands, from `model.game.weapons`. By default it is the one that it started with.
+    """
+
+    buttons: Sequence[str] = ()
+    _: dataclasses.KW_ONLY
+    yaw: float = 0.0
+    pitch: float = 0.0
+    weapon: str | None = None
+
+
+BlockAction = Action | Sequence[Action]
+"""One action for a whole block, or one for each of its video frames."""
+
+
+def weapon_id(game: Game, name: str) -> int:
+    """Returns the index of a weapon, or raises an error that lists them."""
+    if name not in game.weapons:
+        raise InputError(f"weapon: {game.name} has no {name!r}; choose from {', '.join(game.weapons)}")
+    return game.weapons.index(name)
+
+
+def _require_possible(game: Game, action: Action, frames: int) -> None:
+    """Raises an error that says what is allowed, unless the model can do `action` in that many video frames."""
+    if isinstance(action.buttons, str):
+        raise InputError(f"buttons: {action.buttons!r} is not a list of names; write buttons=[{action.buttons!r}]")
+    for name in action.buttons:
+        if name not in game.buttons + game.other_buttons:
+            raise InputError(f"buttons: {game.name} has no {name!r}; choose from {', '.join(game.buttons)}")
+    for name, limit in ("yaw", game.max_yaw_per_frame), ("pitch", game.max_pitch_per_frame):
+        turn = getattr(action, name)
+        if not (isinstance(turn, numbers.Real) or getattr(turn, "shape", None) == ()):
+            raise InputError(f"{name}: {turn!r:.60} is not a number; give the turn in degrees")
+        if not abs(turn) <= frames * limit:
+            span = "a video frame" if frames == 1 else "a block"
+            allowed = f"keep it between {-frames * limit:g} and {frames * limit:g}" if limit else "leave it at 0"
+            raise InputError(f"{name}: a player of {game.name} cannot turn {turn:g} degrees in {span}; {allowed}")
+
+
+def by_video_frame(game: Game, action: BlockAction) -> list[Action]:
+    """Checks a player's `action`, and returns one for each of the block's video frames."""
+    if isinstance(action, Action):
+        _require_possible(game, action, BLOCK_VIDEO_FRAMES)
+        part = dataclasses.replace(action, yaw=action.yaw / BLOCK_VIDEO_FRAMES, pitch=action.pitch / BLOCK_VIDEO_FRAMES)
+        return [part] * BLOCK_VIDEO_FRAMES
+    is_list = isinstance(action, Sequence) and all(isinstance(part, Action) for part in action)
+    if not is_list or len(action) != BLOCK_VIDEO_FRAMES:
+        raise InputError(
+            f"actions: a player has {action!r:.60}; give it an Action, or a list of {BLOCK_VIDEO_FRAMES} of them, one "
+            "for each video frame"
+        )
+    for part in action:
+        _require_possible(game, part, 1)
+    return list(action)
+
+
+def encode(game: Game, actions: Sequence[Action], usual: Controls) -> tuple[Controls, TickInput]:
+    """Returns the controls and the ticks of one player's `actions`, of which there is one for each video frame.
+
+    The signals and the field of view are those of `usual`, a single latent frame. So is the weapon, by default.
+    """
+    frames = len(actions) // VIDEO_PER_LATENT
+    degrees = np.array([(action.pitch, action.yaw) for action in actions], np.float32)
+    weapons = [usual.weapon[-1] if a.weapon is None else weapon_id(game, a.weapon) for a in actions]
+
+    def by_latent_frame(rows: np.ndarray) -> np.ndarray:
+        return rows.reshape(frames, -1, *rows.shape[1:])
+
+    def held(names: tuple[str, ...]) -> np.ndarray:
+        return np.array([[name in action.buttons for name in names] for action in actions], np.float32)
+
+    def ticks(names: tuple[str, ...]) -> TickInput:
+        rows = held(names), degrees / game.substeps / TURN_UNIT, np.ones(len(actions), bool)
+        return TickInput(*(by_latent_frame(x.repeat(game.substeps, 0)) for x in rows))
+
+    controls = stack([usual] * frames).replace(
+        buttons=by_latent_frame(held(game.buttons)),
+        turns=by_latent_frame(encode_turn(degrees)),
+        weapon=by_latent_frame(np.array(weapons, np.int32)),
+        state_input=ticks(game.state_model_buttons).columns(),
+    )
+    return controls, ticks(game.buttons)
+
+
+class ActionEncoder:
+    """Turns actions into the inputs of the clients that start at frame 0 of `start`. All other players are absent."""
+
+    def __init__(self, game: Game, start: Replay) -> None:
+        self._game = game
+        self._usual = [take(start.inputs.controls, (client, 0)) for client in range(len(start.first_latents))]
+        standing = start.at(slice(1))
+        self._own = take(standing.own, np.s_[:, np.zeros(BLOCK, int)])  # The closed loop fills in states and paths.
+        self._bystanders = absent(game, take(standing.bystanders, np.zeros(BLOCK, int)))
+
+    def __call__(self, actions: Sequence[BlockAction]) -> BlockInputs:
+        """Returns the inputs of a block, given one action for each client."""
+        count = len(self._usual)
+        if not isinstance(actions, Sequence) or len(actions) != count:
+            raise InputError(f"actions: the session has {count} player(s); pass a list with an action for each")
+        game = self._game
+        pairs = zip(actions, self._usual, strict=True)
+        controls, ticks = stack(encode(game, by_video_frame(game, action), usual) for action, usual in pairs)
+        own: PlayerTable = self._own.replace(ticks=ticks, weapons=controls.weapon[..., -1])
+        return BlockInputs(PlayerInputs(controls, np.zeros((count, BLOCK, game.players), bool)), own, self._bystanders)

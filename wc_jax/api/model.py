@@ -1,0 +1,307 @@
+"""Loading a model, and starting sessions of it."""
+
+import dataclasses
+import functools
+import os
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from wc_jax.api.session import Session
+from wc_jax.api.starts import Start, first_frame, recorded_starts
+from wc_jax.client.client import Client, Weights
+from wc_jax.client.conditions import FieldMode
+from wc_jax.client.mesh_driver import MeshDriver
+from wc_jax.client.replay import Replay
+from wc_jax.client.scene import MemoryRule
+from wc_jax.data import published
+from wc_jax.data.recordings import Recordings
+from wc_jax.data.rounds import Round
+from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, even_steps
+from wc_jax.errors import InputError
+from wc_jax.game import MAX_CLIENTS, Game
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.inputs import without_padding
+from wc_jax.models.quantization import as_bits, quantize_fp8
+from wc_jax.parallel import hosts
+from wc_jax.parallel.mesh import client_mesh
+from wc_jax.spec import ModelSpec
+from wc_jax.weights import bundle, hub, sources, state_bundle
+from wc_jax.weights.bundle import Bundle
+from wc_jax.weights.state_bundle import StateBundle
+
+States = Literal["predicted", "recorded"]
+"""Whether clients find their own positions, which is the closed loop, or are given the recorded ones."""
+
+SceneMode = MemoryRule | Literal["off"]
+"""Whether clients retrieve each other's blocks. The other values of `MemoryRule` are ablations."""
+
+
+def _require_choice(name: str, value: object, choices: tuple) -> None:
+    if value not in choices:
+        raise InputError(f"{name}: is {value!r}; choose from {', '.join(map(repr, choices))}")
+
+
+def _require_integer(name: str, value: Any, low: int, high: int) -> None:
+    if not hasattr(value, "__index__") or not low <= value <= high:
+        raise InputError(f"{name}: is {value!r}; choose a whole number from {low} to {high}")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class WorldModel:
+    """A generator with its autoencoder and its state model. `load` makes one.
+
+    Attributes:
+        bundle: The generator's `spec` and `params`, and its `autoencoder`.
+        name: What it was loaded as.
+        state_model_name: The state bundle that clients use, if it is not the shipped one.
+        autoencoder_name: The autoencoder that replaces the bundle's own, if one does.
+        few_steps: Whether it is a stage-3 model that is sampled as if it were distilled.
+        fp8: Whether clients multiply by the large matrices in FP8.
+    """
+
+    bundle: Bundle
+    _: dataclasses.KW_ONLY
+    name: str = "doom"
+    state_model_name: str | None = None
+    autoencoder_name: str | None = None
+    few_steps: bool = False
+    fp8: bool = False
+    _weights_on_mesh: dict[tuple, Weights] = dataclasses.field(default_factory=dict, init=False)
+
+    def __repr__(self) -> str:
+        height, width = self.frame_size
+        sampler = f"stage {self.spec.stage}, {self.spec.denoising_steps} denoising step(s)"
+        return f"WorldModel({self.name!r}: {self.game.name}, {width} x {height} at {self.game.fps:g} fps, {sampler})"
+
+    @property
+    def spec(self) -> ModelSpec:
+        """The generator's sizes and settings."""
+        return self.bundle.spec
+
+    @property
+    def game(self) -> Game:
+        """The game that the model has learnt, with its `buttons`, `teams`, `maps` and `fps`."""
+        return self.bundle.spec.game
+
+    @property
+    def frame_size(self) -> tuple[int, int]:
+        """The height and the width of a video frame."""
+        return self.bundle.autoencoder.config.size
+
+    @functools.cached_property
+    def autoencoder(self) -> Autoencoder:
+        """The autoencoder, with its weights on the default device."""
+        return self.bundle.autoencoder.on_device()
+
+    @functools.cached_property
+    def state_model(self) -> StateBundle:
+        """The state model and the depth head. They are read when they are first needed."""
+        return state_bundle.load(self.state_model_name or state_bundle.DEFAULT, self.bundle)
+
+    @functools.cached_property
+    def generator_weights(self) -> Weights:
+        """The generator's weights and its prompt, in the form in which clients take them."""
+        params = as_bits(self.bundle.params)
+        return Weights(quantize_fp8(params) if self.fp8 else params, without_padding(self.bundle.prompt))
+
+    def session(
+        self,
+        players: int | None = None,
+        *,
+        starts: Sequence[Start] | None = None,
+        data: str | os.PathLike | None = None,
+        round: str | None = None,
+        map: str | None = None,
+        seed: int = 0,
+        scene: SceneMode = "on",
+        field: FieldMode = "on",
+    ) -> Session:
+        """Starts a world that is stepped with actions. The first step of a new number of players compiles.
+
+        Args:
+            players: How many there are. By default there is one for each of `starts`, or each view of the round.
+            starts: Where each player begins. Without them, they begin where the players of a recorded round did.
+            data: The folder of recordings that has that round. By default it is the one that comes with the model.
+            round: The round's name. By default it is the first that is held out.
+            map: The map on which `starts` are. A game with one map needs none.
+            seed: The seed of the noise.
+            scene: With "off", clients retrieve nothing from each other.
+            field: With "off", clients are not told where the other players are.
+        """
+        self.require_causal()
+        maps = [m.name for m in self.game.maps]
+        if starts is None:
+            game_round = self.open_round(data, round)
+            if map not in (None, game_round.id.map):
+                raise InputError(f"map: round {game_round.id} is not on {map!r}; name another round, or pass starts")
+            map = game_round.id.map
+            starts = self._starts_of(game_round, players)
+        elif data is not None or round is not None:
+            raise InputError("starts: replace a recorded round; leave out data and round")
+        elif not isinstance(starts, Sequence) or not all(isinstance(start, Start) for start in starts):
+            raise InputError("starts: must be a list with a wc_jax.Start for each player")
+        elif players not in (None, len(starts)):
+            raise InputError(f"players: is {players}, but there are {len(starts)} starts; leave it out")
+        elif map is None and len(maps) > 1:
+            raise InputError(f"map: {self.game.name} has several; name one of {', '.join(maps)}")
+        _require_integer("players", len(starts), 1, MAX_CLIENTS)
+        if scene == "recorded":
+            raise InputError("scene: 'recorded' needs recorded frames, which a live session has not; choose another")
+        start = first_frame(self.game, self.autoencoder, starts, map_name=map or maps[0])
+        return self.replay(start, seed=seed, scene=scene, field=field)
+
+    def starts(
+        self, players: int | None = None, *, data: str | os.PathLike | None = None, round: str | None = None
+    ) -> list[Start]:
+        """Returns the starts that `session` would take from a recorded round, to look at or to change."""
+        return self._starts_of(self.open_round(data, round), players)
+
+    def _starts_of(self, game_round: Round, players: int | None) -> list[Start]:
+        count = min(max(len(game_round.views), 1), MAX_CLIENTS) if players is None else players
+        _require_integer("players", count, 1, MAX_CLIENTS)
+        return recorded_starts(game_round, self.autoencoder, count)
+
+    def open_recordings(self, data: str | os.PathLike | None = None, *, round: str | None = None) -> Recordings:
+        """Opens recordings of the model's game. From the Hub, only the `round` is fetched, if one is named."""
+        name = published.usual_data(self.name) if data is None else os.fspath(data)
+        recordings = published.open_recordings(name, round=round)
+        self.bundle.require_game(self.name, recordings.game, name)
+        return recordings
+
+    def open_round(self, data: str | os.PathLike | None = None, round: str | None = None) -> Round:
+        """Opens a recorded round of the model's game. The defaults are those of `session`."""
+        name = published.usual_data(self.name) if data is None else os.fspath(data)
+        round = round or published.usual_round(name)
+        return self.open_recordings(name, round=round).find(round)
+
+    def replay(
+        self,
+        replay: Replay,
+        *,
+        seed: int = 0,
+        states: States = "predicted",
+        scene: SceneMode = "on",
+        field: FieldMode = "on",
+        local: bool = False,
+    ) -> Session:
+        """Starts a session at frame 0 of a recorded round, whose controls its `play_back` follows.
+
+        With `local`, it uses only this host's devices.
+        """
+        _require_integer("seed", seed, 0, 2**31 - 1)
+        client, weights = self.client(players=len(replay.teams), states=states, scene=scene, field=field)
+        mesh = client_mesh(len(replay.first_latents), local=local)
+        return Session(MeshDriver(client, self._on_mesh(weights, mesh), mesh), self.autoencoder, replay, seed=int(seed))
+
+    def _on_mesh(self, weights: Weights, mesh: Mesh) -> Weights:
+        """Returns `weights` on the devices. All sessions on a mesh share one copy."""
+        key = mesh, weights.state is None
+        if key not in self._weights_on_mesh:
+            self._weights_on_mesh[key] = hosts.place(weights, NamedSharding(mesh, P()))
+        return self._weights_on_mesh[key]
+
+    def require_causal(self) -> None:
+        """Raises an error unless the model is block-causal, which it is from stage 3 on. Only then can clients run it."""
+        if not self.spec.block_causal:
+            raise InputError(
+                f"{self.name}: is from stage {self.spec.stage}, which is not causal; use one from stage 3 or 4"
+            )
+
+    def client(
+        self,
+        *,
+        players: int | None = None,
+        states: States = "predicted",
+        scene: SceneMode = "on",
+        field: FieldMode = "on",
+    ) -> tuple[Client, Weights]:
+        """Returns a client's pure functions and their weights, for a round of `players` slots."""
+        self.require_causal()
+        _require_choice("states", states, typing.get_args(States))
+        _require_choice("scene", scene, (*typing.get_args(MemoryRule), "off"))
+        _require_choice("field", field, typing.get_args(FieldMode))
+        game = dataclasses.replace(self.game, players=players or self.game.players)
+        if states == "predicted" and game.movement is None:
+            raise InputError(f"{self.name}: {game.name} has no movement rule to predict by; use recorded states")
+        client = Client(dataclasses.replace(self.spec, game=game), predicts_states=states == "predicted", field=field)
+        if scene != "off" and self.spec.sampling.bank:
+            client = dataclasses.replace(client, shares_scene=True, memory=scene)
+        if not (client.predicts_states or client.shares_scene):
+            return client, self.generator_weights
+        client = dataclasses.replace(client, state_spec=dataclasses.replace(self.state_model.spec, game=game))
+        return client, self.generator_weights._replace(state=self.state_model.params)
+
+
+def _with_steps(spec: ModelSpec, steps: int) -> ModelSpec:
+    """Returns `spec` set to denoise in that many steps: evenly spaced ones if it is distilled, or else UniPC's."""
+    _require_integer("steps", steps, 1, NUM_TRAIN_TIMESTEPS)
+    if steps == spec.denoising_steps:
+        return spec
+    if spec.distilled or (steps == 1 and spec.block_causal):  # One step is the same in both samplers.
+        return dataclasses.replace(spec, stage=4, schedule=dataclasses.replace(spec.schedule, steps=even_steps(steps)))
+    if steps == 1:
+        raise InputError(f"steps: a model from stage {spec.stage} takes 2 or more; raise it")
+    return dataclasses.replace(spec, sampling=dataclasses.replace(spec.sampling, solver_steps=steps))
+
+
+def load(
+    name: str | os.PathLike = "doom",
+    *,
+    state_model: str | os.PathLike | None = None,
+    autoencoder: str | os.PathLike | None = None,
+    steps: int | None = None,
+    few_steps: bool = False,
+    fp8: bool = False,
+    clients: int = 0,
+) -> WorldModel:
+    """Loads a model.
+
+    Args:
+        name: "doom" for the shipped model, a bundle's folder such as a run's `model`, or "hf://OWNER/NAME". A model
+            from the Hub is downloaded and converted once.
+        state_model: A state bundle. By default it is the model's own, or else the shipped one.
+        autoencoder: Another decoder for the same latents, such as taew2_2's file.
+        steps: The denoising steps for each block. By default it is the number that the model was made for.
+        few_steps: Samples a stage-3 model as if it were distilled, instead of with UniPC.
+        fp8: Multiplies by the generator's large matrices in FP8, which suits an H100.
+        clients: Refuses to download a model if this many clients would not fit the devices.
+
+    Raises:
+        InputError: If a file is missing or does not suit the others. The message says what to do.
+    """
+    name = os.fspath(name)
+    folder = bundle.DEFAULT if name == "doom" else sources.model(name, clients=clients)
+    loaded = bundle.load(folder)
+    spec = loaded.spec
+    if few_steps and not spec.block_causal:
+        raise InputError(f"{name}: is from stage {spec.stage}, and cannot take few steps; name one from stage 3")
+    if few_steps:
+        spec = dataclasses.replace(spec, stage=4)
+    loaded = dataclasses.replace(loaded, spec=spec if steps is None else _with_steps(spec, steps))
+    if autoencoder is not None:
+        autoencoder = os.fspath(autoencoder)
+        other = sources.autoencoder(autoencoder, loaded.autoencoder.config.size)
+        if other.fingerprint != loaded.autoencoder.fingerprint:
+            raise InputError(f"{autoencoder}: has another latent space than {name}; use the model's own autoencoder")
+        loaded = dataclasses.replace(loaded, autoencoder=other)
+    state_model = state_bundle.beside(folder) if state_model is None else os.fspath(state_model)
+    return WorldModel(
+        loaded, name=name, state_model_name=state_model, autoencoder_name=autoencoder, few_steps=few_steps, fp8=fp8
+    )
+
+
+def load_with_round(
+    name: str, *, data: str | None, round: str | None, clients: int | None, **options: Any
+) -> tuple[WorldModel, Round]:
+    """Loads a model for clients, and a recorded round. Nothing is downloaded unless the round exists and they fit."""
+    data = data or published.usual_data(name)
+    round = round or published.usual_round(data)
+    if hub.is_address(data):
+        published.require_round(data, round)
+    model = load(name, clients=clients or published.usual_size(round).clients, **options)
+    model.require_causal()
+    return model, model.open_round(data, round)

@@ -1,0 +1,172 @@
+"""A session: several players' clients in one world, advanced a block at a time."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from wc_jax.api.actions import ActionEncoder, BlockAction
+from wc_jax.client.client import Client, ClientState
+from wc_jax.client.mesh_driver import BlockInputs, BlockOutput, MeshDriver, Retrieved
+from wc_jax.client.replay import Replay
+from wc_jax.errors import InputError
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.parallel import hosts
+from wc_jax.world.bank import NOTHING
+from wc_jax.world.frames import take
+from wc_jax.world.players import PlayerState
+from wc_jax.world.table import video_states
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Step:
+    """One block of T video frames and F latent frames, for N clients. All arrays are NumPy's.
+
+    Attributes:
+        frames: What each client's player sees, uint8 [N, T, height, width, 3].
+        latents: The same as latents, [N, F, H, W, C].
+        states: Where each of the P players is, [T, P], as published.
+        slots: Which of those players each client is, [N].
+        memory: Which block each client retrieved from the scene state, as `owner` and `block`, both [N].
+        restarts: How many blocks each client has dropped so far because they were not finite, [N].
+        field: The player state field that each client drew, [N, F, h, w, channels]. `wc_jax.world.field.CHANNELS` names
+            the channels. Only `Session.step` gives it.
+        depth: The depth that each client predicted, [N, T, rows, columns]. Only `Session.step` gives it.
+    """
+
+    frames: np.ndarray
+    latents: np.ndarray
+    states: PlayerState
+    slots: np.ndarray
+    memory: Retrieved
+    restarts: np.ndarray
+    field: np.ndarray | None = None
+    depth: np.ndarray | None = None
+
+    @property
+    def poses(self) -> np.ndarray:
+        """Each client's own x, y, z, yaw and pitch in each video frame, [N, T, 5]."""
+        return self.states.pose().swapaxes(0, 1)[self.slots]
+
+    @classmethod
+    def at_frame_0(cls, start: Replay, frames: Any) -> "Step":
+        """Returns the step that clients are given and do not generate, whose decoded pictures are `frames`."""
+        nothing = np.full(len(start.first_latents), NOTHING)
+        return cls(
+            frames=np.asarray(frames),
+            latents=start.first_latents,
+            states=start.players.states[:1],
+            slots=np.asarray(start.infos.slot),
+            memory=Retrieved(nothing, nothing),
+            restarts=np.zeros_like(nothing),
+        )
+
+    def __repr__(self) -> str:
+        return f"Step(frames=uint8{list(self.frames.shape)}, memory={self.memory}, ...)"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Snapshot:
+    """All that a session carries from one block to the next. It stays on the devices."""
+
+    blocks: int  # That were generated before it.
+    client: Client
+    state: ClientState
+    decoder_state: Any
+    encoder: ActionEncoder
+
+
+def _copy(state: ClientState) -> ClientState:
+    """Returns a state in buffers of its own, because a step reuses those that it is given."""
+    return jax.device_put(state, jax.tree.map(lambda x: x.sharding, state), may_alias=False)
+
+
+class Session:
+    """Several players in one world, each with a client that generates its view. `WorldModel.session` makes one.
+
+    The clients are spread over the devices. On several hosts, every host must make the same calls.
+
+    Attributes:
+        first: The step of frame 0, which has one video frame.
+        blocks: How many blocks have been generated.
+    """
+
+    def __init__(self, driver: MeshDriver, autoencoder: Autoencoder, start: Replay, *, seed: int) -> None:
+        self.client = driver.client
+        self.blocks = 0
+        self._driver = driver
+        self._autoencoder = autoencoder
+        self._replay = start
+        self._encoder = ActionEncoder(self.client.spec.game, start)
+        self._state = driver.start(start.infos, start.first_latents, start.at(slice(1)), seed=seed)
+        frames, self._decoder_state = autoencoder.decode(start.first_latents)
+        self.first = Step.at_frame_0(start, frames)
+
+    @property
+    def players(self) -> int:
+        """The number of clients."""
+        return len(self.first.slots)
+
+    def step(self, actions: Sequence[BlockAction]) -> Step:
+        """Generates the next block of every player's view.
+
+        Args:
+            actions: For each player, an `Action` that holds through the block, or a list with one for each video frame.
+
+        Raises:
+            InputError: If an action is not possible. The session is then unchanged.
+        """
+        if not self.client.predicts_states:
+            raise InputError("actions: this session is given recorded states; make one that predicts them")
+        output, frames = self._dispatch(self._encoder(actions))
+        field, depth = hosts.gather(self._driver.inspect(self._state))
+        return dataclasses.replace(self._fetch(output, frames), field=field, depth=depth)
+
+    def play_back(self, blocks: int | None = None) -> Iterator[Step]:
+        """Yields frame 0 and then each block of the recorded round that the session was made from.
+
+        The devices are kept a block ahead, so that they generate and decode while the caller works.
+        """
+        if self.blocks or not self._replay.blocks:
+            raise InputError("play_back: needs a new session of a recorded round; make one with `model.replay`")
+        yield self.first
+        dispatched = map(self._dispatch, self._replay.by_block(blocks))
+        for pending, _ in itertools.pairwise(itertools.chain(dispatched, [None])):
+            assert pending is not None
+            yield self._fetch(*pending)
+
+    def snapshot(self) -> Snapshot:
+        """Returns the session's present state, to which `restore` can go back any number of times."""
+        return Snapshot(self.blocks, self.client, _copy(self._state), self._decoder_state, self._encoder)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Goes back to a snapshot. The same actions then give the same steps, bit for bit."""
+        if snapshot.client != self.client:
+            raise InputError("snapshot: is of another model or number of players; restore it in a session like its own")
+        self.blocks = snapshot.blocks
+        self._state = _copy(snapshot.state)
+        self._decoder_state = snapshot.decoder_state
+        self._encoder = snapshot.encoder
+
+    def _dispatch(self, inputs: BlockInputs) -> tuple[BlockOutput, jax.Array]:
+        """Has the devices generate and decode a block, without waiting for them."""
+        self._state, output = self._driver.step(self._state, inputs, self.blocks)
+        self.blocks += 1
+        if self._driver.mesh.is_multi_process:  # On one host, each device decodes its own clients.
+            output = hosts.gather(output)
+        frames, self._decoder_state = self._autoencoder.decode(output.latents, self._decoder_state)
+        return output, frames
+
+    def _fetch(self, output: BlockOutput, frames: jax.Array) -> Step:
+        output = jax.device_get(output)
+        return Step(
+            frames=np.array(frames),
+            latents=output.latents,
+            states=video_states(self.client.spec.game, take(output.players, 0)),
+            slots=self.first.slots,
+            memory=output.retrieved,
+            restarts=output.restarts,
+        )

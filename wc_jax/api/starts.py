@@ -1,0 +1,152 @@
+"""Where players begin: a picture and a pose each, made by hand or taken from a recorded round."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from wc_jax.api import actions
+from wc_jax.client.block import PlayerInputs
+from wc_jax.client.replay import Replay
+from wc_jax.data.rounds import Round
+from wc_jax.errors import InputError
+from wc_jax.game import VIDEO_PER_LATENT, Game
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.world.controls import Controls, ObserverSignals
+from wc_jax.world.frames import PlayerInfo, stack, take
+from wc_jax.world.players import PlayerState
+from wc_jax.world.table import PlayerTable
+
+_ASPECT_TOLERANCE = 0.05
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Start:
+    """Where a player begins, at rest.
+
+    Attributes:
+        frame: What the player sees there: RGB pixels [height, width, 3] as uint8, a PIL image, or an image file. It is
+            resized to the model's frames, whose shape it must have.
+        pose: x, y and z of the feet, and yaw and pitch in degrees.
+        team: An id from `model.game.teams`. By default the players join the teams in turn.
+        weapon: A name from `model.game.weapons`. By default it is the first.
+        latent: The frame's latent [H, W, C], if it is at hand. Then `frame` is not encoded.
+    """
+
+    frame: Any
+    pose: Sequence[float] | np.ndarray
+    team: int | None = None
+    _: dataclasses.KW_ONLY
+    weapon: str | None = None
+    latent: np.ndarray | None = dataclasses.field(default=None, repr=False)
+
+
+def _image(frame: Any) -> Image.Image:
+    if isinstance(frame, str | os.PathLike):
+        try:
+            with Image.open(os.path.expanduser(frame)) as file:
+                return ImageOps.exif_transpose(file).convert("RGB")
+        except (OSError, Image.DecompressionBombError) as error:
+            cause = getattr(error, "strerror", None) or "it is damaged, too large, or no picture"
+            raise InputError(f"{frame}: cannot be read as a frame ({cause}); name a PNG or JPEG file") from None
+    if isinstance(frame, Image.Image):
+        return frame.convert("RGB")
+    pixels = np.asarray(frame)
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or not pixels.size:
+        raise InputError(f"frame: is {pixels.dtype} {list(pixels.shape)}; pass uint8 [height, width, 3], from 0 to 255")
+    return Image.fromarray(pixels[..., :3])
+
+
+def _latent(autoencoder: Autoencoder, start: Start) -> np.ndarray:
+    """Returns the start's latent frame, [1, H, W, C]."""
+    if start.latent is not None:
+        if np.shape(start.latent) != autoencoder.config.latent_shape:
+            raise InputError(f"latent: is {np.shape(start.latent)}; pass one of {autoencoder.config.latent_shape}")
+        return np.asarray(start.latent, np.float32)[None]
+    image = _image(start.frame)
+    height, width = autoencoder.config.size
+    if abs(image.width / image.height * height / width - 1) > _ASPECT_TOLERANCE:
+        raise InputError(
+            f"frame: is {image.width} x {image.height}, which is not the shape of the model's {width} x {height}; "
+            "crop it, or take it with the game's field of view"
+        )
+    return np.asarray(autoencoder.encode(np.asarray(image.resize((width, height), Image.Resampling.BOX))[None]))
+
+
+def _state(game: Game, start: Start) -> PlayerState:
+    try:
+        pose = np.asarray(start.pose, np.float32)
+    except (TypeError, ValueError):
+        pose = np.zeros(0, np.float32)
+    if pose.shape != (5,) or not np.isfinite(pose).all():
+        raise InputError(f"pose: is {start.pose!r:.60}; pass five numbers, which are x, y, z, yaw and pitch")
+    state = PlayerState.from_columns(np.append(pose, np.float32(1)))
+    limit = game.pitch_limit if game.max_pitch_per_frame else 0
+    if abs(state.pitch) > limit:
+        raise InputError(
+            f"pose: a player of {game.name} cannot have a pitch of {state.pitch:g}; keep it within {limit:g}"
+        )
+    return state
+
+
+def _team(game: Game, start: Start, slot: int) -> int:
+    ids = [team.id for team in game.teams]
+    if start.team is not None and start.team not in ids:
+        raise InputError(f"team: {game.name} has no team {start.team!r}; choose from {', '.join(map(str, ids))}")
+    return ids[slot % len(ids)] if start.team is None else start.team
+
+
+def first_frame(game: Game, autoencoder: Autoencoder, starts: Sequence[Start], *, map_name: str) -> Replay:
+    """Returns frame 0 of a round in which each of `starts` is a client."""
+    maps = [m.name for m in game.maps]
+    if map_name not in maps:
+        raise InputError(f"map: {game.name} has no map {map_name!r}; choose from {', '.join(maps)}")
+    count = len(starts)
+    slots = np.arange(count, dtype=np.int32)
+    teams = np.array([_team(game, start, slot) for slot, start in enumerate(starts)], np.int32)
+    infos = PlayerInfo(slots, np.tile(teams, (count, 1)), np.full(count, maps.index(map_name), np.int32))
+
+    known = np.int32(game.screen_effects)  # Where a view can be flashed or scoped, it is known to be neither.
+    signals = ObserverSignals(np.int32(0), known, np.int32(0), np.int32(0), known)
+    usual = Controls(None, None, np.zeros(1, np.int32), signals, np.array(game.tan_half_fov, np.float32))
+    at_rest = ([actions.Action(weapon=start.weapon)] * VIDEO_PER_LATENT for start in starts)
+    controls, ticks = zip(*(actions.encode(game, frame, usual) for frame in at_rest), strict=True)
+
+    states = take(stack(_state(game, start) for start in starts), None)
+    weapons = np.stack([own.weapon[:, -1] for own in controls], 1)
+    path = states.position[:, :, None].repeat(VIDEO_PER_LATENT, 2)
+    inputs = PlayerInputs(stack(controls), np.zeros((count, 1, count), bool))
+    latents = np.stack([_latent(autoencoder, start) for start in starts])
+    return Replay(infos, latents, inputs, PlayerTable(states, stack(ticks, 1), weapons, path=path))
+
+
+def recorded_starts(game_round: Round, autoencoder: Autoencoder, count: int) -> list[Start]:
+    """Returns where `count` players of a round began. Any beyond those that it has begin where one was later on."""
+    game = game_round.game
+    slots = list(game_round.views)
+    laps = -(-count // max(len(slots), 1))
+    if laps > 1:
+        slots = [slot for slot in slots if game_round.file(slot, "video.mp4").exists()] or slots
+    if not slots or (laps > 1 and not game_round.file(slots[0], "video.mp4").exists()):
+        raise InputError(f"players: round {game_round.id} has {len(slots)} view(s); ask for fewer, or pass starts")
+    starts = []
+    for index in range(count):
+        lap, place = divmod(index, len(slots))
+        slot = slots[place]
+        time = game.frame_stride * VIDEO_PER_LATENT * (game_round.latent_frames(slot) * lap // (laps + 1))
+        own = game_round.segment(time, 1, gap=None).players[slot]
+        if game_round.file(slot, "video.mp4").exists():
+            latent = None
+            frame = game_round.video(slot, autoencoder.config.size, 1, start=time)[0]
+        else:
+            latent = game_round.views[slot].first_latent(autoencoder)[0]
+            frame = np.asarray(autoencoder.decode(latent[None, None])[0][0, 0])
+        team = game_round.ticks[slot].team
+        known_team = team if team in (t.id for t in game.teams) else None
+        starts.append(
+            Start(frame, own.states[0].pose(), known_team, weapon=game.weapons[own.weapons[0]], latent=latent)
+        )
+    return starts

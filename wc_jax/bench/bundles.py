@@ -1,0 +1,78 @@
+"""`wc-jax bench`: the benchmark on a bundle's weights where there is one, and through the Python API."""
+
+import functools
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from wc_jax import timing
+from wc_jax.api.actions import Action
+from wc_jax.api.model import WorldModel, load
+from wc_jax.api.session import Step
+from wc_jax.api.starts import Start
+from wc_jax.bench import report
+from wc_jax.bench.workload import Workload
+from wc_jax.data import made_up
+from wc_jax.errors import InputError
+from wc_jax.game import Game
+from wc_jax.rollout.inputs import replay_of
+
+
+def api_step_seconds(model: WorldModel, clients: int) -> float:
+    """Times `Session.step`, after as many blocks as fill the banks."""
+    blank = np.zeros((*model.frame_size, 3), np.uint8)
+    places = made_up.walks(clients, 1, seed=0)[:, 0].pose()
+    starts = model.starts(clients) if model.name == "doom" else [Start(blank, pose) for pose in places]
+    session = model.session(starts=starts, map=model.game.maps[0].name)
+    actions = [Action(model.game.walk_buttons[:1], yaw=4 * model.game.max_yaw_per_frame)] * clients
+    for _ in range(max(model.spec.sampling.bank, model.spec.sampling.opening_blocks)):
+        session.step(actions)
+    return timing.median_seconds(lambda: session.step(actions).frames)
+
+
+def by_minute(game: Game, steps: Iterator[Step]) -> Iterator[dict[str, float]]:
+    """Yields a row for each minute of game time. Sharpness is the mean difference of neighbouring pixels, out of 255."""
+    compiling = timing.CompileClock()
+    rows = []
+    before = time.perf_counter()
+    for index, step in enumerate(steps):
+        now = time.perf_counter()
+        pixels = step.frames.astype(np.int16)
+        rows.append((now - before, np.mean([np.abs(np.diff(pixels, axis=axis)).mean() for axis in (2, 3)])))
+        before = now
+        if index and index % game.blocks(60) == 0:
+            seconds, sharpness = np.array(rows).T
+            yield {
+                "minute": index // game.blocks(60),
+                "block_ms": round(1e3 * np.median(seconds), 1),
+                "peak_mb": round(timing.peak_bytes() / 1e6),
+                "compile_seconds": round(compiling.seconds, 1),
+                "sharpness": round(sharpness.mean(), 2),
+                "restarts": int(step.restarts.sum()),
+            }
+            rows.clear()
+            compiling.spans.clear()
+
+
+def _long_session(minutes: int, clients: int = 1) -> None:
+    model = load()
+    seconds = 60.0 * minutes
+    replay, _ = replay_of(model.open_round(), model.autoencoder, clients=clients, seconds=seconds, states="predicted")
+    for row in by_minute(model.game, model.replay(replay).play_back(minutes * model.game.blocks(60))):
+        print(json.dumps(row), flush=True)
+
+
+def main(*, model: str | None = None, minutes: int = 0, **options: Any) -> None:
+    """Runs what the options of `wc_jax.bench.options.parser` ask for."""
+    if (model and "preset" in options) or (minutes and (model or options.keys() - {"clients"})):
+        raise InputError("--model excludes --preset, and --minutes takes only --clients; leave one out")
+    if minutes:
+        return _long_session(minutes, **options)
+    if model or options.get("preset", "doom") == "doom":
+        loaded = load(model or "doom")
+        options |= {"given": Workload(*loaded.client(), loaded.bundle.autoencoder), "preset": loaded.name}
+        options |= {"time_api": functools.partial(api_step_seconds, loaded)}
+    report.main(**options)

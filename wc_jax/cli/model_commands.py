@@ -1,0 +1,222 @@
+"""The commands that run a model. Each imports the library only when it runs, so that help and mistakes are instant."""
+
+import functools
+from typing import Annotated, Literal
+
+import wc_jax
+from wc_jax.bench import options as bench_options
+from wc_jax.cli import process
+from wc_jax.cli.options import (
+    USUAL_MODEL,
+    USUAL_SCORING,
+    Clients,
+    Index,
+    Local,
+    ModelOptions,
+    ScoringOptions,
+    Seconds,
+    Seed,
+    Unparsed,
+    between,
+)
+from wc_jax.files import numbered_folder, require_new
+
+
+def demo(*, out: Local | None = None) -> None:
+    """Run the shipped model on a shipped held-out round.
+
+    Args:
+        out: The output folder. By default it is runs/demo, then runs/demo-2, and so on.
+    """
+    rollout(out=out or numbered_folder("demo"))
+
+
+def rollout(
+    *,
+    out: Local,
+    model: ModelOptions = USUAL_MODEL,
+    data: str | None = None,
+    round: str | None = None,
+    clients: Clients | None = None,
+    seconds: Seconds | None = None,
+    states: Literal["predicted", "recorded"] = "predicted",
+    scene: Literal["on", "off"] = "on",
+    seed: Seed = 0,
+    transport: Literal["mesh", "network"] = "mesh",
+) -> None:
+    """Generate each player's view of a recorded round.
+
+    Args:
+        out: The output folder.
+        data: A folder of recordings. By default it is those that come with the model.
+        round: Such as 1-arena-r01 or mirage_r16. By default it is the first that is held out.
+        clients: How many players run a client. By default all do, and more can be added.
+        seconds: It is rounded up to whole blocks. By default it is 20, or all of a shorter round.
+        states: Whether clients find their own positions, or are given the recorded ones.
+        scene: Whether clients retrieve each other's blocks.
+        seed: The seed of the noise.
+        transport: With network, each client is a process of its own.
+    """
+    from wc_jax.api.model import load_with_round
+    from wc_jax.parallel import devices, hosts
+    from wc_jax.rollout.run import write_rollout
+
+    if transport == "network":
+        devices.share_gpus()
+    else:
+        hosts.connect()
+    hosts.on_first(lambda: require_new(out))
+    loaded = load_with_round(**model.arguments, data=data, round=round, clients=clients)
+    write_rollout(
+        out, *loaded, clients=clients, seconds=seconds, states=states, scene=scene, seed=seed, transport=transport
+    )
+
+
+def play(
+    *,
+    model: ModelOptions = USUAL_MODEL,
+    data: str | None = None,
+    round: str | None = None,
+    players: Clients | None = None,
+    host: str = "127.0.0.1",
+    port: Annotated[int, between(0, 65535)] | None = None,
+    invite: list[str] | None = None,
+    address: str | None = None,
+    join: Local | None = None,
+    seed: Seed = 0,
+) -> None:
+    """Play in a browser, alone or with others. Bots play the free seats.
+
+    Args:
+        data: A folder of recordings. By default it is those that come with the model.
+        round: Where the players start. By default it is the first round that is held out.
+        players: The number of seats, with those of guests. By default it is 4.
+        host: Where the page listens. Beyond loopback, its link has a token.
+        port: The page's port. By default it is 8600, or any if that is taken.
+        invite: FILE[=HOST:PORT]. Keep a seat for a guest, and write its key. Repeat it for more guests.
+        address: HOST[:PORT], where guests reach this machine. By default it is loopback.
+        join: Take the seat of this invitation.
+        seed: The seed of the noise.
+    """
+    from wc_jax.api.model import load_with_round
+    from wc_jax.parallel import devices
+    from wc_jax.play import game
+
+    devices.share_gpus()
+    load = functools.partial(load_with_round, **model.arguments, data=data)
+    game.play(
+        load,
+        round=round,
+        players=players,
+        host=host,
+        port=port,
+        invite=invite or [],
+        address=address,
+        join=join,
+        seed=seed,
+    )
+
+
+def client(
+    session: Local,
+    /,
+    *,
+    slot: Index,
+    out: Local,
+    model: ModelOptions = USUAL_MODEL,
+    data: str | None = None,
+    key: Local | None = None,
+    listen: str | None = None,
+    device: Index = 0,
+) -> None:
+    """Run one peer of a networked session, on a recorded round's controls.
+
+    Args:
+        session: The session file, which is the same for all peers.
+        slot: Which of its peers this is.
+        out: The output folder.
+        data: A folder of recordings. By default it is those that come with the model.
+        key: This peer's file from `wc-jax keys`.
+        listen: HOST:PORT, where to listen if the peer's address is forwarded.
+        device: Which of this machine's devices to use.
+    """
+    from wc_jax.api.model import load_with_round
+    from wc_jax.net import session_config
+    from wc_jax.parallel import devices
+    from wc_jax.rollout.peer import write_peer_rollout
+
+    devices.share_gpus()
+    require_new(out)
+    config, keys = session_config.read_for_peer(session, slot=slot, key=key, listen=listen)
+    devices.use_device(device)
+    loaded = load_with_round(**model.arguments, data=data, round=config.round, clients=1)
+    write_peer_rollout(out, *loaded, config, slot=slot, keys=keys, listen=listen)
+
+
+def keys(*, out: Local) -> None:
+    """Make a peer's CURVE keys, which any address but loopback needs.
+
+    Args:
+        out: The file for the secret key.
+    """
+    from wc_jax.net import session_config
+
+    pair = session_config.Keys.new()
+    session_config.write_secret(out, pair)
+    print(f"Wrote {out}; keep it to yourself. This is its public key, for the session file:\n{pair.public}")
+
+
+def evaluate(
+    *,
+    out: Local,
+    model: ModelOptions = USUAL_MODEL,
+    data: str = "shipped:rounds",
+    states: Literal["recorded", "predicted"] = "recorded",
+    scene: Literal["on", "off", "own", "least", "recorded"] = "on",
+    field: Literal["on", "off", "dropped", "ungated"] = "on",
+    scoring: ScoringOptions = USUAL_SCORING,
+    seed: Seed = 0,
+    against: Local | None = None,
+    few_steps: bool = False,
+    clips: bool = False,
+) -> None:
+    """Score a model on held-out rounds.
+
+    Args:
+        out: The output folder.
+        data: A folder of recordings.
+        states: Whether clients are given the recorded positions, or find their own.
+        scene: Whether clients retrieve each other's blocks. The last three are ablations of the memory.
+        field: The field as usual, empty, without its injector, or showing players through walls.
+        seed: The seed of the noise.
+        against: An evaluation of the same segments, for paired differences.
+        few_steps: Sample a stage-3 model as if it were distilled, and not with UniPC.
+        clips: Also write the views as ten-second videos, as VBench reads them.
+    """
+    from wc_jax.evaluation import evaluate as evaluation
+    from wc_jax.parallel import hosts
+
+    hosts.connect()
+    hosts.on_first(lambda: require_new(out))
+    loaded = wc_jax.load(**model.arguments, few_steps=few_steps)
+    evaluation.evaluate(
+        out,
+        loaded,
+        data=data,
+        states=states,
+        scene=scene,
+        field=field,
+        seed=seed,
+        against=against,
+        clips=clips,
+        **scoring.arguments,
+    )
+
+
+def bench(*arguments: Unparsed) -> None:
+    """Time a block part by part, and training steps, beside the device's ceiling and baselines."""
+    options = vars(bench_options.parser(process.Parser, "wc-jax bench", bundles=True).parse_args(arguments))
+    process.start_quickly()
+    from wc_jax.bench import bundles
+
+    bundles.main(**options)

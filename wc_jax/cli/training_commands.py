@@ -1,0 +1,209 @@
+"""The commands that make data and weights, and plan or compare runs."""
+
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+from cyclopts.validators import Number
+
+from wc_jax.cli.options import USUAL_SCORING, Count, Index, Local, OptionalValue, ScoringOptions, Seed, Size, Unparsed
+from wc_jax.errors import InputError
+from wc_jax.files import numbered_folder, require_new
+
+
+def record(
+    *,
+    out: Local,
+    matches: Count,
+    seconds: Annotated[float, Parameter(validator=Number(gte=0.1, lte=3600))] = 60.0,
+    seed: Seed = 0,
+    allow_open_port: bool = False,
+) -> None:
+    """Record four-player ViZDoom matches. Running it again goes on where it stopped.
+
+    Args:
+        out: The folder of recordings.
+        matches: How many it should hold. Matches 1, 9, 17 and so on are held out.
+        seconds: The length of a match.
+        seed: The seed of the starts, the paints and the bots.
+        allow_open_port: Run even if the engine's UDP port cannot be kept private.
+    """
+    from data_pipeline.doom.record import record_matches
+
+    record_matches(out, matches=matches, seconds=seconds, seed=seed, allow_open_port=allow_open_port)
+
+
+def fetch(
+    *,
+    out: Local,
+    matches: Count,
+    held_out: Index = 1,
+    maps: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    yes: bool = False,
+) -> None:
+    """Download part of OpenCS2, after stating its size. Running it again goes on.
+
+    Args:
+        out: The folder of recordings.
+        matches: Training matches for each map.
+        held_out: Held-out matches for each map.
+        maps: Such as de_mirage. By default they are the paper's four.
+        yes: Do not ask before downloading.
+    """
+    from data_pipeline import opencs2
+
+    opencs2.fetch(out, matches=matches, held_out=held_out, maps=maps, ask=not yes)
+
+
+def check(data: str, /, *, out: Local | None = None) -> None:
+    """Report every problem in a folder of recordings, and draw the players.
+
+    Args:
+        out: The folder for the pictures. By default it is runs/check, then runs/check-2, and so on.
+    """
+    from data_pipeline.check import check_recordings
+
+    check_recordings(data, out or numbered_folder("check"))
+
+
+def prepare(
+    data: str,
+    /,
+    *,
+    out: Local,
+    autoencoder: str | None = None,
+    fit_autoencoder: Annotated[list[Count] | None, OptionalValue] = None,
+    size: Size | None = None,
+    recent: Count | None = None,
+    patch: Count | None = None,
+    hosts: Count = 1,
+    host: Index = 0,
+) -> None:
+    """Make a training set from a folder of recordings. Running it again goes on where it stopped.
+
+    Args:
+        out: The folder of the training set.
+        autoencoder: A bundle, or a Wan2.2 VAE file. By default it is the game's usual one.
+        fit_autoencoder: Fit a new one instead, in 2000 steps or as many as are given.
+        size: The height and width of frames. By default they are 72 96, and for Wan2.2 384 672.
+        recent: Context frames for which memory blocks are chosen. By default it is 4, and for Wan2.2 12.
+        patch: Latent cells along a token's side, for their masks. By default it is 1, and for Wan2.2 2.
+        hosts: How many hosts share the work, in one folder.
+        host: Which of them this is, from 0.
+    """
+    from data_pipeline.prepare import prepare_named
+
+    steps = 0 if fit_autoencoder is None else [*fit_autoencoder, 2000][0]
+    prepare_named(
+        data,
+        out,
+        autoencoder=autoencoder,
+        fit_steps=steps,
+        size=size,
+        recent=recent,
+        patch=patch,
+        hosts=hosts,
+        host=host,
+    )
+
+
+def convert(
+    source: str,
+    /,
+    *,
+    out: Local,
+    step: Count | None = None,
+    live: bool = False,
+    stage: Literal["1", "2", "2s", "3", "4"] | None = None,
+    autoencoder: str | None = None,
+    prompt: str | None = None,
+    size: Size = (384, 672),
+    state_model: str | None = None,
+) -> None:
+    """Make a bundle from published weights or from a run, or the authors' files from a bundle.
+
+    Args:
+        source: A file, a folder or hf://OWNER/NAME[@REVISION][/FILE]; a run's folder; or a bundle.
+        out: The output folder.
+        step: Which of a run's checkpoints to take. By default it is the last.
+        live: Take a run's live weights, and not their EMA.
+        stage: Which published weights to take, where 1 is a backbone. By default they are the latest.
+        autoencoder: A Wan2.2 VAE or taew2_2 file. By default it is the VAE, from the Hub.
+        prompt: The prompt's embedding. By default it is the authors'.
+        size: The height and width of frames.
+        state_model: A state bundle to export with a bundle. By default it is the bundle's own.
+    """
+    from wc_jax.weights import bundle
+    from wc_jax.weights import convert as conversion
+
+    require_new(out)
+    if (bundle.locate(source) / "checkpoints").is_dir():
+        from wc_jax.training import checkpoints  # Orbax is slow to import.
+
+        checkpoints.to_bundle(source, out, step=step, live=live)
+    elif step or live:
+        raise InputError(f"{source}: is not a run's folder; name one, or leave out --step and --live")
+    elif bundle.is_bundle(source):
+        conversion.to_authors(out, source, state_model=state_model)
+    else:
+        files = conversion.plan(source, stage=int(stage[0]) if stage else None, autoencoder=autoencoder, prompt=prompt)
+        conversion.to_bundle(out, files, size=size)
+    print(f"Wrote {out}")
+
+
+def plan(
+    *config: Unparsed,
+    devices: Count,
+    device: Literal["h100", "a100", "v4", "v5e", "v5p", "v6e"] = "h100",
+    utilisation: Annotated[float, Parameter(validator=Number(gte=0.01, lte=1))] = 0.4,
+) -> None:
+    """Say whether a stage fits, by part. It takes a training script's --config=FILE[:PRESET] and --config.KEY=VALUE.
+
+    Args:
+        devices: How many there are, over all hosts.
+        device: Their kind.
+        utilisation: The fraction of their peak rate to assume.
+    """
+    from wc_jax.training import config_files, report
+
+    report.print_plan(config_files.read_config(config), devices=devices, kind=device, utilisation=utilisation)
+
+
+def ablate(
+    *names: str,
+    out: Local,
+    preset: Literal["paper", "doom", "tiny"] = "doom",
+    data: str = "shipped:rounds",
+    training_set: str | None = None,
+    seeds: Count = 1,
+    given: list[str] | None = None,
+    set: list[str] | None = None,
+    state_model: str | None = None,
+    scoring: ScoringOptions = USUAL_SCORING,
+) -> None:
+    """Train ablations and their control, and compare them. Running it again goes on.
+
+    Args:
+        names: Files of experiments/configs/ablations, without .py.
+        out: The folder for all runs and scores.
+        data: A folder of recordings, to train on and to score.
+        training_set: The same recordings, if they are prepared already.
+        seeds: Runs of each, which are pooled.
+        given: NAME=BUNDLE, a trained model to use for a parent or a row.
+        set: KEY=VALUE, which overrides a key in every run.
+        state_model: A state bundle. By default it is the shipped one.
+    """
+    from data_pipeline.prepare import prepare_named
+    from wc_jax.training import ablation, start
+
+    start.prepare_process()
+    models = dict(text.partition("=")[::2] for text in given or [])
+    study = ablation.Study(
+        out,
+        preset=preset,
+        data=data,
+        training_set=training_set,
+        given=models,
+        settings=set or [],
+        prepare=prepare_named,
+    )
+    study.run(names, seeds=seeds, state_model=state_model, scoring=scoring.arguments)

@@ -1,0 +1,186 @@
+"""A whole client as pure functions, cut at the places where it talks to its peers. A driver only carries messages.
+
+For each block, a driver calls these in order:
+
+    publish    and then exchanges the players' states
+    retrieve   and then fetches that block from its owner
+    generate   and then exchanges the updates of the banks
+    receive
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from wc_jax.client import block, closed_loop, scene
+from wc_jax.client.block import Context, PlayerInputs
+from wc_jax.client.conditions import FieldMode, window_conditions
+from wc_jax.client.depths import DepthCache
+from wc_jax.client.scene import BankUpdate, SceneState
+from wc_jax.client.window import MemoryBlock
+from wc_jax.game import BLOCK
+from wc_jax.models.layers import Params
+from wc_jax.spec import ModelSpec
+from wc_jax.state_spec import StateSpec
+from wc_jax.world.bank import NOTHING, Retrieval
+from wc_jax.world.frames import PlayerInfo, Window, concatenate
+from wc_jax.world.table import PlayerTable
+
+
+class Weights(NamedTuple):
+    """All the weights that a client needs. Clients on one device share them."""
+
+    generator: Params
+    prompt: Any = None
+    state: Any = None  # Of the state model and the depth head.
+
+
+class ClientState(NamedTuple):
+    """All that a client carries from one block to the next. Its shapes never change."""
+
+    context: Context
+    depths: DepthCache | None = None
+    loop: closed_loop.ClosedLoopState | None = None
+    scene: SceneState | None = None
+
+
+def _is_finite(tree: Any) -> jax.Array:
+    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def _restarted(before: Context, after: Context) -> Context:
+    """Keeps the last good context. Time and the player table go on, and the picture stands still for a block."""
+    still = jnp.broadcast_to(before.latest.latents[-1], after.latest.latents.shape)
+    latest = after.latest.replace(latents=still)
+    return before.replace(blocks=after.blocks, restarts=before.restarts + 1, latest=latest)
+
+
+@dataclasses.dataclass(frozen=True)
+class Client:
+    """What a client does, without weights or state. It is hashable, so it can be a static argument of `jax.jit`."""
+
+    spec: ModelSpec
+    state_spec: StateSpec | None = None  # Either of the next two needs it.
+    _: dataclasses.KW_ONLY
+    predicts_states: bool = False  # Whether it closes the loop, or publishes the states that it is given.
+    shares_scene: bool = False
+    field: FieldMode = "on"
+    memory: scene.MemoryRule = "on"
+
+    def is_opening(self, index: int) -> bool:
+        """Returns whether block number `index` is one of those that see the whole round so far."""
+        return index < self.spec.sampling.opening_blocks
+
+    def start(
+        self,
+        weights: Weights,
+        info: PlayerInfo,
+        latent: jax.Array,
+        inputs: PlayerInputs,
+        table: PlayerTable,
+        *,
+        owners: int,
+        seed: int,
+    ) -> ClientState:
+        """Returns the state of one of `owners` clients at frame 0, which `latent`, `inputs` and `table` describe."""
+        sampling = self.spec.sampling
+        state = ClientState(block.start(self.spec, info, latent, inputs, table, seed=seed))
+        if self.state_spec is None:
+            return state
+        depth_of = functools.partial(self.state_spec.depth, weights.state)
+        state = state._replace(depths=DepthCache.start(depth_of, latent, sampling.recent))
+        if self.predicts_states:
+            loop = closed_loop.start(self.state_spec, weights.state, state.context, recent=sampling.recent)
+            state = state._replace(loop=loop)
+        if self.shares_scene:
+            empty = scene.start(state.context, owners=owners, bound=sampling.bank, grid=self.state_spec.depth_grid)
+            state = state._replace(scene=empty)
+        return state
+
+    def publish(self, state: ClientState, own: PlayerTable, *, opening: bool) -> tuple[ClientState, PlayerTable]:
+        """Returns the client's part of the table for the next block. The closed loop fills in the states of `own`."""
+        if self.state_spec is None or state.depths is None or state.loop is None:
+            return state, own
+        game = self.spec.game
+        context, loop = closed_loop.update_context(game, state.context, state.loop, state.depths, opening=opening)
+        loop, own = closed_loop.publish(self.state_spec, context, loop, own)
+        return state._replace(context=context, loop=loop), own
+
+    def retrieve(self, state: ClientState, own: PlayerTable) -> Retrieval:
+        """Picks the memory block for the states `own`, which `publish` has returned."""
+        assert state.scene is not None and state.depths is not None
+        game = self.spec.game
+        cameras = own.states.camera(game)
+        return scene.retrieve(game, state.scene, state.context, state.depths, cameras, least=self.memory == "least")
+
+    def generate(
+        self,
+        weights: Weights,
+        state: ClientState,
+        inputs: PlayerInputs,
+        table: PlayerTable,
+        memory: tuple[MemoryBlock, jax.Array] | None,
+        *,
+        opening: bool,
+    ) -> tuple[ClientState, BankUpdate | None]:
+        """Generates the block. One that is not finite is neither stored nor published."""
+        generate: Callable = functools.partial(
+            block.step,
+            self.spec,
+            weights.generator,
+            prompt=weights.prompt,
+            memory=memory,
+            opening=opening,
+            field=self.field,
+        )
+        context, depths, loop, _ = state
+        if self.state_spec and depths and loop:
+            context, loop = closed_loop.step(
+                self.state_spec,
+                weights.state,
+                context,
+                loop,
+                generate=generate,
+                depth=depths.of_recent(opening),
+                inputs=inputs,
+                table=table,
+            )
+        else:
+            context = generate(context, inputs, table)
+        if self.state_spec and depths:
+            depths = depths.add(functools.partial(self.state_spec.depth, weights.state), context.latest.latents)
+
+        # Latents travel as float16, so they must fit that too.
+        finite = _is_finite((context.latest.latents.astype(jnp.float16), loop and loop.corrected))
+        restarted = state._replace(context=_restarted(state.context, context), scene=None)
+        new = jax.tree.map(lambda a, b: jax.lax.select(finite, a, b), ClientState(context, depths, loop), restarted)
+        if state.scene is None:
+            return new, None
+        stored = new.context
+        if self.memory == "recorded":
+            stored = stored.replace(latest=stored.latest.replace(latents=inputs.recorded))
+        scene_state, update = scene.store(self.spec.game, state.scene, stored, new.depths, finite=finite)
+        return new._replace(scene=scene_state), update
+
+    def receive(self, state: ClientState, slots: jax.Array, updates: BankUpdate) -> ClientState:
+        """Takes in the `updates` [owners, ...] of the players in `slots`, the client's own among them."""
+        assert state.scene is not None
+        if self.memory == "own":
+            own = jnp.where(slots == state.context.info.slot, updates.entry.block, NOTHING)
+            updates = updates.replace(entry=updates.entry.replace(block=own))
+        return state._replace(scene=scene.receive(self.spec.game, state.scene, state.context, slots, updates))
+
+    def inspect(self, weights: Weights, state: ClientState) -> tuple[jax.Array | None, jax.Array | None]:
+        """Returns the last block's field [4, h, w, channels] and its predicted depth [16, rows, columns].
+
+        The field is the one that the first denoising step was given. Either is None if the client has none.
+        """
+        context = state.context
+        window = Window(context.info, concatenate(context.first, context.latest))
+        field = window_conditions(self.spec, weights.generator, window, anchor=None, field=self.field).field
+        depth = None if state.depths is None else jax.lax.collapse(state.depths.recent[-BLOCK:], 0, 2)
+        return None if field is None else field[-BLOCK:], depth

@@ -1,0 +1,154 @@
+"""Clients on a device mesh, one or more to a device. Only their messages cross between devices, as collectives."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from wc_jax.arrays import Array
+from wc_jax.client import scene
+from wc_jax.client.block import PlayerInputs
+from wc_jax.client.client import Client, ClientState, Weights
+from wc_jax.client.window import MemoryBlock
+from wc_jax.parallel import hosts
+from wc_jax.parallel.mesh import CLIENT
+from wc_jax.world.bank import NOTHING
+from wc_jax.world.frames import PlayerInfo, take
+from wc_jax.world.table import PlayerTable
+
+
+class BlockInputs(flax.struct.PyTreeNode):
+    """What N clients are given for frame 0, or for one block."""
+
+    inputs: PlayerInputs  # [N, F]
+    own: PlayerTable  # [N, F]: each client's own part of the table
+    bystanders: PlayerTable  # [F, P]: the players who run no client
+
+
+class Retrieved(NamedTuple):
+    """Which memory block each client was shown. Both are -1 if it was shown none."""
+
+    owner: Array  # The slot of the player who generated it.
+    block: Array  # Its number, counting from 0.
+
+
+class BlockOutput(NamedTuple):
+    """One block of N clients."""
+
+    latents: Array  # [N, 4, H, W, C]
+    players: PlayerTable  # [N, 4, P], as published
+    retrieved: Retrieved  # [N]
+    restarts: Array  # [N], so far
+
+
+class Programs(NamedTuple):
+    """A client's functions, mapped over the clients of a mesh and jitted."""
+
+    start: Callable
+    step: dict[bool, Callable]  # By whether the block is an opening one.
+    inspect: Callable
+
+
+_INPUTS_LAYOUT = BlockInputs(P(CLIENT), P(CLIENT), P())  # type: ignore[arg-type]
+_from_all = functools.partial(jax.lax.all_gather, axis_name=CLIENT, tiled=True)
+
+
+def _exchange(infos: PlayerInfo, own: PlayerTable, bystanders: PlayerTable) -> PlayerTable:
+    """Returns the table of all players, from the clients' messages."""
+    slots, messages = _from_all((infos.slot, own))
+    return jax.tree.map(lambda table, rows: table.at[:, slots].set(rows.swapaxes(0, 1)), bystanders, messages)
+
+
+def _fetch(scenes: scene.SceneState, owners: jax.Array, blocks: jax.Array) -> MemoryBlock:
+    """Returns the blocks that this device's clients ask for. Every device answers, with zeros unless it is the owner."""
+    clients_here = len(owners)
+    owners, blocks = _from_all((owners, blocks))
+    device, row = jnp.divmod(owners, clients_here)
+
+    def answer(is_here: jax.Array, row: jax.Array, block: jax.Array) -> MemoryBlock:
+        stored = take(scenes.blocks, (row, scene.place_of(scenes.local.entries.block[row], block)))
+        return jax.tree.map(lambda x: jnp.where(is_here, x, 0), stored)
+
+    answers = jax.vmap(answer)(device == jax.lax.axis_index(CLIENT), row, blocks)
+    summed = jax.lax.psum_scatter(answers, CLIENT, tiled=True)
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), summed, scenes.blocks)  # Flags were summed as integers.
+
+
+def _start(
+    client: Client, weights: Weights, seed: int, infos: PlayerInfo, latents: jax.Array, first: BlockInputs
+) -> ClientState:
+    owners = len(latents) * jax.lax.axis_size(CLIENT)
+    table = _exchange(infos, first.own, first.bystanders)
+    start = functools.partial(client.start, weights, table=table, owners=owners, seed=seed)
+    return jax.vmap(start)(infos, latents, first.inputs)
+
+
+def _step(
+    client: Client, weights: Weights, state: ClientState, block: BlockInputs, *, opening: bool
+) -> tuple[ClientState, BlockOutput]:
+    state, own = jax.vmap(functools.partial(client.publish, opening=opening))(state, block.own)
+    table = _exchange(state.context.info, own, block.bystanders)
+    slots = _from_all(state.context.info.slot)
+
+    memory = None
+    nothing = jnp.full(len(own.weapons), NOTHING)
+    retrieved = Retrieved(nothing, nothing)
+    if state.scene is not None and not opening:
+        # One by one, because each client's culling leaves another amount of work.
+        choice = jax.lax.map(lambda row: client.retrieve(*row), (state, own))
+        has_memory = choice.owner != NOTHING
+        memory = _fetch(state.scene, choice.owner, choice.block), has_memory
+        retrieved = Retrieved(jnp.where(has_memory, slots[choice.owner], NOTHING), choice.block)
+
+    generate = jax.vmap(functools.partial(client.generate, weights, opening=opening), (0, 0, None, 0))
+    state, update = generate(state, block.inputs, table, memory)
+    if update is not None:
+        state = jax.vmap(client.receive, (0, None, None))(state, slots, _from_all(update))
+    latest = state.context.latest
+    return state, BlockOutput(latest.latents, latest.players, retrieved, state.context.restarts)
+
+
+@functools.lru_cache(maxsize=8)
+def programs_for(client: Client, mesh: Mesh | AbstractMesh) -> Programs:
+    """Returns the jitted programs of `client` on `mesh`. Later sessions get the same ones, and so do not compile."""
+
+    def on_mesh(function: Callable, *layouts: object) -> Callable:
+        # Unchecked, because the samplers' loops start from constants, which the check takes for replicated.
+        return jax.shard_map(function, mesh=mesh, in_specs=(P(), *layouts), out_specs=P(CLIENT), check_vma=False)
+
+    def step(opening: bool) -> Callable:
+        function = functools.partial(_step, client, opening=opening)
+        return jax.jit(on_mesh(function, P(CLIENT), _INPUTS_LAYOUT), donate_argnums=1)
+
+    return Programs(
+        start=jax.jit(on_mesh(functools.partial(_start, client), P(), P(CLIENT), P(CLIENT), _INPUTS_LAYOUT)),
+        step={opening: step(opening) for opening in (False, True)},
+        inspect=jax.jit(on_mesh(jax.vmap(client.inspect, (None, 0)), P(CLIENT))),
+    )
+
+
+class MeshDriver:
+    """Runs N clients on a mesh. Their state has N in front of every array."""
+
+    def __init__(self, client: Client, weights: Weights, mesh: Mesh) -> None:
+        self.client = client
+        self.mesh = mesh
+        self._weights = hosts.place(weights, NamedSharding(mesh, P()))
+        self._programs = programs_for(client, mesh)
+
+    def start(self, infos: PlayerInfo, latents: Array, first: BlockInputs, *, seed: int) -> ClientState:
+        """Returns the state at frame 0, whose `latents` are [N, 1, H, W, C]."""
+        return self._programs.start(self._weights, seed, infos, latents, first)
+
+    def step(self, state: ClientState, inputs: BlockInputs, index: int) -> tuple[ClientState, BlockOutput]:
+        """Advances all clients by block number `index`. The buffers of `state` are donated."""
+        return self._programs.step[self.client.is_opening(index)](self._weights, state, inputs)
+
+    def inspect(self, state: ClientState) -> tuple[jax.Array | None, jax.Array | None]:
+        """Returns `Client.inspect` of every client."""
+        return self._programs.inspect(self._weights, state)

@@ -1,0 +1,1 @@
+"""Reading recordings and training sets, and loading batches with Grain."""

@@ -1,0 +1,111 @@
+"""Clips, the records of a training set: a few seconds of one player's view, with everything known about them."""
+
+import dataclasses
+from typing import Any
+
+import flax.struct
+
+from wc_jax.arrays import Array
+from wc_jax.spec import ModelConfig
+from wc_jax.world.controls import Controls, ObserverSignals
+from wc_jax.world.frames import Frames, PlayerInfo
+from wc_jax.world.players import PlayerState, TickInput
+from wc_jax.world.table import History, PlayerTable
+
+CLIP_FRAMES = 41
+"""Latent frames in a clip."""
+
+DEPTH_SCALE = 2
+"""Depth cells along the side of a latent cell."""
+
+# What counts as seen already when a memory block is chosen: only frame 0, as in stage 2s, or the recent frames too.
+AFTER_FRAME_0 = 0
+AFTER_RECENT = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class MemorySearch:
+    """The settings of the model that a training set's memory blocks are chosen for."""
+
+    recent: int
+    patch: int
+
+    @classmethod
+    def of(cls, model: ModelConfig) -> "MemorySearch":
+        """Returns the settings that suit `model`."""
+        return cls(model.sampling.recent, model.generator.patch)
+
+
+class MemoryChoices(flax.struct.PyTreeNode):
+    """The memory block for both kinds of context and each of a clip's blocks, [2, blocks]. An empty mask means none."""
+
+    source: Array  # The clip that holds the memory block, counted in records from this one.
+    start: Array  # The block's first frame there.
+    mask: Array  # [2, blocks, 4, h, w]: the target's tokens that only the memory shows
+
+
+class Clip(flax.struct.PyTreeNode):
+    """`CLIP_FRAMES` latent frames of one player's view."""
+
+    info: PlayerInfo
+    frames: Frames
+    pairs: Array  # How many times another player is visible, summed over the video frames.
+    stills: Array = None  # [F, H, W, C]: each frame's last video frame encoded alone, for a window that starts there
+    depth: Array = None  # [F, 4, rows, columns]
+    choices: MemoryChoices | None = None
+
+    def to_record(self) -> dict[str, Any]:
+        """Returns the nested dicts that a training set stores. They have few arrays, as each takes time to decode."""
+        assert self.choices is not None
+        frames = self.frames
+        controls = frames.controls
+        players = frames.players
+        optional = {name: x for name, x in {"stills": self.stills, "depth": self.depth}.items() if x is not None}
+        return {
+            "seat": vars(self.info),
+            "frames": {
+                "latents": frames.latents,
+                "controls": {
+                    "buttons": controls.buttons,
+                    "turns": controls.turns,
+                    "weapon": controls.weapon,
+                    "signals": controls.signals.columns(),
+                    "tans": controls.tan_half_fov,
+                    "ticks": controls.state_input,
+                },
+                "cameras": frames.cameras,
+                "players": {
+                    "states": players.states.columns(),
+                    "substeps": players.ticks.columns(),
+                    "weapons": players.weapons,
+                    "history": vars(players.history),
+                },
+                "visible": frames.visible,
+            },
+            "pairs": self.pairs,
+            **optional,
+            "choices": vars(self.choices),
+        }
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Clip":
+        """Reads what `to_record` has made."""
+        frames = record["frames"]
+        own = frames["controls"]
+        everyone = frames["players"]
+        signals = ObserverSignals.from_columns(own["signals"])
+        controls = Controls(own["buttons"], own["turns"], own["weapon"], signals, own["tans"], own["ticks"])
+        players = PlayerTable(
+            PlayerState.from_columns(everyone["states"]),
+            TickInput.from_columns(everyone["substeps"]),
+            everyone["weapons"],
+            History(**everyone["history"]),
+        )
+        return cls(
+            PlayerInfo(**record["seat"]),
+            Frames(frames["latents"], controls, frames["cameras"], players, frames["visible"]),
+            record["pairs"],
+            record.get("stills"),
+            record.get("depth"),
+            MemoryChoices(**record["choices"]),
+        )

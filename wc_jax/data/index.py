@@ -1,0 +1,60 @@
+"""What is known about a training set's clips without reading them, and how often each is drawn."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from wc_jax.data.clips import Clip
+
+PLACE_UNIT = 16  # u
+_FILE = "index.npz"
+_EMPTY_SHARE = 0.15  # The least share of draws that show no other player, if any clip does.
+
+
+class Index(NamedTuple):
+    map_id: np.ndarray  # [clips]
+    pairs: np.ndarray  # [clips]
+    has_memory: np.ndarray  # [clips, 2, blocks]
+    moment: np.ndarray  # [clips]: equal for those that show the same seconds of a round
+    places: np.ndarray  # [n, 4]: the map and lattice index of everywhere that a player has stood
+
+    @classmethod
+    def of(cls, clip: Clip) -> "Index":
+        assert clip.choices is not None
+        feet = clip.frames.players.states.position[:, clip.info.slot] // PLACE_UNIT
+        places = np.insert(feet, 0, clip.info.map_id, 1).astype(np.int32)
+        moment = np.frombuffer(hashlib.sha256(clip.frames.players.states.columns().tobytes()).digest(), np.int64, 1)
+        return cls(clip.info.map_id[None], clip.pairs[None], clip.choices.mask.any((2, 3, 4))[None], moment, places)
+
+    @classmethod
+    def join(cls, parts: Sequence["Index"]) -> "Index":
+        joined = cls(*map(np.concatenate, zip(*parts, strict=True)))
+        return joined._replace(places=np.unique(joined.places, axis=0))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Index":
+        with np.load(folder / _FILE) as file:
+            return cls(**file)
+
+    def save(self, folder: Path) -> None:
+        np.savez_compressed(folder / _FILE, **self._asdict())
+
+
+def sampling_weights(map_factor: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """The paper's weights, which favour clips with players in view."""
+    weights, empty = map_factor * np.sqrt(1.0 + pairs), pairs == 0
+    if 0 < weights[empty].sum() < _EMPTY_SHARE * weights.sum():
+        weights[empty] *= _EMPTY_SHARE / (1 - _EMPTY_SHARE) * weights[~empty].sum() / weights[empty].sum()
+    return weights
+
+
+def balanced_weights(index: Index) -> np.ndarray:
+    """`sampling_weights`, with the factors that give every map the same share of the draws."""
+    factors = np.ones(index.map_id.max() + 1)
+    for _ in range(20):
+        weights = sampling_weights(factors[index.map_id], index.pairs)
+        factors /= np.maximum(np.bincount(index.map_id, weights) / weights.mean(), 1) / len(weights)
+    return weights

@@ -1,0 +1,153 @@
+"""Batches of windows from a training set. A batch depends only on the seed and the step."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+
+from wc_jax.client.window import memory_block
+from wc_jax.data.clips import CLIP_FRAMES, DEPTH_SCALE, Clip
+from wc_jax.data.dataset import Split
+from wc_jax.data.examples import DepthWindow, MemoryWindow
+from wc_jax.errors import InputError
+from wc_jax.game import BLOCK, VIDEO_PER_LATENT
+from wc_jax.world.frames import Window, stack, take
+
+_THREADS = 16  # Each reads and cuts one example at a time, so that slow storage is read in parallel.
+_BATCHES_AHEAD = 2
+
+Sampler = Callable[[np.random.Generator, int], Any]
+"""Makes one view of a sample. All its views get the same random numbers."""
+
+
+def cut_window(clip: Clip, *, first: int, start: int, frames: int) -> Window:
+    """Frame `first` of the clip as a window's frame 0, followed by the frames from `start` on."""
+    window = take(clip.frames, np.array([first, *range(start, start + frames - 1)]))
+    window = window.replace(latents=window.latents.astype(np.float32))
+    # Frame 0 stands for one video frame, which its rows repeat.
+    if clip.stills is not None:
+        window.latents[0] = clip.stills[first]
+    for rows in (window.controls.buttons, window.controls.turns, window.controls.weapon):
+        rows[0] = rows[0, -1]
+    for ticks in jax.tree.leaves(window.players.ticks):
+        ticks[0] = np.concatenate([ticks[0, :, -ticks.shape[2] // VIDEO_PER_LATENT :]] * VIDEO_PER_LATENT, 1)
+    return Window(clip.info, window)
+
+
+def require_frames(key: str, frames: int) -> None:
+    if frames > CLIP_FRAMES:
+        raise InputError(f"{key}: a training set's clips have {CLIP_FRAMES} frames; choose no more than that")
+
+
+def _picker(weights: np.ndarray) -> Callable[[np.random.Generator], int]:
+    bounds = np.cumsum(weights, dtype=np.float64)
+    return lambda rng: int(np.searchsorted(bounds, rng.random() * bounds[-1], side="right"))
+
+
+def _draw_start(rng: np.random.Generator, frames: int) -> int:
+    return int(rng.integers(1, CLIP_FRAMES - frames + 2))
+
+
+def _cut_at_random(rng: np.random.Generator, clip: Clip, frames: int, detach: float) -> Window:
+    start, detached = _draw_start(rng, frames), rng.random() < detach
+    first = int(rng.integers(start)) if detached else start - 1
+    if clip.stills is None:  # Only the clip's own frame 0 was encoded alone.
+        first, start = 0, start if detached else 1
+    return cut_window(clip, first=first, start=start, frames=frames)
+
+
+def windows(split: Split, weights: np.ndarray, *, frames: int, detach: float = 0.0) -> Sampler:
+    """With probability `detach`, frame 0 comes from anywhere earlier, as it does for a client well into a round."""
+    pick = _picker(weights)
+    return lambda rng, _: _cut_at_random(rng, split.clips[pick(rng)], frames, detach)
+
+
+def joint_windows(split: Split, weights: np.ndarray, *, frames: int, detach: float, views: int) -> Sampler:
+    """Windows of `views` players over the same frames."""
+    moments = split.index.moment
+    _, group, sizes = np.unique(moments, return_inverse=True, return_counts=True)
+    if sizes.max() < views:
+        raise InputError(f"config.model.generator.views: no {views} clips show the same seconds; lower it, or add data")
+    pick = _picker(weights * (sizes[group] >= views))
+
+    def draw(rng: np.random.Generator, view: int) -> Window:
+        together = rng.permutation(np.flatnonzero(moments == moments[pick(rng)]))
+        return _cut_at_random(rng, split.clips[int(together[view])], frames, detach)
+
+    return draw
+
+
+def memory_windows(split: Split, weights: np.ndarray, *, kind: int, recent: int, first_target: int) -> Sampler:
+    """Windows whose target starts at frame `first_target` or later, with the block that `prepare` chose for it."""
+    allowed = 1 + BLOCK * np.arange(split.index.has_memory.shape[2]) >= first_target
+    usable = (split.index.has_memory[:, kind] & allowed).any(1)
+    if not usable.any():
+        raise InputError("config.memory.share: no clip has a teammate's block to remember; set it to 0, or add data")
+    pick = _picker(weights * usable)
+
+    def draw(rng: np.random.Generator, _: int) -> MemoryWindow:
+        index = pick(rng)
+        clip = split.clips[index]
+        block = _picker(clip.choices.mask[kind].sum((1, 2, 3)) * allowed)(rng)
+        choice = take(clip.choices, (kind, block))
+        source = split.clips[index + int(choice.source)]
+        frames = take(source.frames, slice(choice.start, choice.start + BLOCK))
+        memory = memory_block(frames.replace(latents=frames.latents.astype(np.float32)), source.info.slot)
+        window = cut_window(clip, first=0, start=1 + BLOCK * block - recent, frames=1 + recent + BLOCK)
+        return MemoryWindow(window, memory, choice.mask)
+
+    return draw
+
+
+def depth_windows(split: Split, *, frames: int, depth_scale: int) -> Sampler:
+    """Windows with their depth. Half start from a still, as a round does, and half in mid-video, as later ones do."""
+
+    def draw(rng: np.random.Generator, _: int) -> DepthWindow:
+        clip, start = split.clips[int(rng.integers(len(split.clips)))], _draw_start(rng, frames)
+        window = cut_window(clip, first=start - 1, start=start, frames=frames)
+        depth = clip.depth[start - 1 : start - 1 + frames].astype(np.float32)
+        if start > 1 and (rng.random() < 0.5 or clip.stills is None):
+            window.frames.latents[0] = clip.frames.latents[start - 1]
+        else:
+            depth[0] = depth[0, -1]
+        k = DEPTH_SCALE // depth_scale
+        cells = depth.reshape(*depth.shape[:2], depth.shape[2] // k, k, depth.shape[3] // k, k)
+        return DepthWindow(window, 1 / (1 / cells).mean((3, 5)))  # On a plane, the depth at the larger cell's centre.
+
+    return draw
+
+
+def batches(
+    sampler_at: Callable[[int], Sampler],
+    start: int,
+    *,
+    stop: int,
+    seed: int,
+    rows: Sequence[int],
+    samples: int = sys.maxsize,
+) -> Iterator[Any]:
+    """Returns an iterator over some `rows` of the batches with the numbers `start` to `stop - 1`.
+
+    Args:
+        sampler_at: Gives the sampler of the batch with a number.
+        start: The number of the first batch.
+        stop: The number after the last.
+        seed: With the batch's number and the row, this decides an example.
+        rows: The rows of each batch to load, which are usually this host's.
+        samples: The rows from this one on are further views of the first ones.
+    """
+
+    def example(index: int) -> Any:
+        number, place = divmod(index, len(rows))
+        view, sample = divmod(rows[place], samples)
+        return sampler_at(number)(np.random.default_rng([seed, number, sample]), view)
+
+    if start >= stop:
+        return iter(())
+    examples = grain.MapDataset.range(start * len(rows), stop * len(rows)).map(example)
+    in_parallel = grain.ReadOptions(_THREADS, prefetch_buffer_size=max(_THREADS, _BATCHES_AHEAD * len(rows)))
+    loaded = examples.to_iter_dataset(in_parallel).batch(len(rows), batch_fn=stack)
+    return iter(grain.experimental.ThreadPrefetchIterDataset(loaded, prefetch_buffer_size=1))

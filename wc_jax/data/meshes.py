@@ -1,0 +1,90 @@
+"""Reading a map's meshes: plain ones in the game's units, and Counter-Strike's as Source2Viewer exports them."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import trimesh
+
+from wc_jax.data import layout
+from wc_jax.data.raycast import Mesh
+from wc_jax.errors import InputError
+from wc_jax.files import require_content
+
+_TO_GLTF = np.diag([0.0254, 0.0254, 0.0254, 1])[[1, 2, 0, 3]]  # From the engine's inches, with z up.
+
+
+def _parts(path: Path) -> list[tuple[str, np.ndarray, Any]]:
+    """Each node's name, transform and triangles."""
+    require_content(path)
+    try:
+        scene = trimesh.load_scene(path, process=False)
+    except (OSError, ValueError, IndexError, KeyError):
+        raise InputError(f"{path}: is not a binary glTF mesh; export the map again") from None
+    nodes = ((str(node), *scene.graph[node]) for node in scene.graph.nodes_geometry)
+    return [
+        (node, place, part) for node, place, key in nodes if isinstance(part := scene.geometry[key], trimesh.Trimesh)
+    ]
+
+
+def _joined(path: Path, parts: list[tuple[np.ndarray, trimesh.Trimesh]]) -> Mesh:
+    if not parts:
+        raise InputError(f"{path}: has no solid triangles; export the map again")
+    vertices, faces = trimesh.util.append_faces(
+        [trimesh.transform_points(part.vertices, place) for place, part in parts], [part.faces for _, part in parts]
+    )
+    a, b, c = vertices[faces].swapaxes(0, 1)
+    return Mesh(vertices, faces[np.linalg.norm(np.cross(b - a, c - a), axis=1) > 1e-7])
+
+
+def read_plain(path: Path) -> Mesh:
+    return _joined(path, [(place, part) for _, place, part in _parts(path)])
+
+
+def read_collision(path: Path) -> Mesh:
+    parts = _parts(path)
+    if not all(np.allclose(place, _TO_GLTF, atol=1e-5) for _, place, _ in parts):
+        raise InputError(f"{path}: its nodes are not placed as in a collision export; export world_physics.vmdl_c")
+    return _joined(path, [(np.eye(4), part) for _, _, part in parts])
+
+
+def _blocks_sight(material: dict[str, Any]) -> bool:
+    name, shader = material.get("name", "").lower(), material.get("extras", {}).get("vmat", {}).get("ShaderName")
+    is_tool = name.startswith("materials/tools/") or "toolssolidblocklight" in name
+    return material.get("alphaMode", "OPAQUE") == "OPAQUE" and not is_tool and shader != "csgo_effects.vfx"
+
+
+def read_visual(path: Path) -> Mesh:
+    """Only what is opaque."""
+    parts = _parts(path)
+    with path.open("rb") as file:  # trimesh drops the materials' extras.
+        materials = json.loads(file.read(int.from_bytes(file.read(20)[12:16], "little"))).get("materials", [])
+    clear = {material.get("name") for material in materials if not _blocks_sight(material)}
+    opaque = [
+        (np.linalg.solve(_TO_GLTF, place), part)
+        for node, place, part in parts
+        if "toolssolidblocklight" not in node.lower()
+        and not (hasattr(part.visual, "material") and part.visual.material.name in clear)
+    ]
+    return _joined(path, opaque)
+
+
+def solid_path(root: Path, map_name: str) -> Path | None:
+    paths = layout.mesh_path(root, map_name), layout.mesh_path(root, f"{map_name}_world_collision_complete")
+    return next((path for path in paths if path.exists()), None)
+
+
+@functools.lru_cache(maxsize=1)
+def solid(root: Path, map_name: str) -> Mesh | None:
+    """For depth and memory blocks, if the recordings have it."""
+    path = solid_path(root, map_name)
+    return (read_plain if path.stem == map_name else read_collision)(path) if path else None
+
+
+@functools.lru_cache(maxsize=1)
+def opaque(root: Path, map_name: str) -> Mesh | None:
+    """For lines of sight. The solid mesh stands in for a missing visual one."""
+    path = layout.mesh_path(root, f"{map_name}_visual_complete")
+    return read_visual(path) if path.exists() else solid(root, map_name)

@@ -1,0 +1,65 @@
+"""Recordings by name: a folder, the shipped rounds, or the rounds that the authors publish on the Hub."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from wc_jax.data.recordings import Recordings
+from wc_jax.errors import InputError
+from wc_jax.weights import bundle, hub
+
+
+class RoundSize(NamedTuple):
+    """How a round is usually played."""
+
+    clients: int
+    seconds: int
+
+
+_SIZES = {
+    "dust2_r09": RoundSize(5, 20),
+    "dust2_r16": RoundSize(3, 30),
+    "mirage_r16": RoundSize(3, 30),
+    "nuke_r07": RoundSize(4, 20),
+    "ancient_r18": RoundSize(4, 20),
+    "ancient_r02": RoundSize(10, 60),
+}
+
+
+def usual_data(model: str) -> str:
+    """Returns the recordings that come with a model: its own if it is on the Hub, or else the shipped ones."""
+    return model if hub.is_address(model) else bundle.ROUNDS
+
+
+def usual_round(data: str) -> str | None:
+    """Returns the round to fetch from the Hub if none is named. A folder needs none."""
+    return "mirage_r16" if hub.is_address(data) else None
+
+
+def usual_size(round: str | None) -> RoundSize:
+    """Returns how the authors play a published round, or one client for 20 s for any other."""
+    return _SIZES.get(round or "", RoundSize(1, 20))
+
+
+def reference_video(round_root: Path) -> Path | None:
+    """Returns the authors' own video of the published round in that folder, if it has been downloaded."""
+    path = round_root.parent.parent / "expected" / f"{round_root.name}.mp4"
+    return path if round_root.parent.name == "data" and path.exists() else None
+
+
+def require_round(name: str, round: str | None) -> None:
+    """Raises an error unless the repository `name` publishes that round, or any round if none is named."""
+    rounds = sorted({file.split("/")[2] for file in hub.listing(name) if file.startswith("examples/data/")})
+    if not rounds:
+        raise InputError(f"{name}: has no published rounds; name a folder of recordings as the data")
+    if round and round not in rounds:
+        raise InputError(f"{name}: has no round {round!r}; name one of {', '.join(rounds)}")
+
+
+def open_recordings(name: str, *, round: str | None = None) -> Recordings:
+    """Opens recordings. From the Hub it fetches the published `round` with its authors' video, or else all rounds."""
+    if not hub.is_address(name):
+        return Recordings.open(bundle.locate(name))
+    require_round(name, round)
+    wanted = (f"examples/data/{round}/", f"examples/expected/{round}.mp4") if round else ("examples/data/",)
+    files = [file for file in hub.listing(name).values() if file.name.startswith(wanted)]
+    return Recordings.open(hub.fetch(files)[0].parents[files[0].name.count("/")])

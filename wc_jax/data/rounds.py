@@ -1,0 +1,246 @@
+"""One recorded round: its tick tables, its labels, which are made where none are stored, and its pictures."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from wc_jax import video
+from wc_jax.client.block import PlayerInputs
+from wc_jax.client.replay import Replay
+from wc_jax.data import controls, labels, meshes, raycast, screen, sight_lines
+from wc_jax.data.layout import RoundId
+from wc_jax.data.ticks import LOOSE, Ticks, read_ticks, with_recalled_jumps
+from wc_jax.errors import InputError
+from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game, video_frames
+from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
+from wc_jax.world import table, visibility
+from wc_jax.world.controls import Controls
+from wc_jax.world.frames import PlayerInfo, stack
+from wc_jax.world.players import PlayerState
+
+_DEPTH_TEST_GRID = 24, 42
+
+
+class Segment(NamedTuple):
+    """Consecutive video frames of a round, for all players."""
+
+    source_frames: np.ndarray  # [T]
+    players: list[controls.PlayerFrames]
+
+    @property
+    def states(self) -> PlayerState:
+        """Every player's state in each video frame, [T, P]."""
+        return stack((player.states for player in self.players), 1)
+
+    @property
+    def table(self) -> table.PlayerTable:
+        """The same at the rate of latent frames, with the players' inputs."""
+        everyone = stack(self.players, 1)
+        return table.from_video_frames(everyone.states, everyone.ticks, everyone.weapons)
+
+
+class Recording:
+    """One player's part of a round. Each thing is read or made once, when it is first needed."""
+
+    def __init__(self, game_round: "Round", slot: int) -> None:
+        self._round, self._game, self._slot = game_round, game_round.game, slot
+        self.file = functools.partial(game_round.file, slot)
+
+    @functools.cached_property
+    def _scan(self) -> tuple[np.ndarray, np.ndarray] | None:
+        return screen.scan(self.file("video.mp4")) if self._game.screen_effects else None
+
+    @functools.cached_property
+    def observer(self) -> tuple[labels.Labels, labels.Labels]:
+        """The flash and the scope labels. Empty ones are unknown."""
+        flash, scope = self.file("flash.npz"), self.file("scope.npz")
+        if flash.exists() or scope.exists() or not self.file("video.mp4").exists() or self._scan is None:
+            flash_labels, scope_labels = (labels.read_labels(path) if path.exists() else {} for path in (flash, scope))
+            return flash_labels, scope_labels
+        gray = self._scan[0]
+        return screen.flash_labels(gray), screen.scope_labels(self._game, gray, self._round.ticks[self._slot])
+
+    @functools.cached_property
+    def _depth(self) -> np.ndarray:
+        path = self.file("depth.npz")
+        depth = labels.read_labels(path, "depth")["depth"]
+        if depth.ndim != 3 or not depth.size or not (depth > 0).all():
+            raise InputError(f"{path}: depth must be positive numbers [frames, rows, columns]; correct it")
+        return depth
+
+    def recorded_depth(self, source_frames: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
+        if source_frames[-1] >= len(self._depth):
+            raise InputError(f"{self.file('depth.npz')}: ends after {len(self._depth)} frames; export all of them")
+        rows, columns = (
+            (2 * np.arange(n) + 1) * size // (2 * n) for n, size in zip(grid, self._depth.shape[1:], strict=True)
+        )
+        return self._depth[np.ix_(source_frames, rows, columns)].astype(np.float32).clip(1, self._game.far)
+
+    def _made_visibility(self) -> labels.Labels:
+        game, ticks, mesh = self._game, self._round.ticks, meshes.opaque(self._round.root, self._round.id.map)
+        frames = ticks[self._slot].offsets[-1] // game.ticks_per_source_frame + 1
+        scoped = np.zeros(frames, bool)
+        if self._scan is not None:
+            frames, scoped = len(self._scan[1]), self._scan[1]
+        players = sight_lines.tracks(game, ticks, frames)
+        probes = sight_lines.cast_probes(game, mesh, players, self._slot, scoped)
+        # The authors label nothing in a round that lacks a recording, which would teach that nobody is there.
+        made = sight_lines.labels(probes, players.known[:, list(ticks)])
+        if mesh is None and self.file("depth.npz").exists():
+            depth = self.recorded_depth(np.arange(min(frames, len(self._depth))), _DEPTH_TEST_GRID)
+            states = players.states[: len(depth)]
+            test = jax.jit(jax.vmap(functools.partial(visibility.visible_players, game)))
+            seen = test(states[:, self._slot].camera(game), depth, states.position)
+            made["_binary_visible"][:, : len(depth)] &= np.asarray(seen).T
+        return made
+
+    @functools.cached_property
+    def visibility(self) -> labels.Labels:
+        path = self.file("visibility.npz")
+        if not path.exists():
+            return self._made_visibility()
+        found = labels.read_labels(path, "_binary_visible")
+        found = {"_binary_eval_valid": np.ones_like(found["_binary_visible"]), **found}
+        shape = found["_binary_visible"].shape
+        if shape[:-1] != (self._game.players,) or not shape[-1] or found["_binary_eval_valid"].shape != shape:
+            raise InputError(f"{path}: its arrays must be [{self._game.players} players, frames]; correct them")
+        return found
+
+    def pictures(self, config: AutoencoderConfig, frames: int) -> Iterator[np.ndarray]:
+        """The first video frames, as that autoencoder takes them."""
+        return video.pictures(
+            self.file("video.mp4"), config.size, frames, stride=self._game.frame_stride, bilinear=config.bilinear
+        )
+
+    def picture_windows(self, config: AutoencoderConfig, starts: Sequence[int], count: int) -> Iterator[np.ndarray]:
+        """`count` pictures from each of the rising video frames `starts` on. The video is decoded once."""
+        window: collections.deque[np.ndarray] = collections.deque(maxlen=count)
+        for start, picture in enumerate(self.pictures(config, starts[-1] + count), 1 - count):
+            window.append(picture)
+            if start in starts:
+                yield np.stack(window)
+
+    def cached_latents(self, config: AutoencoderConfig, frames: int) -> Iterator[tuple[int, np.ndarray]]:
+        """The windows of the authors' latent cache, by first source frame."""
+        path, (height, width, channels) = self.file("latents.npz"), config.latent_shape
+        if config.local:
+            raise InputError(f"{path}: holds Wan2.2 latents; use a model or an --autoencoder of that latent space")
+        with labels.open_archive(path) as archive:
+            for name in sorted(filter(lambda name: name.removeprefix("win_").isdecimal(), archive)):
+                window = archive[name]
+                if window.shape[:1] + window.shape[2:] != (1, channels, height, width) or window.shape[1] < frames:
+                    wanted = [1, frames, channels, height, width]
+                    raise InputError(f"{path}: {name} is {list(window.shape)}, not {wanted}; use a model of its size")
+                yield int(name.removeprefix("win_")), np.moveaxis(window[0, :frames], 1, -1)
+
+    def first_latent(self, autoencoder: Autoencoder) -> np.ndarray:
+        if self.file("latents.npz").exists():
+            start, latents = next(self.cached_latents(autoencoder.config, 1), (None, np.zeros(0)))
+            if start == 0:
+                return latents.astype(np.float32)
+        return np.asarray(autoencoder.encode(np.stack(list(self.pictures(autoencoder.config, 1)))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    root: Path
+    game: Game
+    id: RoundId
+    on_bad_table: Callable[[InputError], None] | None = None  # If given, that player counts as absent.
+
+    def file(self, slot: int, name: str) -> Path:
+        return self.id.file(self.root, slot, name)
+
+    @functools.cached_property
+    def ticks(self) -> dict[int, Ticks]:
+        """By slot. A round may lack a player."""
+        tables = {}
+        for slot in (slot for slot in range(self.game.players) if self.id.player(self.root, slot).exists()):
+            try:
+                tables[slot] = read_ticks(self.file(slot, "ticks.parquet"), self.game)
+            except InputError as error:
+                if self.on_bad_table is None:
+                    raise
+                self.on_bad_table(error)
+        if not tables:
+            raise InputError(f"{self.id.folder(self.root)}: has no tick table; add folders such as player=00")
+        if len({ticks.first_tick for ticks in tables.values()}) != 1:
+            raise InputError(f"{self.id.folder(self.root)}: its players must start at one tick; trim their tables")
+        return tables
+
+    @functools.cached_property
+    def views(self) -> dict[int, Recording]:
+        """Of the players who have a video or latents."""
+        names = "video.mp4", "latents.npz"
+        return {slot: Recording(self, slot) for slot in self.ticks if any(self.file(slot, n).exists() for n in names)}
+
+    @functools.cached_property
+    def _recalled(self) -> dict[int, Ticks]:
+        """As the generator takes them. The state model takes them as recorded."""
+        return {slot: with_recalled_jumps(ticks, self.game) for slot, ticks in self.ticks.items()}
+
+    @property
+    def mesh(self) -> raycast.Mesh | None:
+        return meshes.solid(self.root, self.id.map)
+
+    def latent_frames(self, slot: int) -> int:
+        """The length of a player's recording, cut to frame 0 and whole blocks."""
+        ticks, span = self.ticks[slot], self.game.substeps
+        frames = ticks.covered(np.arange(0, ticks.offsets[-1] + span, span), span, LOOSE)
+        return 1 + (frames - 1) // (VIDEO_PER_LATENT * BLOCK) * BLOCK
+
+    def info(self, slot: int) -> PlayerInfo:
+        teams = [self.ticks[other].team if other in self.ticks else 0 for other in range(self.game.players)]
+        map_id = [m.name for m in self.game.maps].index(self.id.map)
+        return PlayerInfo(*(np.asarray(value, np.int32) for value in (slot, teams, map_id)))
+
+    def segment(self, start: int, latent_frames: int, *, gap: float | None = LOOSE) -> Segment:
+        """From source frame `start` on. More ticks than `gap` allows must not be missing in a row."""
+        frames = video_frames(latent_frames)
+        players = [
+            controls.player_frames(self._recalled[slot], self.game, start, frames, gap=gap)
+            if slot in self.ticks
+            else controls.absent_player(self.game, frames)
+            for slot in range(self.game.players)
+        ]
+        return Segment(start + self.game.frame_stride * np.arange(frames), players)
+
+    def visible(self, slot: int, segment: Segment) -> np.ndarray:
+        """[T, P]"""
+        return labels.visibility(self.views[slot].visibility, segment.source_frames)[0]
+
+    def screen_share(self, slot: int, segment: Segment) -> np.ndarray:
+        """How much of the picture each player fills, [T, P]. Only scoring needs it."""
+        if (share := self.views[slot].visibility.get("share")) is not None:
+            return share[:, segment.source_frames].T
+        return raycast.screen_share(self.game, self.mesh, segment.states, slot) * self.visible(slot, segment)
+
+    def controls(self, slot: int, segment: Segment) -> Controls:
+        view, own = self.views[slot], segment.players[slot]
+        length = view.visibility["_binary_visible"].shape[1]
+        signals = labels.observer_signals(*view.observer, segment.source_frames, length)
+        buttons, turns, weapon = map(table.by_latent_frame, (own.buttons, own.turns, own.weapons))
+        ticks = controls.state_model_input(self.ticks[slot], self.game, segment.source_frames[0], len(weapon), gap=None)
+        return Controls(buttons, turns, weapon, signals, labels.tan_half_fov(self.game, signals, weapon[:, -1]), ticks)
+
+    def video(self, slot: int, size: tuple[int, int], frames: int, *, start: int = 0) -> np.ndarray:
+        return video.read_video(self.file(slot, "video.mp4"), size, frames, start=start, stride=self.game.frame_stride)
+
+    def replay(self, slots: list[int], segment: Segment, first_latents: np.ndarray) -> Replay:
+        """The stretch as a control source for clients in `slots`, who start from `first_latents` [N, 1, H, W, C]."""
+
+        def client(slot: int) -> tuple[PlayerInfo, PlayerInputs]:
+            visible = table.by_latent_frame(self.visible(slot, segment)).any(1)
+            return self.info(slot), PlayerInputs(self.controls(slot, segment), visible)
+
+        infos, inputs = stack(map(client, slots))
+        return Replay(infos, np.asarray(first_latents), inputs, segment.table)
+
+    def first_latents(self, slots: list[int], autoencoder: Autoencoder) -> np.ndarray:
+        return np.stack([self.views[slot].first_latent(autoencoder) for slot in slots])

@@ -1,0 +1,70 @@
+"""Making flash and scope labels from a recording's video."""
+
+from pathlib import Path
+
+import numpy as np
+
+from wc_jax import video
+from wc_jax.data import controls
+from wc_jax.data.labels import Labels
+from wc_jax.data.ticks import Ticks
+from wc_jax.game import Game
+
+_FLASH, _DARK_CORNERS, _LIT_CENTRE = 0.85, 0.04, 0.08
+
+
+def _corners(gray: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """The mean of each corner of [..., height, width], as [4, ...]."""
+    sides = [(slice(size), slice(-size, None)) for size in (rows, columns)]
+    return np.stack([gray[..., row, column].mean((-2, -1)) for row in sides[0] for column in sides[1]])
+
+
+def scan(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Small gray frames [V, 36, 64], and the frames [V] that are too near a scoped one to label visibility in."""
+    small, dark = [], []
+    for frame in video.decode(path):
+        small.append(frame.reformat(64, 36, "gray", interpolation="BICUBIC").to_ndarray())
+        luma = frame.to_ndarray(format="gray")
+        dark.append(_corners(luma, frame.height // 6, frame.width // 8).mean() < 0.25 * luma.mean())
+    return np.reshape(small, (-1, 36, 64)), np.convolve([0, *dark, 0], np.ones(3), "valid") > 0
+
+
+def flash_labels(gray: np.ndarray) -> Labels:
+    brightness = gray.mean((1, 2)) / 255
+    constants = {"stride": np.array(1), "hot_threshold": np.array(_FLASH), "n_hot": np.sum(brightness > _FLASH)}
+    return {"lum": brightness.astype(np.float16), **constants}
+
+
+def _zoom_levels(game: Game, scoped: np.ndarray, held: np.ndarray, weapons: np.ndarray) -> np.ndarray:
+    steps = {game.weapons.index(weapon): len(set(zooms)) for weapon, *zooms in game.zooms}
+    level, levels = 0, np.zeros(len(scoped), np.int8)
+    for n, weapon in enumerate(weapons):
+        if weapon not in steps:
+            level = 0
+        elif n and held[n] and not held[n - 1]:
+            level = level + 1 if level < steps[weapon] else 0
+        if n < len(scoped) - 1 and not scoped[max(n - 1, 0) : n + 2].any():
+            level = 0
+        levels[n] = level * scoped[n]
+    return levels
+
+
+def scope_labels(game: Game, gray: np.ndarray, ticks: Ticks) -> Labels:
+    corners, centre = _corners(gray, 8, 8).max(0) / 255, gray[:, 14:22, 28:36].mean((1, 2)) / 255
+    scoped, span = (corners < _DARK_CORNERS) & (centre > _LIT_CENTRE), game.ticks_per_source_frame
+    covered = int(np.clip(ticks.offsets[-1] // span - 2, 0, len(gray)))
+    held, weapons = np.zeros(len(gray), np.uint8), np.full(len(gray), -1, np.int16)
+    if covered > 8:
+        rows, exists = controls.owned_rows(ticks, game, controls.frame_ends(game, 0, covered, span), span, gap=None)
+        held[:covered] = (ticks.buttons((game.zoom_button or "",))[rows, 0] * exists).max(1)
+        weapons[:covered] = (ticks.weapons * ticks.weapon_named)[rows[:, -1]]
+    return {
+        "stride": np.array(1),
+        "scoped_vis": scoped.astype(np.uint8),
+        "level": _zoom_levels(game, scoped, held, weapons),
+        "corner_max": corners.astype(np.float16),
+        "center": centre.astype(np.float16),
+        "attack2": held,
+        "weapon_id": weapons,
+        "ncov": np.array(covered),
+    }

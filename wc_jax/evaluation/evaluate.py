@@ -1,0 +1,238 @@
+"""Scores a model on held-out rounds, beside the baselines that give the scores their scale."""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from wc_jax.api.model import SceneMode, States, WorldModel
+from wc_jax.client.conditions import FieldMode
+from wc_jax.client.replay import Replay
+from wc_jax.errors import InputError
+from wc_jax.evaluation import held_out, intervals, pictures, pretrained, report, scores
+from wc_jax.evaluation.bidirectional import generate_windows
+from wc_jax.evaluation.held_out import EvalExample
+from wc_jax.evaluation.scoring import MetricModels, Scorer, Video, ten_second_clips
+from wc_jax.files import atomic_folder, read_json, write_json
+from wc_jax.game import BLOCK, Game
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.parallel import hosts
+from wc_jax.video import video_writer, write_rows
+from wc_jax.weights.state_bundle import StateBundle
+
+METRICS = "metrics.json"
+_PAPER_FRAMES = 41  # In a window of weights that do not say.
+_SHOWN = 4  # Views in the comparison video.
+
+VideoMaker = Callable[[EvalExample, Replay, int], Video]
+"""Generates every view of an example, given its inputs and a seed."""
+
+
+class _Result(NamedTuple):
+    """What one segment gives."""
+
+    rows: dict[str, scores.Scored]  # Of the model and of each baseline.
+    track: scores.Tracked | None
+    views: np.ndarray | None  # If they are to be written as clips.
+
+
+def _state_model(model: WorldModel) -> StateBundle | None:
+    """Returns the model's state bundle. If none is named and the shipped one does not fit, depth is not measured."""
+    try:
+        return model.state_model
+    except InputError:
+        if model.state_model_name:
+            raise
+        return None
+
+
+def _require_finite(finite: bool | np.bool_) -> None:
+    if not finite:
+        raise InputError("--model: gave a block that is not finite, so its scores would mislead; use other weights")
+
+
+def _decoded(autoencoder: Autoencoder, latents: np.ndarray) -> Video:
+    return Video(np.concatenate([autoencoder.decode(view[None])[0] for view in latents]), latents)
+
+
+def _by_clients(model: WorldModel, *, states: States, scene: SceneMode, field: FieldMode) -> VideoMaker:
+    model.client(states=states, scene=scene, field=field)  # Any error comes before the work.
+
+    def generate(example: EvalExample, replay: Replay, seed: int) -> Video:
+        if scene == "recorded":
+            replay = dataclasses.replace(replay, inputs=replay.inputs.replace(recorded=example.latents))
+        steps = list(model.replay(replay, seed=seed, states=states, scene=scene, field=field, local=True).play_back())
+        _require_finite(not steps[-1].restarts.any())  # A client hides such a block behind its last picture.
+        published = jax.tree.map(lambda *parts: np.concatenate(parts), *(step.states for step in steps))
+        return Video(
+            np.concatenate([step.frames for step in steps], 1),
+            np.concatenate([step.latents for step in steps], 1),
+            published if states == "predicted" else None,
+        )
+
+    return generate
+
+
+def _by_windows(model: WorldModel, *, states: States, field: FieldMode) -> VideoMaker:
+    """No client runs a bidirectional model, so it denoises whole windows."""
+    if states == "predicted":
+        raise InputError(f"--states: no client runs a model from stage {model.spec.stage}; use recorded states")
+    weights = jax.device_put(model.generator_weights)
+
+    def generate(example: EvalExample, replay: Replay, seed: int) -> Video:
+        span = min(model.bundle.provenance.get("frames", _PAPER_FRAMES), example.latents.shape[1]) - 1
+        latents = generate_windows(model.spec, weights, replay, field=field, span=span, seed=seed)
+        _require_finite(np.isfinite(latents).all())
+        return _decoded(model.autoencoder, latents)
+
+    return generate
+
+
+def _baselines(example: EvalExample, autoencoder: Autoencoder) -> dict[str, Video]:
+    def still(views: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(views[:, :1], views.shape)
+
+    return {
+        "recording": Video(example.recorded, example.latents),
+        "autoencoded": _decoded(autoencoder, example.latents),
+        "first_frame": Video(still(example.recorded), still(example.latents)),
+    }
+
+
+def _write_clips(folder: Path, game: Game, segment: held_out.SegmentId, views: np.ndarray) -> None:
+    folder.mkdir(exist_ok=True)
+    for slot, view in zip(segment.slots, views, strict=True):
+        for index, clip in enumerate(ten_second_clips(game, view)):
+            path = folder / f"{segment.round}-{segment.start}-p{slot:02d}-{index}.mp4"
+            with video_writer(path, game.fps, clip.shape[1:3], quality=10) as append:
+                append(clip)
+
+
+def _write_comparison(path: Path, model: WorldModel, example: EvalExample, video: Video) -> None:
+    autoencoded = _decoded(model.autoencoder, example.latents[:_SHOWN]).pictures
+    rows = {"Recorded": example.recorded[:_SHOWN], "Autoencoded": autoencoded, "Generated": video.pictures[:_SHOWN]}
+    write_rows(path, model.game.fps, rows)
+
+
+def _summaries(scored: dict[str, list[scores.Scored]], fps: float) -> dict[str, dict[str, Any]]:
+    rows = {name: scores.summarise(segments, fps) for name, segments in scored.items()}
+    features = {
+        name: [row for s in some if s.features is not None for row in s.features] for name, some in scored.items()
+    }
+    real = features.pop("recording")
+    if len(real) > 1:
+        for name, fake in features.items():
+            rows[name]["fvd"] = {"value": pictures.frechet(np.stack(real), np.stack(fake))}
+    return rows
+
+
+def differences(metrics: dict[str, Any], other: dict[str, Any]) -> dict[str, intervals.Interval]:
+    """Returns each score of `metrics` minus that of `other`, paired by segment."""
+    return {name: intervals.difference(own, other["by_stretch"][name]) for name, own in metrics["by_stretch"].items()}
+
+
+def evaluate(
+    out: Path,
+    model: WorldModel,
+    *,
+    data: str,
+    seconds: float,
+    states: States = "recorded",
+    scene: SceneMode = "on",
+    field: FieldMode = "on",
+    stretches: int | None = None,
+    seed: int = 0,
+    against: Path | None = None,
+    lpips: str | None = None,
+    fvd: str | None = None,
+    detector: str | None = None,
+    clips: bool = False,
+    baseline_cache: dict | None = None,
+) -> None:
+    """Cuts each held-out round into segments of `seconds`, generates every view of each, and writes the scores.
+
+    The options are those of `wc-jax evaluate`. Several hosts share the segments, and the first writes the new folder
+    `out`. `baseline_cache` keeps the baselines' scores, for further calls with the same data and networks.
+    """
+    recordings = model.open_recordings(data)
+    game = recordings.game
+    cache = {} if baseline_cache is None else baseline_cache
+    length = BLOCK * game.blocks(seconds)
+    segments = held_out.segment_ids(recordings, length, views=model.spec.generator.views, limit=stretches)
+    names = [f"{segment}+{length}" for segment in segments]
+    if not names:
+        raise InputError(f"{data}: no held-out match has a view of {seconds} s; lower --seconds")
+    other = read_json(against / METRICS, dict) if against else {}
+    if against and other.get("stretches") != names:
+        raise InputError(f"--against: {against} scored other segments; use its --data, --seconds and --stretches")
+    if model.spec.block_causal:
+        generate = _by_clients(model, states=states, scene=scene, field=field)
+    else:
+        generate = _by_windows(model, states=states, field=field)
+    metric_models = MetricModels(
+        _state_model(model),
+        pretrained.Perceptual(lpips) if lpips else None,
+        pretrained.ClipFeatures(fvd) if fvd else None,
+        pretrained.PersonDetector(detector) if detector else None,
+    )
+
+    def own_results(draft: Path | None) -> Iterator[_Result]:
+        examples = held_out.examples(recordings, list(hosts.share(segments)), length, model.autoencoder)
+        for (index, segment), example in zip(hosts.share(list(enumerate(segments))), examples, strict=True):
+            scorer = Scorer(example, metric_models)
+            video = generate(example, scorer.replay, seed + index)
+            key = segment, length, model.bundle.autoencoder.fingerprint
+            if key not in cache:
+                cache[key] = {name: scorer.score(x) for name, x in _baselines(example, model.autoencoder).items()}
+            if draft and not index:
+                _write_comparison(draft / "comparison.mp4", model, example, video)
+            track = scorer.track(video.published) if video.published is not None and example.game_round.mesh else None
+            yield _Result({"model": scorer.score(video)} | cache[key], track, video.pictures if clips else None)
+
+    scored = collections.defaultdict(list)
+    tracked = []
+    with atomic_folder(out) if hosts.is_first() else contextlib.nullcontext() as draft:
+        results = hosts.in_order(own_results(draft), len(segments))
+        progress = tqdm(results, "Evaluating", len(segments), unit="segment", disable=not draft)
+        for segment, result in zip(segments, progress, strict=True):
+            for name, row in result.rows.items():
+                scored[name].append(row)
+            if result.track is not None:
+                tracked.append(result.track)
+            if draft and result.views is not None:
+                _write_clips(draft / "clips", game, segment, result.views)
+        if not draft:
+            return
+
+        summaries = _summaries(scored, game.fps)
+        metrics: dict[str, Any] = {
+            "model": model.name,
+            "data": data,
+            "states": states,
+            "scene": scene,
+            "field": field,
+            "seconds": seconds,
+            "seed": seed,
+            "few_steps": model.few_steps,
+            "steps": model.spec.denoising_steps,
+            "against": against and str(against),
+            "detector": detector or "suit colours",
+            "lpips_network": lpips,
+            "fvd_network": fvd,
+            **summaries.pop("model"),
+        }
+        if tracked:
+            metrics |= scores.summarise_tracking(tracked, game.fps)
+        metrics |= {"baselines": summaries, "stretches": names, "by_stretch": scores.by_segment(scored["model"])}
+        if against:
+            metrics |= {f"{name}_difference": gap for name, gap in differences(metrics, other).items()}
+        write_json(draft / METRICS, metrics)
+        report.write(draft / "report.html", metrics, draft / "comparison.mp4")
+    print(report.as_text(list(zip(*report.table(report.videos_of(metrics)), strict=True))))
+    print(f"\n{report.as_text(report.details(metrics))}\nWrote {out / 'report.html'}")

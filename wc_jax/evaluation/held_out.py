@@ -1,0 +1,100 @@
+"""Stretches of held-out rounds with their pictures, one at a time: from videos, or from the authors' cached latents."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from wc_jax.data import labels
+from wc_jax.data.controls import MisalignedError
+from wc_jax.data.layout import RoundId
+from wc_jax.data.recordings import Recordings
+from wc_jax.data.rounds import Round, Segment
+from wc_jax.game import VIDEO_PER_LATENT, video_frames
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+
+
+class SegmentId(NamedTuple):
+    round: RoundId
+    start: int  # A source frame.
+    slots: tuple[int, ...]  # Of those who have a view of it all.
+
+    def __str__(self) -> str:
+        return f"{self.round}:{self.start}"
+
+
+class EvalExample(NamedTuple):
+    game_round: Round
+    slots: list[int]
+    segment: Segment
+    recorded: np.ndarray  # [N, T, height, width, 3]
+    latents: np.ndarray  # [N, F, H, W, C]
+
+
+def _starts(game_round: Round, slot: int, length: int) -> Iterator[int]:
+    step = VIDEO_PER_LATENT * game_round.game.frame_stride
+    if game_round.file(slot, "video.mp4").exists():
+        yield from range(0, step * (game_round.latent_frames(slot) - length), step * length)
+        return
+    with labels.open_archive(game_round.file(slot, "latents.npz")) as archive:
+        starts = [int(name[4:]) for name in archive if name.removeprefix("win_").isdecimal()]
+        yield from (n for n in starts if archive[f"win_{n:06d}"].shape[1] > length)
+
+
+def _whole(game_round: Round, start: int, length: int) -> bool:
+    try:
+        return bool(game_round.segment(start, 1 + length))
+    except MisalignedError:
+        return False
+
+
+def segment_ids(recordings: Recordings, length: int, *, views: int = 1, limit: int | None = None) -> list[SegmentId]:
+    """Stretches of frame 0 and `length` latent frames, each with a multiple of `views` views.
+
+    With a `limit`, the rounds take turns.
+    """
+    by_round = []
+    for game_round in map(recordings.round, recordings.split(held_out=True)):
+        found = collections.defaultdict(list)
+        for slot in game_round.views:
+            for start in _starts(game_round, slot, length):
+                found[start].append(slot)
+        usable = (start for start in sorted(found) if len(found[start]) >= views and _whole(game_round, start, length))
+        by_round.append(
+            [SegmentId(game_round.id, n, tuple(found[n][: len(found[n]) // views * views])) for n in usable]
+        )
+    return sorted(
+        [segment_id for turn in itertools.zip_longest(*by_round) for segment_id in turn if segment_id][:limit]
+    )
+
+
+def _views(game_round: Round, slot: int, starts: list[int], length: int, autoencoder: Autoencoder) -> Iterator[tuple]:
+    """The pictures and the latents of each of a player's stretches. A video is decoded once."""
+    view, count = game_round.views[slot], video_frames(1 + length)
+    if not game_round.file(slot, "video.mp4").exists():
+        for start, latents in view.cached_latents(autoencoder.config, 1 + length):
+            if start in starts:
+                yield np.asarray(autoencoder.decode(latents[None].astype(np.float32))[0][0]), latents.astype(np.float32)
+        return
+    for pictures in view.picture_windows(
+        autoencoder.config, [n // game_round.game.frame_stride for n in starts], count
+    ):
+        yield np.round(pictures).astype(np.uint8), np.asarray(autoencoder.encode(pictures))
+
+
+def examples(
+    recordings: Recordings, chosen: list[SegmentId], length: int, autoencoder: Autoencoder
+) -> Iterator[EvalExample]:
+    for round_id, group in itertools.groupby(chosen, lambda segment_id: segment_id.round):
+        game_round, here = recordings.round(round_id), list(group)
+        starts = {
+            slot: [segment_id.start for segment_id in here if slot in segment_id.slots] for slot in game_round.views
+        }
+        views = {slot: _views(game_round, slot, some, length, autoencoder) for slot, some in starts.items()}
+        for segment_id in here:
+            recorded, latents = map(np.stack, zip(*(next(views[slot]) for slot in segment_id.slots), strict=True))
+            yield EvalExample(
+                game_round, list(segment_id.slots), game_round.segment(segment_id.start, 1 + length), recorded, latents
+            )

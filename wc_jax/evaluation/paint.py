@@ -1,0 +1,81 @@
+"""Scene state's own test: does a client draw the right paint on a panel that only a peer has seen?"""
+
+import dataclasses
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from wc_jax import geometry
+from wc_jax.data import raycast
+from wc_jax.files import read_json
+from wc_jax.game import BLOCK_VIDEO_FRAMES, Game
+from wc_jax.world.players import PlayerState
+
+PAINTS = {"blue": (83, 83, 255), "yellow": (215, 187, 67), "white": (219, 219, 219)}
+"""The colours of the Doom arena's panels. Red and green belong to the players' suits, so no wall has them."""
+
+PANEL_HEIGHT = 128
+_GRID = np.stack(np.meshgrid(*[np.linspace(0, 1, 7)] * 2), -1).reshape(-1, 2)
+_INNER = (np.abs(_GRID - 0.5) < 0.2).all(-1)  # Well inside the panel, where a blurred picture still has its colour.
+_MIN_WIDTH = 5  # Pixels.
+
+
+@dataclasses.dataclass(frozen=True)
+class Panel:
+    start: tuple[float, float]
+    end: tuple[float, float]
+    surface: str
+    paint: Literal["blue", "yellow", "white"]
+
+
+def read_panels(folder: Path) -> list[Panel]:
+    """Those of the round in `folder`. Other games have none."""
+    return read_json(folder / "paint.json", list[Panel]) if (folder / "paint.json").exists() else []
+
+
+def _look(
+    game: Game, mesh: raycast.Mesh, panel: Panel, states: PlayerState, slot: int, video: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each frame [T]: whether any of the panel is in view, whether its middle is in plain view, and its colour."""
+    start, end = np.array(panel.start), np.array(panel.end)
+    points = np.column_stack([start + _GRID[:, :1] * (end - start), _GRID[:, 1] * PANEL_HEIGHT])
+    cameras = np.asarray(states[:, slot].camera(game))
+    eyes = cameras[:, :3, 3]
+    projected = geometry.project(cameras[:, None], points, game.tan_half_fov)
+    in_view = projected.in_view & (mesh.cast(eyes[:, None], points - eyes[:, None])[0] > 0.99)
+    slots = np.full(len(eyes), slot)
+    hidden = np.stack([raycast.behind_player(game, eyes, point, states, slots) for point in points[_INNER]], -1)
+    usable = in_view[:, _INNER] & ~hidden
+
+    size = np.array(video.shape[2:0:-1])
+    pixels = np.stack(projected.pixel(video.shape[1:3]), -1)
+    wide = np.ptp(pixels[..., 0], axis=1) >= _MIN_WIDTH
+    column, row = np.moveaxis(pixels[:, _INNER].clip(0, size - 1).astype(int), -1, 0)
+    colours = (video[np.arange(len(video))[:, None], row, column] * usable[..., None]).sum(1)
+    return in_view.any(1), wide & (usable.mean(1) > 0.5), colours
+
+
+def _name(colour: np.ndarray) -> str:
+    """By hue alone, because Doom darkens with distance."""
+    return max(PAINTS, key=lambda name: colour @ PAINTS[name] / np.linalg.norm(PAINTS[name]))
+
+
+def first_sights(
+    game: Game, mesh: raycast.Mesh, panels: list[Panel], states: PlayerState, videos: np.ndarray
+) -> tuple[int, int]:
+    """How many first sights of a panel have the right paint, and how many there are, in `videos` [P, T, ...].
+
+    A sight counts if a peer's recorded first picture shows the panel, and none of it was in the client's own view
+    until after the first block. Its paint is the mean of the first 16 frames that show it plainly.
+    """
+    right = []
+    for panel in panels:
+        looks = [_look(game, mesh, panel, states, slot, video) for slot, video in enumerate(videos)]
+        if any(plain[0] for _, plain, _ in looks):
+            right += [
+                _name(colours[plain][:BLOCK_VIDEO_FRAMES].sum(0)) == panel.paint
+                for glimpsed, plain, colours in looks
+                if plain.any() and glimpsed.argmax() > BLOCK_VIDEO_FRAMES
+            ]
+    return sum(right), len(right)

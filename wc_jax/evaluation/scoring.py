@@ -1,0 +1,176 @@
+"""Measures videos of a held-out stretch against its recording, its labels and its map."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from wc_jax.data import raycast
+from wc_jax.evaluation import agreement, entities, paint, pictures, positions, scores
+from wc_jax.evaluation.detector import Counts, count_players
+from wc_jax.evaluation.held_out import EvalExample
+from wc_jax.evaluation.pretrained import ClipFeatures, Perceptual, PersonDetector
+from wc_jax.game import VIDEO_PER_LATENT, Game
+from wc_jax.weights.state_bundle import StateBundle
+from wc_jax.world.frames import stack, take
+from wc_jax.world.players import PlayerState
+from wc_jax.world.table import by_latent_frame
+
+_CLIP_SECONDS, _PERSON_CONFIDENCE = 10, 0.5
+_LPIPS_EVERY = 5  # Frames, so that it meets every phase of a latent frame.
+
+
+class Video(NamedTuple):
+    """Of every view of a case, frame 0 included."""
+
+    pictures: np.ndarray  # [N, T, height, width, 3]
+    latents: np.ndarray  # [N, F, H, W, C]
+    published: PlayerState | None = None  # [T, P], if the states were predicted
+
+
+@dataclasses.dataclass(frozen=True)
+class MetricModels:
+    """What is missing here is not measured."""
+
+    state_model: StateBundle | None = None
+    lpips: Perceptual | None = None
+    fvd: ClipFeatures | None = None
+    detector: PersonDetector | None = None  # Else players are found by their suits, if they have any.
+
+
+def ten_second_clips(game: Game, video: np.ndarray) -> list[np.ndarray]:
+    """Of one view, without frame 0. A shorter video is one clip."""
+    length = min(round(_CLIP_SECONDS * game.fps), len(video) - 1)
+    return [video[start : start + length] for start in range(1, len(video) - length + 1, length)]
+
+
+class Scorer:
+    def __init__(self, example: EvalExample, models: MetricModels) -> None:
+        self._example, self._models, self._game, self._states = (
+            example,
+            models,
+            example.game_round.game,
+            example.segment.states,
+        )
+        self.replay = example.game_round.replay(example.slots, example.segment, example.latents[:, :1])
+        self._panels = paint.read_panels(example.game_round.id.folder(example.game_round.root))
+
+    @functools.cached_property
+    def _detected(self) -> list[entities.Detections]:
+        assert self._models.detector
+        return list(map(self._models.detector, self._example.recorded))
+
+    def _players(self, view: int, video: Video) -> Counts:
+        (game_round, slots, segment, recorded, _), game, states = self._example, self._game, self._given(video)
+        slot, detector = slots[view], self._models.detector
+        if video.published is None:
+            share = game_round.screen_share(slot, segment)
+        else:  # Players belong where the clients say they are, and there the recording has no labels.
+            share = raycast.screen_share(game, game_round.mesh, states, slot)
+        if detector is None:
+            return count_players(
+                game, video.pictures[view, 1:], states[1:], teams=self.replay.teams, slot=slot, share=share[1:]
+            )
+        gate = by_latent_frame(share > 0).any(1).repeat(VIDEO_PER_LATENT, 0)[VIDEO_PER_LATENT - 1 :]
+        found = self._detected[view] if video.pictures is recorded else detector(video.pictures[view])
+        rule = entities.Criterion(recorded.shape[2:4], _PERSON_CONFIDENCE, min_side=recorded.shape[2] / 16)
+        judged = entities.judge(
+            game, rule, slot, gate=gate, recorded=(self._states, self._detected[view]), generated=(states, found)
+        )
+        return take(judged.counts, slice(1, None))
+
+    def _given(self, video: Video) -> PlayerState:
+        return self._states if video.published is None else video.published
+
+    def _read(self, latents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The state model's positions [N, F - 1, 3], and the depth [N, T - 1, rows, columns]."""
+        state_model, replay = self._models.state_model, self.replay
+        assert state_model
+        starts = self._states.position[0, self._example.slots]
+        views = zip(replay.infos.map_id, latents, replay.inputs.controls.state_input, starts, strict=True)
+        read, depth = zip(
+            *(positions.read_video(state_model.spec, state_model.params, *view) for view in views), strict=True
+        )
+        return np.stack(read), np.stack(depth).clip(1, self._game.far)
+
+    def _cameras(self, feet: np.ndarray) -> np.ndarray:
+        """[N, F, 4, 4] at `feet` [T, P, 3], with the recorded angles, and lower while a player ducks."""
+        game, table = self._game, self.replay.players
+        states = self._states.replace(position=feet.copy())[::VIDEO_PER_LATENT]
+        if game.crouch_button:
+            ducking = table.ticks.buttons[:, :, -1, game.buttons.index(game.crouch_button)]
+            states.position[..., 2] -= (game.body_height - game.crouch_height) * ducking
+        return np.asarray(states[:, self._example.slots].camera(game)).swapaxes(0, 1)
+
+    @staticmethod
+    def _by_latent(depth: np.ndarray) -> np.ndarray:
+        return np.insert(depth[:, VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT], 0, np.nan, 1)  # No row has frame 0.
+
+    @functools.cached_property
+    def _recorded_reading(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._read(self._example.latents)
+
+    @functools.cached_property
+    def _rows(self) -> tuple[agreement.Rows, np.ndarray]:
+        """The comparisons, and which of them count. As in the paper, all do in a window of ten seconds."""
+        game = self._game
+        cameras = self._cameras(self._states.position)
+        depth = self._by_latent(self._recorded_reading[1])
+        is_round = len(self._states.alive) > 2 * _CLIP_SECONDS * game.fps
+        alive = self.replay.players.states.alive[:, self._example.slots].T
+        rows = agreement.rows_of(
+            game, cameras, np.asarray(alive), [alive.shape[1]] * len(alive), depth.shape[2:], is_round=is_round
+        )
+        return rows, agreement.covisible(rows, agreement.counts_of(game, rows, cameras, depth)) | (not is_round)
+
+    def _geometry(self, video: Video) -> tuple[np.ndarray, np.ndarray]:
+        """Depth agreement; and the error of the published positions, or else of those that the state model reads."""
+        views, frames = video.latents.shape[:2]
+        if self._models.state_model is None:
+            return np.zeros((3, frames - 1, 2)), np.full((views, frames - 1), np.nan)
+        read, depth = self._recorded_reading if video.latents is self._example.latents else self._read(video.latents)
+        rows, kept = self._rows
+        counts = agreement.counts_of(
+            self._game, rows, self._cameras(self._given(video).position), self._by_latent(depth)
+        )
+        true, given = (
+            x[VIDEO_PER_LATENT::VIDEO_PER_LATENT, self._example.slots] for x in (self._states, self._given(video))
+        )
+        estimated = read if video.published is None else given.position.swapaxes(0, 1)
+        errors = np.linalg.norm(estimated - true.position.swapaxes(0, 1), axis=-1)
+        return agreement.by_frame(rows, counts, kept, frames)[:, 1:], np.where(true.alive.T, errors, np.nan)
+
+    def score(self, video: Video) -> scores.Scored:
+        """Frame 0 is given, so it is left out. The recording is not compared with itself."""
+        game, models, recorded, mesh = self._game, self._models, self._example.recorded, self._example.game_round.mesh
+        likeness = np.full((3, len(recorded), recorded.shape[1] - 1), np.nan)
+        for view, pair in enumerate(zip(video.pictures[:, 1:], recorded[:, 1:], strict=True)):
+            if video.pictures is not recorded:
+                likeness[:2, view] = pictures.frame_error(*pair), pictures.ssim(*pair)
+            if video.pictures is not recorded and models.lpips:
+                likeness[2, view, ::_LPIPS_EVERY] = models.lpips(*(x[::_LPIPS_EVERY] for x in pair))
+        players = stack(self._players(view, video) for view in range(len(recorded)))
+        everyone = mesh is not None and len(recorded) == game.players
+        sights = (
+            paint.first_sights(game, mesh, self._panels, self._given(video), video.pictures)
+            if mesh and everyone
+            else (0, 0)
+        )
+        clips = (clip for view in video.pictures for clip in ten_second_clips(game, view))
+        features = np.stack(list(map(models.fvd, clips))) if models.fvd else None
+        return scores.Scored(likeness[0], likeness[1], likeness[2], players, *self._geometry(video), sights, features)
+
+    def track(self, published: PlayerState) -> scores.Tracked:
+        """How a closed loop keeps to the map, which the round must have."""
+        game, mesh, rows = self._game, self._example.game_round.mesh, []
+        assert mesh is not None
+        walls = mesh.floor_plan(published.position[0, self._example.slots[0], 2] + game.eye_height)
+        for slot, depth in zip(self._example.slots, self._recorded_reading[1], strict=True):
+            states, path = self._states[1:, slot], published.position[1:, slot]
+            true_depth = raycast.map_depth(game, mesh, np.asarray(states.camera(game)), depth.shape[1:])
+            alone = positions.dead_reckoning(game, take(self.replay.players, np.s_[:, slot]))
+            truth, *tracks = map(positions.at_latent_frames, (states.position, path, alone))
+            errors = np.linalg.norm(np.stack(tracks) - truth, axis=-1)
+            rows.append((*errors, positions.on_floor(walls, path[:, :2]), scores.depth_accuracy(depth, true_depth)))
+        return scores.Tracked(*map(np.stack, zip(*rows, strict=True)))

@@ -1,0 +1,93 @@
+"""The version of everything that is stored, and the migration of what earlier releases wrote.
+
+Each stored thing has one JSON record. An older record is upgraded as it is read, and its files are left as they are.
+
+Version 2 differs from version 1 in these ways:
+
+- A game says how fast its players can turn.
+- A run has no `strips` setting. One that had it goes on with whole windows.
+- An ablation's record has all of its scoring options, and not only those that were typed.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from wc_jax.errors import InputError
+from wc_jax.files import parse, read_json, write_json
+
+VERSION = 2
+
+T = TypeVar("T")
+Record = dict[str, Any]
+Kind = Literal["recordings", "preparation", "training_set", "run", "bundle", "ablation"]
+"""What a record describes. A state bundle counts as a bundle."""
+
+_WITHOUT_A_NUMBER = ("preparation", "ablation")  # In version 1.
+
+
+def _game_from_1(game: Any) -> Any:
+    """Other games get the default limits."""
+    if not isinstance(game, dict) or game.get("name") != "doom":
+        return game
+    return {"max_yaw_per_frame": 10.0, "max_pitch_per_frame": 0.0} | game
+
+
+def _with_game_from_1(record: Any) -> Any:
+    if not isinstance(record, dict) or "game" not in record:
+        return record
+    return record | {"game": _game_from_1(record["game"])}
+
+
+def _bundle_from_1(record: Record) -> Record:
+    return record | {"model": _with_game_from_1(record.get("model"))}
+
+
+def _run_from_1(record: Record) -> Record:
+    return {key: value for key, value in record.items() if key != "strips"}
+
+
+def _ablation_from_1(record: Record) -> Record:
+    return record | {"scoring": {"seconds": 10.0} | record.get("scoring", {})}
+
+
+_UPGRADES: dict[int, dict[Kind, Callable[[Record], Record]]] = {
+    1: {
+        "recordings": _game_from_1,
+        "preparation": _with_game_from_1,
+        "training_set": _with_game_from_1,
+        "run": _run_from_1,
+        "bundle": _bundle_from_1,
+        "ablation": _ablation_from_1,
+    },
+}
+"""For each earlier version, what turns its records into those of the next."""
+
+
+def read_record(path: Path, kind: Kind) -> Record:
+    """Returns the record in `path` as this release would have written it, without its version number."""
+    record = read_json(path, dict)
+    version = record.pop("format", 1 if kind in _WITHOUT_A_NUMBER else None)
+    if type(version) is not int or not 1 <= version <= VERSION:
+        raise InputError(
+            f"{path}: format is {version!r}, but this release reads 1 to {VERSION}; correct it or upgrade wc_jax"
+        )
+    for earlier in range(version, VERSION):
+        record = _UPGRADES[earlier][kind](record)
+    return record
+
+
+def read(path: Path, kind: Kind, into: type[T]) -> T:
+    """Returns the record in `path` as the dataclass `into`. A key that has a default may be missing."""
+    return parse(read_record(path, kind), into, path)
+
+
+def numbered(record: Any) -> Record:
+    """Returns a dataclass or a mapping as a record of this version."""
+    return {"format": VERSION, **(record if isinstance(record, Mapping) else dataclasses.asdict(record))}
+
+
+def write(path: Path, record: Any) -> None:
+    """Writes a dataclass or a mapping as a record of this version."""
+    write_json(path, numbered(record))

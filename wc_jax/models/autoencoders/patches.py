@@ -1,0 +1,104 @@
+"""The small autoencoder: a linear code for each space-time patch, and a causal convolutional decoder over it."""
+
+import dataclasses
+from typing import ClassVar, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from wc_jax.arrays import Array
+from wc_jax.game import VIDEO_PER_LATENT
+from wc_jax.models.layers import ZEROS, Params
+
+_CELLS = 4  # Of the refiner's grid, along the side of a patch.
+
+
+@dataclasses.dataclass(frozen=True)
+class PatchAutoencoder:
+    """Its weights are the patches' `mean`, the `encoder` and `decoder` matrices, and the `refiner`."""
+
+    kind: Literal["patches"] = "patches"
+    size: tuple[int, int] = (72, 96)  # Of a video frame.
+    patch: int = 12
+    channels: int = 64
+    hidden: int = 48
+
+    local: ClassVar[bool] = True
+    bilinear: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.patch <= 0 or self.patch % _CELLS:
+            raise ValueError(f"patch must be a multiple of {_CELLS}")
+        if any(side <= 0 or side % self.patch for side in self.size):
+            raise ValueError(f"size must be multiples of {self.patch}")
+
+    @property
+    def refiner(self) -> "Refiner":
+        return Refiner(self.hidden, self.patch // _CELLS)
+
+    @property
+    def latent_shape(self) -> tuple[int, int, int]:
+        return self.size[0] // self.patch, self.size[1] // self.patch, self.channels
+
+    def param_shapes(self) -> Params:
+        def init() -> Params:
+            frames, patch = jnp.zeros((1, VIDEO_PER_LATENT, *self.size, 3)), VIDEO_PER_LATENT * self.patch**2 * 3
+            refiner = self.refiner.init(jax.random.key(0), frames, frames[:, 0])["params"]
+            matrix = jnp.zeros((patch, self.channels))
+            return {"mean": matrix[:, 0], "encoder": matrix, "decoder": matrix.T, "refiner": refiner}
+
+        return jax.eval_shape(init)
+
+    def latent_space(self, params: Params) -> bytes:
+        return b"".join(np.asarray(params[name], np.float32).tobytes() for name in ("mean", "encoder"))
+
+    def encode(self, params: Params, pixels: jax.Array) -> jax.Array:
+        pixels = pixels[:, np.maximum(np.arange(1 - VIDEO_PER_LATENT, pixels.shape[1]), 0)]
+        patches = patchify(pixels.reshape(len(pixels), -1, VIDEO_PER_LATENT, *pixels.shape[2:]), self.patch)
+        return jnp.matmul(patches - params["mean"], params["encoder"], precision="highest")
+
+    def linear_frames(self, params: Params, latents: jax.Array) -> jax.Array:
+        """Latents [..., H, W, C] to frames [..., 4, height, width, 3], before the refiner."""
+        return unpatchify(latents @ params["decoder"] + params["mean"], self.patch)
+
+    def refine(self, params: Params, frames: jax.Array, before: jax.Array) -> Array:
+        return self.refiner.apply({"params": params}, frames, before)
+
+    def decode(self, params: Params, latents: jax.Array, state: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        frames = self.linear_frames(params, latents)
+        last = frames[:, :, -1]
+        before = jnp.concatenate([last[:, :1] if state is None else state, last[:, :-1]], 1)
+        video = jax.lax.collapse(jax.vmap(self.refine, (None, 0, 0))(params["refiner"], frames, before), 1, 3)
+        return video[:, VIDEO_PER_LATENT - 1 :] if state is None else video, last[:, -1:]
+
+
+def patchify(video: Array, size: int) -> Array:
+    """[..., frames, height, width, c] to [..., height / size, width / size, frames * size * size * c]."""
+    *lead, frames, height, width, channels = video.shape
+    x = video.reshape(-1, frames, height // size, size, width // size, size, channels)
+    return x.transpose(0, 2, 4, 1, 3, 5, 6).reshape(*lead, height // size, width // size, -1)
+
+
+def unpatchify(patches: jax.Array, size: int) -> jax.Array:
+    """The inverse of `patchify`, for the RGB frames of a latent frame."""
+    *lead, rows, columns, _ = patches.shape
+    x = patches.reshape(-1, rows, columns, VIDEO_PER_LATENT, size, size, 3)
+    return x.transpose(0, 3, 1, 4, 2, 5, 6).reshape(*lead, VIDEO_PER_LATENT, rows * size, columns * size, 3)
+
+
+class Refiner(nn.Module):
+    """Removes the patch grid from frames [N, 4, height, width, 3], given the frame before them."""
+
+    hidden: int
+    cell: int  # Pixels along a side.
+
+    @nn.compact
+    def __call__(self, frames: jax.Array, before: jax.Array) -> jax.Array:
+        x = nn.Conv(self.hidden, (3, 3))(4 * patchify(jnp.concatenate([before[:, None], frames], 1), self.cell) - 1.5)
+        place = self.param("place", ZEROS, (_CELLS, _CELLS, self.hidden))
+        x = x + place[np.ix_(*(np.arange(n) % _CELLS for n in x.shape[1:3]))]
+        x = x + nn.Conv(self.hidden, (3, 3))(nn.relu(nn.Conv(self.hidden, (3, 3))(nn.relu(x))))
+        x = nn.Dense(VIDEO_PER_LATENT * 3 * self.cell**2, kernel_init=ZEROS)(x)
+        return frames + unpatchify(x, self.cell) / 4

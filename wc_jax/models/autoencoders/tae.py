@@ -1,0 +1,75 @@
+"""taew2_2, Ollin Boer Bohan's tiny autoencoder for Wan2.2's latents. Modules have the names of its tensors."""
+
+import dataclasses
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from wc_jax.game import VIDEO_PER_LATENT
+from wc_jax.models.autoencoders import stream
+from wc_jax.models.layers import Params
+
+
+@dataclasses.dataclass(frozen=True)
+class TinyVae(stream.WanLatents):
+    kind: Literal["tae"] = "tae"
+
+    def param_shapes(self) -> Params:
+        return stream.shapes(Encoder(self.dtype), Decoder(self.dtype), first=VIDEO_PER_LATENT)
+
+    def encode(self, params: Params, pixels: jax.Array) -> jax.Array:
+        """Each latent frame reads three video frames further than the Wan2.2 VAE's does."""
+        pixels = jnp.pad(pixels, [(0, 0), (0, -pixels.shape[1] % VIDEO_PER_LATENT), *[(0, 0)] * 3], "edge")
+        return stream.run_in_chunks(Encoder(self.dtype), params["encoder"], pixels, None, *[VIDEO_PER_LATENT] * 2)[0]
+
+    def decode(self, params: Params, latents: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+        return stream.run_in_chunks(Decoder(self.dtype), params["decoder"], latents, state, 1, 1)
+
+
+def _conv(x: jax.Array, features: int, name: str, side: int = 3, stride: int = 1, bias: bool = False) -> jax.Array:
+    return nn.Conv(features, (side, side), stride, side // 2, use_bias=bias, dtype=x.dtype, name=name)(x)
+
+
+class MemBlock(nn.Module):
+    """A residual block that also reads its previous input."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = jnp.concatenate([x, stream.with_past(self, x, 1)[:, :-1]], -1)
+        for name in ("conv.0", "conv.2"):
+            y = nn.relu(_conv(y, x.shape[-1], name, bias=True))
+        return nn.relu(x + _conv(y, x.shape[-1], "conv.4", bias=True))
+
+
+class Encoder(nn.Module):
+    dtype: str
+
+    @nn.compact
+    def __call__(self, pixels: jax.Array, first: bool) -> jax.Array:
+        x = nn.relu(_conv(stream.fold(pixels.astype(self.dtype), rows_first=True), 64, "encoder.0", bias=True))
+        for start, frames in (2, 2), (7, 2), (12, 1):
+            x = _conv(
+                jnp.concatenate([x[:, k::frames] for k in range(frames)], -1), 64, f"encoder.{start}.conv", side=1
+            )
+            x = _conv(x, 64, f"encoder.{start + 1}", stride=2)
+            for index in range(start + 2, start + 5):
+                x = MemBlock(name=f"encoder.{index}")(x)
+        return _conv(x, stream.CHANNELS, "encoder.17", bias=True)
+
+
+class Decoder(nn.Module):
+    dtype: str
+
+    @nn.compact
+    def __call__(self, latents: jax.Array, first: bool) -> jax.Array:
+        x = nn.relu(_conv((3 * jnp.tanh(latents / 3)).astype(self.dtype), 256, "decoder.1", bias=True))
+        for start, frames, width in (3, 1, 128), (9, 2, 64), (15, 2, 64):
+            for index in range(start, start + 3):
+                x = MemBlock(name=f"decoder.{index}")(x)
+            # The original enlarges first. A 1 x 1 convolution gives the same before that, for a quarter of the work.
+            x = stream.into_frames(_conv(x, frames * x.shape[-1], f"decoder.{start + 4}.conv", side=1), frames)
+            x = _conv(stream.double(x), width, f"decoder.{start + 5}")
+        pixels = stream.unfold(_conv(nn.relu(x), 12, "decoder.22", bias=True), rows_first=True).clip(0, 1)
+        return pixels[:, first * (VIDEO_PER_LATENT - 1) :]

@@ -1,0 +1,251 @@
+"""The Wan2.2 diffusion transformer (DiT), with a low-rank adapter for the controls in each adaLN modulation."""
+
+from typing import NamedTuple
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from wc_jax.models.config import DiTConfig
+from wc_jax.models.extensions.hook import NO_HOOK, Hook
+from wc_jax.models.gathering import gathered
+from wc_jax.models.inputs import Embeddings
+from wc_jax.models.layers import XAVIER, ZEROS, Linear, Mlp, RopeTable, apply_rope, frequencies, modulate, rope_table
+from wc_jax.models.quantization import from_bits
+from wc_jax.parallel.attention import FrameMask, attend, attend_frames, keeps_results
+from wc_jax.parallel.mesh import HEADS, TOKENS, constrain
+
+KeysValues = tuple[jax.Array, jax.Array]
+"""Keys with RoPE applied, and values: [B, heads, F, S, d] in a layer, with a leading layer axis outside."""
+
+_REMAT_POLICIES = {
+    "nothing": None,
+    "attention": keeps_results,
+    "products": jax.checkpoint_policies.save_from_both_policies(
+        keeps_results, jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    ),
+}
+
+
+class SharedInputs(NamedTuple):
+    """What every layer is given."""
+
+    time: jax.Array  # [B, F, 6, D]: the timestep's part of the modulation
+    cond: Embeddings
+    rope: RopeTable
+    key_valid: jax.Array | None  # [key frames]
+
+
+class LayerInputs(NamedTuple):
+    """What differs from layer to layer."""
+
+    injects: jax.Array  # Whether the field's residual is added to this layer's output.
+    keys_only: jax.Array | None  # Whether it may stop once it has its keys and values.
+    past: KeysValues | None  # The KV cache.
+
+
+class Attention(nn.Module):
+    """Under sequence parallelism a device has some tokens outside attention, and some heads of all tokens inside."""
+
+    config: DiTConfig
+    hook: Hook = NO_HOOK
+
+    def setup(self) -> None:
+        config = self.config
+        self.q, self.k, self.v, self.o = (Linear(config.dim, dtype=config.dtype, kernel_init=XAVIER) for _ in range(4))
+        self.norm_q, self.norm_k = (nn.RMSNorm(config.eps, config.dtype) for _ in range(2))  # Over all heads together.
+
+    def _split(self, x: jax.Array) -> jax.Array:
+        return jnp.moveaxis(x.reshape(*x.shape[:-1], self.config.heads, -1), -2, 1)
+
+    def _to_heads(self, x: jax.Array) -> jax.Array:
+        """Turns [B, F, S, D] into [B, heads, F, S, d]."""
+        return constrain(self._split(constrain(x, TOKENS)), HEADS)
+
+    def _from_heads(self, heads: jax.Array) -> jax.Array:
+        tokens = constrain(jnp.moveaxis(constrain(heads, HEADS), 1, -2), TOKENS)
+        return self.o(jax.lax.collapse(tokens, -2))
+
+    def keys_values(self, x: jax.Array, rope: RopeTable) -> KeysValues:
+        """Returns what the tokens `x` [B, F, S, D] add to the KV cache."""
+        return apply_rope(self._to_heads(self.norm_k(self.k(x))), rope), self._to_heads(self.v(x))
+
+    def self_attention(
+        self, x: jax.Array, shared: SharedInputs, past: KeysValues | None, mask: FrameMask
+    ) -> tuple[jax.Array, KeysValues]:
+        """Attends to the frames of `past` and of `x` that `mask` opens. Also returns the keys and values of `x`."""
+        q = apply_rope(self._to_heads(self.norm_q(self.q(x))), shared.rope)
+        own = self.keys_values(x, shared.rope)
+        both = own if past is None else jax.tree.map(lambda *parts: jnp.concatenate(parts, 2), past, own)
+        k, v = self.hook.keys_values(both)
+        return self._from_heads(attend_frames(q, k, v, mask, shared.key_valid)), own
+
+    def cross_attention(self, x: jax.Array, text: jax.Array) -> jax.Array:
+        """Attends to the embedded prompt."""
+        config = self.config
+        rows = text.shape[1]
+        q = self.norm_q(self.q(x))
+        k = self._split(self.norm_k(self.k(text)))
+        v = self._split(self.v(text))
+        if rows == config.text_len or self.is_initializing():
+            q = self._to_heads(q)
+            return self._from_heads(attend(jax.lax.collapse(q, 2, 4), k, v).reshape(q.shape))
+        # The last row counts for all the padding. With so few keys, the output layer is cheaper on the values.
+        repeats = np.log([1] * (rows - 1) + [config.text_len - rows + 1], dtype=np.float32)
+        logits = jnp.einsum("bhfsd,bhkd->bfshk", self._split(q), k, preferred_element_type=jnp.float32)
+        weights = jax.nn.softmax(logits * k.shape[-1] ** -0.5 + repeats).astype(config.dtype)
+        kernel, bias = (self.o.variables["params"][name].astype(config.dtype) for name in ("kernel", "bias"))
+        values = jnp.einsum("bhkd,hdo->bhko", v, kernel.reshape(config.heads, -1, config.dim))
+        return jnp.einsum("bfshk,bhko->bfso", weights, values) + bias
+
+
+def _adaln(
+    module: nn.Module, config: DiTConfig, time: jax.Array, control: jax.Array | None, initial: tuple[int, ...]
+) -> tuple[jax.Array, ...]:
+    """Returns adaLN's shifts, scales and gates [B, F, 1, D]: the timestep's term, a table and the controls' adapter.
+
+    `initial` has each one's value at the start of training from scratch.
+    """
+
+    def init(key: jax.Array) -> jax.Array:
+        table = jax.random.normal(key, (len(initial), config.dim)) * config.dim**-0.5
+        return table + jnp.array(initial)[:, None] if config.from_scratch else table
+
+    rows = time + module.param("modulation", init)
+    if control is not None:
+        width = len(initial) * config.dim
+        adapter = Mlp(config.adaln_rank, width, out_init=ZEROS, hidden_bias=False, name="control_adaln")
+        rows = rows + adapter(nn.silu(control)).reshape(rows.shape)
+    return jnp.unstack(rows[:, :, None], axis=3)
+
+
+class DiTBlock(nn.Module):
+    """One layer: self-attention, cross-attention to the prompt, a feed-forward network, and perhaps the field."""
+
+    config: DiTConfig
+    mask: FrameMask
+    hook: Hook = NO_HOOK
+
+    @nn.compact
+    def __call__(self, x: jax.Array, layer: LayerInputs, shared: SharedInputs) -> tuple[jax.Array, KeysValues]:
+        config = self.config
+        cond = shared.cond
+        modulation = _adaln(self, config, shared.time, cond.control, initial=(0, 0, 1, 0, 0, 1))
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = modulation
+        x = constrain(self.hook.before_layer(x, cond), TOKENS)
+        normed = modulate(x, shift, scale, config.eps)
+
+        def keys_only(_: nn.Module) -> tuple[jax.Array, KeysValues]:
+            return x, Attention(config, name="self_attn").keys_values(normed, shared.rope)
+
+        def whole(_: nn.Module) -> tuple[jax.Array, KeysValues]:
+            attention = Attention(config, self.hook, name="self_attn")
+            attended, own = attention.self_attention(normed, shared, layer.past, self.mask)
+            y = x + gate * attended
+            if cond.text is not None:
+                queries = nn.LayerNorm(config.eps, name="norm3")(y)
+                y = y + Attention(config, name="cross_attn").cross_attention(queries, cond.text)
+            ffn = Mlp(config.ffn_dim, config.dim, config.dtype, nn.gelu, XAVIER, XAVIER, name="ffn")
+            y = y + ffn_gate * ffn(modulate(y, ffn_shift, ffn_scale, config.eps))
+            y = self.hook.after_layer(y, cond, layer.injects)
+            if cond.field_residual is not None:
+                y = jnp.where(layer.injects, y + cond.field_residual, y)
+            return y, own
+
+        return whole(self) if layer.keys_only is None else nn.cond(layer.keys_only, keys_only, whole, self)
+
+
+class OutputHead(nn.Module):
+    """The last adaLN, and the projection of each token to a patch of flow."""
+
+    config: DiTConfig
+    features: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array, time: jax.Array, control: jax.Array | None) -> jax.Array:
+        shift, scale = _adaln(self, self.config, time[:, :, None], control, initial=(0, 0))
+        return nn.Dense(self.features, kernel_init=ZEROS, name="head")(modulate(x, shift, scale, self.config.eps))
+
+
+class DiT(nn.Module):
+    """Predicts the flow, which is noise minus clean latents."""
+
+    config: DiTConfig
+    hook: Hook = NO_HOOK
+
+    def _layers(self, mask: FrameMask) -> nn.Module:
+        """Returns all layers as one scan over stacked weights. Each gathers its own from their shards."""
+        config = self.config
+        layer = nn.map_variables(
+            DiTBlock, "params", lambda params: from_bits(gathered(params, config.dtype)), init=self.is_initializing()
+        )
+        if config.remat:
+            layer = nn.remat(layer, prevent_cse=config.unroll, policy=_REMAT_POLICIES[config.remat_keeps])
+        return nn.scan(
+            layer,
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=(0, nn.broadcast),
+            unroll=config.layers if config.unroll else 1,
+            check_constancy_invariants=False,  # Nothing is broadcast out, and the check would trace the layer again.
+        )(config, mask, self.hook, name="blocks")
+
+    @nn.compact
+    def __call__(
+        self,
+        latents: jax.Array,
+        timestep: jax.Array,
+        cond: Embeddings,
+        mask: FrameMask,
+        *,
+        start: jax.Array | int = 0,
+        past: KeysValues | None = None,
+        key_valid: jax.Array | None = None,
+        keys_only: bool = False,
+    ) -> tuple[jax.Array, KeysValues]:
+        """Returns the flow of `latents`, and every layer's keys and values.
+
+        Args:
+            latents: Noisy latents, [B, F, H, W, C].
+            timestep: The timestep of each frame, [B, F].
+            cond: The embedded conditions of these frames.
+            mask: Which frames, of `past` and then of `latents`, each frame attends to.
+            start: The position of the first frame in its window, for RoPE.
+            past: The KV cache of earlier frames.
+            key_valid: Closes further frames at run time. It has one entry for each column of `mask`.
+            keys_only: Stops the last layer at its keys and values. The flow is then not to be used.
+        """
+        chex.assert_rank(latents, 5)
+        chex.assert_shape(timestep, latents.shape[:2])
+        config = self.config
+        batch, frames, height, width, channels = latents.shape
+        patch = config.patch
+        grid = height // patch, width // patch
+
+        x = latents.reshape(batch, frames, grid[0], patch, grid[1], patch, channels).swapaxes(3, 4)
+        x = x.reshape(batch, frames, grid[0] * grid[1], -1)
+        x = nn.Dense(config.dim, dtype=config.dtype, kernel_init=XAVIER, name="patch_embedding")(x).astype(jnp.float32)
+        if cond.signal is not None:
+            x = x + cond.signal[:, :, None]
+        if cond.ray is not None:
+            x = x + cond.ray
+
+        phase = timestep[..., None] * frequencies(config.freq_dim // 2)
+        init = nn.initializers.normal(0.02)
+        embed_time = Mlp(config.dim, config.dim, hidden_init=init, out_init=init, name="time_embedding")
+        time = embed_time(jnp.concatenate([jnp.cos(phase), jnp.sin(phase)], -1))
+        modulation = nn.Dense(6 * config.dim, kernel_init=XAVIER, name="time_projection")(nn.silu(time))
+
+        positions = start + jnp.arange(frames)
+        rope = self.hook.rope(rope_table(positions, grid, config.head_dim), positions, grid, batch)
+        shared = SharedInputs(modulation.reshape(batch, frames, 6, config.dim), cond, rope, key_valid)
+        index = jnp.arange(config.layers)
+        # Of unrolled layers, the compiler drops the unused part by itself.
+        stops = index == config.layers - 1 if keys_only and not config.unroll else None
+        x, keys_values = self._layers(mask)(x, LayerInputs(index == config.injector_block, stops, past), shared)
+
+        flow = OutputHead(config, patch * patch * channels, name="head")(constrain(x, TOKENS), time, cond.control)
+        flow = flow.reshape(batch, frames, *grid, patch, patch, channels).swapaxes(3, 4)
+        return flow.reshape(latents.shape), keys_values

@@ -1,0 +1,1 @@
+"""All that the paper's generator lacks. It reaches the generator through one optional `hook.Hook`."""

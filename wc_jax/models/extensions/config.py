@@ -1,0 +1,49 @@
+"""The generator's whole config: the paper's sizes, and the settings that turn extensions on."""
+
+import dataclasses
+
+from wc_jax.models.config import DiTConfig
+from wc_jax.models.extensions.field_channels import EXTRA_CHANNELS
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GeneratorConfig(DiTConfig):
+    """With these defaults, every extension is off."""
+
+    # map_prior.py
+    ray_features: int = 0  # Fourier features of the Plücker coordinates.
+    ray_feature_std: float = 3.0
+    ray_details: bool = False  # Where on its ray the eye is, and how the ray moves within a latent frame.
+    ray_plan: int = 0  # Cells along a side of a learnt plan of the map, which each ray reads as it crosses it.
+
+    # bodies.py
+    body_hidden: int = 0
+
+    # field_channels.py
+    field_channels: tuple[str, ...] = ()  # Names from `EXTRA_CHANNELS`, which follow the paper's 23.
+    field_downsample: int = 1  # The field is max-pooled over this many tokens a side.
+
+    # state_tokens.py
+    state_hidden: int = 0  # The tokens' width. They are read after layer `injector_block`.
+
+    # joint_views.py
+    views: int = 1  # That are generated jointly. A batch has all first views, then all second ones, and so on.
+    side_by_side: bool = False  # The views form one wide frame, instead of having an embedding each.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if min(self.views, self.field_downsample) < 1:
+            raise ValueError("views and field_downsample must be positive")
+        if self.state_hidden % self.head_dim:
+            raise ValueError(f"state_hidden must be a multiple of a head's width, {self.head_dim}")
+        if self.ray_plan and not (self.ray_plan > 1 and self.ray_details):
+            raise ValueError("ray_plan must be 0, or else at least 2 and go with ray_details")
+        if unknown := [name for name in self.field_channels if name not in EXTRA_CHANNELS]:
+            raise ValueError(
+                f"field_channels has {unknown[0]!r}, but EXTRA_CHANNELS in wc_jax/models/extensions/field_channels.py "
+                f"lists only {', '.join(EXTRA_CHANNELS)}"
+            )
+        if self.field_channels and not self.injector_hidden:
+            raise ValueError("field_channels needs the field, so injector_hidden must not be 0")
+        if self.state_hidden or self.body_hidden:
+            self.require_injector_block()

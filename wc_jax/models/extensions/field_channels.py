@@ -1,0 +1,81 @@
+"""Changes to the player state field: further channels, and the coarse field of the paper's ablation.
+
+To add a channel, write a function like `speed`, list it in `EXTRA_CHANNELS`, and name it in a config's
+`model.generator.field_channels`. docs/extending.md goes through that.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from wc_jax.game import VIDEO_PER_LATENT, Game
+from wc_jax.models.extensions.features import early_states
+from wc_jax.models.extensions.hook import Hook, WindowView
+from wc_jax.models.inputs import Conditions
+from wc_jax.world.field import splat_players
+from wc_jax.world.table import PlayerTable
+
+Channel = Callable[[Game, PlayerTable, jax.Array], jax.Array]
+"""Takes the game, every player's rows and the viewer's slot. It returns a value near 1 in size, [F, P]."""
+
+
+def speed(game: Game, players: PlayerTable, slot: jax.Array) -> jax.Array:
+    """Returns how fast each player moves, as a fraction of the game's top speed."""
+    moved = jnp.linalg.norm(players.states.position - early_states(players).position, axis=-1)
+    seconds = (VIDEO_PER_LATENT - 1) / game.fps
+    return jnp.minimum(moved / seconds / (game.speed_limit / 2), 1)
+
+
+EXTRA_CHANNELS: dict[str, Channel] = {"speed": speed}
+
+
+@dataclasses.dataclass(frozen=True)
+class ExtraChannels(Hook):
+    """Appends channels to the field. Each player's value is drawn where that player is, like the paper's channels."""
+
+    names: tuple[str, ...]
+
+    def inputs(self, conditions: Conditions, view: WindowView) -> Conditions:
+        if conditions.field is None:
+            return conditions
+        players = view.frames.players
+        values = {name: EXTRA_CHANNELS[name](view.game, players, view.info.slot) for name in self.names}
+        for name, value in values.items():
+            if jnp.shape(value) != players.states.shape:
+                raise ValueError(f"the channel {name!r} must be [F, P], {players.states.shape}, not {jnp.shape(value)}")
+        splats = splat_players(
+            view.game,
+            view.config.field,
+            players,
+            view.frames.visible,
+            view.info,
+            grid=view.grid,
+            block_causal=view.block_causal,
+        )
+        channels = splats.paint(jnp.stack(list(values.values()), -1, dtype=jnp.float32))
+        if not view.shows_players:
+            channels = jnp.zeros_like(channels)
+        return conditions.replace(field=jnp.concatenate([conditions.field, channels], -1))
+
+    def blank_inputs(self, conditions: Conditions, game: Game) -> Conditions:
+        assert conditions.field is not None
+        return conditions.replace(field=jnp.pad(conditions.field, [(0, 0)] * 4 + [(0, len(self.names))]))
+
+
+@dataclasses.dataclass(frozen=True)
+class CoarseField(Hook):
+    """Max-pools the field in cells of `size` tokens a side, from the top left, and copies each cell back."""
+
+    size: int
+
+    def field(self, field: jax.Array) -> jax.Array:
+        rows, columns = field.shape[-3:-1]
+        cell = self.size, self.size
+        padding = (0, -rows % self.size), (0, -columns % self.size)
+        pooled = nn.max_pool(jax.lax.collapse(field, 0, -3), cell, cell, padding)
+        pooled = pooled[..., np.arange(rows) * pooled.shape[-3] // rows, :, :]
+        return pooled[..., np.arange(columns) * pooled.shape[-2] // columns, :].reshape(field.shape)

@@ -1,0 +1,23 @@
+"""Gathering a generator's sharded weights onto every device, a layer at a time or all at once."""
+
+import jax
+from jax.sharding import PartitionSpec as P
+
+from wc_jax.models.layers import Params
+from wc_jax.models.quantization import as_bits, cast_matrices
+from wc_jax.parallel.mesh import constrain, is_distributed
+
+
+def gathered(params: Params, dtype: str) -> Params:
+    """Under a training mesh, gives every device the whole of `params`, with the large matrices in `dtype`.
+
+    Left to itself, the compiler would sometimes gather every sample's activations instead.
+    """
+    return constrain(cast_matrices(params, dtype), P()) if is_distributed() else params
+
+
+def whole_copy(params: Params, dtype: str) -> Params:
+    """Gathers all of a generator's weights at once, for many passes without gradient."""
+    # As integers and behind a barrier, or the compiler gathers float32 and casts afterwards.
+    shards = jax.lax.optimization_barrier(as_bits(cast_matrices(params, dtype)))
+    return jax.lax.optimization_barrier(constrain(shards, P()))

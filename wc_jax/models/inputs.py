@@ -1,0 +1,62 @@
+"""The generator's inputs besides latents and timesteps: as they are made from a window, and once they are embedded."""
+
+import dataclasses
+from typing import Any, Literal
+
+import flax.struct
+import jax
+import numpy as np
+
+from wc_jax.arrays import Array
+from wc_jax.world.controls import ObserverSignals
+from wc_jax.world.field import FieldConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class ConditioningConfig:
+    """How a window becomes the generator's input. The defaults are the released model's, quirks included."""
+
+    field: FieldConfig = dataclasses.field(default_factory=FieldConfig)
+    ray_anchor: Literal["window", "map"] = "window"  # Rays are relative to a camera of the window, or to the map.
+    ray_unit: float = 420.0
+    clip_turns: bool = False  # To 20 degrees in a video frame.
+    round_inputs: bool = True  # Positions, cameras and controls, to bfloat16.
+    field_on_context: bool = False  # Under teacher forcing. A cache write always has the field.
+    rays_in_distillation: bool = False
+    history_in_training: bool = False  # Without it, the field sums turns over the window and ignores the pitch limit.
+
+
+class Conditions(flax.struct.PyTreeNode):
+    """A batch's inputs. Frame 0 repeats its one video frame four times."""
+
+    buttons: jax.Array  # [B, F, 4, buttons]
+    turns: jax.Array  # [B, F, 4, 2]: pitch and yaw, mu-law encoded
+    weapon: jax.Array  # [B, F, 4]
+    signals: ObserverSignals  # [B, F]
+    rays: jax.Array | None  # [B, F, h, w, 6]: Plücker coordinates. None drops the ray term, which zeros would not.
+    field: jax.Array | None  # [B, F, h, w, 23]. None drops the injector.
+    prompt: jax.Array | None = None  # [B or 1, rows, text_dim]. Zeros follow, up to text_len rows.
+    extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # An extension's, with B in front.
+
+
+class Embeddings(flax.struct.PyTreeNode):
+    """`Conditions` as the DiT takes them. They do not depend on the noise, so all denoising steps share them."""
+
+    control: jax.Array | None = None  # [B, F, D]
+    signal: jax.Array | None = None  # [B, F, D]
+    ray: jax.Array | None = None  # [B, F, S, D]
+    field_residual: jax.Array | None = None  # [B, F, S, D], the state injector's output
+    text: jax.Array | None = None  # [B or 1, rows, D]. Of fewer than text_len rows, the last stands for the rest.
+    extra_by_frame: dict[str, Any] = dataclasses.field(default_factory=dict)  # An extension's, [B, F, ...]
+    extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # An extension's, for all frames
+
+    def frames(self, start: jax.Array | int, count: int) -> "Embeddings":
+        """Returns the embeddings of `count` frames from `start` on."""
+        by_frame = self.replace(text=None, extra={})
+        part = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, count, 1), by_frame)
+        return part.replace(text=self.text, extra=self.extra)
+
+
+def without_padding(prompt: Array | None) -> Array | None:
+    """Cuts a stored prompt [1, text_len, text_dim] after its last row that is not zero."""
+    return None if prompt is None else prompt[:, : 1 + np.flatnonzero(prompt.any((0, 2))).max(initial=0)]

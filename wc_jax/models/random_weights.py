@@ -1,0 +1,21 @@
+"""Random weights, for timing a model or rehearsing a run without its files."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from wc_jax.models.layers import Params
+
+
+def random_params(shapes: Params, dtype: str = "float32") -> Params:
+    """Returns weights of these `shapes`, quickly at any size. None is zero, and norms pass their input on."""
+    noise = np.random.default_rng(0).uniform(-1, 1, 1_000_003).astype(np.float32)
+
+    def draw(path: tuple, leaf: Any) -> jax.Array:
+        mean = 1 if path[-1].key == "scale" else 0
+        spread = leaf.shape[-2] ** -0.5 if path[-1].key == "kernel" else 0.05
+        return jnp.asarray(np.resize((mean + spread * noise[: leaf.size]).astype(dtype), leaf.shape))
+
+    return jax.tree.map_with_path(draw, shapes)

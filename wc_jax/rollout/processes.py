@@ -1,0 +1,97 @@
+"""A rollout over the network: a `wc-jax client` process for each client, in lockstep on loopback."""
+
+import contextlib
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from wc_jax import video
+from wc_jax.api.model import WorldModel
+from wc_jax.api.session import Step
+from wc_jax.client.mesh_driver import Retrieved
+from wc_jax.errors import InputError
+from wc_jax.files import read_json
+from wc_jax.game import BLOCK, BLOCK_VIDEO_FRAMES, video_frames
+from wc_jax.net.session_config import with_new_keys, write_secret
+from wc_jax.world.players import PlayerState
+
+
+def _wait(processes: dict[int, subprocess.Popen], scratch: Path) -> None:
+    while True:
+        statuses = {slot: process.poll() for slot, process in processes.items()}
+        if failed := [slot for slot, status in statuses.items() if status]:
+            said = (scratch / f"{failed[0]}.log").read_text(errors="replace").strip() or f"status {statuses[failed[0]]}"
+            raise InputError(f"client {failed[0]} has stopped: {said.splitlines()[-1].removeprefix('error: ')}")
+        if None not in statuses.values():
+            return
+        time.sleep(0.1)
+
+
+def run_clients(folders: dict[int, Path], model: WorldModel, *, data: Path, summary: dict[str, Any]) -> dict[str, Any]:
+    """Has each client play what `summary` says into its folder. Returns the worst times, and the mean traffic."""
+    if jax.default_backend() == "tpu":
+        raise InputError("--transport: one process owns a host's TPU chips; use the mesh")
+    devices = jax.local_device_count() if jax.default_backend() == "gpu" else 1
+    settings = {name: summary[name] for name in ("round", "seconds", "states", "scene", "seed")}
+    config, keys = with_new_keys(list(folders), mode="lockstep", timeout=3600, **settings)
+    options = {
+        "model": model.name,
+        "state-model": model.state_model_name,
+        "autoencoder": model.autoencoder_name,
+        "steps": model.spec.denoising_steps,
+        "data": data,
+    }
+    processes = {}
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        config.write(scratch / "session.json")
+        for index, (slot, folder) in enumerate(folders.items()):
+            write_secret(scratch / f"{slot}.key", keys[slot])
+            own = {"slot": slot, "key": scratch / f"{slot}.key", "out": folder, "device": index % devices}
+            flags = [f"--{name}={value}" for name, value in (options | own).items() if value is not None]
+            if model.fp8:
+                flags.append("--fp8")
+            log = stack.enter_context((scratch / f"{slot}.log").open("w"))
+            command = [sys.executable, "-m", "wc_jax.cli.main", "client", str(scratch / "session.json"), *flags]
+            processes[slot] = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
+            stack.callback(processes[slot].kill)
+        print(f"Started {len(processes)} client(s), which compile and then play in lockstep ...", flush=True)
+        _wait(processes, scratch)
+    rows = [read_json(folder / "summary.json", dict) for folder in folders.values()]
+    return {
+        "compile_seconds": max(row["compile_seconds"] for row in rows),
+        "fps_per_client": min(row["fps_per_client"] for row in rows),
+        "pushed_mbps": statistics.fmean(row["pushed_mbps"] for row in rows),
+        "fetched_mbps": statistics.fmean(row["fetched_mbps"] for row in rows),
+    }
+
+
+def read_back(folders: dict[int, Path], *, size: tuple[int, int], blocks: int) -> Iterator[Step]:
+    """Yields the session's steps from its clients' files. In lockstep all clients have the same players."""
+    frames = video_frames(1 + BLOCK * blocks)
+    paths = list(folders.values())
+    views = zip(*(video.pictures(path / "video.mp4", size, frames) for path in paths), strict=True)
+    latents = [np.load(path / "latents.npy", mmap_mode="r") for path in paths]
+    players = np.load(paths[0] / "players.npy", mmap_mode="r")
+    retrieved = np.stack([np.load(path / "retrieved.npy") for path in paths], -1)
+    restarts = np.array([read_json(path / "summary.json", dict)["restarts"] for path in paths])
+    start = 0
+    for block, end in enumerate(range(1, frames + 1, BLOCK_VIDEO_FRAMES)):
+        yield Step(
+            frames=np.stack(list(itertools.islice(views, end - start)), 1),
+            latents=np.stack([own[: 1 + BLOCK * block][-BLOCK:] for own in latents]),
+            states=PlayerState.from_columns(players[start:end]),
+            slots=np.array(list(folders)),
+            memory=Retrieved(*retrieved[block]),
+            restarts=restarts if block == blocks else np.zeros_like(restarts),
+        )
+        start = end

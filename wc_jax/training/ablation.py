@@ -1,0 +1,131 @@
+"""Trains ablations, their control and their parents, each once, and compares their scores."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from wc_jax import formats
+from wc_jax.api.model import load
+from wc_jax.data.dataset import MANIFEST
+from wc_jax.errors import InputError
+from wc_jax.evaluation import intervals, report
+from wc_jax.evaluation.evaluate import METRICS, differences, evaluate
+from wc_jax.files import lock_workdir, read_json, write_json
+from wc_jax.parallel import hosts
+from wc_jax.training import config_files, start
+from wc_jax.training.config import Scoring, StageConfig
+
+CONFIGS = config_files.EXPERIMENTS / "configs" / "ablations"
+_TRAINED_HERE = "ablation:"
+"""Starts a config's `init` or `teacher` that names another config, whose model it is."""
+
+_COMPARED = "rendered", "unmatched", "psnr", "lpips", "depth_agreement", "right_paint"
+
+
+def read(name: str, preset: str, settings: Sequence[str] = ()) -> StageConfig:
+    """Returns the config of the ablation `name`, with `settings` of the form KEY=VALUE over it."""
+    path = CONFIGS / f"{name}.py"
+    if not path.is_file():
+        known = ", ".join(sorted(path.stem for path in CONFIGS.glob("*.py")))
+        remedy = f"choose from {known}" if known else "run this in a clone"
+        raise InputError(f"{name}: is not in {CONFIGS}; {remedy}")
+    config = config_files.read_config([f"--config={path}:{preset}", *(f"--config.{text}" for text in settings)])
+    assert isinstance(config, StageConfig)
+    return config
+
+
+def _pooled(runs: list[dict]) -> dict[str, Any]:
+    """Returns the terms of each segment, summed over the seeds."""
+    return {"by_stretch": {key: np.sum([run["by_stretch"][key] for run in runs], 0).tolist() for key in _COMPARED}}
+
+
+def _compare(runs: dict[str, list[dict]], controls: dict[str, str]) -> dict[str, dict]:
+    pooled = {name: _pooled(some) for name, some in runs.items()}
+    rows = {}
+    for name, own in pooled.items():
+        paired = name != controls[name] and runs[name][0]["stretches"] == runs[controls[name]][0]["stretches"]
+        rows[name] = {key: intervals.ratio(terms) for key, terms in own["by_stretch"].items()} | {
+            "control": controls[name],
+            "difference": differences(own, pooled[controls[name]]) if paired else None,
+            "by_seed": [{key: run[key] and run[key]["value"] for key in _COMPARED} for run in runs[name]],
+        }
+    return rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """A folder of ablations that share their data and their parents. The fields are options of `wc-jax ablate`."""
+
+    out: Path
+    _: dataclasses.KW_ONLY
+    preset: str
+    data: str  # Recordings.
+    training_set: str | None
+    given: dict[str, str]  # Trained models, by the name of their config.
+    settings: list[str]
+    prepare: start.Prepare
+
+    def _read(self, name: str) -> StageConfig:
+        return read(name, self.preset, self.settings)
+
+    def _model(self, name: str, seed: int | None = None) -> str:
+        """Returns a config's bundle, which is trained if it has to be. Parents have no `seed`: all runs share them."""
+        config = self._read(name)
+        control = config.scoring.control
+        if control and dataclasses.replace(self._read(control), scoring=config.scoring) == config:
+            name = control  # Only the scoring differs.
+        if name in self.given:
+            return self.given[name]
+        folder = self.out / name / ("train" if seed is None else f"seed{seed}")
+        if not (folder / "model").exists():
+            changes: dict[str, Any] = {"seed": config.seed + (seed or 0), "scoring": Scoring()}
+            for role in ("init", "teacher", "critic"):
+                if (parent := getattr(config, role, "")).startswith(_TRAINED_HERE):
+                    changes[role] = self._model(parent.removeprefix(_TRAINED_HERE))
+            if self.training_set is None and not (self.out / "data" / MANIFEST).exists():
+                self.prepare(self.data, self.out / "data")
+            print(f"Training {name} ...", flush=True)
+            config = dataclasses.replace(config, data=self.training_set or str(self.out / "data"), **changes)
+            start.run(config_files.script(config.stage)["train"], config, str(folder), prepare=self.prepare)
+        return str(folder / "model")
+
+    def _rows(self, names: Sequence[str]) -> dict[str, Scoring]:
+        """Returns how to score each of `names` and each of their controls, with the controls first."""
+        if not names:
+            raise InputError(f"ablate: no ablation is named; name some of the files in {CONFIGS}")
+        for name, model in self.given.items():
+            if not (read(name, self.preset) and model):
+                raise InputError(f"--given: {name} has no model; write {name}=BUNDLE")
+        names = [name.removesuffix(".py") for name in names]
+        controls = filter(None, (self._read(name).scoring.control for name in names))
+        return {name: self._read(name).scoring for name in [*controls, *names]}
+
+    def run(self, names: Sequence[str], *, seeds: int, state_model: str | None, scoring: dict[str, Any]) -> None:
+        """Trains and scores what is still missing, and prints the comparison. `scoring` goes to `evaluate`."""
+        rows = self._rows(names)
+        hosts.connect()
+        if jax.process_count() > 1:
+            raise InputError(
+                "ablate: runs on one host; train each config with its script, and pass the models as --given"
+            )
+        job = {key: getattr(self, key) for key in ("preset", "data", "training_set", "given", "settings")}
+        job = formats.numbered(job | {"scoring": scoring | {"state_model": state_model}})
+        runs: dict[str, list[dict]] = {name: [] for name in rows}
+        score: Callable = functools.partial(evaluate, data=self.data, baseline_cache={}, **scoring)
+        with lock_workdir(self.out, "ablate.json", job, read=functools.partial(formats.read_record, kind="ablation")):
+            for seed in range(seeds):
+                for name, how in rows.items():
+                    folder = self.out / name / f"scores{seed}"
+                    if not folder.exists():
+                        model = load(self._model(name, seed), state_model=state_model)
+                        score(folder, model, scene=how.scene, field=how.field, seed=1000 * seed)
+                    runs[name].append(read_json(folder / METRICS, dict))
+            compared = _compare(runs, {name: how.control or name for name, how in rows.items()})
+            write_json(self.out / "comparison.json", compared)
+        print(f"\n{report.as_text(report.table(compared, _COMPARED))}\n\nMinus the control, paired by segment:")
+        print(report.as_text(report.table({name: row["difference"] for name, row in compared.items()}, _COMPARED)))

@@ -1,0 +1,90 @@
+"""The files in `experiments/configs/`: what they start from, and reading one. A `ConfigDict` goes no further."""
+
+import dataclasses
+import difflib
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+from flax.traverse_util import flatten_dict
+from ml_collections import ConfigDict, config_flags
+
+from wc_jax.errors import InputError
+from wc_jax.files import parse
+from wc_jax.presets import MODELS
+from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig, StateRunConfig
+
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+USAGE = "--config=experiments/configs/FILE.py[:PRESET] --workdir=DIR [--config.KEY=VALUE ...]"
+_OVERRIDE = "--config."
+_KINDS: dict[int | str, Any] = {4: DistillConfig, "state": StateRunConfig}
+
+
+def base_config(stage: int, preset: str, **settings: Any) -> ConfigDict:
+    """Returns every key of a run, with `settings` and the preset's model over the defaults."""
+    game = "counter-strike" if preset.startswith("paper") else "doom"
+    defaults: dict[str, Any] = {"stage": stage, "model": MODELS[preset], "synthetic_game": game}
+    return ConfigDict(dataclasses.asdict(_KINDS.get(stage, FlowConfig)(**defaults | settings)))
+
+
+def require(preset: str, *known: str) -> None:
+    """Raises an error unless `preset` is one of those that are `known`."""
+    if preset not in known:
+        raise ValueError(f"--config: there is no preset {preset!r}, only {', '.join(known)}")
+
+
+def load(beside: str | Path, name: str, preset: str) -> ConfigDict:
+    """Returns the config in the file `name`.py, which is relative to the file `beside`."""
+    return runpy.run_path(str(Path(beside).parent / f"{name}.py"))["get_config"](preset)
+
+
+def without_priors(config: ConfigDict) -> ConfigDict:
+    """Leaves out what the small presets add for a sharper picture, so that the paper's field alone places players."""
+    config.model.generator.update(ray_details=False, ray_plan=0, body_hidden=0)
+    if config.model.generator.from_scratch:
+        config.optimizer.module_lrs.ray_embedding = 0.0
+    return config
+
+
+def _read_flags(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """Returns the config, and the arguments that are left over. The flags are private, so many can be read."""
+    values = flags.FlagValues()
+    config_flags.DEFINE_config_file("config", None, "The config file and preset.", flag_values=values, sys_argv=argv)
+    try:
+        rest = values(argv, known_only=True)[1:]
+        return values.config.to_dict() if values.config else {}, rest
+    except OSError:
+        raise InputError(f"--config: names no config file; pass {USAGE}") from None
+    except (flags.Error, AttributeError, KeyError, SyntaxError, TypeError, ValueError) as error:
+        cause = str(error).strip().splitlines()[-1]  # An error inside the config file comes with its traceback.
+        raise InputError(f"{cause.removeprefix('ValueError: ').rstrip('.')}; correct it") from None
+
+
+def _require_known_keys(argv: list[str]) -> None:
+    """Raises an error that suggests the nearest key, if any override names one that the config lacks."""
+    known = flatten_dict(_read_flags([arg for arg in argv if not arg.startswith(_OVERRIDE)])[0], sep=".")
+    for key in (arg.split("=")[0].removeprefix(_OVERRIDE) for arg in argv if arg.startswith(_OVERRIDE)):
+        if known and key not in known:
+            closest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+            raise InputError(f"{_OVERRIDE}{key}: the config has no such key; did you mean {_OVERRIDE}{closest}?")
+
+
+def read_config(arguments: Sequence[str]) -> StageConfig | StateRunConfig:
+    """Returns the config that `--config=FILE[:PRESET]` and any `--config.KEY=VALUE` describe."""
+    argv = ["", *(arg for arg in arguments if not arg.startswith("--workdir="))]
+    _require_known_keys(argv)
+    settings, rest = _read_flags(argv)
+    if rest or not settings:
+        raise InputError(f"{rest[0] + ' is not expected' if rest else '--config is missing'}; pass {USAGE}")
+    return parse(settings, _KINDS.get(settings.get("stage", 0), FlowConfig), "config")
+
+
+def script(stage: int | str) -> dict[str, Callable]:
+    """Returns the globals of a stage's script in a clone, whose `train` has its steps and its loop."""
+    (path,) = EXPERIMENTS.glob("train_state_model.py" if stage == "state" else f"stage{stage}_*.py")
+    if str(EXPERIMENTS) not in sys.path:  # As when Python runs the script, which imports the loop beside it.
+        sys.path.append(str(EXPERIMENTS))
+    return runpy.run_path(str(path))

@@ -1,0 +1,85 @@
+"""Which windows each step of a stage trains on."""
+
+import functools
+import hashlib
+
+import numpy as np
+
+from wc_jax.data import clips, dataset, loader
+from wc_jax.data.dataset import Split, TrainingSet
+from wc_jax.data.index import balanced_weights
+from wc_jax.errors import InputError
+from wc_jax.game import BLOCK
+from wc_jax.training.batches import BatchSource
+from wc_jax.training.config import FlowConfig, StageConfig
+
+
+def is_memory_step(seed: int, step: int, share: float) -> bool:
+    """The authors' draw, which is one for the whole batch."""
+    digest = hashlib.blake2b(f"worldplay-windowout:{seed}:{step}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest) / 2**64 < share
+
+
+def _memory_sampler(
+    config: FlowConfig, made: clips.MemorySearch, split: Split, weights: np.ndarray, recent: int
+) -> loader.Sampler:
+    loader.require_frames("config.memory.recent", recent + 1 + 2 * BLOCK)
+    # A bidirectional stage noises the recent frames, so they show nothing.
+    kind = clips.AFTER_RECENT if config.stage == 3 and recent else clips.AFTER_FRAME_0
+    wanted = clips.MemorySearch(recent if kind == clips.AFTER_RECENT else made.recent, config.model.generator.patch)
+    if wanted != made:
+        raise InputError(
+            f"config.data: its memory blocks are for {made.recent} recent frames and patches of {made.patch}, not "
+            f"{wanted.recent} and {wanted.patch}; prepare it with --recent {wanted.recent} --patch {wanted.patch}"
+        )
+    first_target = 1 + max(recent + BLOCK, BLOCK * config.model.sampling.opening_blocks)
+    return loader.memory_windows(split, weights, kind=kind, recent=recent, first_target=first_target)
+
+
+def _ordinary(config: StageConfig, split: Split, weights: np.ndarray, frames: int, detach: float) -> loader.Sampler:
+    if (views := config.model.generator.views) > 1:
+        return loader.joint_windows(split, weights, frames=frames, detach=detach, views=views)
+    return loader.windows(split, weights, frames=frames, detach=detach)
+
+
+def _kind(config: StageConfig, count: int, number: int) -> tuple[bool, bool]:
+    """Returns whether batch `number` of `count` has memory windows, and whether its windows have their full length."""
+    share = config.memory.share if isinstance(config, FlowConfig) else 0.0
+    return is_memory_step(config.seed, number, share), number >= round(config.short_share * count)
+
+
+def first_of_each_kind(config: StageConfig, count: int) -> list[int]:
+    """Returns the numbers of those among `count` batches that have a new shape."""
+    return sorted({_kind(config, count, number): number for number in reversed(range(count))}.values())
+
+
+def stage_batches(
+    config: StageConfig, data: TrainingSet, rows: list[int], count: int, *, stream: int = 0
+) -> BatchSource:
+    """These `rows` of `count` batches: short windows first, then full ones."""
+    loader.require_frames("config.frames", config.frames)
+    split = data.split(dataset.TRAIN)
+    weights = balanced_weights(split.index) if config.weighted_clips else np.ones(len(split.clips))
+    ordinary = [_ordinary(config, split, weights, frames, config.detach_first) for frames in (1 + BLOCK, config.frames)]
+    with_memory = []
+    if isinstance(config, FlowConfig) and config.memory.share:
+        sampler = functools.partial(_memory_sampler, config, data.manifest.memory, split, weights)
+        with_memory = [sampler(0), sampler(config.memory.recent)]
+
+    def sampler_at(step: int) -> loader.Sampler:
+        has_memory, is_long = _kind(config, count, step)
+        return (with_memory if has_memory else ordinary)[is_long]
+
+    samples = config.batch_size // config.model.generator.views
+    return functools.partial(
+        loader.batches, sampler_at, seed=2 * config.seed + stream, rows=rows, stop=count, samples=samples
+    )
+
+
+def held_out_batches(config: StageConfig, split: Split, rows: list[int]) -> BatchSource:
+    """These `rows` of the batches of validation and of the sample videos, which are the same for every seed."""
+    sampler = _ordinary(config, split, np.ones(len(split.clips)), config.last_frames, 0)
+    samples = config.batch_size // config.model.generator.views
+    return functools.partial(
+        loader.batches, lambda _: sampler, seed=0, rows=rows, stop=config.val_batches, samples=samples
+    )

@@ -1,0 +1,171 @@
+"""Sets a stage of the generator up: its data, its starting weights and its run. All is checked before any writing."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from wc_jax.data.dataset import TrainingSet
+from wc_jax.errors import InputError
+from wc_jax.models.inputs import without_padding
+from wc_jax.models.layers import Params
+from wc_jax.spec import ModelSpec
+from wc_jax.training import cost, distill, optimizer, sampling, warm_start
+from wc_jax.training.batches import Batches
+from wc_jax.training.config import SYNTHETIC, DistillConfig, StageConfig
+from wc_jax.training.job import DistillJob, Job
+from wc_jax.training.launch import Launch, held_out_split
+from wc_jax.training.plan import Plan
+from wc_jax.training.stand_ins import PROMPT_ROWS
+from wc_jax.training.validation import Rollouts
+from wc_jax.weights import bundle, sources
+from wc_jax.weights.bundle import Bundle
+
+_STARTS_FROM = {1: (1,), 2: (1, 2), 3: (2, 3), 4: (3, 4)}
+
+
+def load_parent(config: StageConfig, role: str) -> Bundle:
+    """Returns the bundle that `config` names as its `init`, `teacher` or `critic`."""
+    name = getattr(config, role)
+    stages = _STARTS_FROM[config.stage] if role == "init" else (2,)
+    if not name:
+        raise InputError(f"config.{role}: no bundle is named; pass the `model` folder of a stage-{stages[0]} run")
+    parent = bundle.load(sources.model(name, stage=stages[-1] if role == "init" and config.stage == 4 else stages[0]))
+    warm_start.require_stage(name, parent, role, stages)
+    return parent
+
+
+def _checked_parent(config: StageConfig, role: str, data: TrainingSet) -> Bundle:
+    name, parent = getattr(config, role), load_parent(config, role)
+    if parent.spec.generator.control_hidden:  # A bare backbone knows no game.
+        parent.require_game(f"config.{role}: {name}", data.manifest.game, config.data)
+    if config.data != SYNTHETIC and parent.autoencoder.fingerprint != data.manifest.autoencoder_hash:
+        raise InputError(
+            f"config.{role}: {name} has another autoencoder than {config.data}; "
+            f"prepare the data with `--autoencoder {name}`, or name a bundle that was trained on it"
+        )
+    return parent
+
+
+def _stand_in(spec: ModelSpec, data: TrainingSet, params: Params) -> Bundle:
+    """Returns a bundle with a made-up prompt. The modules that `params` lacks will be initialised at random."""
+    prompt = None
+    if spec.generator.text_dim:
+        prompt = np.zeros((1, spec.generator.text_len, spec.generator.text_dim), np.float32)
+        prompt[:, :PROMPT_ROWS] = 1
+    return Bundle(spec, params, data.autoencoder, prompt)
+
+
+def _parents(config: StageConfig, spec: ModelSpec, data: TrainingSet, *, rehearsal: bool) -> dict[str, Bundle]:
+    """Returns the starting bundles by role. A rehearsal has only their shapes, and synthetic data needs none."""
+    roles = {}
+    if config.init or spec.distilled or not spec.generator.from_scratch or spec.generator.text_dim:
+        roles["init"] = spec
+    if isinstance(config, DistillConfig):
+        roles["teacher"] = dataclasses.replace(spec, stage=2)
+        if config.critic:
+            roles["critic"] = roles["teacher"]
+    parents = {}
+    for role, assumed in roles.items():
+        if rehearsal:
+            parents[role] = _stand_in(assumed, data, assumed.param_shapes())
+        elif config.data == SYNTHETIC and not getattr(config, role):
+            parents[role] = _stand_in(assumed, data, {})
+        else:
+            parents[role] = _checked_parent(config, role, data)
+        if role == "init":
+            warm_start.require_sizes(config.init, parents[role], spec)
+    return parents
+
+
+def _digest(parent: Bundle) -> str:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(parent.params):
+        digest.update(np.ascontiguousarray(leaf).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _hash_inputs(config: StageConfig, data: TrainingSet, parents: dict[str, Bundle]) -> dict[str, str]:
+    with ThreadPoolExecutor() as threads:
+        digests = dict(zip(parents, threads.map(_digest, parents.values()), strict=True))
+    if isinstance(config, DistillConfig):
+        digests.setdefault("critic", digests["teacher"])
+    return data.hashes | digests
+
+
+@contextlib.contextmanager
+def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator[Job]:
+    pod = launch.pod
+    spec = config.spec(data.manifest.game, data.autoencoder.config.latent_shape)
+    parents = _parents(config, spec, data, rehearsal=launch.is_rehearsal)
+    init = parents.get("init") or Bundle(spec, {}, data.autoencoder)
+    prompt = without_padding(init.prompt)
+    rows = pod.own_rows(config.batch_size)
+    source = sampling.stage_batches(config, data, rows, config.steps, stream=int(spec.distilled))
+    held_out = Batches(pod, sampling.held_out_batches(config, held_out_split(data), rows), config.batch_size)
+    gather = spec.distilled and pod.mesh.size > 1 and Plan.of(config, spec, pod.mesh.size, pod.memory).gathers_student
+    rollouts = Rollouts(
+        config, spec, pod, held_out=held_out, autoencoder=data.autoencoder, prompt=prompt, gather_weights=gather
+    )
+
+    with launch.open_run(config, functools.partial(_hash_inputs, config, data, parents)) as run:
+
+        def save_bundle(folder: Path, params: Params) -> None:
+            provenance = run.provenance | {"frames": config.last_frames}
+            bundle.save(folder, Bundle(spec, params, data.autoencoder, init.prompt, provenance))
+
+        run.step_flops = cost.step_flops(config, spec)
+        common: dict[str, Any] = {
+            "config": config,
+            "spec": spec,
+            "pod": pod,
+            "run": run,
+            "batches": run.training_batches(source, new_shapes=sampling.first_of_each_kind(config, config.steps)),
+            "held_out": held_out,
+            "prompt": prompt,
+            "save_bundle": save_bundle,
+            "write_samples": functools.partial(rollouts.write_video, run),
+        }
+        if not isinstance(config, DistillConfig):
+
+            def initial_state(inherited: Params) -> optimizer.TrainState:
+                return optimizer.initial_state(config, warm_start.fill(spec, config.seed, inherited))
+
+            yield Job(**common, initial_state=functools.partial(run.state, initial_state, init.params))
+            return
+
+        teacher = parents["teacher"]
+        critic = parents.get("critic", teacher)
+
+        def initial_states(student: Params, critic_params: Params) -> distill.DistillState:
+            filled = (
+                warm_start.fill(spec, config.seed, student),
+                warm_start.fill(critic.spec, config.seed, critic_params),
+            )
+            return distill.initial_state(config, *filled)
+
+        def random_teacher() -> Params:
+            return warm_start.fill(teacher.spec, config.seed, {})
+
+        updates = config.generator_updates
+        yield DistillJob(
+            **common,
+            initial_state=functools.partial(run.state, initial_states, init.params, critic.params),
+            distillation=distill.Distillation.of_generators(
+                config, spec, teacher.spec, critic.spec, prompt, gather_student=gather
+            ),
+            teacher=pod.place(teacher.params) if teacher.params else pod.jit(random_teacher, layout=None)(),
+            generator_batches=run.training_batches(
+                sampling.stage_batches(config, data, rows, updates),
+                every=config.generator_every,
+                new_shapes=sampling.first_of_each_kind(config, updates),
+            ),
+            score_rollouts=rollouts.scores,
+        )

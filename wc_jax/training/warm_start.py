@@ -1,0 +1,62 @@
+"""Starting weights: whether a bundle fits a run, and filling in what the run adds to it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from wc_jax.errors import InputError
+from wc_jax.files import differences
+from wc_jax.models.layers import Params
+from wc_jax.spec import ModelSpec
+from wc_jax.weights.bundle import Bundle
+
+_ADDED = {
+    "control_hidden": ("control_history", "weapon_dim", "adaln_rank"),
+    "injector_hidden": ("injector_block", "field_downsample", "field_channels"),
+    "state_hidden": ("injector_block",),
+    "signal_hidden": (),
+    "ray_hidden": ("ray_features", "ray_feature_std", "ray_details", "ray_plan"),
+    "body_hidden": (),
+}
+"""The width of each module that a stage may add, and that module's other settings."""
+
+_FREE = ("from_scratch", "dtype", "remat", "remat_keeps", "unroll")
+_FIELD_STEM = ("state_injector", "stem", "kernel")  # [3, 3, the field's channels, hidden]
+
+
+def require_stage(name: str, parent: Bundle, role: str, stages: tuple[int, ...]) -> None:
+    """Raises an error unless the bundle that a config names for `role` is from one of `stages`."""
+    if parent.spec.stage not in stages:
+        wanted = " or ".join(map(str, stages))
+        raise InputError(f"config.{role}: {name} is from stage {parent.spec.stage}; name a bundle from stage {wanted}")
+
+
+def require_sizes(name: str, parent: Bundle, spec: ModelSpec) -> None:
+    """Raises an error unless `spec` is the parent's generator, perhaps with whole modules or field channels added."""
+    theirs = dataclasses.asdict(parent.spec.generator)
+    ours = dataclasses.asdict(spec.generator)
+    added = [width for width in _ADDED if not theirs[width] and (ours[width] or width != "state_hidden")]
+    new = [key for width in added for key in (width, *_ADDED[width])]
+    if theirs["views"] == 1:
+        new += ["views", "side_by_side"]
+    if ours["field_channels"][: len(theirs["field_channels"])] == theirs["field_channels"]:
+        new.append("field_channels")
+    if changes := differences(theirs | {key: ours[key] for key in (*new, *_FREE)}, ours):
+        raise InputError(f"config.init: in {name}, {changes}; use its preset, or set config.model.generator to match")
+
+
+def fill(spec: ModelSpec, seed: int, inherited: Params) -> Params:
+    """Returns the `inherited` weights in float32, with fresh ones for the modules that they lack.
+
+    Under `jit`, only those are initialised. An added channel of the field gets weights of zero, so that the model
+    starts as its parent was.
+    """
+    fresh = flatten_dict(spec.init_params(jax.random.key(seed)))
+    # Released weights are bfloat16, in which small updates would be lost.
+    kept = {path: x.astype("float32") for path, x in flatten_dict(inherited).items()}
+    if _FIELD_STEM in kept:
+        added = fresh[_FIELD_STEM].shape[2] - kept[_FIELD_STEM].shape[2]
+        kept[_FIELD_STEM] = jnp.pad(kept[_FIELD_STEM], [(0, 0), (0, 0), (0, added), (0, 0)])
+    return unflatten_dict(fresh | kept)

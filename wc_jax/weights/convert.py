@@ -1,0 +1,200 @@
+"""`wc-jax convert`: published weights or a checkpoint to a bundle, and a bundle to the authors' files."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from wc_jax import presets
+from wc_jax.errors import InputError
+from wc_jax.files import atomic_folder, read_json
+from wc_jax.game import COUNTER_STRIKE
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.models.extensions.hook import NO_HOOK
+from wc_jax.models.extensions.select import hook_for
+from wc_jax.models.layers import Params
+from wc_jax.spec import ModelSpec
+from wc_jax.weights import bundle, hub, infer_config, state_bundle, tensors, torch_names
+from wc_jax.weights.bundle import Bundle
+from wc_jax.weights.hub import File
+from wc_jax.weights.state_bundle import StateBundle
+
+_PROMPT, _PROMPT_TENSOR = "fixed_prompt_umt5xxl_bf16.safetensors", "prompt_embeds"
+_HEADS = {
+    "state_model.safetensors": "StateModel",
+    "depth_head.safetensors": "DepthLat",
+    "depth_readout.safetensors": "Readout",
+}
+_VAE = "vae/diffusion_pytorch_model.safetensors"
+_GENERATORS = {
+    4: r".*4step.*",
+    3: r".*stage[_-]?3.*",
+    2: r".*stage[_-]?2.*",
+    1: r"(transformer/)?diffusion_pytorch_model(-\d+-of-\d+)?|.*stage[_-]?1.*",
+}
+"""How each stage's files are named."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The files that make one bundle."""
+
+    stage: Any  # 1 to 4
+    generator: list[File]  # Shards.
+    config: list[File]  # Of Diffusers or Wan, if there is one.
+    prompt: File
+    autoencoder: File
+    heads: list[File]
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.generator, *self.config, self.prompt, self.autoencoder, *self.heads]
+
+
+def _one(address: str, name: str) -> File:
+    """The file at `address`, or the one called `name` there."""
+    found = hub.listing(address)
+    weights = [file for key, file in found.items() if key.endswith(".safetensors")]
+    if name not in found and len(weights) != 1:
+        raise InputError(f"{address}: has no {name}; name one .safetensors file (pickled .pth files are not read)")
+    return found.get(name) or weights[0]
+
+
+def autoencoder_file(address: str | None) -> File:
+    return _one(address or hub.SCHEME + hub.WAN_DIFFUSERS, _VAE)
+
+
+def plan(source: str, *, stage: int | None = None, autoencoder: str | None = None, prompt: str | None = None) -> Plan:
+    """Without `stage`, the latest that `source` has. What it lacks comes from the Hub."""
+    found = hub.listing(source)
+    weights = {name.removesuffix(".safetensors"): file for name, file in found.items() if name.endswith(".safetensors")}
+    by_stage = {
+        n: [f for name, f in sorted(weights.items()) if re.fullmatch(rule, name)] for n, rule in _GENERATORS.items()
+    }
+    if stage and len(found) == 1:
+        by_stage[stage] = list(weights.values())
+    stage = stage or max((n for n, files in by_stage.items() if files), default=0)
+    if not (generator := by_stage.get(stage)):
+        wanted = (
+            f"stage-{stage} weights" if stage else "bundle, and no .safetensors weights that are named as published"
+        )
+        raise InputError(f"{source}: holds no {wanted}; name the file itself and its --stage, or another @REVISION")
+    if len(generator) > 1 and "-of-" not in generator[0].name:
+        raise InputError(f"{source}: has both {generator[0].name} and {generator[1].name}; name one of them")
+    if source.startswith(hub.SCHEME):  # The other parts lie at the top of the repository.
+        found = hub.listing("/".join(source.split("/")[:4]))
+    elif generator[0].local and len(found) == 1:
+        found = hub.listing(str(generator[0].local.parent))
+    return Plan(
+        stage,
+        generator,
+        [
+            found[name]
+            for name in [str(Path(generator[0].name).with_name("config.json"))]
+            if name in found and stage == 1
+        ],
+        found[_PROMPT] if _PROMPT in found and not prompt else _one(prompt or hub.SCHEME + hub.RELEASE, _PROMPT),
+        found[_VAE] if _VAE in found and not autoencoder else autoencoder_file(autoencoder),
+        [found[name] for name in _HEADS] if stage >= 3 and _HEADS.keys() <= found.keys() else [],
+    )
+
+
+def _read_shards(paths: list[Path]) -> dict[str, tensors.Lazy]:
+    found: dict[str, tensors.Lazy] = {}
+    for path in paths:
+        part = tensors.read(path)
+        if repeated := found.keys() & part.keys():
+            raise InputError(f"{path}: tensor {min(repeated)} is in another shard too; keep one model in the folder")
+        found |= part
+    return found
+
+
+def _state_bundle(paths: list[Path], spec: ModelSpec, autoencoder: Autoencoder, provenance: dict) -> StateBundle:
+    state, depth, readout = map(tensors.read, paths)
+    heads = infer_config.heads(state, depth | readout, paths[0].parent, spec.game, spec.latent_shape)
+    shapes = heads.param_shapes()
+    head_shapes, readout_shapes = _split_readout(shapes["depth_head"])
+    params = {
+        "state_model": torch_names.import_head(state, shapes["state_model"], paths[0]),
+        "depth_head": torch_names.import_head(depth, head_shapes, paths[1])
+        | torch_names.import_head(readout, readout_shapes, paths[2]),
+    }
+    return StateBundle(heads, params, autoencoder.fingerprint, provenance)
+
+
+def _split_readout(params: Params) -> tuple[Params, Params]:
+    readout = {name: part for name, part in params.items() if name.startswith("net_")}
+    return {name: part for name, part in params.items() if name not in readout}, readout
+
+
+def to_bundle(out: Path, chosen: Plan, *, size: tuple[int, int] = WanVae.size) -> None:
+    """Everything is checked before anything is written, and then one tensor is in memory at a time."""
+    if any(side % 32 for side in size):
+        raise InputError(f"--size: {size[0]} x {size[1]} is not whole tokens; use multiples of 32")
+    hub.require_space(out, sum(file.size for file in chosen.files))
+    path = dict(zip(chosen.files, hub.fetch(chosen.files), strict=True))
+    source = path[chosen.generator[0]]
+    autoencoder = infer_config.autoencoder(tensors.read(path[chosen.autoencoder]), path[chosen.autoencoder], size)
+    found, config = infer_config.generator(_read_shards([path[file] for file in chosen.generator]), source)
+    prompt = tensors.read(path[chosen.prompt])
+    rows = prompt[_PROMPT_TENSOR].shape[-2:-1] if _PROMPT_TENSOR in prompt else (config.text_len,)
+    if problem := tensors.mismatch(prompt, {_PROMPT_TENSOR: np.empty((1, *rows, config.text_dim), bool)}):
+        raise InputError(f"{path[chosen.prompt]}: {problem}; use the prompt of this model")
+    given = read_json(path[chosen.config[0]], dict) if chosen.config else {}
+    heads = given.get("num_attention_heads") or given.get("num_heads") or config.heads
+    model = presets.PAPER if config.ray_hidden else presets.PAPER_NOSCENE
+    model = dataclasses.replace(model, generator=dataclasses.replace(config, heads=heads, text_len=rows[0]))
+    spec = ModelSpec(
+        **vars(model), stage=chosen.stage, game=COUNTER_STRIKE, latent_shape=autoencoder.config.latent_shape
+    )
+
+    provenance = {"converted_from": [f"{file} {file.commit} {file.sha256 or ''}".strip() for file in chosen.files]}
+    params = torch_names.import_generator(found, spec.param_shapes(), config.patch, source)
+    state = (
+        _state_bundle([path[file] for file in chosen.heads], spec, autoencoder, provenance) if chosen.heads else None
+    )
+    print(f"Converting into {out} ...", flush=True)
+    with atomic_folder(out) as draft:
+        bundle.write(draft, Bundle(spec, params, autoencoder, prompt[_PROMPT_TENSOR], provenance))
+        if state:
+            state_bundle.save(draft / state_bundle.WITHIN, state)
+
+
+def _head_files(state: StateBundle) -> list[Mapping]:
+    spec, maps = state.spec, jnp.arange(len(state.spec.game.maps))
+    constants = {
+        "place_head.cell_origin": spec.cells.origins,
+        "place_head.cell_mask": np.asarray(spec.cells.on_map(maps)),
+        "place_head.sub_cell_centre": spec.cells.sub_cell_centres,
+        "place_head.offset_bound": spec.cells.offset_bound,
+    }
+    for name in ("trunk", "action_encoder"):
+        length = len(state.params["state_model"][name]["pos"])
+        constants[f"{name}.mask"] = np.triu(np.full((length, length), -np.inf, np.float32), 1)
+    trees = state.params["state_model"], *_split_readout(state.params["depth_head"])
+    state_model, *depth = (torch_names.export(tree, renames=torch_names.HEADS) for tree in trees)
+    return [state_model | constants, *depth]
+
+
+def to_authors(out: Path, source: str, *, state_model: str | None = None) -> None:
+    model = bundle.load(source)
+    spec, state_model = model.spec, state_model or state_bundle.beside(source)
+    if model.prompt is None or hook_for(spec.generator) != NO_HOOK or spec.conditioning.ray_anchor != "window":
+        raise InputError(
+            f"{source}: has an architecture that the authors' code lacks; export a model of a paper preset"
+        )
+    named = torch_names.export(model.params, spec.generator.patch)
+    if spec.distilled:
+        named = {name: tensors.cast(tensor, jnp.bfloat16) for name, tensor in named.items()}
+    heads = _head_files(state_bundle.load(state_model, model)) if state_model else []
+    with atomic_folder(out) as draft:
+        name = "worldcast_4step_bf16" if spec.distilled else f"worldcast_stage{spec.stage}"
+        tensors.write(draft / f"{name}.safetensors", named, {"format": "pt"})
+        tensors.write(draft / _PROMPT, {_PROMPT_TENSOR: tensors.cast(model.prompt, jnp.bfloat16)}, {"format": "pt"})
+        for (file, module), head in zip(_HEADS.items(), heads, strict=False):
+            tensors.write(draft / file, head, {"format": "pt", "module": module})

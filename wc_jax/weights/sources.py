@@ -1,0 +1,57 @@
+"""Names on the command line to folders on this machine. What is on the Hub is downloaded and converted once."""
+
+import hashlib
+
+import filelock
+import jax
+import numpy as np
+
+from wc_jax.errors import InputError
+from wc_jax.files import cache_folder
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.parallel import devices
+from wc_jax.parallel.mesh import client_mesh
+from wc_jax.weights import bundle, convert, hub, infer_config, tensors
+
+_CLIENT_BYTES = 0.5
+"""What a client needs for its cache, its activations and its decoder, as a share of the generator's bytes."""
+
+
+def require_memory(generator_bytes: int, other_bytes: int, clients: int) -> None:
+    """An estimate, so that nobody downloads a model that cannot run."""
+    local = clients // client_mesh(clients).size
+    weights = generator_bytes + other_bytes
+    each = _CLIENT_BYTES * generator_bytes
+    if weights + local * each > (room := devices.memory_bytes()):
+        fitting = int((room - weights) // each)
+        remedy = f"pass --clients {fitting}, or use more devices" if fitting > 0 else "use a larger device"
+        raise InputError(
+            f"--model: {local} client(s) on a device need about {(weights + local * each) / 1e9:.1f} GB, and this "
+            f"{jax.local_devices()[0].device_kind} has {room / 1e9:.1f}; {remedy}"
+        )
+
+
+def model(name: str, *, stage: int | None = None, clients: int = 0) -> str:
+    """A bundle's name. One from the Hub is of `stage`, and is only fetched if that many `clients` can run it."""
+    if not hub.is_address(name):
+        return name
+    chosen = convert.plan(name, stage=stage)
+    if clients:
+        generator = sum(file.size for file in chosen.generator)
+        require_memory(generator, sum(file.size for file in chosen.files) - generator, clients)
+    key = hashlib.sha256(repr(chosen).encode()).hexdigest()[:16]
+    folder = cache_folder() / "models" / f"{chosen.generator[0].repo.replace('/', '--')}-stage{chosen.stage}-{key}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
+        if not folder.exists():
+            convert.to_bundle(folder, chosen)
+    return str(folder)
+
+
+def autoencoder(name: str, size: tuple[int, int] = WanVae.size) -> Autoencoder:
+    """That of a bundle, or published weights of the Wan2.2 VAE or taew2_2."""
+    if bundle.is_bundle(name):
+        return bundle.load(name).autoencoder
+    (path,) = hub.fetch([convert.autoencoder_file(name)])
+    return jax.tree.map(lambda x: np.asarray(x, np.float32), infer_config.autoencoder(tensors.read(path), path, size))

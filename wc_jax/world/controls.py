@@ -1,0 +1,42 @@
+"""A player's own controls, as the generator and the state model take them."""
+
+import flax.struct
+import numpy as np
+
+from wc_jax.arrays import Array
+
+
+class ObserverSignals(flax.struct.PyTreeNode):
+    """Whether the view is blinded by a flash or looks through a scope, and whether that is known. All are integers."""
+
+    flash: Array
+    flash_valid: Array
+    scope: Array
+    scope_level: Array  # 0, 1 or 2
+    scope_valid: Array
+
+    @classmethod
+    def from_columns(cls, columns: Array) -> "ObserverSignals":
+        """Reads the form in which files and messages hold them: [..., 5], in the order of the fields."""
+        return cls(*(columns[..., index] for index in range(5)))
+
+    def columns(self) -> np.ndarray:
+        """Returns what `from_columns` reads."""
+        return np.stack([self.flash, self.flash_valid, self.scope, self.scope_level, self.scope_valid], -1)
+
+
+class Controls(flax.struct.PyTreeNode):
+    """A player's input during F latent frames. Latent frame 0 repeats its one video frame four times."""
+
+    buttons: Array  # [F, 4, buttons]
+    turns: Array  # [F, 4, 2]: pitch and yaw, from `encode_turn`
+    weapon: Array  # [F, 4]
+    signals: ObserverSignals  # [F]
+    tan_half_fov: Array  # [F, 2], which a scope narrows
+    state_input: Array = None  # [F, 4Q, n]: the `TickInput.columns` of `Game.state_model_buttons`
+
+
+def encode_turn(degrees: np.ndarray) -> np.ndarray:
+    """Returns the mu-law code of a video frame's turn. It has steps of 1/40, and reaches 1 at 20 degrees."""
+    level = np.log1p(2.7 * np.abs(degrees.astype(np.float64)) / 20) / np.log(3.7)
+    return (np.round(40 * np.sign(degrees) * level) / 40).astype(np.float32)
