@@ -37,7 +37,8 @@ class PosedImage(NamedTuple):
 
     def read(self, points: np.ndarray, normal: np.ndarray) -> np.ndarray | None:
         """The colours in 0..1 of `points` on a plane, unless any is hidden or is seen too obliquely."""
-        (pixels, inside), lines = self.locate(points), points - self.camera[:3, 3]
+        pixels, inside = self.locate(points)
+        lines = points - self.camera[:3, 3]
         if not inside.all() or (np.abs(lines @ normal) < 0.1 * np.linalg.norm(lines, axis=-1)).any():
             return None
         at = np.moveaxis(pixels[..., ::-1] - 0.5, -1, 0)
@@ -52,7 +53,8 @@ def _cosine(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def _alike(a: np.ndarray, b: np.ndarray) -> bool:
-    grays, error = np.stack([a @ _GRAY, b @ _GRAY]), np.abs(a - b).mean(-1)
+    grays = np.stack([a @ _GRAY, b @ _GRAY])
+    error = np.abs(a - b).mean(-1)
     slopes = [np.stack(np.gradient(ndimage.gaussian_filter(gray, 1))) for gray in grays]
     halves = slice(_FOOTPRINT // 2), slice(_FOOTPRINT // 2, None)
     return bool(
@@ -71,7 +73,8 @@ def token_matches(
     target: PosedImage, source: PosedImage, point: np.ndarray, normal: np.ndarray, grid: tuple[int, int]
 ) -> bool:
     """Whether the patch of surface under the target's token at `point` looks the same in both pictures."""
-    eye, rotation = target.camera[:3, 3], target.camera[:3, :3]
+    eye = target.camera[:3, 3]
+    rotation = target.camera[:3, :3]
     centre = (point - eye) @ rotation
     down, across = (2 * np.indices((_FOOTPRINT, _FOOTPRINT)) + 1) / _FOOTPRINT - 1
     spread = np.stack(
@@ -80,5 +83,6 @@ def token_matches(
     rays = (centre / centre[2] + spread) @ rotation.T
     with np.errstate(divide="ignore", invalid="ignore"):
         points = eye + rays * (((point - eye) @ normal) / (rays @ normal))[..., None]
-        ours, theirs = target.read(points, normal), source.read(points, normal)
+        ours = target.read(points, normal)
+        theirs = source.read(points, normal)
     return ours is not None and theirs is not None and _alike(ours, theirs)

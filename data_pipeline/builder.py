@@ -26,7 +26,8 @@ class WorldcastClips(tfds.core.GeneratorBasedBuilder, skip_registration=True):  
     VERSION = tfds.core.Version("1.0.0")
 
     def __init__(self, example: Clip, clips: Iterable[tuple[int, Clip]], data_dir: Path) -> None:
-        self._example, self._clips = example, clips
+        self._example = example
+        self._clips = clips
         super().__init__(data_dir=data_dir, file_format="array_record")
 
     def _info(self) -> tfds.core.DatasetInfo:

@@ -18,7 +18,9 @@ from wc_jax.evaluation.detector import body_boxes
 from wc_jax.files import atomic_write, require_new
 from wc_jax.game import Game, video_frames
 
-_VIEW_HEIGHT, _FRAMES, _VIEWS = 240, 4, 4
+_VIEW_HEIGHT = 240
+_FRAMES = 4
+_VIEWS = 4
 _BODY_WIDTHS = 8, 128
 _ROUNDS_DRAWN = 3
 
@@ -39,7 +41,8 @@ def _tick_problems(game: Game, ticks: Ticks) -> Iterator[str]:
     ):
         yield "yaw stays within a few degrees, as if it were in radians; convert it to degrees"
     keys = ticks.buttons(game.walk_buttons)[1:]
-    moves, yaw = np.diff(ticks.states.position[:, :2], axis=0) @ (1, 1j), np.radians(ticks.states.yaw[1:])
+    moves = np.diff(ticks.states.position[:, :2], axis=0) @ (1, 1j)
+    yaw = np.radians(ticks.states.yaw[1:])
     walking = (keys == (1, 0, 0, 0)).all(1) & (np.abs(moves) > 0)
     if walking.sum() >= 50:
         agreement = np.mean(np.exp(1j * (np.angle(moves) - yaw))[walking])
@@ -51,8 +54,10 @@ def _tick_problems(game: Game, ticks: Ticks) -> Iterator[str]:
 
 
 def _video_problems(game_round: Round, slot: int) -> Iterator[str]:
-    game, path = game_round.game, game_round.file(slot, "video.mp4")
-    found, rate = video.describe(path), game.tick_rate / game.ticks_per_source_frame
+    game = game_round.game
+    path = game_round.file(slot, "video.mp4")
+    found = video.describe(path)
+    rate = game.tick_rate / game.ticks_per_source_frame
     needed = game_round.ticks[slot].offsets[-1] // game.ticks_per_source_frame + 1
     if abs(found.rate - rate) > 0.002 * rate:
         yield f"{path}: has {found.rate:g} frames a second, not {rate:g}; correct tick_rate or ticks_per_source_frame"
@@ -64,7 +69,8 @@ def _video_problems(game_round: Round, slot: int) -> Iterator[str]:
 
 def round_problems(game_round: Round) -> Iterator[str]:
     """`game_round` must tolerate bad tables, which are reported here."""
-    game, folder = game_round.game, game_round.id.folder(game_round.root)
+    game = game_round.game
+    folder = game_round.id.folder(game_round.root)
     known = [game_round.id.player(game_round.root, slot) for slot in range(game.players)]
     for path in sorted(set(folder.glob("player=*")) - set(known)):
         yield f"{path}: is none of the game's {game.players} players; name them {known[0].name} to {known[-1].name}"
@@ -74,7 +80,8 @@ def round_problems(game_round: Round) -> Iterator[str]:
         except InputError as error:
             yield str(error)
     try:
-        slots, _ = list(game_round.ticks), game_round.mesh
+        slots = list(game_round.ticks)
+        _ = game_round.mesh
     except InputError as error:
         yield str(error)
         return
@@ -95,15 +102,19 @@ def round_problems(game_round: Round) -> Iterator[str]:
 
 def draw_round(game_round: Round) -> Image.Image | None:
     """A row of frames for a few players, with a box around each other player who should be in sight."""
-    game, rows = game_round.game, []
+    game = game_round.game
+    rows = []
     for slot in [slot for slot in game_round.views if game_round.file(slot, "video.mp4").exists()][:_VIEWS]:
         path = game_round.file(slot, "video.mp4")
-        found, length = video.describe(path), game_round.latent_frames(slot)
+        found = video.describe(path)
+        length = game_round.latent_frames(slot)
         size = _VIEW_HEIGHT, 2 * round(_VIEW_HEIGHT * found.size[1] / found.size[0] / 2)
         segment = game_round.segment(0, length, gap=None)
-        boxes, visible = body_boxes(game, segment.states, slot, size), game_round.visible(slot, segment)
+        boxes = body_boxes(game, segment.states, slot, size)
+        visible = game_round.visible(slot, segment)
         # In each part of the recording, the frame whose players are best placed to show a wrong field of view.
-        heights, centres = boxes[..., 3] - boxes[..., 1], (boxes[..., 0] + boxes[..., 2]) / size[1] - 1
+        heights = boxes[..., 3] - boxes[..., 1]
+        centres = (boxes[..., 0] + boxes[..., 2]) / size[1] - 1
         telling = (
             visible
             * np.minimum(heights, size[0] / 3)

@@ -22,7 +22,8 @@ from wc_jax.world.players import PlayerState
 from wc_jax.world.table import PlayerTable, by_latent_frame, with_history
 
 # Latent frames between clips. A window can start anywhere in a clip that has stills, and else only at its start.
-_STRIDE_WITH_STILLS, _STRIDE = 32, 10
+_STRIDE_WITH_STILLS = 32
+_STRIDE = 10
 
 Skip = Callable[[str, InputError | None], None]
 """Is told why something is left out: the reason under which to count it, and any error that names a file."""
@@ -41,7 +42,9 @@ def _encoded(
     game_round: Round, slot: int, autoencoder: Autoencoder, usable: Callable[[int], bool], skip: Skip
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
     """The first source frame, the latents and the stills of each `usable` clip. One clip's pictures are in memory."""
-    view, config, stride = game_round.views[slot], autoencoder.config, game_round.game.frame_stride
+    view = game_round.views[slot]
+    config = autoencoder.config
+    stride = game_round.game.frame_stride
     if view.file("latents.npz").exists():
         yield from ((start, x, None) for start, x in view.cached_latents(config, CLIP_FRAMES) if usable(start))
         return
@@ -70,8 +73,11 @@ def _clear_frames(game_round: Round, controls: Controls) -> np.ndarray:
 def _clip(
     game_round: Round, slot: int, recipe: Recipe, segment: Segment, players: PlayerTable, latents: np.ndarray
 ) -> tuple[Clip, memory_search.ClipView]:
-    game, info, controls = game_round.game, game_round.info(slot), game_round.controls(slot, segment)
-    cameras, visible = np.asarray(_cameras(segment.players[slot].states, game)), game_round.visible(slot, segment)
+    game = game_round.game
+    info = game_round.info(slot)
+    controls = game_round.controls(slot, segment)
+    cameras = np.asarray(_cameras(segment.players[slot].states, game))
+    visible = game_round.visible(slot, segment)
     frames = Frames(latents, controls, cameras[::VIDEO_PER_LATENT], players, by_latent_frame(visible).any(1))
     clip = Clip(info, frames, np.int32(visible.sum()))
     grid = (DEPTH_SCALE * latents.shape[1], DEPTH_SCALE * latents.shape[2])
@@ -82,7 +88,8 @@ def _clip(
             tan_half_fov = controls.tan_half_fov.repeat(VIDEO_PER_LATENT, 0)[VIDEO_PER_LATENT - 1 :]
             depth = raycast.map_depth(game, game_round.mesh, cameras, grid, tan_half_fov)
         clip = clip.replace(depth=by_latent_frame(depth.astype(np.float16)))
-    times, clear = segment.source_frames[::VIDEO_PER_LATENT], _clear_frames(game_round, controls)
+    times = segment.source_frames[::VIDEO_PER_LATENT]
+    clear = _clear_frames(game_round, controls)
     return clip, memory_search.ClipView(
         slot, info.teams[slot], times, cameras, controls.tan_half_fov, players.states, clear
     )
@@ -99,7 +106,8 @@ def _with_pictures(
 
 def round_clips(game_round: Round, recipe: Recipe, skip: Skip) -> list[Clip]:
     """Every player's clips, in the order in which they must be stored."""
-    config, game = recipe.autoencoder.config, game_round.game
+    config = recipe.autoencoder.config
+    game = game_round.game
 
     @functools.cache  # All players' clips from one start share it.
     def shared(start: int) -> tuple[Segment, PlayerTable]:
@@ -113,13 +121,15 @@ def round_clips(game_round: Round, recipe: Recipe, skip: Skip) -> list[Clip]:
             skip("clips with missing ticks", None)
             return False
 
-    clips, views = [], []
+    clips = []
+    views = []
     for slot in game_round.ticks:
         if slot not in game_round.views:
             skip("recordings with neither video nor latents", None)
             continue
         try:
-            own, seen = [], []
+            own = []
+            seen = []
             for start, latents, stills in _encoded(game_round, slot, recipe.autoencoder, usable, skip):
                 clip, view = _clip(game_round, slot, recipe, *shared(start), latents)
                 own.append(clip.replace(stills=stills))

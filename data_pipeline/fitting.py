@@ -10,14 +10,17 @@ from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.patches import PatchAutoencoder
 from wc_jax.training import autoencoder
 
-_ROUNDS, _CLIPS = 16, 6000
+_ROUNDS = 16
+_CLIPS = 6000
 
 
 def fit_autoencoder(recordings: Recordings, config: PatchAutoencoder, steps: int) -> Autoencoder:
     """Fits to an even sample of the training rounds."""
     ids = recordings.split(held_out=False)
     ids = ids[:: -(-len(ids) // _ROUNDS)]
-    rng, videos, masks = np.random.default_rng(0), [], []
+    rng = np.random.default_rng(0)
+    videos = []
+    masks = []
     rows, columns = np.indices(config.size) + 0.5
     for game_round in map(recordings.round, tqdm(ids, "Sampling frames", unit="round")):
         for slot in game_round.views:

@@ -19,7 +19,9 @@ from wc_jax.world.players import PlayerState
 
 _MIN_SHARE = 20 / 1008  # Of a block's tokens that the memory must add.
 _SLACK = 4.0  # u by which a line of sight may fall short.
-_MAX_DISTANCE, _MIN_INCIDENCE, _MIN_RESOLUTION = 420.0, 0.1, 0.25
+_MAX_DISTANCE = 420.0
+_MIN_INCIDENCE = 0.1
+_MIN_RESOLUTION = 0.25
 
 
 class ClipView(NamedTuple):
@@ -100,7 +102,8 @@ def shows(game: Game, sources: LatentFrames, targets: LatentFrames, hits: Hits) 
     """[sources, hits]: whether a source would show a point sharply enough, if no wall is in the way."""
     found = in_frustum(sources.cameras, sources.tan_half_fov, hits.points)
     source, hit = np.nonzero(found)
-    pairs, points = sources.take(source), hits.points[hit]
+    pairs = sources.take(source)
+    points = hits.points[hit]
     _, target_incidence, target_pixels = _detail(targets.take(hits.frame), hits.points, hits.normals)
     distance, incidence, pixels = _detail(pairs, points, hits.normals[hit])
     resolution = pixels * incidence / (target_pixels * np.maximum(target_incidence, 0.05))[hit]
@@ -118,7 +121,8 @@ def _unobstructed(mesh: Mesh, eyes: np.ndarray, points: np.ndarray, chosen: np.n
 
 
 def _seen(mesh: Mesh, view: ClipView, video_frames: np.ndarray, points: np.ndarray) -> Array:
-    cameras, tan_half_fov = view.cameras[video_frames], view.tan_half_fov[-(-video_frames // VIDEO_PER_LATENT)]
+    cameras = view.cameras[video_frames]
+    tan_half_fov = view.tan_half_fov[-(-video_frames // VIDEO_PER_LATENT)]
     return _unobstructed(mesh, cameras[:, :3, 3], points, in_frustum(cameras, tan_half_fov, points)).any(0)
 
 
@@ -127,7 +131,8 @@ def _candidates(views: Sequence[ClipView], own: ClipView) -> Candidates | None:
     found: dict[tuple[int, int], tuple[int, int]] = {}
     for index, view in enumerate(views):
         if view.team == own.team and view.slot != own.slot:
-            usable, step = view.clear & view.states.alive[:, view.slot], view.times[1] - view.times[0]
+            usable = view.clear & view.states.alive[:, view.slot]
+            step = view.times[1] - view.times[0]
             for start in range(1, len(usable), BLOCK):
                 if usable[start : start + BLOCK].all():
                     found.setdefault((view.slot, view.times[start] // step), (index, start))
@@ -184,7 +189,8 @@ def _choose_for(
     earlier = np.flatnonzero(candidates.ends <= view.times[start + BLOCK - 1])
     if not len(earlier) or not view.clear[[0, *range(max(start - recent, 0), start + BLOCK)]].all():
         return
-    targets, images = _latent_frames(view).take(slice(start, start + BLOCK)), view.images(start)
+    targets = _latent_frames(view).take(slice(start, start + BLOCK))
+    images = view.images(start)
     tokens, hits = _new_hits(game, mesh, view, targets, grid)
     wanted = _measurable(images, hits.points, hits.frame == np.arange(BLOCK)[:, None]).any(0)
     sources = candidates.shots.take((BLOCK * earlier[:, None] + np.arange(BLOCK)).ravel())
@@ -225,6 +231,7 @@ def choose(
                 game, mesh, views, view, start, candidates=found, recent=recent, grid=grid
             ):
                 where = kind, start // BLOCK
-                choices.source[where], choices.start[where] = source - index, first
+                choices.source[where] = source - index
+                choices.start[where] = first
                 choices.mask[where].flat[tokens] = True
     return chosen

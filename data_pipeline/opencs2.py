@@ -49,11 +49,13 @@ def choose(out: Path, maps: list[str], matches: int, held_out: int) -> Subset:
         with reaching(REPO):
             commit = hf.HfApi().dataset_info(REPO, expand=["sha"]).sha
         write_json(out / _PIN, commit)
-    commit, path = read_json(out / _PIN, str), out / layout.OPENCS2_INDEX
+    commit = read_json(out / _PIN, str)
+    path = out / layout.OPENCS2_INDEX
     if not path.exists():
         _download(out, commit, layout.OPENCS2_INDEX)
     index = pq.read_table(path, columns=["match_id", "map_name", "media_bytes", "video", "ticks_parquet_path"])
-    files, count = {}, 0
+    files = {}
+    count = 0
     for name in maps:
         rows = index.filter(pc.equal(index["map_name"], name)).to_pylist()
         ids = sorted({int(row["match_id"]) for row in rows})

@@ -59,7 +59,8 @@ class Sources:
         meshed = {i.map: bool(meshes.solid_path(root, i.map)) for i, root in recordings.roots.items()}
         if any(meshed.values()) and (bare := [name for name, has in meshed.items() if not has]):
             raise InputError(f"{recordings.root / 'maps'}: has no mesh for {', '.join(bare)}; add one for every map")
-        game_round, slots = recordings.round(recordings.ids[0]), range(recordings.game.players)
+        game_round = recordings.round(recordings.ids[0])
+        slots = range(recordings.game.players)
         depth, labelled = (
             any(game_round.file(s, name).exists() for s in slots) for name in ("depth.npz", "visibility.npz")
         )
@@ -121,7 +122,8 @@ def prepare(
         raise InputError(
             f"--patch: {search.patch} does not divide the latents {encoder.config.latent_shape}; change it"
         )
-    has, digest = Sources.of(recordings), recordings.digest()
+    has = Sources.of(recordings)
+    digest = recordings.digest()
     settings = {"game": recordings.game, "memory": search, "has": has}
     job = {"recordings": digest, "autoencoder": encoder.name}
     job = formats.numbered(job | {key: dataclasses.asdict(value) for key, value in settings.items()})  # type: ignore[call-overload]

@@ -113,7 +113,8 @@ def main(out: Path) -> None:
     require_new(out)
     model = wc_jax.load("doom")
     recordings = model.open_recordings()
-    rounds, results = [recordings.round(round_id) for round_id in recordings.split(held_out=True)], {}
+    rounds = [recordings.round(round_id) for round_id in recordings.split(held_out=True)]
+    results = {}
     for simulation in tqdm(dict.fromkeys(DELAYS + LOSSES), "Playing", unit="setting"):
         results[simulation] = summarise(
             simulation, [row for game_round in rounds for row in play(model, game_round, simulation)]

@@ -17,7 +17,9 @@ from wc_jax.world.frames import Window
 
 
 def train(job: DistillJob) -> None:
-    config, run, dmd = job.config, job.run, job.distillation
+    config = job.config
+    run = job.run
+    dmd = job.distillation
     generator_optimizer, critic_optimizer = distill.optimizers(config)
 
     @job.pod.jit_step

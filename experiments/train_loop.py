@@ -12,7 +12,8 @@ from wc_jax.training.optimizer import TrainState, ema_rate, if_finite, make_opti
 
 
 def minimise(objective: Objective, job: Job) -> None:
-    config, run = job.config, job.run
+    config = job.config
+    run = job.run
     optimizer = make_optimizer(config.optimizer, config.steps)
     held_out_loss = objective.validator(config, job.pod, job.held_out)
 

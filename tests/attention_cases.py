@@ -28,8 +28,10 @@ MODES = {
 
 def flow_and_gradients(mode, kernel, dtype, grid=(9, 13)):
     """With 117 tokens in a frame, no length is a multiple of 128, and the longest spans two of splash's blocks."""
-    config, rng = dataclasses.replace(CONFIG, dtype=dtype), np.random.default_rng(0)
-    x, t = rng.normal(size=(2, 9, *grid, 4)).astype(np.float32), np.full((2, 9), 500.0)
+    config = dataclasses.replace(CONFIG, dtype=dtype)
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2, 9, *grid, 4)).astype(np.float32)
+    t = np.full((2, 9), 500.0)
     given = Conditions(*[None] * 6, prompt=rng.normal(size=(1, 6, 4)).astype(np.float32))
     shapes = jax.eval_shape(lambda: init_params(config, 0, jax.random.key(0), x, given))
 

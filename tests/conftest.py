@@ -36,7 +36,8 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def quick_compilation(request):
     """These tests run small models, for a shorter time than optimising them would take."""
-    folder, name = request.path.parent.name, request.path.stem
+    folder = request.path.parent.name
+    name = request.path.stem
     small = folder in ("parity", "world") or name in (
         "test_scene",
         "test_mesh_driver",

@@ -30,7 +30,8 @@ SIZES = {"dim": 16, "heads": 1, "ffn_dim": 16, "layers": 2, "freq_dim": 8, "text
 SIZES |= {"control_hidden": 8, "adaln_rank": 4, "signal_hidden": 8, "ray_hidden": 16, "injector_hidden": 4}
 ROOM = trimesh.creation.box(bounds=[(-200, -200, 0), (200, 200, 160)])
 TO_GLTF = np.array([[0, 0.0254, 0, 0], [0, 0, 0.0254, 0], [0.0254, 0, 0, 0], [0, 0, 0, 1]])
-TICKS, FRAME = 680, (128, 160)
+TICKS = 680
+FRAME = (128, 160)
 
 
 def poses(slot):
@@ -46,7 +47,8 @@ def cameras_of(poses):
 
 def write_ticks(path, slot, rows):
     """In OpenCS2's schema, but for the columns that nothing reads."""
-    pose, count = poses(slot), len(rows)
+    pose = poses(slot)
+    count = len(rows)
     turn = (np.diff(pose[:, 3], prepend=pose[0, 3]) + 180) % 360 - 180
     floats = {"t": rows / 64, "delta_yaw": turn[rows], "delta_pitch": np.zeros(count)}
     floats |= dict(zip(("x", "y", "z", "yaw", "pitch"), pose[rows].T, strict=True))
@@ -128,13 +130,15 @@ def write_release(folder, scratch, size, stage=4, dtype="bfloat16", **sampling):
 
 
 def write_published_round(folder, name, round_id, clients, latent_shape):
-    root, frames = folder / "examples" / "data" / name, TICKS // 2
+    root = folder / "examples" / "data" / name
+    frames = TICKS // 2
     (root / "opencs2").mkdir(parents=True)
     for slot in range(10):
         write_ticks(round_id.file(root, slot, "ticks.parquet"), slot, np.arange(TICKS))
     for slot in clients:
         latents = np.random.default_rng(slot).normal(size=(1, 41, latent_shape[2], *latent_shape[:2]))
-        seen, zeros = np.ones((10, frames), bool), np.zeros(frames, np.float16)
+        seen = np.ones((10, frames), bool)
+        zeros = np.zeros(frames, np.float16)
         scope = dict.fromkeys(("scoped_vis", "level", "corner_max", "center", "attack2", "weapon_id"), zeros)
         files = {
             "first_latents": {"win_000000": latents.astype(np.float16)},

@@ -19,7 +19,8 @@ def digest(path):
 
 def describe(folder, repo):
     def row(path):
-        size, large = path.stat().st_size, path.suffix in (".safetensors", ".npz", ".mp4")
+        size = path.stat().st_size
+        large = path.suffix in (".safetensors", ".npz", ".mp4")
         lfs = {"lfs": {"sha256": digest(path), "size": size, "pointerSize": 130}} if large else {}
         return {"rfilename": path.relative_to(folder).as_posix(), "size": size, **lfs}
 
@@ -33,7 +34,9 @@ def serving(root, cache, monkeypatch):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            path, body, headers = urllib.parse.unquote(self.path.split("?")[0]), None, {}
+            path = urllib.parse.unquote(self.path.split("?")[0])
+            body = None
+            headers = {}
             if match := re.fullmatch(r"/api/(models|datasets)/([^/]+/[^/]+)(/revision/.+)?", path):
                 folder = root / ("datasets" if match[1] == "datasets" else "") / match[2]
                 body = json.dumps(describe(folder, match[2])).encode() if folder.is_dir() else None
@@ -41,7 +44,8 @@ def serving(root, cache, monkeypatch):
                 root / match[1] / match[2]
             ).is_file():
                 file = root / match[1] / match[2]
-                body, headers = file.read_bytes(), {"ETag": f'"{digest(file)}"', "X-Repo-Commit": COMMIT}
+                body = file.read_bytes()
+                headers = {"ETag": f'"{digest(file)}"', "X-Repo-Commit": COMMIT}
                 downloads.extend([match[2]] * (self.command == "GET"))
             self.send_response(404 if body is None else 200)
             for name, value in (headers | {"Content-Length": len(body or b"")}).items():

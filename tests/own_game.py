@@ -26,7 +26,8 @@ def export(recordings, out, size=(96, 128)):
     for game_round in map(recordings.round, recordings.ids):
         for slot, ticks in game_round.ticks.items():
             (folder := game_round.id.player(out, slot)).mkdir(parents=True)
-            times, frames = np.arange(2 * len(ticks.offsets) - 1) / 2, np.arange(len(ticks.offsets))
+            times = np.arange(2 * len(ticks.offsets) - 1) / 2
+            frames = np.arange(len(ticks.offsets))
             x, y, yaw = (
                 np.interp(times, frames, v)
                 for v in (*ticks.states.position.T[:2], np.unwrap(ticks.states.yaw, period=360))

@@ -41,6 +41,7 @@ def logged(workdir):
 
 
 def checkpoint(workdir, step):
-    folder, reader = workdir / "checkpoints" / str(step) / "default", ocp.PyTreeCheckpointer()
+    folder = workdir / "checkpoints" / str(step) / "default"
+    reader = ocp.PyTreeCheckpointer()
     wanted = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), reader.metadata(folder).item_metadata.tree)
     return reader.restore(folder, args=ocp.args.PyTreeRestore(restore_args=wanted))

@@ -34,7 +34,8 @@ def small_state_spec():
     sizes = {"dim": 8, "layers": 1, "heads": 1, "action_dim": 8, "action_layers": 1, "action_heads": 1}
     sizes |= {"grid_channels": (8, 8), "body": (8, 8), "embeddings": (2, 2, 2), "stage_hidden": 8}
     model = StateModelConfig(9, (8, 8), (1, 1), **sizes)
-    cells, tracking = CellTable((128.0, 128.0, 64.0), ((0, 0, 0, 0),)), Tracking(gain=0.1, wall_cells=8)
+    cells = CellTable((128.0, 128.0, 64.0), ((0, 0, 0, 0),))
+    tracking = Tracking(gain=0.1, wall_cells=8)
     return StateSpec(model, depth, tracking, game=DOOM, latent_shape=LATENT_SHAPE, cells=cells)
 
 
@@ -71,7 +72,8 @@ def shipped_model():
 @functools.cache
 def replay(frames, slots=(0, 1, 2, 3)):
     """With the shipped model's first latents."""
-    game_round, slots = shipped_round(), list(slots)
+    game_round = shipped_round()
+    slots = list(slots)
     return game_round.replay(
         slots, game_round.segment(0, frames), game_round.first_latents(slots, shipped_model().autoencoder)
     )

@@ -5,7 +5,8 @@ import pytest
 
 from wc_jax import geometry
 
-GRID, TANS = (6, 8), (1.0, 0.625)
+GRID = (6, 8)
+TANS = (1.0, 0.625)
 
 
 @pytest.fixture(params=range(5))
@@ -29,7 +30,8 @@ def test_cameras_are_rotations_without_roll(rng):
 
 
 def test_a_point_on_a_cells_ray_projects_to_its_centre(rng):
-    camera, depth = cameras(rng)[0], rng.uniform(20, 900, (48, 1))
+    camera = cameras(rng)[0]
+    depth = rng.uniform(20, 900, (48, 1))
     points = camera[:3, 3] + depth * geometry.rotate(
         camera[:3, :3], geometry.cell_rays(GRID, np.array(TANS)).reshape(-1, 3)
     )
@@ -39,7 +41,9 @@ def test_a_point_on_a_cells_ray_projects_to_its_centre(rng):
 
 
 def test_rays_are_plucker_lines_that_move_with_their_anchor(rng):
-    views, motion, tan_half_fov = cameras(rng), cameras(rng)[0], np.tile(TANS, (7, 1))
+    views = cameras(rng)
+    motion = cameras(rng)[0]
+    tan_half_fov = np.tile(TANS, (7, 1))
     rays = geometry.plucker_rays(views, tan_half_fov, views[2], GRID, 420)
     np.testing.assert_allclose(np.linalg.norm(rays[..., :3], axis=-1), 1, atol=1e-5)
     np.testing.assert_allclose((rays[..., :3] * rays[..., 3:]).sum(-1), 0, atol=1e-5)

@@ -117,7 +117,8 @@ def lock_workdir(
 
 def differences(there: Mapping[str, Any], here: Mapping[str, Any], free: tuple[str, ...] = ()) -> str:
     """The first few keys in which two nested dicts differ, in words. The keys in `free` are not compared."""
-    old, new = dict(_leaves(there)), dict(_leaves(here))
+    old = dict(_leaves(there))
+    new = dict(_leaves(here))
     skipped = tuple(f"{key}." for key in free)
     keys = [key for key in new | old if old.get(key) != new.get(key) and not f"{key}.".startswith(skipped)]
     shown = [f"{key} is {old.get(key)!r:.60}, not {new.get(key)!r:.60}" for key in keys[:3]]

@@ -60,7 +60,8 @@ class StateSpec(StateConfig):
         return self.latent_shape[0] * self.depth_head.scale, self.latent_shape[1] * self.depth_head.scale
 
     def init_params(self, key: jax.Array) -> Params:
-        game, (state_model, depth_head) = self.game, self._modules()
+        game = self.game
+        state_model, depth_head = self._modules()
         latents = jnp.zeros((1, *self.latent_shape))
         ticks = jnp.zeros((1, VIDEO_PER_LATENT * game.substeps, len(game.state_model_buttons) + 3))
         return {

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_REPEATS, _ENOUGH_SECONDS = (3, 25), 1.5
+_REPEATS = (3, 25)
+_ENOUGH_SECONDS = 1.5
 
 
 class CompileClock:
@@ -29,7 +30,8 @@ class CompileClock:
         """Spans nest, and count once."""
         total = reached = 0.0
         for start, end in sorted(self.spans):
-            total, reached = total + max(end - max(start, reached), 0), max(end, reached)
+            total = total + max(end - max(start, reached), 0)
+            reached = max(end, reached)
         return total
 
 

@@ -14,7 +14,8 @@ from PIL import Image, ImageDraw, ImageFont
 from wc_jax.errors import InputError
 from wc_jax.files import require_content
 
-_VIEW_HEIGHT, _CAPTION_HEIGHT = 216, 24
+_VIEW_HEIGHT = 216
+_CAPTION_HEIGHT = 24
 
 
 @contextlib.contextmanager
@@ -106,7 +107,8 @@ def _averager(size: tuple[int, int]) -> Callable[[av.VideoFrame], np.ndarray]:
 
 
 def _frames(path: Path, numbers: Collection[int]) -> Iterator[av.VideoFrame]:
-    read, needed = 0, max(numbers) + 1
+    read = 0
+    needed = max(numbers) + 1
     for read, frame in enumerate(itertools.islice(decode(path), needed), 1):
         if read - 1 in numbers:
             yield frame

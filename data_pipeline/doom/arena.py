@@ -101,7 +101,8 @@ def wad(starts: np.ndarray, paints: dict[str, str]) -> bytes:
     """The arena as a PWAD with one map, for up to four players."""
     textures = {panel.upper(): _paint_texture(PAINTS[paint]) for panel, paint in paints.items()}
     lumps = {"MAP01": b"", "TEXTMAP": _text_map(starts), "ENDMAP": b"", "TX_START": b"", **textures, "TX_END": b""}
-    body, directory = b"", b""
+    body = b""
+    directory = b""
     for name, data in lumps.items():
         directory += struct.pack("<ii8s", 12 + len(body), len(data), name.encode())
         body += data

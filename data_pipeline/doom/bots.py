@@ -12,7 +12,8 @@ class Bot:
     """Chooses one player's keys and turn for each frame, in moods that last a few seconds."""
 
     def __init__(self, slot: int, players: int, rng: np.random.Generator) -> None:
-        self.slot, self.rng = slot, rng
+        self.slot = slot
+        self.rng = rng
         self.others = [other for other in range(players) if other != slot]
         self.turn = 0.0
         self._change_mood()
@@ -46,7 +47,8 @@ class Bot:
         if self.mood == "idle":
             wanted = self.drift
         elif self.mood == "blunder":
-            wanted, keys = 0.0, {"forward"}
+            wanted = 0.0
+            keys = {"forward"}
         elif self.mood == "roam":
             keys = {"forward"} if distance > 40 and abs(bearing) < 70 else set()
         else:

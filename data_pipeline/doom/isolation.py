@@ -8,7 +8,8 @@ import struct
 import subprocess
 import sys
 
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
 
 
 def isolated(command: list[str]) -> list[str]:

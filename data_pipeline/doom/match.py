@@ -25,7 +25,8 @@ def _tick_table(slot: int, poses: np.ndarray, velocities: np.ndarray, keys: list
     """One player's rows. `poses` [T + 1, 4] starts a frame early, for the first turn."""
     # The turn that happened, not the one asked for: a joiner's input lands up to a tic late.
     turns = wrap_degrees(np.diff(poses[:, 3]))
-    ticks, zeros = np.arange(len(keys)), np.zeros(len(keys))
+    ticks = np.arange(len(keys))
+    zeros = np.zeros(len(keys))
     floats = {
         "t": ticks / DOOM.tick_rate,
         "pitch": zeros,
@@ -60,7 +61,10 @@ def play(folder: Path, seed: int, match: int, frames: int) -> None:
     for player in players:
         player.mkdir(parents=True)
 
-    poses, velocities, pixels, keys = [], [], [], []
+    poses = []
+    velocities = []
+    pixels = []
+    keys = []
     signal.alarm(_PATIENCE)
     with contextlib.ExitStack() as stack:
         step = stack.enter_context(engine.running_match(wad))

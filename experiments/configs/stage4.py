@@ -17,7 +17,8 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config_files.require(preset, *PRESETS)
     if preset.startswith("paper"):
         config = config_files.base_config(4, preset, data="", steps=600, batch_size=64, frames=41, seed=20260912)
-        config.optimizer.lr, config.critic_optimizer.lr = 2e-6, 4e-7
+        config.optimizer.lr = 2e-6
+        config.critic_optimizer.lr = 4e-7
         config.ema.update(decay=0.99, start=200)
         config.update(checkpoint_every=100, validate_every=50, sample_every=100, weighted_clips=True)
         return config

@@ -37,13 +37,15 @@ def test_every_row_traces(preset):
     trained = {dataclasses.replace(read(name, preset), scoring=None) for name in NAMES}
     assert len(trained) >= 10
     for config in trained:
-        spec, key = assumed_spec(config), jax.random.key(0)
+        spec = assumed_spec(config)
+        key = jax.random.key(0)
         prompt = paper.PROMPT[:, :10] if preset == "paper" else None
         batch = paper.windows(4, config.frames) if preset == "paper" else windows(config.frames)
         latents = jax.ShapeDtypeStruct((4, config.frames, *spec.latent_shape), np.float32)
         batch = batch.replace(frames=batch.frames.replace(latents=latents))
         if spec.distilled:
-            judge, params = dataclasses.replace(spec, stage=2), spec.param_shapes()
+            judge = dataclasses.replace(spec, stage=2)
+            params = spec.param_shapes()
             dmd = distill.Distillation.of_generators(config, spec, judge, judge, prompt)
             assert jax.eval_shape(dmd.generator_gradients, params, params, params, batch, 0)[1] == params
             continue

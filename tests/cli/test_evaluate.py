@@ -69,7 +69,8 @@ def test_a_model_whose_blocks_are_not_finite_is_not_scored(tmp_path):
 @pytest.fixture(scope="module")
 def networks(tmp_path_factory):
     """Tiny random ones, in the Hub's layout."""
-    transformers, root = pytest.importorskip("transformers"), tmp_path_factory.mktemp("networks")
+    transformers = pytest.importorskip("transformers")
+    root = tmp_path_factory.mktemp("networks")
     pytest.importorskip("torch").manual_seed(0)
     vit = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     resnet = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic")
@@ -84,7 +85,8 @@ def networks(tmp_path_factory):
 
 @pytest.mark.slow
 def test_the_perceptual_distance_grows_with_the_damage(networks):
-    frames, lpips = shipped_round().video(0, (72, 96), 4), pretrained.Perceptual(str(networks / "lpips"))
+    frames = shipped_round().video(0, (72, 96), 4)
+    lpips = pretrained.Perceptual(str(networks / "lpips"))
     same, slight, heavy = (lpips(frames[:, ::n, ::n].repeat(n, 1).repeat(n, 2), frames).mean() for n in (1, 2, 8))
     assert 0 == same < slight < heavy
 

@@ -14,13 +14,16 @@ from wc_jax.cli.main import main
 from wc_jax.data import layout
 from wc_jax.weights import bundle, hub, sources, state_bundle, tensors
 
-SIZE, MODEL = (384, 672), f"hf://{hub.RELEASE}"
-GENERATOR, VAE = "worldcast_4step_bf16.safetensors", "vae/diffusion_pytorch_model.safetensors"
+SIZE = (384, 672)
+MODEL = f"hf://{hub.RELEASE}"
+GENERATOR = "worldcast_4step_bf16.safetensors"
+VAE = "vae/diffusion_pytorch_model.safetensors"
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    root, scratch = tmp_path_factory.mktemp("hub"), tmp_path_factory.mktemp("scratch")
+    root = tmp_path_factory.mktemp("hub")
+    scratch = tmp_path_factory.mktemp("scratch")
     release = root / hub.RELEASE
     cs.write_release(release, scratch / "4", SIZE)
     cs.write_release(scratch / "earlier", scratch / "2s", SIZE, stage=2)
@@ -55,7 +58,8 @@ def test_import_then_export_gives_back_the_same_tensors(site, downloads, tmp_pat
 
 
 def test_a_model_is_downloaded_and_converted_once(downloads):
-    folder, count = sources.model(MODEL), len(downloads)
+    folder = sources.model(MODEL)
+    count = len(downloads)
     written = (bundle.locate(folder) / "generator.safetensors").stat().st_mtime_ns
     assert (sources.model(MODEL), len(downloads)) == (folder, count)
     assert (bundle.locate(folder) / "generator.safetensors").stat().st_mtime_ns == written
@@ -114,7 +118,8 @@ def test_a_rollout_that_cannot_work_stops_before_downloading(downloads, tmp_path
         monkeypatch.setitem(hub.PUBLISHED_HASHES, (hub.RELEASE, GENERATOR), ("0" * 64,))
     elif problem == "memory":
         monkeypatch.setattr(sources.devices, "memory_bytes", lambda: 1000)
-    model, name = "hf://nobody/nothing" if problem == "repository" else MODEL, "r61" if problem == "round" else "r16"
+    model = "hf://nobody/nothing" if problem == "repository" else MODEL
+    name = "r61" if problem == "round" else "r16"
     with pytest.raises(SystemExit, match=message):
         main(["rollout", "--model", model, "--round", f"mirage_{name}", "--out", str(tmp_path / "out")])
     assert not downloads

@@ -68,7 +68,8 @@ def test_the_start_of_a_round_equals_a_growing_cache(settings):
     def on_one_cache(params, batch):
         keys = [jax.random.split(jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 1), b))[1] for b in range(3)]
         noise = jnp.concatenate([jax.random.normal(key, (4, 1, 4, *LATENT_SHAPE)) for key in keys], 2)
-        solve, first = functools.partial(samplers.sample_distilled, spec.schedule), (FIRST[1:2], jnp.zeros((1, 1)))
+        solve = functools.partial(samplers.sample_distilled, spec.schedule)
+        first = (FIRST[1:2], jnp.zeros((1, 1)))
         return samplers.sample_autoregressive(
             bind(spec, params, None, batch),
             spec.schedule,

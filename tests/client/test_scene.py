@@ -15,7 +15,8 @@ from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.parallel.mesh import CLIENT
 from wc_jax.world.bank import NOTHING
 
-SPEC, STATE_SPEC = small_spec(4, sampling={"bank": 3, "opening_blocks": 0}), small_state_spec()
+SPEC = small_spec(4, sampling={"bank": 3, "opening_blocks": 0})
+STATE_SPEC = small_state_spec()
 WEIGHTS = Weights(random_params(SPEC), None, random_params(STATE_SPEC))
 
 
@@ -50,7 +51,8 @@ def test_a_client_is_shown_the_block_that_its_peer_made_whichever_device_that_is
 
 
 def test_only_a_retrieved_block_changes_what_a_client_draws():
-    (first, second, _), (first_alone, second_alone, _) = recorded_run(1, True), recorded_run(1, False)
+    first, second, _ = recorded_run(1, True)
+    first_alone, second_alone, _ = recorded_run(1, False)
     assert_close(first.latents, first_alone.latents)
     changed = np.abs(second.latents - second_alone.latents).max((1, 2, 3, 4)) > 1e-2
     assert changed.any()
@@ -61,13 +63,15 @@ def test_a_long_session_wraps_every_buffer_without_compiling_or_growing():
     blocks = play(driver(), replay(41), blocks=30)
     _, state = next(blocks)
     size = sum(x.nbytes for x in jax.live_arrays())
-    held, made = np.array(state.scene.local.entries.block), {}
+    held = np.array(state.scene.local.entries.block)
+    made = {}
     with jax.no_tracing():
         for index, (output, state) in enumerate(blocks, 1):
             assert all(owner == NOTHING or block in held[owner] for owner, block in zip(*output.retrieved, strict=True))
             held, copies = (np.array(x.entries.block) for x in (state.scene.local, state.scene.bank))
             assert (np.sort(copies) == np.sort(held)[:, 1:]).all()
-            made[index], stored = output.latents.astype(np.float16), np.array(state.scene.blocks.latents)
+            made[index] = output.latents.astype(np.float16)
+            stored = np.array(state.scene.blocks.latents)
             for owner, place in np.argwhere(held > 0):
                 np.testing.assert_array_equal(stored[owner, place], made[held[owner, place]][owner])
     assert (held.max(1) > 10).all()
@@ -108,7 +112,8 @@ def test_a_crowd_starts_where_the_recorded_players_do_and_plays_other_controls(c
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", ["own", "least", "recorded"])
 def test_the_ablations_of_memory(rule):
-    source, usual = replay(9), recorded_run(1, True)[1]
+    source = replay(9)
+    usual = recorded_run(1, True)[1]
     if rule == "recorded":
         source = dataclasses.replace(source, inputs=source.inputs.replace(recorded=normal(4, 9, *LATENT_SHAPE)))
     client = Client(SPEC, STATE_SPEC, shares_scene=True, memory=rule)

@@ -22,7 +22,8 @@ from wc_jax.data.dataset import TrainingSet
 from wc_jax.data.recordings import Recordings
 from wc_jax.errors import InputError
 
-SIZE, HELD_OUT = cs.FRAME, 2393226
+SIZE = cs.FRAME
+HELD_OUT = 2393226
 
 
 @pytest.fixture
@@ -50,7 +51,8 @@ def test_a_match_with_every_quirk_is_prepared_with_labels_depth_and_memory(prepa
 
 def test_a_latent_cache_is_imported_without_encoding_or_video(opencs2, prepared, tmp_path):
     root = shutil.copytree(opencs2 / "recordings", tmp_path / "recordings", ignore=shutil.ignore_patterns("*.mp4"))
-    clip, game_round = prepared.split(dataset.TRAIN).clips[0], Recordings.open(opencs2 / "recordings").find(None)
+    clip = prepared.split(dataset.TRAIN).clips[0]
+    game_round = Recordings.open(opencs2 / "recordings").find(None)
     window = np.moveaxis(clip.frames.latents, -1, 1)[None]
     for name, arrays in (
         ("latents", {"win_000000": window, "win_000005": -window}),
@@ -68,7 +70,8 @@ def test_a_latent_cache_is_imported_without_encoding_or_video(opencs2, prepared,
 def test_smoke_in_one_picture_fails_the_appearance_check(opencs2):
     game_round = Recordings.open(opencs2 / "recordings").find(None)
     cameras = cs.cameras_of(cs.poses(0)[[0, 8]])
-    tan_half_fov, pictures = np.array([cs.GAME.tan_h, cs.GAME.tan_v]), game_round.video(0, SIZE, 3)[::2]
+    tan_half_fov = np.array([cs.GAME.tan_h, cs.GAME.tan_v])
+    pictures = game_round.video(0, SIZE, 3)[::2]
     target, source = (
         appearance.PosedImage(camera, tan_half_fov, picture) for camera, picture in zip(cameras, pictures, strict=True)
     )
@@ -79,7 +82,8 @@ def test_smoke_in_one_picture_fails_the_appearance_check(opencs2):
 
 
 def test_only_the_opaque_part_of_a_visual_mesh_blocks_sight(tmp_path):
-    scene, names = trimesh.Scene(), ["glass", "materials/tools/clip", "smoke", "wall"]
+    scene = trimesh.Scene()
+    names = ["glass", "materials/tools/clip", "smoke", "wall"]
     for index, name in enumerate(names, 1):
         slab = trimesh.creation.box(bounds=[(100 * index, -50, 0), (100 * index + 1, 50, 100)])
         material = trimesh.visual.material.PBRMaterial(name, alphaMode="BLEND" if name == "glass" else None)
@@ -97,7 +101,8 @@ def test_only_the_opaque_part_of_a_visual_mesh_blocks_sight(tmp_path):
 
 
 def test_fetch_states_the_size_first_and_takes_only_the_chosen_matches(tmp_path, monkeypatch, capsys):
-    site, rows = tmp_path / "hub" / "datasets" / REPO, []
+    site = tmp_path / "hub" / "datasets" / REPO
+    rows = []
     for match, name in (1, "de_mirage"), (2, "de_mirage"), (1, "de_nuke"), (HELD_OUT, "de_mirage"):
         player = layout.RoundId(match, name, 1).player(site, 0)
         player.mkdir(parents=True)
@@ -127,7 +132,8 @@ def test_fetch_states_the_size_first_and_takes_only_the_chosen_matches(tmp_path,
 
 @pytest.mark.slow
 def test_two_hosts_of_which_one_is_killed_make_the_same_set_as_one_left_alone(opencs2, prepared, tmp_path):
-    root, out = shutil.copytree(opencs2 / "recordings", tmp_path / "recordings"), tmp_path / "set"
+    root = shutil.copytree(opencs2 / "recordings", tmp_path / "recordings")
+    out = tmp_path / "set"
     shutil.copytree(root / "rounds" / "match_id=1", root / "rounds" / f"match_id={HELD_OUT}")
     command = [*cs.prepare(opencs2, root, out), "--hosts", "2", "--host"]
     with subprocess.Popen([sys.executable, "-c", "from wc_jax.cli.main import main; main()", *command, "0"]) as process:

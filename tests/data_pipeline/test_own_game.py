@@ -21,7 +21,8 @@ from wc_jax.weights import bundle
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     """The shipped held-out round, and its copy for training."""
-    out, recordings = tmp_path_factory.mktemp("own") / "game", Recordings.open(bundle.locate(bundle.ROUNDS))
+    out = tmp_path_factory.mktemp("own") / "game"
+    recordings = Recordings.open(bundle.locate(bundle.ROUNDS))
     own_game.export(dataclasses.replace(recordings, roots={shipped_round().id: recordings.root}), out, (48, 64))
     shutil.copytree(out / "rounds" / "match_id=1", out / "rounds" / "match_id=2")
     return out
@@ -37,14 +38,16 @@ def test_an_export_gives_the_states_and_controls_of_the_original(exported):
 
 
 def test_the_frustum_finds_the_visible_players_and_recorded_depth_removes_hidden_ones(exported, tmp_path):
-    original, root = shipped_round(), shutil.copytree(exported, tmp_path / "game")
+    original = shipped_round()
+    root = shutil.copytree(exported, tmp_path / "game")
     segment = original.segment(0, 97)
 
     def labels():
         game_round = Recordings.open(root).find(None)
         return np.stack([game_round.visible(slot, game_round.segment(0, 97)) for slot in range(4)])
 
-    truth, by_frustum = np.stack([original.screen_share(slot, segment) for slot in range(4)]), labels()
+    truth = np.stack([original.screen_share(slot, segment) for slot in range(4)])
+    by_frustum = labels()
     for slot in range(4):
         depth = raycast.map_depth(DOOM, original.mesh, segment.states[:, slot].camera(DOOM), (24, 32))
         np.savez(original.id.file(root, slot, "depth.npz"), depth=depth.repeat(2, 0))
@@ -69,10 +72,13 @@ def test_check_passes_a_good_export_and_draws_boxes_on_its_players(exported, tmp
 
 
 def test_check_reports_every_problem_by_file_and_column(exported, tmp_path, capsys):
-    root, round_id = shutil.copytree(exported, tmp_path / "game"), shipped_round().id
+    root = shutil.copytree(exported, tmp_path / "game")
+    round_id = shipped_round().id
     paths = [round_id.file(root, slot, "ticks.parquet") for slot in range(4)]
     rows = [[line.split(",") for line in path.read_text().splitlines()] for path in paths]
-    rows[0][0][3], rows[0][7][1], rows[0][9][2] = "heading", "left", ""
+    rows[0][0][3] = "heading"
+    rows[0][7][1] = "left"
+    rows[0][9][2] = ""
     rows[1][5][5] = "Q"
     for row in rows[2][1:]:
         row[3] = str(-float(row[3]))
@@ -118,7 +124,9 @@ def test_a_table_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
 
 
 def test_a_damaged_table_is_read_or_refused_by_name_and_never_crashes(tmp_path):
-    rng, path, refused = np.random.default_rng(0), tmp_path / "ticks.csv", 0
+    rng = np.random.default_rng(0)
+    path = tmp_path / "ticks.csv"
+    refused = 0
     for _ in range(200):
         data = np.frombuffer(CLEAN.encode(), np.uint8).copy()
         data[rng.integers(len(data), size=2)] = rng.choice(list(b'\0\n\r",;.-e9\xff'), 2)

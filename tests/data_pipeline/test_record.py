@@ -100,7 +100,8 @@ def test_no_ray_leaves_the_arena():
 
 def test_ray_cast_shares_pick_the_players_that_the_engines_labels_do():
     game_round = shipped_round()
-    segment, mesh = game_round.segment(0, 97), game_round.mesh
+    segment = game_round.segment(0, 97)
+    mesh = game_round.mesh
     cast = np.stack([raycast.screen_share(DOOM, mesh, segment.states, slot) for slot in range(4)]) > 0.005
     labelled = np.stack([game_round.screen_share(slot, segment) for slot in range(4)]) > 0.005
     assert (cast & labelled).sum() > 0.9 * (cast | labelled).sum()
@@ -108,15 +109,11 @@ def test_ray_cast_shares_pick_the_players_that_the_engines_labels_do():
 
 def test_the_recording_has_the_right_paint_and_another_matchs_paint_is_wrong():
     game_round = shipped_round()
-    mesh, panels = (
-        game_round.mesh,
-        paint.read_panels(game_round.id.folder(game_round.root)),
-    )
+    mesh = game_round.mesh
+    panels = paint.read_panels(game_round.id.folder(game_round.root))
     repainted = [dataclasses.replace(panel, paint="white" if panel.paint == "blue" else "blue") for panel in panels]
-    states, videos = (
-        game_round.segment(0, 97).states,
-        np.stack([game_round.video(slot, (48, 64), 385) for slot in range(4)]),
-    )
+    states = game_round.segment(0, 97).states
+    videos = np.stack([game_round.video(slot, (48, 64), 385) for slot in range(4)])
     right, wrong = (
         np.sum([paint.first_sights(DOOM, mesh, some, states[t:], videos[:, t:]) for t in range(0, 300, 60)], 0)
         for some in (panels, repainted)

@@ -57,7 +57,8 @@ def test_column_order_types_and_row_groups_do_not_matter(table, tmp_path):
 def test_every_tick_is_owned_by_exactly_one_frame(seed):
     rng = np.random.default_rng(seed)
     offsets = np.cumsum([0, *rng.choice([1, 2], 200, p=[0.8, 0.2])])
-    turns, start = rng.normal(size=(201, 2)).astype(np.float32), int(rng.integers(20))
+    turns = rng.normal(size=(201, 2)).astype(np.float32)
+    start = int(rng.integers(20))
     ticks = Ticks(Path(), 0, 2, offsets, states_of(np.zeros((201, 6))), turns, np.zeros(201, int), None, {})
     frames = controls.player_frames(ticks, COUNTER_STRIKE, start, 33)
     owned = (2 * start - 4 < offsets) & (offsets <= 2 * start + 4 * 32)

@@ -23,7 +23,8 @@ MESH = RECORDINGS.find(None).mesh
 def test_a_window_holds_what_a_client_starting_there_would_be_given(training_set):
     data = TrainingSet.open(training_set)
     id = RECORDINGS.split(held_out=True)[0]
-    game_round, clips = RECORDINGS.round(id), list(data.split(dataset.HELD_OUT).clips)
+    game_round = RECORDINGS.round(id)
+    clips = list(data.split(dataset.HELD_OUT).clips)
     opening = game_round.segment(0, 41).table.states.position
     (clip,) = [
         clip for clip in clips if clip.info.slot == 2 and np.array_equal(clip.frames.players.states.position, opening)
@@ -65,10 +66,14 @@ def test_a_batch_depends_only_on_seed_and_step(training_set):
 
 
 def test_a_memory_block_is_a_teammates_and_shows_the_marked_tokens_where_the_recent_frames_do_not(training_set):
-    split, marked, covered, known = TrainingSet.open(training_set).split(dataset.TRAIN), 0, 0, 0
+    split = TrainingSet.open(training_set).split(dataset.TRAIN)
+    marked = 0
+    covered = 0
+    known = 0
     for index, block in np.argwhere(split.index.has_memory[:, AFTER_RECENT])[::8]:
         clip = split.clips[int(index)]
-        choice, target = take(clip.choices, (AFTER_RECENT, block)), slice(1 + 4 * block, 5 + 4 * block)
+        choice = take(clip.choices, (AFTER_RECENT, block))
+        target = slice(1 + 4 * block, 5 + 4 * block)
         source = split.clips[int(index + choice.source)]
         assert source.info.slot == clip.info.slot ^ 1
         rays = raycast.view_rays(clip.frames.cameras[target], np.array([DOOM.tan_h, DOOM.tan_v]), (6, 8))
@@ -78,7 +83,9 @@ def test_a_memory_block_is_a_teammates_and_shows_the_marked_tokens_where_the_rec
             & (MESH.cast(cameras[:, None, :3, 3], points - cameras[:, None, :3, 3])[0] > 0.9)
             for cameras in (source.frames.cameras[choice.start :][:4], clip.frames.cameras[target.start - 4 :][:4])
         )
-        marked, covered, known = marked + len(points), covered + shown.any(0).sum(), known + lately.any(0).sum()
+        marked = marked + len(points)
+        covered = covered + shown.any(0).sum()
+        known = known + lately.any(0).sum()
     assert covered == marked > 100
     assert known < 0.02 * marked
 

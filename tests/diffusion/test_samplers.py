@@ -7,7 +7,8 @@ from wc_jax.diffusion import samplers, unipc
 from wc_jax.diffusion.schedule import Schedule
 
 SCHEDULE = Schedule(shift=1.0)
-MEAN, STD = 2.0, 0.5
+MEAN = 2.0
+STD = 0.5
 
 
 def gaussian_flow(x, t):
@@ -24,6 +25,7 @@ def test_unipc_converges_to_the_exact_transport():
 
 @pytest.mark.parametrize("exit_step", range(4))
 def test_an_exit_step_equals_a_shorter_schedule(exit_step):
-    noise, short = jnp.asarray(normal(4, 64)), Schedule(1.0, SCHEDULE.steps[: exit_step + 1])
+    noise = jnp.asarray(normal(4, 64))
+    short = Schedule(1.0, SCHEDULE.steps[: exit_step + 1])
     stopped = samplers.sample_distilled(SCHEDULE, gaussian_flow, noise, exit_step=jnp.array(exit_step))
     np.testing.assert_allclose(stopped, samplers.sample_distilled(short, gaussian_flow, noise), atol=1e-5)

@@ -13,7 +13,9 @@ from wc_jax.game import DOOM
     ids=["right", "wrong team", "wrong place", "absent"],
 )
 def test_a_player_counts_only_in_its_colour_and_place(colour, left, rendered, unmatched):
-    states, share, video = np.zeros((1, 4, 6)), np.array([[0, 0, 0.05, 0]]), np.full((1, 48, 64, 3), 90, np.uint8)
+    states = np.zeros((1, 4, 6))
+    share = np.array([[0, 0, 0.05, 0]])
+    video = np.full((1, 48, 64, 3), 90, np.uint8)
     states[0, 2, 0] = 100
     video[0, 22:34, left : left + 6] = colour
     for zoom in (1, 3):

@@ -24,7 +24,8 @@ def round_trip(autoencoder, video):
 
 def test_a_streamed_decode_equals_a_whole_one(shipped, video):
     latents = shipped.encode(video[None, :49])
-    state, parts = None, []
+    state = None
+    parts = []
     for block in np.split(latents, [1, 5, 9], axis=1):
         frames, state = shipped.decode(block, state)
         parts.append(frames)

@@ -24,7 +24,8 @@ def flow(spec, params, batch):
 
 
 def test_a_view_attends_to_its_partner_and_to_no_other_sample():
-    spec, batch = small_spec(2, generator=TOKENS | {"views": 2}), windows(5)
+    spec = small_spec(2, generator=TOKENS | {"views": 2})
+    batch = windows(5)
     latents = batch.frames.latents.copy()
     latents[2] += 1
     changed = batch.replace(frames=batch.frames.replace(latents=latents))
@@ -34,8 +35,10 @@ def test_a_view_attends_to_its_partner_and_to_no_other_sample():
 
 def test_views_side_by_side_are_one_wide_frame():
     bare = {"injector_hidden": 0, "body_hidden": 0, "ray_hidden": 0, "control_hidden": 0}
-    one, joint = small_spec(2, generator=bare), small_spec(2, generator=bare | {"views": 2, "side_by_side": True})
-    params, batch = random_params(one), take(windows(5), slice(2))
+    one = small_spec(2, generator=bare)
+    joint = small_spec(2, generator=bare | {"views": 2, "side_by_side": True})
+    params = random_params(one)
+    batch = take(windows(5), slice(2))
     wide = Generator(one.generator, params, bind(one, params, None, batch).embeddings)
     want = jax.jit(wide.bidirectional)(np.concatenate(batch.frames.latents, 2)[None], np.full((1, 5), 500.0))
     assert_close(np.concatenate(flow(joint, params, batch), 2), want[0])
@@ -43,7 +46,8 @@ def test_views_side_by_side_are_one_wide_frame():
 
 @pytest.mark.parametrize("trained", [False, True])
 def test_state_tokens_start_without_effect_and_then_tell_where_others_are(trained):
-    spec, batch = small_spec(2, generator=TOKENS | {"from_scratch": False}), windows(5)
+    spec = small_spec(2, generator=TOKENS | {"from_scratch": False})
+    batch = windows(5)
     parent = dataclasses.replace(spec, generator=dataclasses.replace(spec.generator, state_hidden=0))
     params = (
         random_params(spec) if trained else jax.jit(functools.partial(warm_start.fill, spec, 0))(random_params(parent))

@@ -31,8 +31,10 @@ def teacher_forced(spec, params, batch, x, t):
 def test_a_cached_pass_equals_an_uncached_one(inputs):
     @jax.jit
     def block_by_block(params, batch, x, t):
-        generator, context = bind(SPEC, params, None, batch), batch.frames.latents
-        cache, flows = generator.prefill(context[:, :1], t[0, :, :1], spare=FRAMES - 1), []
+        generator = bind(SPEC, params, None, batch)
+        context = batch.frames.latents
+        cache = generator.prefill(context[:, :1], t[0, :, :1], spare=FRAMES - 1)
+        flows = []
         for block in (np.s_[:, start : start + 4] for start in range(1, FRAMES, 4)):
             flows.append(generator.cached(cache, x[block], t[1][block]))
             cache = generator.write(cache, context[block], t[0][block])
@@ -92,7 +94,8 @@ def test_modules_added_to_a_pretrained_model_change_nothing_at_first(inputs):
 
 def test_one_row_of_padding_stands_for_all_of_it(inputs):
     spec = small_spec(3, generator={"text_dim": 8, "text_len": 40})
-    params, (_, batch, x, t) = random_params(spec), inputs
+    params = random_params(spec)
+    _, batch, x, t = inputs
     padded = np.pad(normal(1, 3, 8), ((0, 0), (0, 37), (0, 0)))
 
     @jax.jit

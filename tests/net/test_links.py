@@ -28,9 +28,11 @@ def peer(config, keys, slot, codec=CODEC):
 @contextlib.contextmanager
 def dialled(config, claims, keys):
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
-        dealer.linger, dealer.routing_id = 0, bytes([1 + claims]) + b"test"
+        dealer.linger = 0
+        dealer.routing_id = bytes([1 + claims]) + b"test"
         if keys:
-            dealer.curve_publickey, dealer.curve_secretkey = keys.public.encode(), keys.secret.encode()
+            dealer.curve_publickey = keys.public.encode()
+            dealer.curve_secretkey = keys.secret.encode()
             dealer.curve_serverkey = config.member(0).key.encode()
         dealer.connect(f"tcp://{config.member(0).address}")
         yield dealer
@@ -82,7 +84,8 @@ def test_a_flood_of_fetches_is_cut_off():
 
 def test_both_sides_of_a_lockstep_name_the_autoencoder_that_differs():
     config, keys = session(2, mode="lockstep")
-    (ours, inbox), (theirs, their_mail) = peer(config, keys, 0), peer(config, keys, 1, MessageCodec(CLIENT, "cd" * 32))
+    ours, inbox = peer(config, keys, 0)
+    theirs, their_mail = peer(config, keys, 1, MessageCodec(CLIENT, "cd" * 32))
     with ours.open(), theirs.open():
         for waiting, words in (
             (inbox, "slot 1 has the autoencoder cdcd"),
@@ -123,7 +126,8 @@ def test_a_bad_session_file_gets_one_line(tmp_path, changes, message):
 
 def test_a_key_file_is_private_and_never_replaced(tmp_path, capsys):
     main(command := ["keys", "--out", str(tmp_path / "mine")])
-    pair, said = json.loads((tmp_path / "mine").read_text()), capsys.readouterr().out
+    pair = json.loads((tmp_path / "mine").read_text())
+    said = capsys.readouterr().out
     assert pair["public"] in said
     assert pair["secret"] not in said
     assert (tmp_path / "mine").stat().st_mode & 0o777 == 0o600

@@ -22,7 +22,8 @@ def column(block=1, slot=2):
 
 
 def memory_block():
-    latents, controls = normal(4, 3, 4, 6).astype(np.float16), take(replay(41).inputs.controls, np.s_[2, 5:9])
+    latents = normal(4, 3, 4, 6).astype(np.float16)
+    controls = take(replay(41).inputs.controls, np.s_[2, 5:9])
     return MemoryBlock(latents, controls, np.asarray(column().states.camera(DOOM)), column())
 
 
@@ -41,7 +42,8 @@ def test_a_block_arrives_as_it_was_sent():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_bytes_crash_the_decoder_and_what_passes_is_in_range(seed):
-    rng, outcomes = np.random.default_rng(seed), collections.Counter()
+    rng = np.random.default_rng(seed)
+    outcomes = collections.Counter()
     bodies = {kind: CODEC.blank(kind) for kind in Kind} | {Kind.HELLO: CODEC.hello(1.0)}
     bodies |= {Kind.PLAYER_STATE: messages.player_payload(column()), Kind.BLOCK: messages.block_payload(memory_block())}
     samples = [encoded(kind, body) for kind, body in bodies.items()]
@@ -94,7 +96,8 @@ def test_carrying_a_player_on_beats_leaving_it_where_it_was():
 
 
 def test_a_lost_message_leaves_no_error_in_where_a_peer_looks():
-    before, later = with_history(DOOM, take(replay(41).players, slice(5))), take(replay(41).players, slice(13, 17))
+    before = with_history(DOOM, take(replay(41).players, slice(5)))
+    later = take(replay(41).players, slice(13, 17))
     naive, mended = (
         np.abs((with_history(DOOM, table, before).history.yaw - later.states.yaw + 180) % 360 - 180)[:, 1:].max()
         for table in (later, dead_reckoning.with_missed_turns(jax.device_put(later), before.history, 0))

@@ -19,11 +19,9 @@ WEIGHTS = Weights(random_params(CLIENT.spec), None, random_params(CLIENT.state_s
 def playing(config, keys, slot):
     """Yields the peer and the list of its blocks. It leaves without a word, as a killed one does."""
     source = dataclasses.replace(replay(41), first_latents=normal(4, 1, *LATENT_SHAPE)).only(slot)
-    peer, made, stop = (
-        Peer(config, CLIENT, WEIGHTS, source, keys=keys[slot], latent_space=LATENT_SPACE),
-        [],
-        threading.Event(),
-    )
+    peer = Peer(config, CLIENT, WEIGHTS, source, keys=keys[slot], latent_space=LATENT_SPACE)
+    made = []
+    stop = threading.Event()
     peer.warm_up()
 
     def run():

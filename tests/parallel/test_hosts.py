@@ -83,7 +83,9 @@ def gradients(state):
 def test_two_hosts_train_every_stage_and_play_as_one_device_does(opencs2, tmp_path):
     write_backbone(tmp_path, opencs2)
     cs.write_release(tmp_path / "unused", tmp_path / "critic", cs.FRAME, stage=2, dtype="float32")
-    two, one, log = tmp_path / "two", tmp_path / "one", tmp_path / "log"
+    two = tmp_path / "two"
+    one = tmp_path / "one"
+    log = tmp_path / "log"
     with two_hosts(list(commands(tmp_path, opencs2, "two")), tmp_path) as hosts:
         for host in hosts:
             runs.finish(*host)

@@ -47,7 +47,8 @@ def gradients(state):
 @pytest.mark.parametrize(("stage", "kernel"), [(2, "plain"), (3, "plain"), (4, "plain"), (3, "splash_interpreted")])
 def test_a_step_on_split_sequences_equals_one_devices(monkeypatch, stage, kernel):
     monkeypatch.setattr(mesh, "_MIN_SHARDED_SIZE", 1)
-    alone, split = one_step(stage, kernel, 1), one_step(stage, kernel, 4, sequence=2)
+    alone = one_step(stage, kernel, 1)
+    split = one_step(stage, kernel, 4, sequence=2)
     assert split.pod.shape == (1, 2, 2)
     assert split.metrics[0] == pytest.approx(alone.metrics[0], rel=1e-4)
     parts = zip(split.states[0], alone.states[0], strict=True) if stage == 4 else [(split.states[0], alone.states[0])]

@@ -18,7 +18,8 @@ GOLDEN = Path(os.environ.get("WC_GOLDEN_DIR") or Path(__file__).with_name("golde
 
 class Case:
     def __init__(self, path):
-        self.path, self.meta = path, json.loads(path.read_text())
+        self.path = path
+        self.meta = json.loads(path.read_text())
         self.config = SimpleNamespace(**self.meta["config"])
 
     def __contains__(self, name):
@@ -46,7 +47,8 @@ class Case:
         return np.moveaxis(self[name], -3, -1)
 
     def check(self, name, got, rows=...):
-        got, want = np.asarray(got), self[name][rows]
+        got = np.asarray(got)
+        want = self[name][rows]
         assert got.shape == want.shape, name
         if want.dtype.kind == "f":
             np.testing.assert_allclose(got, want, **self.meta["tolerance"], err_msg=name)

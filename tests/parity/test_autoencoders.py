@@ -29,7 +29,8 @@ def streamed(codec, params, latents):
 
 @cases("wan_vae_encode")
 def test_wan_encoder(case):
-    codec, pixels = wan(case), np.moveaxis(case["in_pixels"], 1, -1) / 2 + 0.5
+    codec = wan(case)
+    pixels = np.moveaxis(case["in_pixels"], 1, -1) / 2 + 0.5
     case.check("out_latents", np.moveaxis(jax.jit(codec.encode)(half(case, codec, "encoder"), pixels), -1, 1))
 
 

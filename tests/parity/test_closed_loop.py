@@ -35,7 +35,8 @@ def state_model(case):
 
 @cases("state_address")
 def test_address(case):
-    table, address = cell_table(case), (case["in_cell"], case["in_sub_cell"], case["in_offset"])
+    table = cell_table(case)
+    address = (case["in_cell"], case["in_sub_cell"], case["in_offset"])
     case.check("out_position", table.decode(*address))
     case.check("out_cell_origin", table.origins)
     case.check("out_cell_mask", table.on_map(np.arange(case.config.num_maps)))
@@ -60,8 +61,11 @@ def test_state_model(case):
 
 @cases("state_reader")
 def test_state_reader(case):
-    (spec, params), latents, ticks = state_model(case), case.latents("in_latents"), case["in_controls"]
-    track, estimates = case["in_start"][None], []
+    spec, params = state_model(case)
+    latents = case.latents("in_latents")
+    ticks = case["in_controls"]
+    track = case["in_start"][None]
+    estimates = []
     reader = jax.jit(tracker.start, static_argnums=0)(
         spec, params, latents[:1], ticks[:1], case.config.map_id, track[0]
     )
@@ -77,7 +81,8 @@ def test_state_reader(case):
 
 @cases("depth_head")
 def test_depth_head(case):
-    c, latents = case.config, case.latents("in_latents")
+    c = case.config
+    latents = case.latents("in_latents")
     config = DepthConfig(c.width, c.blocks, c.half_blocks, c.latent_channels, c.readout_width)
     spec = StateSpec(depth_head=config, game=GAME, latent_shape=latents.shape[1:], cells=ONE_CELL)
     params = arrays({"depth_head": import_head(case.weights(), spec.param_shapes()["depth_head"], case.path)})
@@ -94,14 +99,17 @@ def test_paper_size_has_the_released_parameter_counts():
 
 @cases("player_filter")
 def test_filter(case):
-    start, places, moves = case["in_start"], case["in_place"], case.config.unit * case["in_displacement"]
+    start = case["in_start"]
+    places = case["in_place"]
+    moves = case.config.unit * case["in_displacement"]
     track = extrapolation.complementary_filter(start, moves[1:], places[1:] - places[0] + start, case.config.weight)
     case.check("out_position", np.concatenate([[start], track]))
 
 
 def table_and_angles(states, case):
     """The table, and each video frame's yaw and pitch [T, P]."""
-    substeps, valid = case["in_substeps"].swapaxes(0, 1), case["in_substep_valid"].swapaxes(0, 1)
+    substeps = case["in_substeps"].swapaxes(0, 1)
+    valid = case["in_substep_valid"].swapaxes(0, 1)
     table = player_table(states, substeps, valid, np.zeros(valid.shape[:2]))
     turns = np.concatenate([np.zeros((1, states.shape[1], 2), np.float32), *table.turns[1:].swapaxes(1, 2)])
     return table, *video_angles(GAME, table.states.yaw[0], table.states.pitch[0], turns)
@@ -131,13 +139,17 @@ def test_extrapolation(case):
 @cases("player_closed_loop")
 def test_closed_loop(case):
     """Here each client extrapolates itself, so the release's one table is made of their messages."""
-    c, recorded = case.config, case["in_states"].swapaxes(0, 1)
+    c = case.config
+    recorded = case["in_states"].swapaxes(0, 1)
     table = with_history(GAME, table_and_angles(recorded, case)[0])
-    start, places = recorded[0, c.client_slot, :3], case["in_place"]
+    start = recorded[0, c.client_slot, :3]
+    places = case["in_place"]
     moves = MOVE_UNIT * case["in_displacement"]
     track = extrapolation.complementary_filter(start, moves[1:], places[1:] - places[0] + start, 0.5)
-    tracks, last = case["in_published"], case["in_last_published"]
-    tracks[c.client_slot], last[c.client_slot] = np.concatenate([[start], track]), len(track)
+    tracks = case["in_published"]
+    last = case["in_last_published"]
+    tracks[c.client_slot] = np.concatenate([[start], track])
+    last[c.client_slot] = len(track)
     case.check("out_position", tracks[c.client_slot, :-4])
 
     plan = jax.jit(functools.partial(closed_loop.extrapolate_block, GAME))
@@ -164,7 +176,9 @@ def test_closed_loop(case):
 
 @cases("player_ztest")
 def test_depth_test(case):
-    views, points, live = (case["in_c2w"], case["in_depth"]), case["in_points"], case["in_live"]
+    views = (case["in_c2w"], case["in_depth"])
+    points = case["in_points"]
+    live = case["in_live"]
     visible = jax.vmap(functools.partial(visibility.visible_players, GAME))(*views, points - (0, 0, 40)) & live
     centre = jax.vmap(functools.partial(visibility.clearance, GAME))(*views, points)
     case.check("out_visible", visible)
@@ -175,7 +189,8 @@ def test_depth_test(case):
 
 @cases("player_visibility")
 def test_visibility(case):
-    c, log_depth = case.config, case["in_log_depth"]
+    c = case.config
+    log_depth = case["in_log_depth"]
     table, yaw, pitch = table_and_angles(case["in_states"].swapaxes(0, 1), case)
     angles = (by_latent_frame(np.asarray(angle[:, c.client_slot])) for angle in (yaw, pitch))
     views = view_geometry.from_table(GAME, c.client_slot, table, *angles)
@@ -188,8 +203,10 @@ def test_visibility(case):
 
     @functools.partial(jax.jit, static_argnums=2)
     def judge(depths, s, opening):
-        block, depth = s + jnp.arange(4), depths.of_recent(opening)
-        ahead, seen = take(views, block), take(views, jnp.maximum(s + jnp.arange(-c.recent, 0), 0))
+        block = s + jnp.arange(4)
+        depth = depths.of_recent(opening)
+        ahead = take(views, block)
+        seen = take(views, jnp.maximum(s + jnp.arange(-c.recent, 0), 0))
         after = depths.add(depth_of, block)
         return after, {
             "first": view_geometry.visible(GAME, take(views, slice(1)), depths.of_first(opening)),

@@ -42,8 +42,10 @@ def succeeds(function, *arguments):
 
 @cases("tick_gate")
 def test_tick_gate(case):
-    ticks, starts = read_ticks(case.path.with_name(case.config.parquet), GAME), case["in_start_frames"]
-    latent_frames, frames = case.config.latent_frames, video_frames(case.config.latent_frames)
+    ticks = read_ticks(case.path.with_name(case.config.parquet), GAME)
+    starts = case["in_start_frames"]
+    latent_frames = case.config.latent_frames
+    frames = video_frames(case.config.latent_frames)
     ends = [controls.frame_ends(GAME, start, frames, 4) for start in starts]
     case.check("out_aligned", [ticks.aligned(e, 4, LOOSE) for e in ends])
     case.check("out_aligned_strict", [ticks.aligned(e, 4, STRICT) for e in ends])
@@ -81,7 +83,8 @@ def test_labels(case):
 
 @cases("sight_lines")
 def test_sight_lines(case):
-    c, ticks = case.config, {}
+    c = case.config
+    ticks = {}
     for slot, present in enumerate(case["in_present"]):
         if present.any():
             states = PlayerState.from_columns(
@@ -93,7 +96,8 @@ def test_sight_lines(case):
     case.check("out_round_end_tick", c.first_tick + end)
     case.check("out_death_tick", [c.first_tick + deaths[slot] if slot in deaths else -1 for slot in range(10)])
 
-    players, mesh = sight_lines.tracks(GAME, ticks, c.source_frames), Mesh(case["in_vertices"], case["in_faces"])
+    players = sight_lines.tracks(GAME, ticks, c.source_frames)
+    mesh = Mesh(case["in_vertices"], case["in_faces"])
     probes = sight_lines.cast_probes(GAME, mesh, players, c.observer, case["in_scoped"])
     for name in ("projected", "map_clear", "clear"):
         case.check(f"out_{name}", (getattr(probes, name) @ 2 ** np.arange(11)).T)

@@ -29,7 +29,8 @@ def view_of(array, c):
 
 @cases("entity_view")
 def test_entity_view(case):
-    c, visible = case.config, case["in_visible"].T.astype(bool)
+    c = case.config
+    visible = case["in_visible"].T.astype(bool)
     visible = np.pad(visible, ((0, (1 - len(visible)) % 4), (0, 0)))
     gate = view_of(by_latent_frame(visible).any(1).repeat(4, 0)[3:].T, c)
     recorded, generated = (
@@ -57,7 +58,9 @@ def test_entity_view(case):
 
 @cases("depth_agreement")
 def test_depth_agreement(case):
-    c, poses, is_round = case.config, case["in_poses"], case.config.unit == "round"
+    c = case.config
+    poses = case["in_poses"]
+    is_round = case.config.unit == "round"
     depth = np.where(case["in_recorded_depth"], case["in_recorded_depth"], np.nan).astype(np.float32)
     recorded, given = (
         np.asarray(
@@ -87,7 +90,8 @@ def test_frechet(case):
 
 @cases("bootstrap")
 def test_bootstrap(case):
-    draws, labels = (case.config.draws, case.config.generator_seed), case["in_clusters"]
+    draws = (case.config.draws, case.config.generator_seed)
+    labels = case["in_clusters"]
 
     def over_views(values, statistic):
         clusters = [values[labels == label] for label in dict.fromkeys(labels[~np.isnan(values)])]

@@ -80,7 +80,8 @@ def run(case, function):
 
 @cases("generator_backbone", "generator_bidirectional")
 def test_bidirectional(case):
-    x, t = case.latents("in_latents"), case["in_timestep"]
+    x = case.latents("in_latents")
+    t = case["in_timestep"]
     case.check_latents("out_flow", run(case, lambda bind, given: bind(given).bidirectional(x, t)))
 
 
@@ -128,8 +129,10 @@ def test_block(case):
 
 @cases("generator_rollout")
 def test_rollout(case):
-    schedule, level = Schedule(round_timesteps=case.config.round_timesteps), case.config.context_noise
-    first, noise = case.latents("in_first_frame"), case.latents("in_context_noise")
+    schedule = Schedule(round_timesteps=case.config.round_timesteps)
+    level = case.config.context_noise
+    first = case.latents("in_first_frame")
+    noise = case.latents("in_context_noise")
 
     def rollout(bind, given):
         start = samplers.as_context(schedule, first, noise[:, :1], level)
@@ -143,7 +146,8 @@ def test_rollout(case):
 
 @cases("generator_rays")
 def test_rays(case):
-    dim, plucker = case.config.dim, rays(case, tuple(case.config.grid))
+    dim = case.config.dim
+    plucker = rays(case, tuple(case.config.grid))
     case.check("out_plucker", jax.lax.collapse(plucker, 2, 4))
     module = RayEmbedding(GeneratorConfig(dim=2 * dim, heads=1, ray_hidden=dim, dtype="float32"))
     object.__setattr__(module.config, "dim", dim)  # An odd width is fine here, though no transformer could have it.
@@ -154,7 +158,8 @@ def test_rays(case):
 
 @cases("generator_schedule")
 def test_schedule(case):
-    schedule, t = Schedule(case.config.shift, tuple(case.config.steps)), case["in_timestep"]
+    schedule = Schedule(case.config.shift, tuple(case.config.steps))
+    t = case["in_timestep"]
     case.check("out_sigmas", schedule.sigmas)
     case.check("out_timesteps", schedule.timesteps)
     case.check("out_step_timesteps", schedule.step_timesteps)
@@ -166,7 +171,8 @@ def test_schedule(case):
 
 @cases("generator_unipc")
 def test_unipc(case):
-    schedule, steps = Schedule(case.config.shift), case.config.steps
+    schedule = Schedule(case.config.shift)
+    steps = case.config.steps
     sigmas, timesteps = unipc.sigmas_and_timesteps(schedule, steps)
     case.check("out_sigmas", sigmas)
     case.check("out_timesteps", timesteps)

@@ -21,9 +21,11 @@ def columns(table):
 
 @cases("player_projection")
 def test_projection(case):
-    c, states = case.config, PlayerState.from_columns(case["in_states"])
+    c = case.config
+    states = PlayerState.from_columns(case["in_states"])
     heights = PlayerTable(states, TickInput.from_columns(case["in_controls"]), np.zeros(states.shape)).heights(GAME)
-    cameras, tan_half_fov = states[:, c.client_slot].camera(GAME), (GAME.tan_h, GAME.field_tan_v)
+    cameras = states[:, c.client_slot].camera(GAME)
+    tan_half_fov = (GAME.tan_h, GAME.field_tan_v)
     body, pixels = (
         geometry.project_bodies(cameras, states.position, heights, tan_half_fov, g) for g in (c.grid, c.frame_size)
     )
@@ -54,7 +56,8 @@ def test_table(case):
 
 @cases("player_field")
 def test_field(case):
-    c, rows = case.config, jnp.asarray(case["in_table"])
+    c = case.config
+    rows = jnp.asarray(case["in_table"])
     history = None
     if rows.shape[-1] == 13:
         history = History(rows[..., 6], rows[..., 7], rows[..., 8] > 0.5, rows[..., 9], rows[..., 10:])

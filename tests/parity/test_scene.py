@@ -19,14 +19,17 @@ from wc_jax.world.frames import Frames, take
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import History, by_latent_frame, with_history
 
-OPENING, RECENT = 6, 12
+OPENING = 6
+RECENT = 12
 
 
 @cases("scene_geometry")
 def test_geometry(case):
-    poses, depth = case["in_source_poses"], case["in_source_depth"]
+    poses = case["in_source_poses"]
+    depth = case["in_source_depth"]
     cameras = geometry.camera(poses[:, :3], poses[:, 3], poses[:, 4], GAME.eye_height)
-    depth, tan_half_fov = bank.surface(GAME, depth), (case["in_source_tans"], case["in_target_tans"][:, None])
+    depth = bank.surface(GAME, depth)
+    tan_half_fov = (case["in_source_tans"], case["in_target_tans"][:, None])
     points = z_buffers.back_project(cameras, depth, tan_half_fov[0])
     buffers = z_buffers.seen_from(GAME, cameras, depth, case["in_target_c2w"], tan_half_fov)
     case.check("out_source_c2w", cameras)
@@ -44,10 +47,16 @@ def by_block(blocks, values, count):
 
 @cases("scene_session")
 def test_session(case):
-    c, cameras, depth, alive = case.config, case["in_c2w"], case["in_depth"].astype(np.float32), case["in_alive"]
+    c = case.config
+    cameras = case["in_c2w"]
+    depth = case["in_depth"].astype(np.float32)
+    alive = case["in_alive"]
     np.testing.assert_allclose(case["in_tans"], (GAME.tan_h, GAME.tan_v), rtol=1e-6)
-    clients, count, grid = len(cameras), cameras.shape[1] // 4, depth.shape[2:]
-    cells, slots = 4 * np.prod(grid), np.array(c.slots)
+    clients = len(cameras)
+    count = cameras.shape[1] // 4
+    grid = depth.shape[2:]
+    cells = 4 * np.prod(grid)
+    slots = np.array(c.slots)
     entries = Entry(
         np.tile(np.arange(count), (clients, 1)),
         *(x[:, 1:].reshape(clients, count, 4, *x.shape[2:]) for x in (cameras, depth)),
@@ -59,34 +68,35 @@ def test_session(case):
 
     held = np.zeros((clients, count, c.bound + 1), int)  # After each block.
     for owner in range(clients):
-        local, before = LocalBank.empty(c.bound, grid), np.zeros(count, bool)
+        local = LocalBank.empty(c.bound, grid)
+        before = np.zeros(count, bool)
         for block in range(count - 1):
             local = store(local, GAME, take(entries, (owner, block)))
-            held[owner, block], before[block] = (
-                local.entries.block,
-                bank.has_surface(GAME, entries.depth[owner, block]).any(),
-            )
+            held[owner, block] = local.entries.block
+            before[block] = bank.has_surface(GAME, entries.depth[owner, block]).any()
             if block + 1 >= OPENING:
-                now, row = np.isin(np.arange(count), held[owner, block]), (owner, block + 1 - OPENING)
+                now = np.isin(np.arange(count), held[owner, block])
+                row = (owner, block + 1 - OPENING)
                 case.check("out_withdrawn", before & ~now, row)
                 case.check("out_shares", by_block(local.entries.block, shares(local, GAME), count), row)
                 before = now
 
     usable = alive[:, 1:].reshape(clients, count, 4).all(-1)
     for reader in range(clients):
-        copy, own, next_block = (
-            MemoryBank.empty(clients, count, grid),
-            np.arange(clients) == reader,
-            np.zeros(clients, int),
-        )
+        copy = MemoryBank.empty(clients, count, grid)
+        own = np.arange(clients) == reader
+        next_block = np.zeros(clients, int)
         lag = np.maximum(c.lag[reader], 0) * ~own
         for now in range(OPENING, count):
-            row, admitted, order = (reader, now - OPENING), 0, bank.arrival_order(now, slots, slots[reader])
+            row = (reader, now - OPENING)
+            admitted = 0
+            order = bank.arrival_order(now, slots, slots[reader])
             while (arrived := next_block < now - lag).any():
                 wanted = arrived & (own | usable[np.arange(clients), next_block])
                 new = take(entries, (np.arange(clients), next_block))
                 copy = admit(copy, GAME, new.replace(block=np.where(wanted, new.block, NOTHING)), order)
-                admitted, next_block = admitted + np.sum(wanted & ~own), next_block + arrived
+                admitted = admitted + np.sum(wanted & ~own)
+                next_block = next_block + arrived
             newest = now - 1 - np.maximum(lag, ~own & (not c.lockstep))
             # The release's lists can be older than its entries. Ours travel with them, and so name the newer ones too.
             unlisted = np.arange(count) > np.where(newest + 1 >= OPENING, newest, NOTHING)[:, None]
@@ -133,18 +143,20 @@ def own_column(states, substeps, valid, weapons):
 
 @cases("window_gather")
 def test_window(case):
-    c, whole, want = case.config, frames_of(case, "in_"), frames_of(case, "out_")
-    first, s = take(whole, slice(1)), c.target_start
+    c = case.config
+    whole = frames_of(case, "in_")
+    want = frames_of(case, "out_")
+    first = take(whole, slice(1))
+    s = c.target_start
     block = window.memory_block(take(whole, slice(1, 5)), 0)  # A client always has some block at hand.
     if c.memory:
         get = functools.partial(lambda name: case[f"in_memory_{name}"])
         own = own_column(*map(get, ("states", "substeps", "substep_valid", "weapon")))
         rows = (get(name).reshape(4, 4, *get(name).shape[1:]) for name in ("buttons", "view_deltas", "weapon"))
-        block = window.MemoryBlock(
-            get("latents"), Controls(*rows, get("signal"), get("tans")), get("c2w"), own
-        )
+        block = window.MemoryBlock(get("latents"), Controls(*rows, get("signal"), get("tans")), get("c2w"), own)
     memory_block = window.memory_frames(first, c.client_slot, block)
-    recent, target = take(whole, slice(s - c.recent, s)), take(whole, slice(s, s + 4))
+    recent = take(whole, slice(s - c.recent, s))
+    target = take(whole, slice(s, s + 4))
     got, position = window.gather(first, memory_block, recent, target, has_memory=c.memory, held=c.recent)
     jax.tree.map(np.testing.assert_array_equal, take(got, slice(position + 4)), want)
     case.check("out_anchor", got.cameras[position])
@@ -180,7 +192,8 @@ def test_memory_coverage(case):
 
 @cases("train_sampling")
 def test_sampling(case):
-    c, sets = case.config, zip(case["in_bucket"], case["in_pair_count"], strict=True)
+    c = case.config
+    sets = zip(case["in_bucket"], case["in_pair_count"], strict=True)
     case.check(
         "out_weight", [index.sampling_weights(np.array(c.bucket_weights)[bucket], pairs) for bucket, pairs in sets]
     )

@@ -32,7 +32,8 @@ def score_timestep(case):
 @cases("train_timesteps")
 def test_timesteps(case):
     schedule = Schedule(round_timesteps=True)
-    t, score = schedule.timesteps[case["in_index"]], losses.score_timestep(schedule.shift, case["in_score_draw"])
+    t = schedule.timesteps[case["in_index"]]
+    score = losses.score_timestep(schedule.shift, case["in_score_draw"])
     case.check("out_timestep", t)
     case.check("out_weight", schedule.weight(t))
     case.check("out_rounded_timestep", schedule.model_timestep(t))
@@ -46,7 +47,8 @@ def test_timesteps(case):
 
 @cases("train_foreground_angles")
 def test_foreground_angles(case):
-    turns, valid = case["in_turns"].swapaxes(0, 1), case["in_valid"].swapaxes(0, 1)  # Each sample is a player.
+    turns = case["in_turns"].swapaxes(0, 1)  # Each sample is a player.
+    valid = case["in_valid"].swapaxes(0, 1)
     states = np.zeros((*valid.shape[:2], 6))
     states[0, :, 3:5] = case["in_initial"]
     yaw, pitch = view_angles(GAME, player_table(states, turns, valid, np.zeros(valid.shape[:2])))
@@ -71,8 +73,10 @@ def test_memory_weight(case):
 
 @cases("train_flow_loss")
 def test_flow_loss(case):
-    schedule, pinned = schedule_of(case), case.config.pinned_frames
-    clean, noise = case.latents("in_clean"), case.latents("in_noise")
+    schedule = schedule_of(case)
+    pinned = case.config.pinned_frames
+    clean = case.latents("in_clean")
+    noise = case.latents("in_noise")
     x, t = losses.noise_window(schedule, clean, noise, case["in_index"], pinned)
     weight = losses.flow_weight(
         schedule.weight(t).at[:, :pinned].set(0), case.get("in_alpha", np.ones(clean.shape[:-1]))
@@ -97,7 +101,8 @@ def test_context_noise(case):
 
 @cases("train_dmd_loss")
 def test_dmd_loss(case):
-    schedule, sample = schedule_of(case), jnp.asarray(case.latents("in_sample"))
+    schedule = schedule_of(case)
+    sample = jnp.asarray(case.latents("in_sample"))
     scores = (lambda x, t: case.latents("in_teacher_flow")), (lambda x, t: case.latents("in_critic_flow"))
     draws = case.latents("in_noise"), score_timestep(case)
     noised = losses.noise_sample(schedule, sample, *draws)
@@ -203,7 +208,8 @@ class Toy:
     signal: jax.Array | None
 
     def run(self, x, t, start, mask, past=None, conditioned=True):
-        w, frames = self.w, start + jnp.arange(x.shape[1])
+        w = self.w
+        frames = start + jnp.arange(x.shape[1])
         h = jax.lax.collapse(x, 2, 4) @ w["in"] + (t[..., None] / 1000 * w["time"] + self.position[frames])[:, :, None]
         if self.signal is not None and conditioned:
             h = h + self.signal[:, frames, None]
@@ -244,10 +250,12 @@ class Toy:
 
 @cases("train_rollout")
 def test_self_forcing(case):
-    schedule, level = schedule_of(case), case.config.context_label
+    schedule = schedule_of(case)
+    level = case.config.context_label
     weights = {name: jnp.asarray(case[f"in_w_{name}"]) for name in ("in", "time", "q", "k", "v", "mlp", "out")}
     given = jax.tree.map(jnp.asarray, (case["in_position"], case["in_field"], case.get("in_signal")))
-    cotangent, step_noise = case.latents("in_cotangent"), jnp.asarray(case.latents("in_step_noise"))
+    cotangent = case.latents("in_cotangent")
+    step_noise = jnp.asarray(case.latents("in_step_noise"))
     noises = (case.latents("in_write_noise"), case.latents("in_context_noise")) if level else (step_noise[0], cotangent)
     draws = self_forcing.Noise(jnp.array([case.config.exit_step]), step_noise.swapaxes(0, 1), *noises, None, None)
     generated, inputs = self_forcing.self_rollout(

@@ -64,7 +64,8 @@ def test_a_tap_between_two_blocks_is_not_lost_and_counts_once():
     keyboard = KeyboardInput()
     keyboard.update({"back", "turn_left"}, (0, 3), 10.0)
     keyboard.update({"turn_left"}, (0, 0), 20.0)
-    (first, stamp), (second, no_stamp) = keyboard.take(), keyboard.take()
+    first, stamp = keyboard.take()
+    second, no_stamp = keyboard.take()
     assert (first.frames_down["back"], first.yaw, stamp) == (4, 67, 10.0)
     assert ("back" in second.frames_down, second.yaw, no_stamp) == (False, 64, None)
 

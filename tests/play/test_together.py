@@ -95,9 +95,11 @@ def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_pat
     address = free_addresses(1)[0]
     with play(tmp_path / "host", "--players", 3, "--invite", f"guest.json={address}") as link, browser() as sit:
         with forwarded(link) as outside:
-            first, second = sit(link, "#seat-0"), sit(outside, "#seat-1")
+            first = sit(link, "#seat-0")
+            second = sit(outside, "#seat-1")
             expect(second.locator("#seat-0")).to_be_disabled()
-            start, before = position(second, 0), picture(first)
+            start = position(second, 0)
+            before = picture(first)
             for key in ("KeyS", "ArrowLeft"):
                 first.keyboard.down(key)
             eventually(lambda: np.linalg.norm(position(second, 0) - start) > 100)

@@ -30,7 +30,9 @@ class Gaussian:
     batch: object = None
 
     def flow(self, x, t, gain):
-        sigma, mean, std = like(SCHEDULE.sigma(t), x), self.params["mean"], jnp.exp(self.params["log_std"])
+        sigma = like(SCHEDULE.sigma(t), x)
+        mean = self.params["mean"]
+        std = jnp.exp(self.params["log_std"])
         spread = jnp.hypot((1 - sigma) * std, sigma)
         return (x - mean - std * gain((1 - sigma) * std / spread) * (x - (1 - sigma) * mean) / spread) / sigma
 

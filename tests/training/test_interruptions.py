@@ -32,7 +32,9 @@ def test_a_run_that_is_killed_preempted_and_out_of_space_ends_like_one_left_alon
         "ema.start": 14,
         "model.generator.layers": 1,
     }
-    log, whole, broken = tmp_path / "log", tmp_path / "whole", tmp_path / "broken"
+    log = tmp_path / "log"
+    whole = tmp_path / "whole"
+    broken = tmp_path / "broken"
 
     def start(workdir, changes=(), log=log, **environment):
         return runs.start([runs.stage(2, "tiny", workdir, **settings | dict(changes))], log, **environment)

@@ -15,7 +15,8 @@ from wc_jax.world.frames import take
 
 
 def test_the_loop_learns_a_batch():
-    spec, config = small_spec(2), dataclasses.replace(load_config(2, "tiny"), steps=80)
+    spec = small_spec(2)
+    config = dataclasses.replace(load_config(2, "tiny"), steps=80)
     batch = windows(5)
     batch = batch.replace(
         frames=batch.frames.replace(latents=np.broadcast_to(batch.frames.latents[:1, :1], (4, 5, 3, 4, 6)))
@@ -28,7 +29,9 @@ def test_the_loop_learns_a_batch():
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_memory_window_is_scored_on_its_target_and_reads_the_memory(stage):
-    spec, config, batch = small_spec(stage), load_config(3, "tiny"), windows(9)
+    spec = small_spec(stage)
+    config = load_config(3, "tiny")
+    batch = windows(9)
     batch = batch.replace(frames=batch.frames.replace(players=batch.frames.players.replace(path=None)))
     block = jax.vmap(memory_block)(take(batch.frames, np.s_[::-1, 1:5]), batch.info.slot[::-1])
     params = random_params(spec)

@@ -20,7 +20,8 @@ def saved(tmp_path):
 
 
 def test_a_bundle_loads_as_it_was_saved(saved):
-    loaded, made = bundle.load(saved[0]), saved[1]
+    loaded = bundle.load(saved[0])
+    made = saved[1]
     assert (loaded.spec, loaded.provenance) == (made.spec, made.provenance)
     chex.assert_trees_all_equal(*((b.params, b.prompt, b.autoencoder) for b in (loaded, made)))
 

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    torch, diffusers = pytest.importorskip("torch"), pytest.importorskip("diffusers")
+    torch = pytest.importorskip("torch")
+    diffusers = pytest.importorskip("diffusers")
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     transformer = diffusers.WanTransformer3DModel(
@@ -58,7 +59,8 @@ def channels_first(torch, x):
 
 def test_the_transformer_gives_diffusers_output(saved):
     torch, transformer, _, model = saved
-    latents, config = normal(1, 3, 4, 6, 48), dataclasses.replace(model.spec.generator, dtype="float32")
+    latents = normal(1, 3, 4, 6, 48)
+    config = dataclasses.replace(model.spec.generator, dtype="float32")
     want = transformer(channels_first(torch, latents), torch.tensor([700.0]), torch.tensor(model.prompt)).sample
     generator = Generator.bind(config, 0, model.params, Conditions(*[None] * 6, prompt=model.prompt))
     assert_close(jax.jit(generator.bidirectional)(latents, np.full((1, 3), 700.0)), np.moveaxis(want.numpy(), 1, -1))
@@ -66,7 +68,8 @@ def test_the_transformer_gives_diffusers_output(saved):
 
 def test_the_vae_gives_diffusers_output(saved):
     torch, _, vae, model = saved
-    codec, params = dataclasses.replace(model.autoencoder.config, dtype="float32"), model.autoencoder.params
+    codec = dataclasses.replace(model.autoencoder.config, dtype="float32")
+    params = model.autoencoder.params
     pixels = np.random.default_rng(0).uniform(size=(1, 9, 32, 48, 3)).astype(np.float32)
     means = vae.encode(channels_first(torch, 2 * pixels - 1)).latent_dist.mode()
     latents = jax.jit(codec.encode)(params, pixels)

@@ -49,7 +49,8 @@ def ours(work: Workload, layers: int) -> tuple[float, float]:
 
 def each_player(work: Workload, players: int, jointly: bool) -> float:
     """Seconds a player, for one pass over a window of one block: alone with a field, or jointly with tokens."""
-    c, game = work.spec.generator, dataclasses.replace(work.spec.game, players=players)
+    c = work.spec.generator
+    game = dataclasses.replace(work.spec.game, players=players)
     joint = dataclasses.replace(c, views=players, injector_hidden=0, state_hidden=min(c.dim, 1024))
     spec = dataclasses.replace(work.spec, game=game, generator=joint if jointly else c, stage=2)
 
@@ -66,8 +67,10 @@ def theirs(work: Workload, layers: int) -> tuple[float, float]:
     import diffusers
     import torch
 
-    c, (height, width, channels) = work.spec.generator, work.spec.latent_shape
-    device, dtype = "cpu" if jax.default_backend() == "cpu" else "cuda", getattr(torch, c.dtype)
+    c = work.spec.generator
+    height, width, channels = work.spec.latent_shape
+    device = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    dtype = getattr(torch, c.dtype)
     model: Any = diffusers.WanTransformer3DModel(
         (1, c.patch, c.patch), c.heads, c.dim // c.heads, channels, channels, c.text_dim, c.freq_dim, c.ffn_dim, layers
     )

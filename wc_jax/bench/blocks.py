@@ -87,7 +87,8 @@ def generator_block(work: Workload, clients: int) -> tuple[Any, tuple]:
 
 
 def generator_parts(work: Workload, clients: int) -> dict[str, float]:
-    spec, weights = work.spec, work.weights
+    spec = work.spec
+    weights = work.weights
     batch = windows(spec.game, spec.latent_shape, size=clients, frames=window_frames(work))
     step, arguments = generator_block(work, clients)
 
@@ -106,8 +107,10 @@ def generator_parts(work: Workload, clients: int) -> dict[str, float]:
         )[0]
 
     context, target = jnp.split(batch.frames.latents, [window_frames(work) - BLOCK], 1)
-    embed, prefill = jax.jit(embed), jax.jit(prefill)
-    embeddings, noise = embed(weights, batch), jnp.stack([target] * len(spec.schedule.steps))
+    embed = jax.jit(embed)
+    prefill = jax.jit(prefill)
+    embeddings = embed(weights, batch)
+    noise = jnp.stack([target] * len(spec.schedule.steps))
     return {
         "generator": timing.median_seconds(step, weights, *arguments),
         "field": timing.median_seconds(embed, weights, batch),

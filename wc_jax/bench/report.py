@@ -26,7 +26,8 @@ def _ms(seconds: dict[str, float]) -> Figures:
 
 
 def _setting(work: Workload, clients: int) -> Figures:
-    c, device = work.spec.generator, jax.local_devices()[0]
+    c = work.spec.generator
+    device = jax.local_devices()[0]
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     return {
         "hardware": f"{cores} {platform.machine()} cores" if device.platform == "cpu" else device.device_kind,
@@ -48,7 +49,8 @@ def _fp8_error(exact: Workload, rounded: Workload, clients: int) -> float:
 
 def measure(exact: Workload, parts: Sequence[str], *, clients: int, fp8: bool) -> Iterator[Figures]:
     """Yields the figures as they come. The closed loop goes first, so that the peak of memory is its own."""
-    spec, work = exact.spec, exact
+    spec = exact.spec
+    work = exact
     yield _setting(work, clients) | {"fp8": fp8}
     if fp8:
         work = dataclasses.replace(
@@ -62,7 +64,8 @@ def measure(exact: Workload, parts: Sequence[str], *, clients: int, fp8: bool) -
     ceiling = timing.matmul_ceiling(spec.generator.dtype)
     yield {"matmul_tflops": ceiling / 1e12}
     if "generator" in parts:
-        seconds, flops = blocks.generator_parts(work, clients), cost.block_flops(spec, blocks.window_frames(work))
+        seconds = blocks.generator_parts(work, clients)
+        flops = cost.block_flops(spec, blocks.window_frames(work))
         share = clients * flops / seconds["generator"] / ceiling
         yield _ms(seconds) | {"block_tflop": flops / 1e12, "block_share_of_matmul": share}
     if "retrieval" in parts:
@@ -110,7 +113,8 @@ def main(
     time_api: Callable[[int], float] | None = None,
 ) -> None:
     """With `as_json`, the table goes to standard error, as progress."""
-    clients, figures = clients or (2 if preset == "doom" else 1), {"preset": preset}
+    clients = clients or (2 if preset == "doom" else 1)
+    figures = {"preset": preset}
     work = (given or workload.of_preset(preset, precision)).changed(clients, precision)
 
     def show(found: Figures) -> None:

@@ -11,7 +11,11 @@ from wc_jax.data.made_up import walks
 from wc_jax.game import BLOCK, COUNTER_STRIKE, Game
 from wc_jax.world.bank import NOTHING, MemoryBank
 
-_OWNERS, _PLACES, _GRID, _RECENT, _QUERIES = 16, 64, (24, 42), 12, 7
+_OWNERS = 16
+_PLACES = 64
+_GRID = (24, 42)
+_RECENT = 12
+_QUERIES = 7
 
 
 def points_of(game: Game, cameras: np.ndarray, depth: np.ndarray) -> np.ndarray:
@@ -46,16 +50,20 @@ def plain_scores(
 
 def compare() -> dict[str, float | bool]:
     """Mean seconds over several places on the map. The plain version is given its entries' points for free."""
-    game, bank = COUNTER_STRIKE, full_bank(COUNTER_STRIKE, _OWNERS, _PLACES, _GRID)
+    game = COUNTER_STRIKE
+    bank = full_bank(COUNTER_STRIKE, _OWNERS, _PLACES, _GRID)
     held, order = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), (bank.entries, bank.order))
     points = [points_of(game, *entry) for entry in zip(held.cameras, held.depth, strict=True)]
-    retrieve, rows = jax.jit(MemoryBank.retrieve, static_argnums=1), []
+    retrieve = jax.jit(MemoryBank.retrieve, static_argnums=1)
+    rows = []
     views = jax.device_get(room_views(game, walks(_QUERIES, _RECENT + BLOCK, seed=_PLACES), _GRID))
     for cameras, depth in zip(*views, strict=True):
-        query, clock = (cameras[:_RECENT], depth[:_RECENT], cameras[_RECENT:]), time.perf_counter()
+        query = (cameras[:_RECENT], depth[:_RECENT], cameras[_RECENT:])
+        clock = time.perf_counter()
         scores = plain_scores(game, points, points_of(game, *query[:2]), query[2], _GRID)
         best = np.lexsort((order, held.block, scores))[-1]
-        plain, found = time.perf_counter() - clock, retrieve(bank, game, *query)
+        plain = time.perf_counter() - clock
+        found = retrieve(bank, game, *query)
         same = (found.owner, found.block) == ((best // _PLACES, held.block[best]) if scores[best] else (NOTHING,) * 2)
         rows.append((timing.median_seconds(retrieve, bank, game, *query), plain, same))
     ours, theirs, agreed = np.mean(rows, 0).tolist()

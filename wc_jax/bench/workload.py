@@ -39,7 +39,8 @@ class Workload(flax.struct.PyTreeNode):
 
     def changed(self, clients: int, precision: str | None) -> "Workload":
         """With room for `clients`, and past the opening blocks."""
-        spec, state_spec = self.spec, self.client.state_spec
+        spec = self.spec
+        state_spec = self.client.state_spec
         game = dataclasses.replace(spec.game, players=max(spec.game.players, clients))
         generator = dataclasses.replace(spec.generator, dtype=precision or spec.generator.dtype)  # type: ignore[arg-type]
         sampling = dataclasses.replace(spec.sampling, opening_blocks=0)
@@ -54,17 +55,25 @@ def of_preset(name: str, precision: str | None) -> Workload:
     """With random weights. `mid` is `paper` with a smaller generator and 6 x 10 tokens."""
     autoencoder: Any
     if name == "doom":
-        model, state_spec, game, autoencoder = presets.DOOM, presets.DOOM_STATE, DOOM, PatchAutoencoder()
+        model = presets.DOOM
+        state_spec = presets.DOOM_STATE
+        game = DOOM
+        autoencoder = PatchAutoencoder()
     else:
-        model, state_spec, game, autoencoder = presets.PAPER, StateConfig(), COUNTER_STRIKE, TinyVae()
+        model = presets.PAPER
+        state_spec = StateConfig()
+        game = COUNTER_STRIKE
+        autoencoder = TinyVae()
     if name == "mid":
         dtype: Any = precision or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
         sizes = dataclasses.replace(model.generator, dim=1536, heads=12, ffn_dim=7168, layers=4, dtype=dtype)
-        model, autoencoder = dataclasses.replace(model, generator=sizes), TinyVae(size=(192, 320), dtype=dtype)
+        model = dataclasses.replace(model, generator=sizes)
+        autoencoder = TinyVae(size=(192, 320), dtype=dtype)
     spec = ModelSpec(**vars(model), stage=4, game=game, latent_shape=autoencoder.latent_shape)
     cells = CellTable((256.0, 256.0, 64.0), tuple((0, *divmod(n, 43), 0) for n in range(_CELLS)))
     state = StateSpec(**vars(state_spec), game=game, latent_shape=autoencoder.latent_shape, cells=cells)
-    text, generator = spec.generator.text_dim, random_params(spec.param_shapes(), precision or spec.generator.dtype)
+    text = spec.generator.text_dim
+    generator = random_params(spec.param_shapes(), precision or spec.generator.dtype)
     prompt = jax.random.normal(jax.random.key(0), (1, PROMPT_ROWS, text)) if text else None
     weights = Weights(as_bits(generator), prompt, random_params(state.param_shapes()))
     return Workload(
@@ -85,7 +94,8 @@ def room_views(game: Game, states: PlayerState, grid: tuple[int, int]) -> tuple[
 
 def full_bank(game: Game, owners: int, places: int, grid: tuple[int, int]) -> MemoryBank:
     """Of views from all over the map."""
-    bank, admit = MemoryBank.empty(owners, places, grid), jax.jit(MemoryBank.admit, static_argnums=1, donate_argnums=0)
+    bank = MemoryBank.empty(owners, places, grid)
+    admit = jax.jit(MemoryBank.admit, static_argnums=1, donate_argnums=0)
     for block in range(places):
         entries = Entry(
             jnp.full(owners, block), *room_views(game, walks(owners, 4 * BLOCK, seed=block)[:, :BLOCK], grid)

@@ -15,7 +15,8 @@ from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfi
 from wc_jax.weights import bundle
 
 MANIFEST = "dataset.json"
-TRAIN, HELD_OUT = "train", "held_out"
+TRAIN = "train"
+HELD_OUT = "held_out"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,7 +45,8 @@ class Index(NamedTuple):
 
 def sampling_weights(map_factor: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """The paper's weights, which favour clips with players in view."""
-    weights, empty = map_factor * np.sqrt(1.0 + pairs), pairs == 0
+    weights = map_factor * np.sqrt(1.0 + pairs)
+    empty = pairs == 0
     if 0 < weights[empty].sum() < _EMPTY_SHARE * weights.sum():
         weights[empty] *= _EMPTY_SHARE / (1 - _EMPTY_SHARE) * weights[~empty].sum() / weights[empty].sum()
     return weights

@@ -52,10 +52,12 @@ def _draw_start(rng: np.random.Generator, frames: int) -> int:
 
 
 def _cut_at_random(rng: np.random.Generator, clip: Clip, frames: int, detach: float) -> Window:
-    start, detached = _draw_start(rng, frames), rng.random() < detach
+    start = _draw_start(rng, frames)
+    detached = rng.random() < detach
     first = int(rng.integers(start)) if detached else start - 1
     if clip.stills is None:  # Only the clip's own frame 0 was encoded alone.
-        first, start = 0, start if detached else 1
+        first = 0
+        start = start if detached else 1
     return cut_window(clip, first=first, start=start, frames=frames)
 
 
@@ -106,7 +108,8 @@ def depth_windows(split: Split, *, frames: int, depth_scale: int) -> Sampler:
     """Windows with their depth. Half start from a still, as a round does, and half in mid-video, as later ones do."""
 
     def draw(rng: np.random.Generator, _: int) -> DepthWindow:
-        clip, start = split.clips[int(rng.integers(len(split.clips)))], _draw_start(rng, frames)
+        clip = split.clips[int(rng.integers(len(split.clips)))]
+        start = _draw_start(rng, frames)
         window = cut_window(clip, first=start - 1, start=start, frames=frames)
         depth = clip.depth[start - 1 : start - 1 + frames].astype(np.float32)
         if start > 1 and (rng.random() < 0.5 or clip.stills is None):

@@ -51,7 +51,8 @@ def read_collision(path: Path) -> Mesh:
 
 
 def _blocks_sight(material: dict[str, Any]) -> bool:
-    name, shader = material.get("name", "").lower(), material.get("extras", {}).get("vmat", {}).get("ShaderName")
+    name = material.get("name", "").lower()
+    shader = material.get("extras", {}).get("vmat", {}).get("ShaderName")
     is_tool = name.startswith("materials/tools/") or "toolssolidblocklight" in name
     return material.get("alphaMode", "OPAQUE") == "OPAQUE" and not is_tool and shader != "csgo_effects.vfx"
 

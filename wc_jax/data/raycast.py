@@ -19,7 +19,8 @@ class Mesh:
     """Triangles in the game's units and axes, with a tree of boxes over them."""
 
     def __init__(self, vertices: np.ndarray, faces: np.ndarray) -> None:
-        self.vertices, self.faces = np.array(vertices, np.float64), np.array(faces, np.int64)
+        self.vertices = np.array(vertices, np.float64)
+        self.faces = np.array(faces, np.int64)
         self._tree = igl.AABB()
         self._tree.init(self.vertices, self.faces)
 
@@ -88,8 +89,10 @@ def screen_share(game: Game, mesh: Mesh | None, states: PlayerState, slot: int) 
     A player is a flat sprite that faces the camera, and hides what is behind the middle half of its width.
     """
     across, up = (2 * np.indices((_PROBES, _PROBES)).reshape(2, -1, 1) + 1) / (2 * _PROBES)
-    cameras, tan_half_fov = np.asarray(states[:, slot].camera(game)), np.array(game.tan_half_fov)
-    eyes, right = cameras[:, None, None, :3, 3], cameras[:, None, None, :3, 0]
+    cameras = np.asarray(states[:, slot].camera(game))
+    tan_half_fov = np.array(game.tan_half_fov)
+    eyes = cameras[:, None, None, :3, 3]
+    right = cameras[:, None, None, :3, 0]
     probes = states.position[:, :, None] + (across - 0.5) * game.body_width * right + up * (0, 0, game.body_height)
     seen = in_frustum(cameras[:, None], tan_half_fov, probes) & (mesh is None or mesh.cast(eyes, probes - eyes)[0] > 1)
 

@@ -24,7 +24,8 @@ class Recordings:
     @classmethod
     def open(cls, root: Path) -> "Recordings":
         """Without a game description, the folder must be OpenCS2's, of which the paper's four maps are read."""
-        described, found = (root / layout.GAME).is_file(), layout.find_rounds(root)
+        described = (root / layout.GAME).is_file()
+        found = layout.find_rounds(root)
         if not described and not layout.is_opencs2(root):
             raise InputError(f"{root}: not a folder of recordings (no {layout.GAME}); add that, or run `wc-jax record`")
         game = formats.read(root / layout.GAME, "recordings", Game) if described else COUNTER_STRIKE

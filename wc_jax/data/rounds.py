@@ -49,7 +49,9 @@ class Recording:
     """One player's part of a round. Each thing is read or made once, when it is first needed."""
 
     def __init__(self, game_round: "Round", slot: int) -> None:
-        self._round, self._game, self._slot = game_round, game_round.game, slot
+        self._round = game_round
+        self._game = game_round.game
+        self._slot = slot
         self.file = functools.partial(game_round.file, slot)
 
     @functools.cached_property
@@ -59,7 +61,8 @@ class Recording:
     @functools.cached_property
     def observer(self) -> tuple[labels.Labels, labels.Labels]:
         """The flash and the scope labels. Empty ones are unknown."""
-        flash, scope = self.file("flash.npz"), self.file("scope.npz")
+        flash = self.file("flash.npz")
+        scope = self.file("scope.npz")
         if flash.exists() or scope.exists() or not self.file("video.mp4").exists() or self._scan is None:
             flash_labels, scope_labels = (labels.read_labels(path) if path.exists() else {} for path in (flash, scope))
             return flash_labels, scope_labels
@@ -83,11 +86,14 @@ class Recording:
         return self._depth[np.ix_(source_frames, rows, columns)].astype(np.float32).clip(1, self._game.far)
 
     def _made_visibility(self) -> labels.Labels:
-        game, ticks, mesh = self._game, self._round.ticks, meshes.opaque(self._round.root, self._round.id.map)
+        game = self._game
+        ticks = self._round.ticks
+        mesh = meshes.opaque(self._round.root, self._round.id.map)
         frames = ticks[self._slot].offsets[-1] // game.ticks_per_source_frame + 1
         scoped = np.zeros(frames, bool)
         if self._scan is not None:
-            frames, scoped = len(self._scan[1]), self._scan[1]
+            frames = len(self._scan[1])
+            scoped = self._scan[1]
         players = sight_lines.tracks(game, ticks, frames)
         probes = sight_lines.cast_probes(game, mesh, players, self._slot, scoped)
         # The authors label nothing in a round that lacks a recording, which would teach that nobody is there.
@@ -128,7 +134,8 @@ class Recording:
 
     def cached_latents(self, config: AutoencoderConfig, frames: int) -> Iterator[tuple[int, np.ndarray]]:
         """The windows of the authors' latent cache, by first source frame."""
-        path, (height, width, channels) = self.file("latents.npz"), config.latent_shape
+        path = self.file("latents.npz")
+        height, width, channels = config.latent_shape
         if config.local:
             raise InputError(f"{path}: holds Wan2.2 latents; use a model or an --autoencoder of that latent space")
         with labels.open_archive(path) as archive:
@@ -191,7 +198,8 @@ class Round:
 
     def latent_frames(self, slot: int) -> int:
         """The length of a player's recording, cut to frame 0 and whole blocks."""
-        ticks, span = self.ticks[slot], self.game.substeps
+        ticks = self.ticks[slot]
+        span = self.game.substeps
         frames = ticks.covered(np.arange(0, ticks.offsets[-1] + span, span), span, LOOSE)
         return 1 + (frames - 1) // (VIDEO_PER_LATENT * BLOCK) * BLOCK
 
@@ -222,7 +230,8 @@ class Round:
         return raycast.screen_share(self.game, self.mesh, segment.states, slot) * self.visible(slot, segment)
 
     def controls(self, slot: int, segment: Segment) -> Controls:
-        view, own = self.views[slot], segment.players[slot]
+        view = self.views[slot]
+        own = segment.players[slot]
         length = view.visibility["_binary_visible"].shape[1]
         signals = labels.observer_signals(*view.observer, segment.source_frames, length)
         buttons, turns, weapon = map(table.by_latent_frame, (own.buttons, own.turns, own.weapons))

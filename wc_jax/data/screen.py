@@ -10,7 +10,9 @@ from wc_jax.data.labels import Labels
 from wc_jax.data.ticks import Ticks
 from wc_jax.game import Game
 
-_FLASH, _DARK_CORNERS, _LIT_CENTRE = 0.85, 0.04, 0.08
+_FLASH = 0.85
+_DARK_CORNERS = 0.04
+_LIT_CENTRE = 0.08
 
 
 def _corners(gray: np.ndarray, rows: int, columns: int) -> np.ndarray:
@@ -21,7 +23,8 @@ def _corners(gray: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 def scan(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Small gray frames [V, 36, 64], and the frames [V] that are too near a scoped one to label visibility in."""
-    small, dark = [], []
+    small = []
+    dark = []
     for frame in video.decode(path):
         small.append(frame.reformat(64, 36, "gray", interpolation="BICUBIC").to_ndarray())
         luma = frame.to_ndarray(format="gray")
@@ -37,7 +40,8 @@ def flash_labels(gray: np.ndarray) -> Labels:
 
 def _zoom_levels(game: Game, scoped: np.ndarray, held: np.ndarray, weapons: np.ndarray) -> np.ndarray:
     steps = {game.weapons.index(weapon): len(set(zooms)) for weapon, *zooms in game.zooms}
-    level, levels = 0, np.zeros(len(scoped), np.int8)
+    level = 0
+    levels = np.zeros(len(scoped), np.int8)
     for n, weapon in enumerate(weapons):
         if weapon not in steps:
             level = 0
@@ -50,10 +54,13 @@ def _zoom_levels(game: Game, scoped: np.ndarray, held: np.ndarray, weapons: np.n
 
 
 def scope_labels(game: Game, gray: np.ndarray, ticks: Ticks) -> Labels:
-    corners, centre = _corners(gray, 8, 8).max(0) / 255, gray[:, 14:22, 28:36].mean((1, 2)) / 255
-    scoped, span = (corners < _DARK_CORNERS) & (centre > _LIT_CENTRE), game.ticks_per_source_frame
+    corners = _corners(gray, 8, 8).max(0) / 255
+    centre = gray[:, 14:22, 28:36].mean((1, 2)) / 255
+    scoped = (corners < _DARK_CORNERS) & (centre > _LIT_CENTRE)
+    span = game.ticks_per_source_frame
     covered = int(np.clip(ticks.offsets[-1] // span - 2, 0, len(gray)))
-    held, weapons = np.zeros(len(gray), np.uint8), np.full(len(gray), -1, np.int16)
+    held = np.zeros(len(gray), np.uint8)
+    weapons = np.full(len(gray), -1, np.int16)
     if covered > 8:
         rows, exists = controls.owned_rows(ticks, game, controls.frame_ends(game, 0, covered, span), span, gap=None)
         held[:covered] = (ticks.buttons((game.zoom_button or "",))[rows, 0] * exists).max(1)

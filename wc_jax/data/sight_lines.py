@@ -37,7 +37,8 @@ class Probes(NamedTuple):
 
 def round_events(game: Game, ticks: Mapping[int, Ticks]) -> tuple[int, dict[int, int]]:
     """The tick offsets at which the round ends, and at which those who do not survive it die."""
-    end, deaths = max(table.offsets[-1] for table in ticks.values()) - game.ticks_after_round, {}
+    end = max(table.offsets[-1] for table in ticks.values()) - game.ticks_after_round
+    deaths = {}
     for slot, table in ticks.items():
         if (dead := ~table.states.alive).any():
             deaths[slot] = table.offsets[dead.argmax()]
@@ -78,7 +79,9 @@ def _distance_to_axis(start: np.ndarray, line: np.ndarray, bottom: np.ndarray, l
 
 def cast_probes(game: Game, mesh: Mesh | None, players: Tracks, slot: int, scoped: np.ndarray) -> Probes:
     """Without a mesh, only other players hide a target. Nothing is tested in the frames that are `scoped` [V]."""
-    radius, feet, slots = game.body_width / 2, players.states.position.astype(float), np.arange(game.players)
+    radius = game.body_width / 2
+    feet = players.states.position.astype(float)
+    slots = np.arange(game.players)
     height = np.where(players.crouched, game.crouch_height, game.body_height)
     eyes = feet[:, slot] + (game.eye_height - game.body_height + height[:, slot, None]) * (0, 0, 1)
     towards = (feet - feet[:, slot, None])[..., :2]
@@ -101,7 +104,8 @@ def cast_probes(game: Game, mesh: Mesh | None, players: Tracks, slot: int, scope
     map_clear = projected.copy()
     if mesh is not None:
         map_clear[projected] = mesh.cast(*segments(projected, 0.05))[0] > 1
-    (frame, target, _), (start, line) = np.nonzero(map_clear), segments(map_clear, 0.5)
+    frame, target, _ = np.nonzero(map_clear)
+    start, line = segments(map_clear, 0.5)
     gaps = _distance_to_axis(start[:, None], line[:, None], feet[frame] + (0, 0, radius), height[frame] - 2 * radius)
     clear = map_clear.copy()
     clear[map_clear] = ~(

@@ -16,7 +16,8 @@ from wc_jax.game import Game
 from wc_jax.geometry import wrap_degrees
 
 MAX_TICKS = 1 << 20
-_MAX_CSV_BYTES, _MAX_BUTTONS = 1 << 28, 128
+_MAX_CSV_BYTES = 1 << 28
+_MAX_BUTTONS = 128
 _REQUIRED = "tick", "x", "y", "yaw", "team_num"
 _DEFAULTS = {"z": 0.0, "pitch": 0.0, "is_alive": 1.0}
 _DERIVED = "t", "delta_yaw", "delta_pitch"
@@ -102,7 +103,8 @@ def _problems(game: Game, numbers: dict[str, np.ndarray]) -> Iterator[str]:
 
 def read_table(path: Path, game: Game) -> Table:
     """Only a file that cannot be read at all raises."""
-    raw, table = _read(path), Table()
+    raw = _read(path)
+    table = Table()
     names = [name.strip().lower() for name in raw.column_names]
     columns = dict(zip(names, raw.columns, strict=True))
     if not 0 < raw.num_rows <= MAX_TICKS:

@@ -47,7 +47,8 @@ class Ticks:
 
     def aligned(self, ends: np.ndarray, span: int, gap: float) -> bool:
         """Whether consecutive frames of `span` ticks each own a row, with no longer break than `gap`."""
-        before, last = self.last_row(ends - span), self.last_row(ends)
+        before = self.last_row(ends - span)
+        last = self.last_row(ends)
         steps = np.diff(self.offsets[max(before[0], 0) : last[-1] + 1])
         return bool(np.all(last > before) and np.all(ends - self.offsets[last] <= gap) and np.all(steps <= gap))
 
@@ -68,7 +69,8 @@ def read_ticks(path: Path, game: Game) -> Ticks:
     numbers = table.numbers
     states = PlayerState.from_columns(np.stack([numbers[name] for name in _STATE], -1).astype(np.float32))
     turns = np.stack([numbers["delta_pitch"], numbers["delta_yaw"]], -1).astype(np.float32)
-    tick, team = numbers["tick"].astype(np.int64), int(numbers["team_num"][0])
+    tick = numbers["tick"].astype(np.int64)
+    team = int(numbers["team_num"][0])
     return Ticks(path, int(tick[0]), team, tick - tick[0], states, turns, *_weapon_ids(table.weapons, game), table.held)
 
 

@@ -59,9 +59,11 @@ def sample_distilled(
         x = jnp.where(k == 0, noise[0], schedule.add_noise(clean, noise[k], t))
         return schedule.predict_x0(x, flow(x, schedule.model_timestep(t)), t), x
 
-    first, carry = 0, (noise[0], noise[0])
+    first = 0
+    carry = (noise[0], noise[0])
     if revise is not None:
-        first, carry = 1, step(flow, 0, noise[0])
+        first = 1
+        carry = step(flow, 0, noise[0])
         flow = revise(carry[0])
     return jax.lax.fori_loop(first, last + 1, lambda k, carry: step(flow, k, carry[0]), carry)
 

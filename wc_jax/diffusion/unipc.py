@@ -26,8 +26,10 @@ def _coefficients(sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     steps = len(sigma) - 1
     log_snr = np.log((1 - sigma[:-1]) / sigma[:-1])
     sample, *m = np.eye(4)
-    correct, predict = np.zeros((steps, 4)), np.zeros((steps, 4))
-    correct[0], predict[-1] = sample, m[0]
+    correct = np.zeros((steps, 4))
+    predict = np.zeros((steps, 4))
+    correct[0] = sample
+    predict[-1] = m[0]
     for a in range(steps - 1):  # The interval from a to a + 1, which step a predicts and step a + 1 corrects.
         eta = log_snr[a + 1] - log_snr[a]
         gain = -np.expm1(-eta)
@@ -38,9 +40,12 @@ def _coefficients(sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             ahead = (m[1] - m[0]) / (2 * r)
             behind = rho * (m[2] - m[1]) / r + (first - rho) * (m[0] - m[1])
         else:
-            ahead, behind = 0 * sample, (m[0] - m[1]) / 2
-        kept, drawn = sigma[a + 1] / sigma[a] * sample, (1 - sigma[a + 1]) * gain
-        predict[a], correct[a + 1] = kept + drawn * (m[0] + ahead), kept + drawn * (m[1] + behind)
+            ahead = 0 * sample
+            behind = (m[0] - m[1]) / 2
+        kept = sigma[a + 1] / sigma[a] * sample
+        drawn = (1 - sigma[a + 1]) * gain
+        predict[a] = kept + drawn * (m[0] + ahead)
+        correct[a + 1] = kept + drawn * (m[1] + behind)
     return correct, predict
 
 
@@ -52,7 +57,8 @@ def solve(flow: Flow, schedule: Schedule, noise: jax.Array, steps: int) -> jax.A
         return (weights * jnp.stack(terms, -1)).sum(-1)
 
     def step(carry: tuple, row: tuple) -> tuple[tuple, jax.Array]:
-        (x, corrected, *earlier), (sigma, t, correct, predict) = carry, row
+        x, corrected, *earlier = carry
+        sigma, t, correct, predict = row
         estimates = (x - sigma * flow(x, schedule.model_timestep(t)), *earlier)
         corrected = combine(correct, corrected, *estimates)
         x = combine(predict, corrected, *estimates)

@@ -16,7 +16,8 @@ BETWEEN, OWN_NEXT, CHANCE = range(3)
 """The kinds of row: two clients; a client and its next frame; two clients, one with the depth of another time."""
 
 _GATE_DEPTHS, _GATE_SHARE = (1 / 32, 1 / 16, 1 / 8, 1 / 4), 50 / 1008  # Of the far distance; of a view's rays.
-_CHANCE_FRAMES, _BATCH = 40, 256
+_CHANCE_FRAMES = 40
+_BATCH = 256
 
 
 class Rows(NamedTuple):
@@ -50,7 +51,8 @@ def _compare(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Arra
     near = jnp.where(depth < game.far / 2, depth, jnp.nan)
     reproject = jax.vmap(functools.partial(z_buffers.seen_from, game))
     moved = reproject(cameras[:, None], near[:, None], viewers[:, None])[:, 0]
-    gap, tolerance = jnp.where(jnp.isfinite(moved), theirs - moved, jnp.nan), bank.tolerance(game, theirs)
+    gap = jnp.where(jnp.isfinite(moved), theirs - moved, jnp.nan)
+    tolerance = bank.tolerance(game, theirs)
     wide = jnp.maximum(tolerance, 0.15 * theirs)
     masks = jnp.isfinite(gap), jnp.abs(gap) <= tolerance, jnp.abs(gap) <= wide, gap > tolerance, gap < -tolerance
     return jnp.stack(masks, -1).sum((1, 2))
@@ -101,6 +103,7 @@ def covisible(rows: Rows, recorded_counts: np.ndarray) -> np.ndarray:
 
 def by_frame(rows: Rows, counts: np.ndarray, kept: np.ndarray, frames: int) -> np.ndarray:
     """Agreeing and reached cells [kinds, frames, 2], over the `kept` rows and all of a client's own."""
-    sums, kept = np.zeros((3, frames, 2), int), kept | (rows.kind == OWN_NEXT)
+    sums = np.zeros((3, frames, 2), int)
+    kept = kept | (rows.kind == OWN_NEXT)
     np.add.at(sums, (rows.kind[kept], rows.frame[kept]), counts[kept, 1::-1])
     return sums

@@ -28,7 +28,8 @@ def generate_windows(
     spec: ModelSpec, weights: Weights, replay: Replay, *, field: FieldMode, span: int, seed: int
 ) -> np.ndarray:
     """Latents [N, F, ...]. Each window is frame 0 and the next `span` frames, and sees no other window."""
-    slots, total = replay.infos.slot, len(replay.players.weapons)
+    slots = replay.infos.slot
+    total = len(replay.players.weapons)
     table = (
         jax.device_get(with_history(spec.game, replay.players))
         if spec.conditioning.history_in_training

@@ -34,7 +34,8 @@ class Counts(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def _boxes(game: Game, states: PlayerState, slot: int, size: tuple[int, int]) -> jax.Array:
-    cameras, tan_half_fov = states[:, slot].camera(game), game.tan_half_fov
+    cameras = states[:, slot].camera(game)
+    tan_half_fov = game.tan_half_fov
     bodies = geometry.project_bodies(cameras, states.position, game.body_height, tan_half_fov, size)
     return bodies.boxes(game.body_width / game.body_height * (size[1] / game.tan_h) / (size[0] / game.tan_v))
 
@@ -59,7 +60,8 @@ def count_players(
     """Scores uint8 `video` [T, height, width, 3]. `share` [T, P] is the part of the real frame that each fills."""
     size = video.shape[1], video.shape[2]
     boxes = body_boxes(game, states, slot, size)
-    centres, extent = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+    centres = (boxes[..., :2] + boxes[..., 2:]) / 2
+    extent = boxes[..., 2:] - boxes[..., :2]
     scored = (extent[..., 1] >= _MIN_HEIGHT * size[0] / _SIZE[0]) & (
         share * np.prod(size) >= _MIN_FILL * extent.prod(-1)
     )

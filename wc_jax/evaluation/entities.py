@@ -11,7 +11,9 @@ from wc_jax.evaluation.detector import Counts
 from wc_jax.game import Game
 from wc_jax.world.players import PlayerState
 
-_ASPECT, _MARGIN, _FORBIDDEN = 0.45, 0.15, 1e6
+_ASPECT = 0.45
+_MARGIN = 0.15
+_FORBIDDEN = 1e6
 
 Detections = list[np.ndarray]
 """For each frame, [n, 5]: left, top, right, bottom and confidence."""
@@ -40,7 +42,8 @@ def player_boxes(game: Game, states: PlayerState, slot: int, size: tuple[int, in
     ends = geometry.project(cameras, feet_and_heads, (game.tan_h, game.field_tan_v))
     (_, column), rows = np.where(ends.in_front, ends.pixel(size), np.nan)
     half = _ASPECT * np.ptp(rows, axis=0) / 2
-    boxes, sides = np.stack([column - half, rows.min(0), column + half, rows.max(0)], -1), np.array(size[::-1])
+    boxes = np.stack([column - half, rows.min(0), column + half, rows.max(0)], -1)
+    sides = np.array(size[::-1])
     near = (boxes[..., 2:] >= -_MARGIN * sides).all(-1) & (boxes[..., :2] <= (1 + _MARGIN) * sides).all(-1)
     alive = states.alive
     return np.where(
@@ -64,7 +67,8 @@ def _confirmed(boxes: np.ndarray, found: Detections) -> np.ndarray:
         a = _extent(own).prod(-1)[:, None]
         b = _extent(others).prod(-1)
         rows.append(((shared > 0) & ((shared >= 0.3 * (a + b - shared)) | (shared >= 0.55 * np.minimum(a, b)))).any(1))
-    seen, frames = np.array(rows), np.arange(len(rows))[:, None]
+    seen = np.array(rows)
+    frames = np.arange(len(rows))[:, None]
     last = np.maximum.accumulate(np.where(seen, frames, -np.inf))
     following = np.minimum.accumulate(np.where(seen, frames, np.inf)[::-1])[::-1]
     return (following - last <= 3) & ~np.isnan(boxes[..., 0])  # Gaps of one or two frames are filled.
@@ -72,7 +76,8 @@ def _confirmed(boxes: np.ndarray, found: Detections) -> np.ndarray:
 
 def _matched(boxes: np.ndarray, chosen: np.ndarray, found: Detections, radius: float) -> np.ndarray:
     """Which of the `chosen` [T, P] get a detection, one to one."""
-    hits, extent = np.zeros_like(chosen), _extent(boxes)
+    hits = np.zeros_like(chosen)
+    extent = _extent(boxes)
     for frame, others in enumerate(found):
         players = np.flatnonzero(chosen[frame] & (extent[frame].prod(-1) > 0))
         cost = _distances(boxes[frame, players], others) / extent[frame, players, :1]
@@ -103,7 +108,8 @@ def judge(
     confirmed = _confirmed(true_clipped, in_recording)
     recording_hits = _matched(true_clipped, confirmed, in_recording, rule.radius)
     large = gate & (np.sqrt(_extent(clipped).prod(-1)) >= rule.min_side)
-    scored, tallies = large & recording_hits, []
+    scored = large & recording_hits
+    tallies = []
     for given, gated, real, drawn in zip(boxes, gate, in_recording, in_video, strict=True):
         expected, drawn = (
             x[_extent(x).min(-1) >= rule.min_side] for x in (np.concatenate([real[:, :4], given[gated]]), drawn)

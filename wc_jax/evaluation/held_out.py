@@ -72,7 +72,8 @@ def segment_ids(recordings: Recordings, length: int, *, views: int = 1, limit: i
 
 def _views(game_round: Round, slot: int, starts: list[int], length: int, autoencoder: Autoencoder) -> Iterator[tuple]:
     """The pictures and the latents of each of a player's stretches. A video is decoded once."""
-    view, count = game_round.views[slot], video_frames(1 + length)
+    view = game_round.views[slot]
+    count = video_frames(1 + length)
     if not game_round.file(slot, "video.mp4").exists():
         for start, latents in view.cached_latents(autoencoder.config, 1 + length):
             if start in starts:
@@ -88,7 +89,8 @@ def examples(
     recordings: Recordings, chosen: list[SegmentId], length: int, autoencoder: Autoencoder
 ) -> Iterator[EvalExample]:
     for round_id, group in itertools.groupby(chosen, lambda segment_id: segment_id.round):
-        game_round, here = recordings.round(round_id), list(group)
+        game_round = recordings.round(round_id)
+        here = list(group)
         starts = {
             slot: [segment_id.start for segment_id in here if slot in segment_id.slots] for slot in game_round.views
         }

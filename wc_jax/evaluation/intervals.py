@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-_DRAWS, _SEED = 10_000, 20260922
+_DRAWS = 10_000
+_SEED = 20260922
 
 Interval = dict[str, float] | None
 """`value`, `low` and `high`; None if there is nothing to count."""

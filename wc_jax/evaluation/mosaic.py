@@ -11,9 +11,13 @@ from wc_jax import video
 from wc_jax.game import Game
 from wc_jax.world.players import PlayerState
 
-_VIEW_HEIGHT, _GAP, _MARGIN, _CAPTION = 240, 4, 20, 28
+_VIEW_HEIGHT = 240
+_GAP = 4
+_MARGIN = 20
+_CAPTION = 28
 _SMOOTH = 2  # The map is drawn this much larger, and reduced.
-_BACKGROUND, _WALL = (22, 24, 28), (170, 175, 185)
+_BACKGROUND = (22, 24, 28)
+_WALL = (170, 175, 185)
 _SUITS = {"green": (70, 190, 80), "red": (225, 70, 65)}
 _OTHER_COLOURS = (235, 170, 50), (80, 150, 240)
 
@@ -38,14 +42,16 @@ class Mosaic:
     def __init__(
         self, game: Game, slots: list[int], teams: np.ndarray, *, size: tuple[int, int], plan: FloorPlan
     ) -> None:
-        self._game, self._slots = game, slots
+        self._game = game
+        self._slots = slots
         self._view = 2 * round(_VIEW_HEIGHT * size[1] / size[0] / 2), _VIEW_HEIGHT
         self._columns = math.ceil(math.sqrt(len(slots)))
         self._side = math.ceil(len(slots) / self._columns) * (_VIEW_HEIGHT + _GAP) - _GAP
         self.size = self._side, self._columns * (self._view[0] + _GAP) + self._side
 
         self._colours = team_colours(game, teams)
-        self._label_font, self._map_font = ImageFont.load_default(16), ImageFont.load_default(15 * _SMOOTH)
+        self._label_font = ImageFont.load_default(16)
+        self._map_font = ImageFont.load_default(15 * _SMOOTH)
 
         self._centre, extent = plan.square(game)
         self._scale = _SMOOTH * (self._side - 2 * _MARGIN) / extent
@@ -58,7 +64,8 @@ class Mosaic:
 
     def _map(self, states: PlayerState) -> Image.Image:
         plan = self._plan.copy()
-        pen, half_view = ImageDraw.Draw(plan, "RGBA"), math.degrees(math.atan(self._game.tan_h))
+        pen = ImageDraw.Draw(plan, "RGBA")
+        half_view = math.degrees(math.atan(self._game.tan_h))
         places = self._on_map(states.position[:, :2]).tolist()
         living = [(slot, *places[slot], states.yaw[slot]) for slot, alive in enumerate(states.alive) if alive]
         for slot, x, y, yaw in living:
@@ -76,7 +83,8 @@ class Mosaic:
         pen = ImageDraw.Draw(canvas)
         for index, (slot, view) in enumerate(zip(self._slots, views, strict=True)):
             row, column = divmod(index, self._columns)
-            x, y = column * (self._view[0] + _GAP), row * (self._view[1] + _GAP)
+            x = column * (self._view[0] + _GAP)
+            y = row * (self._view[1] + _GAP)
             canvas.paste(Image.fromarray(view).resize(self._view, Image.Resampling.BICUBIC), (x, y))
             pen.ellipse((x + 6, y + 6, x + 28, y + 28), self._colours[slot])
             pen.text((x + 17, y + 17), str(slot), "white", self._label_font, "mm")
@@ -88,14 +96,19 @@ class MosaicWithReference:
     """A mosaic with another video of the same round below it, frame for frame. That one's last frame stays."""
 
     def __init__(self, mosaic: Mosaic, path: Path, title: str) -> None:
-        (height, width), found = mosaic.size, video.describe(path)
+        height, width = mosaic.size
+        found = video.describe(path)
         scale = min(width / found.size[1], 2 * height / found.size[0])
         size = 2 * int(scale * found.size[0] / 2), 2 * int(scale * found.size[1] / 2)
-        self._mosaic, self._title, self.size = mosaic, title, (height + _CAPTION + size[0], width)
-        self._frames, self._frame = video.pictures(path, size, found.frames), np.zeros((*size, 3), np.uint8)
+        self._mosaic = mosaic
+        self._title = title
+        self.size = (height + _CAPTION + size[0], width)
+        self._frames = video.pictures(path, size, found.frames)
+        self._frame = np.zeros((*size, 3), np.uint8)
 
     def draw(self, views: np.ndarray, states: PlayerState) -> np.ndarray:
-        canvas, top = Image.new("RGB", self.size[::-1], _BACKGROUND), self._mosaic.size[0]
+        canvas = Image.new("RGB", self.size[::-1], _BACKGROUND)
+        top = self._mosaic.size[0]
         self._frame = next(self._frames, self._frame)
         canvas.paste(Image.fromarray(self._mosaic.draw(views, states)))
         ImageDraw.Draw(canvas).text((6, top + _CAPTION / 2), self._title, "white", ImageFont.load_default(16), "lm")

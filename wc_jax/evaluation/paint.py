@@ -38,7 +38,8 @@ def _look(
     game: Game, mesh: raycast.Mesh, panel: Panel, states: PlayerState, slot: int, video: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each frame [T]: whether any of the panel is in view, whether its middle is in plain view, and its colour."""
-    start, end = np.array(panel.start), np.array(panel.end)
+    start = np.array(panel.start)
+    end = np.array(panel.end)
     points = np.column_stack([start + _GRID[:, :1] * (end - start), _GRID[:, 1] * PANEL_HEIGHT])
     cameras = np.asarray(states[:, slot].camera(game))
     eyes = cameras[:, :3, 3]

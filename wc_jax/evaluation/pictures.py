@@ -21,7 +21,8 @@ def ssim(video: np.ndarray, recorded: np.ndarray, top: float = 255) -> np.ndarra
         return ndimage.gaussian_filter(x, 1.5, mode="mirror", radius=5, axes=(0, 1))
 
     def of_frame(x: np.ndarray, y: np.ndarray) -> float:
-        mean_x, mean_y = smooth(x), smooth(y)
+        mean_x = smooth(x)
+        mean_y = smooth(y)
         spread = np.maximum(smooth(x * x) - mean_x**2, 0) + np.maximum(smooth(y * y) - mean_y**2, 0)
         level = (2 * mean_x * mean_y + 0.01**2) / (mean_x**2 + mean_y**2 + 0.01**2)
         return np.mean(level * (2 * (smooth(x * y) - mean_x * mean_y) + 0.03**2) / (spread + 0.03**2))

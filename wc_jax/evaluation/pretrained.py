@@ -21,7 +21,9 @@ class _Network:
             raise InputError(
                 f'{option}: needs PyTorch and Transformers; run `pip install ".[torch]"` in the clone'
             ) from None
-        self.name, self._torch, self._device = name, torch, "cuda" if torch.cuda.is_available() else "cpu"
+        self.name = name
+        self._torch = torch
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
@@ -54,7 +56,8 @@ class Perceptual(_Network):
 
     def __call__(self, video: np.ndarray, recorded: np.ndarray) -> np.ndarray:
         """For each uint8 frame [T, height, width, 3]."""
-        unit, distances = self._torch.nn.functional.normalize, []
+        unit = self._torch.nn.functional.normalize
+        distances = []
         for pair in zip(self._batches(video), self._batches(recorded), strict=True):
             ours, theirs = (self._run(x, output_hidden_states=True).hidden_states for x in pair)
             if ours[0].ndim != 4:
@@ -90,7 +93,8 @@ class PersonDetector(_Network):
             raise InputError(f"--detector: {name} has no class called person or player; name one that has")
 
     def __call__(self, video: np.ndarray) -> Detections:
-        found, size = [], np.array(video.shape[2:0:-1])
+        found = []
+        size = np.array(video.shape[2:0:-1])
         for x in self._batches(video, batch=4):
             out = self._run(x)
             # DETR's last class is "nothing". Its successors score each class by itself.

@@ -78,7 +78,8 @@ def _over_time(videos: dict[str, dict]) -> str:
     keys = [
         key for key in ("rendered", "unmatched", "psnr", "ssim", "lpips", "depth_agreement") if videos["model"][key]
     ]
-    figure, file = Figure((11.5, 3 * -(-len(keys) // 3)), layout="constrained"), io.BytesIO()
+    figure = Figure((11.5, 3 * -(-len(keys) // 3)), layout="constrained")
+    file = io.BytesIO()
     for index, key in enumerate(keys):
         axes = figure.add_subplot(-(-len(keys) // 3), 3, index + 1, title=MEASURES[key], xlabel="Second")
         for colour, (name, scores) in enumerate(videos.items()):
@@ -110,7 +111,8 @@ def details(metrics: dict[str, Any]) -> Table:
 
 
 def write(path: Path, metrics: dict[str, Any], video: Path) -> None:
-    videos, count = videos_of(metrics), len(metrics["stretches"])
+    videos = videos_of(metrics)
+    count = len(metrics["stretches"])
     parts = [
         f"<!doctype html><meta charset=utf-8><title>Evaluation</title><style>{_STYLE}</style><h1>Evaluation</h1>",
         f"<p>{count} segments, with {metrics['scored_players']:,} scored players.",

@@ -72,7 +72,8 @@ def by_segment(segments: Sequence[Scored], frames: np.ndarray | None = None) -> 
 def view_rates(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
     """Rendered and Unmatched [N] of each view, or NaN where it has too little to count."""
     scored, rendered, blobs, unmatched = (x.reshape(len(x), -1).sum(1) for x in counts)
-    top, bottom = np.array([rendered, unmatched]), np.array([scored, blobs])
+    top = np.array([rendered, unmatched])
+    bottom = np.array([scored, blobs])
     return tuple(top / np.where(bottom >= _MIN_COUNT, bottom, np.nan))
 
 
@@ -81,7 +82,8 @@ def _over(segments: Sequence[Scored], frames: np.ndarray) -> dict[str, Any]:
 
 
 def summarise(segments: Sequence[Scored], fps: float) -> dict[str, Any]:
-    terms, count = by_segment(segments), segments[0].errors.shape[1]
+    terms = by_segment(segments)
+    count = segments[0].errors.shape[1]
     times = np.arange(count) / fps  # At which each frame's interval starts.
     scores: dict[str, Any] = {name: intervals.ratio(rows) for name, rows in terms.items()}
     for name, rates in zip(

@@ -17,7 +17,8 @@ from wc_jax.world.frames import stack, take
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import by_latent_frame
 
-_CLIP_SECONDS, _PERSON_CONFIDENCE = 10, 0.5
+_CLIP_SECONDS = 10
+_PERSON_CONFIDENCE = 0.5
 _LPIPS_EVERY = 5  # Frames, so that it meets every phase of a latent frame.
 
 
@@ -47,12 +48,10 @@ def ten_second_clips(game: Game, video: np.ndarray) -> list[np.ndarray]:
 
 class Scorer:
     def __init__(self, example: EvalExample, models: MetricModels) -> None:
-        self._example, self._models, self._game, self._states = (
-            example,
-            models,
-            example.game_round.game,
-            example.segment.states,
-        )
+        self._example = example
+        self._models = models
+        self._game = example.game_round.game
+        self._states = example.segment.states
         self.replay = example.game_round.replay(example.slots, example.segment, example.latents[:, :1])
         self._panels = paint.read_panels(example.game_round.id.folder(example.game_round.root))
 
@@ -62,8 +61,11 @@ class Scorer:
         return list(map(self._models.detector, self._example.recorded))
 
     def _players(self, view: int, video: Video) -> Counts:
-        (game_round, slots, segment, recorded, _), game, states = self._example, self._game, self._given(video)
-        slot, detector = slots[view], self._models.detector
+        game_round, slots, segment, recorded, _ = self._example
+        game = self._game
+        states = self._given(video)
+        slot = slots[view]
+        detector = self._models.detector
         if video.published is None:
             share = game_round.screen_share(slot, segment)
         else:  # Players belong where the clients say they are, and there the recording has no labels.
@@ -85,7 +87,8 @@ class Scorer:
 
     def _read(self, latents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The state model's positions [N, F - 1, 3], and the depth [N, T - 1, rows, columns]."""
-        state_model, replay = self._models.state_model, self.replay
+        state_model = self._models.state_model
+        replay = self.replay
         assert state_model
         starts = self._states.position[0, self._example.slots]
         views = zip(replay.infos.map_id, latents, replay.inputs.controls.state_input, starts, strict=True)
@@ -96,7 +99,8 @@ class Scorer:
 
     def _cameras(self, feet: np.ndarray) -> np.ndarray:
         """[N, F, 4, 4] at `feet` [T, P, 3], with the recorded angles, and lower while a player ducks."""
-        game, table = self._game, self.replay.players
+        game = self._game
+        table = self.replay.players
         states = self._states.replace(position=feet.copy())[::VIDEO_PER_LATENT]
         if game.crouch_button:
             ducking = table.ticks.buttons[:, :, -1, game.buttons.index(game.crouch_button)]
@@ -143,7 +147,10 @@ class Scorer:
 
     def score(self, video: Video) -> scores.Scored:
         """Frame 0 is given, so it is left out. The recording is not compared with itself."""
-        game, models, recorded, mesh = self._game, self._models, self._example.recorded, self._example.game_round.mesh
+        game = self._game
+        models = self._models
+        recorded = self._example.recorded
+        mesh = self._example.game_round.mesh
         likeness = np.full((3, len(recorded), recorded.shape[1] - 1), np.nan)
         for view, pair in enumerate(zip(video.pictures[:, 1:], recorded[:, 1:], strict=True)):
             if video.pictures is not recorded:
@@ -163,11 +170,14 @@ class Scorer:
 
     def track(self, published: PlayerState) -> scores.Tracked:
         """How a closed loop keeps to the map, which the round must have."""
-        game, mesh, rows = self._game, self._example.game_round.mesh, []
+        game = self._game
+        mesh = self._example.game_round.mesh
+        rows = []
         assert mesh is not None
         walls = mesh.floor_plan(published.position[0, self._example.slots[0], 2] + game.eye_height)
         for slot, depth in zip(self._example.slots, self._recorded_reading[1], strict=True):
-            states, path = self._states[1:, slot], published.position[1:, slot]
+            states = self._states[1:, slot]
+            path = published.position[1:, slot]
             true_depth = raycast.map_depth(game, mesh, np.asarray(states.camera(game)), depth.shape[1:])
             alone = positions.dead_reckoning(game, take(self.replay.players, np.s_[:, slot]))
             truth, *tracks = map(positions.at_latent_frames, (states.position, path, alone))

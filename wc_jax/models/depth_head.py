@@ -48,7 +48,9 @@ class DepthHead(nn.Module):
         These index `latents` [F, H, W, C], and by default are `neighbour_indices`.
         """
         triples = neighbour_indices(len(latents)) if triples is None else triples
-        c, frames, (_, height, width, _) = self.config, len(triples), latents.shape
+        c = self.config
+        frames = len(triples)
+        _, height, width, _ = latents.shape
         x = conv3(c.width, "inp")(jnp.concatenate([latents[column] for column in triples.T], -1))
         for index in range(c.blocks):
             x = Residual(name=f"blocks_{index}")(x)

@@ -20,7 +20,8 @@ ZEROS = nn.initializers.zeros
 
 def to_fp8(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
     """`x` in 8 bits, and the factor by which each vector along `axis` was divided to fill their range."""
-    x, top = jnp.asarray(x, jnp.float32), float(jnp.finfo(jnp.float8_e4m3fn).max)
+    x = jnp.asarray(x, jnp.float32)
+    top = float(jnp.finfo(jnp.float8_e4m3fn).max)
     scale = jnp.maximum(jnp.abs(x).max(axis, keepdims=True), 1e-12) / top
     return jnp.clip(x / scale, -top, top).astype(jnp.float8_e4m3fn), scale
 
@@ -32,7 +33,8 @@ class Linear(nn.Dense):
     def __call__(self, x: jax.Array) -> jax.Array:
         if not self.has_variable("params", "kernel_scale"):
             return super().__call__(x)
-        weights, (x, scale) = self.variables["params"], to_fp8(x, -1)
+        weights = self.variables["params"]
+        x, scale = to_fp8(x, -1)
         y = jnp.matmul(x, weights["kernel"], preferred_element_type=jnp.float32)
         return (y * scale * weights["kernel_scale"] + weights["bias"]).astype(self.dtype)
 

@@ -70,7 +70,8 @@ class CausalTransformer(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, caches: jax.Array, start: jax.Array | int) -> tuple[jax.Array, jax.Array]:
         """Runs the tokens `x` [n, width] at positions from `start` on, and writes them into `caches`."""
-        (count, width), length = x.shape, caches.shape[2]
+        count, width = x.shape
+        length = caches.shape[2]
         x = x + jax.lax.dynamic_slice_in_dim(self.param("pos", ZEROS, (length, width)), start, count)
         mask = jnp.arange(length) <= start + jnp.arange(count)[:, None]
         written = []
@@ -97,7 +98,8 @@ class PlaceHead(nn.Module):
     def __call__(
         self, trunk: jax.Array, early: jax.Array, map_id: jax.Array, address: tuple[jax.Array, jax.Array] | None
     ) -> tuple[jax.Array, ...]:
-        c, table = self.config, self.table
+        c = self.config
+        table = self.table
         grid = early
         for index, channels, stride in zip((0, 3), c.grid_channels, (2, 1), strict=True):
             grid = nn.silu(group_norm(f"grid_conv_{index + 1}")(conv3(channels, f"grid_conv_{index}", stride)(grid)))
@@ -137,7 +139,8 @@ class StateModel(nn.Module):
 
         In training, `address` has each frame's true cell and sub-cell, for the place head's later stages.
         """
-        c, (frames, per_frame, _) = self.config, ticks.shape
+        c = self.config
+        frames, per_frame, _ = ticks.shape
         trunk_cache, action_cache = caches or empty_caches(c, per_frame)
         maps = [latents]
         for index, (channels, stride) in enumerate(zip(c.encoder_channels, c.encoder_strides, strict=True)):

@@ -43,7 +43,9 @@ def _add(newest: dict[int, Payload], block: int, payload: Payload) -> None:
 
 class Inbox:
     def __init__(self, config: SessionConfig, slot: int, codec: MessageCodec) -> None:
-        self._config, self._codec, self._opened = config, codec, time.monotonic()
+        self._config = config
+        self._codec = codec
+        self._opened = time.monotonic()
         self.changed = threading.Condition()  # Guards all else.
         self.peers = {other: PeerState() for other in config.slots if other != slot}
         self.own: dict[int, Payload] = {}
@@ -53,7 +55,8 @@ class Inbox:
         self.counts = dict.fromkeys(("fetches", "cached", "missed_fetches", "guessed_columns", "late_blocks"), 0)
 
     def deliver(self, message: Message) -> tuple[Kind, Payload] | None:
-        (kind, slot, epoch, _, block, payload), now = message, time.monotonic()
+        kind, slot, epoch, _, block, payload = message
+        now = time.monotonic()
         with self.changed:
             self.changed.notify_all()
             if self.peers[slot].epoch != epoch:
@@ -73,7 +76,8 @@ class Inbox:
             elif kind == Kind.BANK_UPDATE:
                 _add(peer.updates, block, payload)
                 if block > peer.last_update:
-                    peer.last_update, peer.held = block, payload["held"]
+                    peer.last_update = block
+                    peer.held = payload["held"]
             elif kind == Kind.GONE:
                 peer.gone = block
             elif block in peer.fetched:

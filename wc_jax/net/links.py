@@ -24,7 +24,9 @@ from wc_jax.net.session_config import Keys, Member, SessionConfig, is_loopback, 
 RATE = 400  # Messages in a second from each peer, and in a burst.
 _FETCH_COST = 20  # In messages, because the answer is large.
 _MAX_FRAME = 1 << 22  # Above this and twice the largest message, ZeroMQ hangs up unread.
-_GREET_SECONDS, _LINGER_SECONDS, _QUEUE = 0.5, 2.0, 16
+_GREET_SECONDS = 0.5
+_LINGER_SECONDS = 2.0
+_QUEUE = 16
 _FAILED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 
@@ -41,11 +43,14 @@ class TokenBucket:
     """Allows `rate` in a second, and as much at once."""
 
     def __init__(self, rate: float) -> None:
-        self._rate, self._level, self._time = rate, rate, time.monotonic()
+        self._rate = rate
+        self._level = rate
+        self._time = time.monotonic()
 
     def take(self, cost: float = 1) -> bool:
         now = time.monotonic()
-        self._level, self._time = min(self._level + self._rate * (now - self._time), self._rate), now
+        self._level = min(self._level + self._rate * (now - self._time), self._rate)
+        self._time = now
         allowed = self._level >= cost
         if allowed:
             self._level -= cost
@@ -60,7 +65,8 @@ class _Link:
         self.dealer: zmq.Socket | None = None
         self.waiting: collections.deque[tuple[Kind, int, Payload]] = collections.deque(maxlen=_QUEUE)
         self.sent, self.seen = itertools.count(), (0, 0)  # The latter is an epoch and a sequence number.
-        self.inward, self.outward = TokenBucket(RATE), TokenBucket(RATE / 2)
+        self.inward = TokenBucket(RATE)
+        self.outward = TokenBucket(RATE / 2)
 
 
 class _KnownKeys:
@@ -82,13 +88,19 @@ class Links:
     def __init__(
         self, config: SessionConfig, slot: int, keys: Keys | None, codec: MessageCodec, receiver: Receiver
     ) -> None:
-        self._config, self._own, self._keys, self._codec = config, config.member(slot), keys, codec
-        self._receiver, self._epoch, self._random = receiver, time.time_ns(), random.Random(f"{config.seed} {slot}")
+        self._config = config
+        self._own = config.member(slot)
+        self._keys = keys
+        self._codec = codec
+        self._receiver = receiver
+        self._epoch = time.time_ns()
+        self._random = random.Random(f"{config.seed} {slot}")
         self._links = {peer.slot: _Link(peer) for peer in config.peers if peer.slot != slot}
         self._outbox: queue.SimpleQueue[tuple[int, Kind, int, Payload]] = queue.SimpleQueue()
         self._linger = _LINGER_SECONDS + config.simulate.delay if config.mode == "lockstep" else 0  # For last messages.
         self._delayed: list[tuple] = []
-        self._order, self._closing = itertools.count(), float("inf")
+        self._order = itertools.count()
+        self._closing = float("inf")
         self.dropped: collections.Counter[str] = collections.Counter()
         self.received: collections.Counter[Kind] = collections.Counter()
 
@@ -133,17 +145,23 @@ class Links:
 
     def _socket(self, context: zmq.Context, kind: int) -> zmq.Socket:
         made = context.socket(kind)
-        made.maxmsgsize, made.rcvhwm, made.sndhwm = max(_MAX_FRAME, 2 * self._codec.largest), _QUEUE, _QUEUE
-        made.linger, made.heartbeat_ivl, made.heartbeat_timeout = int(1e3 * self._linger), 2000, 10_000
+        made.maxmsgsize = max(_MAX_FRAME, 2 * self._codec.largest)
+        made.rcvhwm = _QUEUE
+        made.sndhwm = _QUEUE
+        made.linger = int(1e3 * self._linger)
+        made.heartbeat_ivl = 2000
+        made.heartbeat_timeout = 10_000
         if self._keys:
-            made.curve_publickey, made.curve_secretkey = self._keys.public.encode(), self._keys.secret.encode()
+            made.curve_publickey = self._keys.public.encode()
+            made.curve_secretkey = self._keys.secret.encode()
         return made
 
     def _bind(self, address: str) -> None:
         host, port = split_address(address)
         if not (self._keys or is_loopback(host)):
             raise InputError(f"{address}: is not loopback; give every peer a key from `wc-jax keys`")
-        self._router.curve_server, self._router.router_mandatory = bool(self._keys), True
+        self._router.curve_server = bool(self._keys)
+        self._router.router_mandatory = True
         try:
             self._router.bind(f"tcp://{socket.gethostbyname(host)}:{port}")
         except (OSError, zmq.ZMQError) as error:
@@ -152,14 +170,16 @@ class Links:
 
     def _dial(self, context: zmq.Context, other: Member) -> zmq.Socket:
         dealer = self._socket(context, zmq.DEALER)
-        dealer.immediate, dealer.routing_id = True, bytes([1 + self._own.slot]) + os.urandom(15)
+        dealer.immediate = True
+        dealer.routing_id = bytes([1 + self._own.slot]) + os.urandom(15)
         if other.key:
             dealer.curve_serverkey = other.key.encode()
         dealer.connect(f"tcp://{other.address}")
         return dealer
 
     def _run(self) -> None:
-        poller, greeting = zmq.Poller(), 0.0
+        poller = zmq.Poller()
+        greeting = 0.0
         dealers = {link.dealer: link for link in self._links.values() if link.dealer}
         for source in (self._ear, self._router, self._monitor, *dealers):
             poller.register(source, zmq.POLLIN)
@@ -183,7 +203,8 @@ class Links:
         """Sends what is due and can be sent. Returns whether anything but a greeting is still to go."""
         simulation = self._config.simulate
         while not self._outbox.empty():
-            item, due = self._outbox.get(), now + self._random.gauss(simulation.delay, simulation.jitter)
+            item = self._outbox.get()
+            due = now + self._random.gauss(simulation.delay, simulation.jitter)
             if self._random.random() >= simulation.loss:
                 heapq.heappush(self._delayed, (due, next(self._order), *item))
         while self._delayed and self._delayed[0][0] <= now:
@@ -240,6 +261,7 @@ class Links:
             raise Refused("replayed")
         if message.kind == Kind.FETCH and not link.inward.take(_FETCH_COST):
             raise Refused("too_many")
-        link.seen, link.route = (message.epoch, message.sequence), route
+        link.seen = (message.epoch, message.sequence)
+        link.route = route
         self.received[message.kind] += len(frames[0])
         return message

@@ -21,7 +21,9 @@ from wc_jax.world.table import PlayerTable
 VERSION = 2
 MAX_BLOCK = (1 << 22) - 1  # Weeks of play. The bank keeps 8 bits beside a block's number.
 _HEADER = struct.Struct("<2sBBB8sQQI")  # Mark, version, kind, slot, world, epoch, sequence, block.
-_MARK, _NAME_BYTES, _DIGEST_BYTES = b"wc", 32, 8
+_MARK = b"wc"
+_NAME_BYTES = 32
+_DIGEST_BYTES = 8
 _WORLD_SIZE = 1e6  # u
 
 Payload = dict[str, Array]
@@ -49,7 +51,8 @@ class Refused(Exception):
     """A message that is dropped. `reason` is what it is counted under, and `remark` is for a person."""
 
     def __init__(self, reason: str, remark: str = "") -> None:
-        self.reason, self.remark = reason, remark
+        self.reason = reason
+        self.remark = remark
 
 
 class _Field(NamedTuple):
@@ -68,9 +71,13 @@ def _digest(value: object) -> bytes:
 
 
 def _layouts(client: Client) -> dict[Kind, dict[str, _Field]]:
-    game, place = client.spec.game, (-_WORLD_SIZE, _WORLD_SIZE)
-    video, ticks, buttons = (BLOCK, VIDEO_PER_LATENT), (BLOCK, VIDEO_PER_LATENT * game.substeps), len(game.buttons)
-    cameras, weapons = _Field("<f4", (BLOCK, 4, 4), *place), (0, len(game.weapons) - 1)
+    game = client.spec.game
+    place = (-_WORLD_SIZE, _WORLD_SIZE)
+    video = (BLOCK, VIDEO_PER_LATENT)
+    ticks = (BLOCK, VIDEO_PER_LATENT * game.substeps)
+    buttons = len(game.buttons)
+    cameras = _Field("<f4", (BLOCK, 4, 4), *place)
+    weapons = (0, len(game.weapons) - 1)
     player = {
         "states": _Field("<f4", (BLOCK, 6), *place),
         "path": _Field("<f4", (*video, 3), *place),
@@ -107,7 +114,8 @@ class MessageCodec:
     """The messages of one world: a game, an autoencoder, the model's sizes and any other `settings` that must agree."""
 
     def __init__(self, client: Client, autoencoder: str, settings: object = None) -> None:
-        self.game, self.layouts = client.spec.game, _layouts(client)
+        self.game = client.spec.game
+        self.layouts = _layouts(client)
         self._sizes = {kind: sum(f.size for f in fields.values()) for kind, fields in self.layouts.items()}
         self.largest = _HEADER.size + max(self._sizes.values())
         self._names = {
@@ -146,7 +154,8 @@ class MessageCodec:
             raise Refused("other_world")
         if self._sizes.get(kind) != len(data) - _HEADER.size or block > MAX_BLOCK:
             raise Refused("malformed")
-        payload, offset = {}, _HEADER.size
+        payload = {}
+        offset = _HEADER.size
         for name, f in self.layouts[kind].items():
             payload[name] = np.frombuffer(data, f.dtype, math.prod(f.shape), offset).reshape(f.shape)
             offset = offset + f.size

@@ -211,7 +211,8 @@ class Peer:
         return self.inbox.peers if self._lockstep else self.inbox.present()
 
     def _table(self, number: int, own: PlayerTable, bystanders: PlayerTable) -> PlayerTable:
-        table, peers = jax.tree.map(np.array, bystanders), self._peers()
+        table = jax.tree.map(np.array, bystanders)
+        peers = self._peers()
         for slot in self.config.slots:
             states = own if slot == self.slot else self._states_of(peers.get(slot), number, own)
             for rows, row in zip(jax.tree.leaves(table), jax.tree.leaves(states), strict=True):
@@ -220,7 +221,8 @@ class Peer:
 
     def play(self, blocks: Iterator[BlockInputs]) -> Iterator[PeerOutput]:
         """Yields a block for each of `blocks`, which is asked as the block begins. The links must be open."""
-        number, seconds = NOTHING, self.client.spec.game.block_seconds
+        number = NOTHING
+        seconds = self.client.spec.game.block_seconds
         for count in itertools.count():
             number, began = (count, 0.0) if self._lockstep else self.inbox.next_block(number)
             if (block_inputs := next(blocks, None)) is None:

@@ -85,7 +85,8 @@ class SessionConfig:
     simulate: NetworkSimulation = dataclasses.field(default_factory=NetworkSimulation)
 
     def __post_init__(self) -> None:
-        count, keys = len(self.peers), [peer.key for peer in self.peers if peer.key]
+        count = len(self.peers)
+        keys = [peer.key for peer in self.peers if peer.key]
         addresses = [peer.address for peer in self.peers if peer.address]
         if not count or len(self.slots) != count or len(set(addresses)) != len(addresses):
             raise ValueError("peers must list at least one member, and no slot or address twice")
@@ -131,7 +132,8 @@ def with_new_keys(
     slots: Sequence[int], addresses: Sequence[str | None] | None = None, **settings: Any
 ) -> tuple[SessionConfig, dict[int, Keys]]:
     """A session, on free loopback ports unless it is given `addresses`, and each slot's keys."""
-    keys, places = {slot: Keys.new() for slot in slots}, addresses or free_addresses(len(slots))
+    keys = {slot: Keys.new() for slot in slots}
+    places = addresses or free_addresses(len(slots))
     members = (Member(slot, at, keys[slot].public) for slot, at in zip(slots, places, strict=True))
     return SessionConfig(tuple(members), **settings), keys
 

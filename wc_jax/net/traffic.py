@@ -16,7 +16,8 @@ def received_mbps(client: Client, blocks: int) -> tuple[float, float]:
 
     Greetings count as they come in real time, and the rest as it would at the game's pace.
     """
-    codec, seconds = MessageCodec(client, "00" * 32), client.spec.game.block_seconds
+    codec = MessageCodec(client, "00" * 32)
+    seconds = client.spec.game.block_seconds
     config, keys = with_new_keys(range(MAX_CLIENTS), mode="lockstep")
     inboxes = [Inbox(config, slot, codec) for slot in config.slots]
     links = [Links(config, slot, keys[slot], codec, inbox) for slot, inbox in enumerate(inboxes)]
@@ -36,7 +37,8 @@ def received_mbps(client: Client, blocks: int) -> tuple[float, float]:
             for inbox in inboxes:
                 inbox.wait_for_all(lambda _, peer, n=block: peer.last_update == n and all(peer.fetched.values()))  # type: ignore[misc]
             time.sleep(max(clock + (block + 1) * seconds - time.monotonic(), 0))
-        elapsed, counts = time.monotonic() - clock, [dict(link.received) for link in links]
+        elapsed = time.monotonic() - clock
+        counts = [dict(link.received) for link in links]
     greetings = [count.pop(Kind.HELLO) / elapsed for count in counts]
     whole = [rate + sum(count.values()) / (blocks * seconds) for rate, count in zip(greetings, counts, strict=True)]
     pushed = [rate - count[Kind.BLOCK] / (blocks * seconds) for rate, count in zip(whole, counts, strict=True)]

@@ -72,7 +72,8 @@ def _mapped_together(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
 def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None) -> jax.Array:
     if valid is not None:  # cuDNN takes the number of valid keys, which must come first.
         order = jnp.argsort(~valid, stable=True)
-        k, v = k[:, :, order], v[:, :, order]
+        k = k[:, :, order]
+        v = v[:, :, order]
 
     def run(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         operands = {"query": q.swapaxes(1, 2), "key": k.swapaxes(1, 2), "value": v.swapaxes(1, 2)}
@@ -97,7 +98,8 @@ def _splash(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None, i
 
     queries, width = q.shape[2:]
     keys = k.shape[2]
-    rows, columns = _splash_block(queries), _splash_block(keys)
+    rows = _splash_block(queries)
+    columns = _splash_block(keys)
     q, k, v = (
         jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % block), (0, 0)])
         for x, block in ((q * width**-0.5, rows), (k, columns), (v, columns))
@@ -154,7 +156,8 @@ def attend_frames(q: jax.Array, k: jax.Array, v: jax.Array, mask: FrameMask, key
 
 def _runs(values: tuple) -> list[tuple]:
     """The start, stop and value of each run of equal values."""
-    runs, start = [], 0
+    runs = []
+    start = 0
     for value, group in itertools.groupby(values):
         stop = start + len(list(group))
         runs.append((start, stop, value))

@@ -25,7 +25,8 @@ def connect() -> None:
     if "JAX_NUM_PROCESSES" in environment:
         try:
             address = environment["JAX_COORDINATOR_ADDRESS"]
-            count, index = int(environment["JAX_NUM_PROCESSES"]), int(environment["JAX_PROCESS_ID"])
+            count = int(environment["JAX_NUM_PROCESSES"])
+            index = int(environment["JAX_PROCESS_ID"])
         except (KeyError, ValueError):
             raise InputError(
                 "JAX_NUM_PROCESSES: needs a number, JAX_PROCESS_ID and JAX_COORDINATOR_ADDRESS; set all three"
@@ -54,7 +55,8 @@ def on_first(action: Callable[[], T]) -> T | None:
     """Runs `action` on the first host while the others wait. If it fails, all stop."""
     succeeded = False
     try:
-        result, succeeded = action() if is_first() else None, True
+        result = action() if is_first() else None
+        succeeded = True
     finally:
         succeeded = broadcast(succeeded)
     if not succeeded:

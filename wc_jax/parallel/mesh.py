@@ -15,7 +15,10 @@ from jax.sharding import PartitionSpec as P
 
 from wc_jax.errors import InputError
 
-DATA, FSDP, SEQUENCE, CLIENT = "data", "fsdp", "sequence", "client"
+DATA = "data"
+FSDP = "fsdp"
+SEQUENCE = "sequence"
+CLIENT = "client"
 TRAINING_AXES = DATA, FSDP, SEQUENCE
 
 BATCH = P((DATA, FSDP))

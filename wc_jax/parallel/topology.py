@@ -12,7 +12,8 @@ from jax.experimental import topologies
 from wc_jax.errors import InputError
 from wc_jax.parallel.devices import DEVICES
 
-_GPUS_IN_A_NODE, _CHIPS_IN_A_HOST = 8, 4
+_GPUS_IN_A_NODE = 8
+_CHIPS_IN_A_HOST = 4
 _MAX_DEVICES = 8192
 _FLAT_SLICE = 256  # The largest slice of a TPU generation whose chips form a plane.
 

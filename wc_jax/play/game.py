@@ -30,7 +30,9 @@ from wc_jax.play.server import Server
 from wc_jax.rollout import outputs
 from wc_jax.rollout.inputs import replay_for_peers
 
-_PLAYERS, _PORT, _PEER_PORT = 4, 8600, 8610
+_PLAYERS = 4
+_PORT = 8600
+_PEER_PORT = 8610
 
 
 def _hosted(
@@ -82,7 +84,8 @@ def _world(model: WorldModel, game_round: Round, replay: Replay, *, slots: list[
 
 
 async def _serve(server: Server, runners: list[PlayerRunner], port: int, note: str) -> None:
-    stop, loop = threading.Event(), asyncio.get_running_loop()
+    stop = threading.Event()
+    loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     async with server.listening(port) as link:
         print(f"Play at {link}{note}", flush=True)

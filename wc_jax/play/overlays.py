@@ -8,12 +8,15 @@ from PIL import Image
 
 from wc_jax.game import Game
 
-_FIELD_COLOUR, _NEAR, _FAR = (255, 60, 255), np.array([255, 220, 90]), np.array([20, 20, 110])
+_FIELD_COLOUR = (255, 60, 255)
+_NEAR = np.array([255, 220, 90])
+_FAR = np.array([20, 20, 110])
 
 
 def strip(frames: np.ndarray) -> str:
     """A data URL of uint8 `frames` [T, height, width, 3 or 4]."""
-    file, kind = io.BytesIO(), "jpeg" if frames.shape[-1] == 3 else "png"
+    file = io.BytesIO()
+    kind = "jpeg" if frames.shape[-1] == 3 else "png"
     Image.fromarray(np.concatenate(list(frames))).save(file, kind, quality=90, subsampling=0)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 

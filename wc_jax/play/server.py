@@ -57,7 +57,9 @@ class Server:
     """`world` is what the page needs to know at first. Its `seats` include those on other machines."""
 
     def __init__(self, seats: list[PlayerRunner], world: dict[str, Any], host: str) -> None:
-        self._seats, self._world, self._host = {seat.slot: seat for seat in seats}, world, host
+        self._seats = {seat.slot: seat for seat in seats}
+        self._world = world
+        self._host = host
         self._token = secrets.token_urlsafe(16)
         self._tabs: set[_Tab] = set()
 
@@ -76,7 +78,8 @@ class Server:
     async def _guard(self, request: web.Request, handler: Callable[[web.Request], Awaitable]) -> web.StreamResponse:
         """The name in `Host` is checked too, because another site can point a name of its own at loopback."""
         try:
-            host, origin = request.url.host or "", urlsplit(request.headers.get("Origin", f"//{request.host}")).netloc
+            host = request.url.host or ""
+            origin = urlsplit(request.headers.get("Origin", f"//{request.host}")).netloc
         except ValueError:
             raise web.HTTPBadRequest() from None
         cookie = f"wc_jax_{self._port}"
@@ -99,10 +102,12 @@ class Server:
         if tab.seat:
             tab.seat.keyboard = None
         seat = self._seats.get(slot) if slot is not None else None
-        tab.seat, tab.spectating = seat if seat and not seat.keyboard else None, spectating
+        tab.seat = seat if seat and not seat.keyboard else None
+        tab.spectating = spectating
         if tab.seat:
             tab.seat.keyboard = KeyboardInput()
-        spectators, seats = any(other.spectating for other in self._tabs), list(self._seats.values())
+        spectators = any(other.spectating for other in self._tabs)
+        seats = list(self._seats.values())
         for seat in seats:
             seat.watched = spectators or seat.keyboard is not None
         seats[0].relayed = [row["slot"] for row in self._world["seats"] if spectators and not row["local"]]
@@ -151,7 +156,8 @@ class Server:
     @contextlib.asynccontextmanager
     async def listening(self, port: int) -> Any:
         """Yields the page's link."""
-        app, self._loop = web.Application(middlewares=[self._guard]), asyncio.get_running_loop()
+        app = web.Application(middlewares=[self._guard])
+        self._loop = asyncio.get_running_loop()
         app.add_routes([web.get("/socket", self._socket), *(web.get(path, self._file) for path in _FILES)])
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
         await runner.setup()

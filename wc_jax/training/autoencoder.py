@@ -62,7 +62,8 @@ def fit(config: PatchAutoencoder, clips: np.ndarray, players: np.ndarray, steps:
 
     example = jnp.zeros((1, *clips.shape[1:]))
     params = jax.jit(config.refiner.init)(jax.random.key(0), example[:, 1:], example[:, 0])["params"]
-    state, rng = optimizer.init(params), np.random.default_rng(0)
+    state = optimizer.init(params)
+    rng = np.random.default_rng(0)
     for step in trange(steps, desc="Fitting the decoder", unit="step"):
         chosen = rng.integers(len(clips), size=_BATCH)
         params, state = jax.block_until_ready(

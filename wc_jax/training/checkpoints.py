@@ -20,7 +20,9 @@ from wc_jax.paths import is_bucket, local_path
 from wc_jax.weights import tensors
 from wc_jax.weights.tensors import Lazy
 
-FOLDER, TEMPLATE, DAMAGED = "checkpoints", "template", "damaged"
+FOLDER = "checkpoints"
+TEMPLATE = "template"
+DAMAGED = "damaged"
 _ITEM = "default"  # Orbax's folder for the state, within a checkpoint's.
 _LATEST_KEPT = 2
 
@@ -65,7 +67,9 @@ class Checkpoints:
         Newer ones are moved aside, so that the run can save those steps again.
         """
         target = jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings)
-        start, state, damaged = 0, None, {}
+        start = 0
+        state = None
+        damaged = {}
         for step in reversed(hosts.broadcast_list(finished_steps(self._workdir))):
             cause = "another host cannot read its part"
             try:  # The handler has no barrier, at which the other hosts would wait for one that has failed.
@@ -79,7 +83,8 @@ class Checkpoints:
             if hosts.on_all(state is not None):
                 start = step
                 break
-            state, damaged[step] = None, cause
+            state = None
+            damaged[step] = cause
         if damaged and not start:
             step, cause = next(iter(damaged.items()))
             raise InputError(
@@ -124,11 +129,13 @@ def stored_weights(run: str, step: int | None, live: bool) -> tuple[int, Params]
     if not steps or (step and step not in steps):
         raise InputError(f"{run}: has no checkpoint {step or 'yet'}; its steps are {steps}, and keep_steps keeps more")
     step = step or steps[-1]
-    folder, reader = directory(run) / str(step) / _ITEM, ocp.PyTreeCheckpointer()
+    folder = directory(run) / str(step) / _ITEM
+    reader = ocp.PyTreeCheckpointer()
     state = reader.metadata(folder).item_metadata.tree
     learner = state.get("student", state)
     part = "params" if live or not learner.get("ema") else "ema"
-    tree, path = learner[part], ["student"] * (learner is not state) + [part]
+    tree = learner[part]
+    path = ["student"] * (learner is not state) + [part]
 
     def read(name: str) -> Any:
         key = (*path, *name.split("/"))

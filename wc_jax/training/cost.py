@@ -30,13 +30,16 @@ def _causal(frames: int) -> Pass:
 
 def _teacher_forced(frames: int, scored: int) -> Pass:
     """The context without its last block, and the noisy frames from `scored` on."""
-    context, whole, unscored = _causal(frames - BLOCK), _causal(frames), _causal(scored)
+    context = _causal(frames - BLOCK)
+    whole = _causal(frames)
+    unscored = _causal(scored)
     return Pass(context.frames + frames - scored, context.pairs + whole.pairs - unscored.pairs, frames - BLOCK)
 
 
 def forward_flops(spec: ModelSpec, work: Pass) -> float:
     """Of the layers. The embeddings and the head add less than 1% at the paper's size."""
-    c, tokens = spec.generator, math.prod(spec.token_grid)
+    c = spec.generator
+    tokens = math.prod(spec.token_grid)
     text = 4 * c.dim * (c.dim + c.text_len) if c.text_dim else 0
     linear = 8 * c.dim**2 + 4 * c.dim * c.ffn_dim + text
     return c.layers * tokens * (work.frames * linear + work.pairs * c.views * tokens * 4 * c.dim)

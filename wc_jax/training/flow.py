@@ -25,7 +25,8 @@ Batch = Window | MemoryWindow
 
 
 def _foreground(spec: ModelSpec, gain: float, window: Window) -> jax.Array:
-    players, slot = window.frames.players, window.info.slot
+    players = window.frames.players
+    slot = window.info.slot
     yaw, pitch = view_angles(spec.game, players)
     cameras = geometry.camera(players.states.position[:, slot], yaw[:, slot], pitch[:, slot], spec.game.eye_height)
     return foreground_weight(
@@ -35,7 +36,8 @@ def _foreground(spec: ModelSpec, gain: float, window: Window) -> jax.Array:
 
 def _with_memory(sample: MemoryWindow) -> Window:
     window = sample.window
-    first, rest = take(window.frames, slice(1)), take(window.frames, slice(1, None))
+    first = take(window.frames, slice(1))
+    rest = take(window.frames, slice(1, None))
     return window.replace(frames=concatenate(first, memory_frames(first, window.info.slot, sample.memory), rest))
 
 
@@ -76,11 +78,13 @@ def window_loss(
     schedule = spec.schedule
     mask = None
     if isinstance(batch, MemoryWindow):
-        mask, batch = batch.mask, jax.vmap(_with_memory)(batch)
+        mask = batch.mask
+        batch = jax.vmap(_with_memory)(batch)
     else:
         batch = as_trained(spec, batch)
     clean = batch.frames.latents
-    frames, noise = clean.shape[1], sampled.noise
+    frames = clean.shape[1]
+    noise = sampled.noise
     scored = 1 if mask is None else frames - BLOCK  # The first frame with a loss.
     pinned = 1 if mask is None or spec.block_causal else 1 + BLOCK
     x, t = losses.noise_window(schedule, clean, noise, sampled.indices, pinned)

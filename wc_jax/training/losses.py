@@ -79,7 +79,8 @@ def noise_sample(schedule: Schedule, sample: jax.Array, noise: jax.Array, timest
 
 def dmd_gradient(schedule: Schedule, teacher: Score, critic: Score, sample: jax.Array, noised: Noised) -> jax.Array:
     """The gradient in `sample` of the KL divergence from the student's distribution to the teacher's."""
-    x, t = noised.latents, schedule.model_timestep(noised.timestep)
+    x = noised.latents
+    t = schedule.model_timestep(noised.timestep)
     # Equal models must give exactly zero, because Adam would magnify any rounding. So each is compiled as a branch of
     # its own, where nothing can be fused into it, and it is their flows that are subtracted.
     real, fake = jax.lax.map(lambda first: jax.lax.cond(first, teacher, critic, x, t), jnp.array([True, False]))

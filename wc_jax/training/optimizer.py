@@ -11,7 +11,8 @@ import optax
 from wc_jax.models.layers import Params
 from wc_jax.training.config import EmaConfig, OptimizerConfig, RunConfig
 
-_BACKBONE, _MATRICES = "backbone", "matrices"
+_BACKBONE = "backbone"
+_MATRICES = "matrices"
 
 
 def make_optimizer(config: OptimizerConfig, updates: int) -> optax.GradientTransformation:

@@ -85,7 +85,9 @@ class Plan:
 
     def _step(self, gather_student: bool) -> dict[str, float]:
         """Returns the parts of the step's largest phase, which is a backward pass or stage 4's rollout."""
-        config, spec, shape = self.config, self.spec, self.shape
+        config = self.config
+        spec = self.spec
+        shape = self.shape
         weights = jax.eval_shape(lambda p: cast_matrices(p, spec.generator.dtype), self._state["weights"])
         layers = _bytes(weights["blocks"])
         # Those outside the layers, this layer's and the next one's, and their gradients.
@@ -127,7 +129,8 @@ class Plan:
 
     def _alternatives(self) -> Iterator[tuple[str, "Plan"]]:
         """Yields other layouts of the same run with the options that give them, from the fewest devices up."""
-        config, heads = self.config, self.spec.generator.heads
+        config = self.config
+        heads = self.spec.generator.heads
         counts = (n for n in range(self.devices, _MAX_DEVICES + 1) if config.batch_size * heads % n == 0)
         for count in counts:
             for sequence in (n for n in range(1, heads + 1) if heads % n == 0 and count % n == 0):

@@ -23,7 +23,8 @@ class Noise(NamedTuple):
 
 
 def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_exit: bool = True) -> Noise:
-    keys, steps = jax.random.split(key, 6), len(schedule.steps)
+    keys = jax.random.split(key, 6)
+    steps = len(schedule.steps)
     generated = (shape[0], shape[1] - 1, *shape[2:])
     return Noise(
         exit_step=jnp.full(shape[0], jax.random.randint(keys[0], (), 0, steps) if random_exit else steps - 1),

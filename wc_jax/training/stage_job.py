@@ -43,7 +43,8 @@ def load_parent(config: StageConfig, role: str) -> Bundle:
 
 
 def _checked_parent(config: StageConfig, role: str, data: TrainingSet) -> Bundle:
-    name, parent = getattr(config, role), load_parent(config, role)
+    name = getattr(config, role)
+    parent = load_parent(config, role)
     if parent.spec.generator.control_hidden:  # A bare backbone knows no game.
         parent.require_game(f"config.{role}: {name}", data.manifest.game, config.data)
     if config.data != SYNTHETIC and parent.autoencoder.fingerprint != data.manifest.autoencoder_hash:

@@ -76,7 +76,8 @@ def _synthetic(config: Config, *, rehearsal: bool) -> TrainingSet:
     game, usual = stand_ins.GAMES[config.synthetic_game]
     if not rehearsal and isinstance(config, StageConfig) and config.init:
         init = stage_job.load_parent(config, "init")
-        game, autoencoder = init.spec.game, init.autoencoder
+        game = init.spec.game
+        autoencoder = init.autoencoder
     else:
         shapes = usual.param_shapes()
         autoencoder = Autoencoder(usual, shapes if rehearsal else random_params(shapes))

@@ -33,13 +33,16 @@ def _cell_table(index: Index, size: tuple[float, float, float]) -> CellTable:
 
 @contextlib.contextmanager
 def open_job(config: StateRunConfig, launch: Launch, data: TrainingSet) -> Iterator[Job]:
-    scale, game, frames = config.model.depth_head.scale, data.manifest.game, config.model.state_model.window
+    scale = config.model.depth_head.scale
+    game = data.manifest.game
+    frames = config.model.state_model.window
     if scale not in (1, DEPTH_SCALE):
         raise InputError(f"config.model.depth_head.scale: training sets serve 1 or {DEPTH_SCALE}; choose one of them")
     if not data.manifest.depth:
         raise InputError(f"config.data: {config.data} has no depth; add a map mesh or depth.npz, and prepare again")
     loader.require_frames("config.model.state_model.window", frames)
-    split, latent_shape = data.split(dataset.TRAIN), data.autoencoder.config.latent_shape
+    split = data.split(dataset.TRAIN)
+    latent_shape = data.autoencoder.config.latent_shape
     cells = _cell_table(split.index, config.cell_size)
     spec = StateSpec(**vars(config.model), game=game, latent_shape=latent_shape, cells=cells)
     rows = launch.pod.own_rows(config.batch_size)

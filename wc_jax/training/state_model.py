@@ -24,8 +24,10 @@ _MOTION_WEIGHT = 10.0  # Brings a Huber loss with so small a threshold to the sc
 
 
 def _position_losses(spec: StateSpec, params: Params, latents: jax.Array, window: Window) -> Metrics:
-    players, info = window.frames.players, window.info
-    feet, alive = players.states.position[:, info.slot], players.states.alive[:, info.slot]
+    players = window.frames.players
+    info = window.info
+    feet = players.states.position[:, info.slot]
+    alive = players.states.alive[:, info.slot]
     cell, sub_cell, offset, listed = spec.cells.encode(info.map_id, feet)
     estimate, _ = spec.read(params, latents, window.frames.controls.state_input, info.map_id, address=(cell, sub_cell))
     slip = (estimate.move[1:] - jnp.diff(feet, axis=0)) / MOVE_UNIT * alive[1:, None]
@@ -51,7 +53,8 @@ def _depth_losses(spec: StateSpec, params: Params, latents: jax.Array, depth: ja
 
 def _draw(config: StateRunConfig, key: jax.Array, batch: DepthWindow) -> tuple[jax.Array, jax.Array]:
     """In use the networks read generated latents, so half the windows are noised."""
-    shape, (level_key, noise_key) = batch.window.frames.latents.shape, jax.random.split(key)
+    shape = batch.window.frames.latents.shape
+    level_key, noise_key = jax.random.split(key)
     level = config.latent_noise * jnp.maximum(jax.random.uniform(level_key, (shape[0], 1, 1, 1, 1), minval=-1), 0)
     return level, jax.random.normal(noise_key, shape)
 

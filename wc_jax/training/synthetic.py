@@ -28,7 +28,8 @@ class SyntheticSet(TrainingSet):
         return cls(Path(SYNTHETIC), manifest, autoencoder)
 
     def split(self, split: str) -> Split:
-        game, autoencoder = self.manifest.game, self.autoencoder.config
+        game = self.manifest.game
+        autoencoder = self.autoencoder.config
         rows, columns, _ = autoencoder.latent_shape
         window = take(jax.device_get(made_up.windows(game, autoencoder.latent_shape, size=1, frames=CLIP_FRAMES)), 0)
         frames = window.frames.replace(players=window.frames.players.replace(path=None))

@@ -34,7 +34,8 @@ def sample_windows(
     """Generates the batch's latents [B, F, H, W, C] from their frame 0, given `noise` [B, steps + 1, F, H, W, C]."""
     generator = bind(spec, params, prompt, as_trained(spec, batch))
     first = batch.frames.latents[:, :1]
-    step_noise, context_noise = noise[:, :-1, 1:].swapaxes(0, 1), noise[:, -1]
+    step_noise = noise[:, :-1, 1:].swapaxes(0, 1)
+    context_noise = noise[:, -1]
     if spec.block_causal:
         context_timestep = spec.sampling.context_level
         start = samplers.as_context(spec.schedule, first, context_noise[:, :1], context_timestep)

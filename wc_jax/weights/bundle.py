@@ -86,7 +86,8 @@ def load(name: str | Path) -> Bundle:
         remedy = f"use {folder / 'model'}" if is_bundle(folder / "model") else remedy
         raise InputError(f"{name}: not a bundle (no {_MANIFEST}); {remedy}")
     manifest = formats.read(folder / _MANIFEST, "bundle", _Manifest)
-    spec, prompt = manifest.model, None
+    spec = manifest.model
+    prompt = None
     if spec.generator.text_dim:
         shape = jax.ShapeDtypeStruct((1, spec.generator.text_len, spec.generator.text_dim), np.float32)
         prompt = tensors.load(folder / "prompt.safetensors", {"prompt": shape})["prompt"]

@@ -24,7 +24,8 @@ from wc_jax.weights.bundle import Bundle
 from wc_jax.weights.hub import File
 from wc_jax.weights.state_bundle import StateBundle
 
-_PROMPT, _PROMPT_TENSOR = "fixed_prompt_umt5xxl_bf16.safetensors", "prompt_embeds"
+_PROMPT = "fixed_prompt_umt5xxl_bf16.safetensors"
+_PROMPT_TENSOR = "prompt_embeds"
 _HEADS = {
     "state_model.safetensors": "StateModel",
     "depth_head.safetensors": "DepthLat",
@@ -166,7 +167,8 @@ def to_bundle(out: Path, chosen: Plan, *, size: tuple[int, int] = WanVae.size) -
 
 
 def _head_files(state: StateBundle) -> list[Mapping]:
-    spec, maps = state.spec, jnp.arange(len(state.spec.game.maps))
+    spec = state.spec
+    maps = jnp.arange(len(state.spec.game.maps))
     constants = {
         "place_head.cell_origin": spec.cells.origins,
         "place_head.cell_mask": np.asarray(spec.cells.on_map(maps)),
@@ -183,7 +185,8 @@ def _head_files(state: StateBundle) -> list[Mapping]:
 
 def to_authors(out: Path, source: str, *, state_model: str | None = None) -> None:
     model = bundle.load(source)
-    spec, state_model = model.spec, state_model or state_bundle.beside(source)
+    spec = model.spec
+    state_model = state_model or state_bundle.beside(source)
     if model.prompt is None or hook_for(spec.generator) != NO_HOOK or spec.conditioning.ray_anchor != "window":
         raise InputError(
             f"{source}: has an architecture that the authors' code lacks; export a model of a paper preset"

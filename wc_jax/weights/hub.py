@@ -16,7 +16,9 @@ from wc_jax.files import cache_folder, read_json, sha256, write_json
 from wc_jax.paths import local_path
 
 SCHEME = "hf://"
-RELEASE, WAN, WAN_DIFFUSERS = "ZiyangYe/WorldCast", "Wan-AI/Wan2.2-TI2V-5B", "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
+RELEASE = "ZiyangYe/WorldCast"
+WAN = "Wan-AI/Wan2.2-TI2V-5B"
+WAN_DIFFUSERS = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
 
 _ADDRESS = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)(?:@([\w.-]+))?(?:/(.+))?")
 _REVISIONS = {WAN: "921dbaf3f1674a56f47e83fb80a34bac8a8f203e"}  # The authors'.
@@ -77,7 +79,9 @@ def listing(address: str) -> dict[str, File]:
         return {name: File(name, path.stat().st_size, path) for name, path in zip(names, paths, strict=True)}
     if not (match := _ADDRESS.fullmatch(address.rstrip("/"))):
         raise InputError(f"{address}: is no address on the Hub; write hf://OWNER/NAME, or hf://OWNER/NAME@REVISION")
-    repo, revision, inside = match[1], match[2] or _REVISIONS.get(match[1], "main"), match[3]
+    repo = match[1]
+    revision = match[2] or _REVISIONS.get(match[1], "main")
+    inside = match[3]
     pin = cache_folder() / "pins" / f"{repo}@{revision}.json"
     if not pin.exists():
         with reaching(address):

@@ -84,7 +84,8 @@ def generator(found: Tensors, source: object) -> tuple[Tensors, GeneratorConfig]
     """Either naming of the authors' files, or the Wan2.2 backbone in either layout; under the current names."""
     found = {torch_names.rename(name, _EARLIER + _DIFFUSERS_TRANSFORMER): value for name, value in found.items()}
     size = _Sizes(found, source)
-    dim, layers = size.of("patch_embedding.weight"), size.count("blocks")
+    dim = size.of("patch_embedding.weight")
+    layers = size.count("blocks")
     try:
         return found, GeneratorConfig(
             dim=dim,
@@ -107,7 +108,8 @@ def autoencoder(found: Tensors, source: object, size: tuple[int, int]) -> Autoen
     """The Wan2.2 VAE in either layout, or taew2_2."""
     config: WanVae | TinyVae
     if "decoder.1.weight" in found:
-        config, found = TinyVae(size=size), dict(found)
+        config = TinyVae(size=size)
+        found = dict(found)
         for name, rows in (
             ("decoder.7.conv.weight", 256),
             ("decoder.13.conv.weight", 256),
@@ -119,14 +121,16 @@ def autoencoder(found: Tensors, source: object, size: tuple[int, int]) -> Autoen
         renames = _diffusers_vae(_Sizes(found, source).count("encoder.down_blocks.0.resnets"))
         found = {torch_names.rename(name, renames): value for name, value in found.items()}
         sizes = _Sizes(found, source)
-        dim, blocks = sizes.of("encoder.conv1.weight"), sizes.count("encoder.downsamples.3.downsamples")
+        dim = sizes.of("encoder.conv1.weight")
+        blocks = sizes.count("encoder.downsamples.3.downsamples")
         config = WanVae(size=size, dim=dim, decoder_dim=sizes.of("decoder.head.0.gamma"), blocks=blocks)
     return Autoencoder(config, torch_names.import_tree(found, config.param_shapes(), source, torch_names.AUTOENCODER))
 
 
 def heads(state: Tensors, depth: Tensors, source: object, game: Game, latent_shape: tuple[int, int, int]) -> StateSpec:
     """From the state model, whose constants hold the cell table, and the depth head with its read-out."""
-    size, depth_size = _Sizes(state, source), _Sizes(depth, source)
+    size = _Sizes(state, source)
+    depth_size = _Sizes(depth, source)
     place = ("cell_origin", "cell_mask", "offset_bound")
     if (size.of("place_head.cell_origin"), size.of("place_head.offset_bound")) != (
         size.of("place_head.cell_mask", 1),

@@ -14,7 +14,8 @@ from wc_jax.weights.bundle import Bundle, locate
 
 DEFAULT = "shipped:state"
 WITHIN = "state"  # The folder of a bundle that holds its own state bundle, if it has one.
-_MANIFEST, _WEIGHTS = "state.json", "state.safetensors"
+_MANIFEST = "state.json"
+_WEIGHTS = "state.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)

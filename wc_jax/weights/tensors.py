@@ -62,10 +62,13 @@ def in_file_order(tensors: Mapping[str, Any]) -> dict[str, Any]:
 
 def write(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
     """The library's writer needs all tensors in memory at once, twice over."""
-    codes, tensors, end = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}, in_file_order(tensors), 0
+    codes = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+    tensors = in_file_order(tensors)
+    end = 0
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     for name, tensor in tensors.items():
-        start, end = end, end + _bytes(tensor)
+        start = end
+        end = end + _bytes(tensor)
         header[name] = {"dtype": codes[tensor.dtype], "shape": [*map(int, tensor.shape)], "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
@@ -89,7 +92,8 @@ def read(path: Path) -> dict[str, Lazy]:
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
             raise InputError(f"{path}: tensor {name} has the type {entry['dtype']}; use weights that are not quantised")
-        dtype, shape = np.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
+        dtype = np.dtype(_DTYPES[entry["dtype"]])
+        shape = tuple(entry["shape"])
         mapped = functools.partial(np.memmap, path, dtype, "r", start + entry["data_offsets"][0], (math.prod(shape),))
         found[name] = Lazy(shape, dtype, mapped)
     return found

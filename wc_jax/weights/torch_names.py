@@ -104,7 +104,8 @@ def import_tree(found: Tensors, expected: Params, source: object, renames: Renam
 
     params = {}
     for path, leaf in tensors.flat(expected).items():
-        names, (_, order) = _names(path, leaf.shape[0], renames), _layout(path, leaf.shape, patch)
+        names = _names(path, leaf.shape[0], renames)
+        _, order = _layout(path, leaf.shape, patch)
         params[path] = Lazy(leaf.shape, found[names[0]].dtype, functools.partial(ours, names, order))
     return unflatten_dict(params, sep="/")
 

@@ -68,7 +68,8 @@ class LocalBank(flax.struct.PyTreeNode):
 
     def shares(self, game: Game) -> jax.Array:
         """How much of each entry's surface the others cover; 0 for an empty place."""
-        held, depth = self.entries.block != NOTHING, self.entries.depth
+        held = self.entries.block != NOTHING
+        depth = self.entries.depth
         others = held[:, None] & ~jnp.eye(len(held), dtype=bool)
         union = jnp.where(others[..., None, None, None], self.buffers, jnp.inf).min(0)
         surface = jnp.maximum(has_surface(game, depth).sum((1, 2, 3)), 1)
@@ -76,7 +77,8 @@ class LocalBank(flax.struct.PyTreeNode):
 
     def store(self, game: Game, new: Entry) -> "LocalBank":
         """Puts an entry in the free place. Over the bound, evicts the best covered, and of equals the oldest."""
-        place, new = self.free_place, _if_surface(game, new)
+        place = self.free_place
+        new = _if_surface(game, new)
         entries = jax.tree.map(lambda rows, row: rows.at[place].set(row), self.entries, new)
         in_theirs = jax.vmap(lambda entry: seen_from(game, new.cameras, new.depth, entry.cameras))(entries)
         in_its_own = jax.vmap(lambda entry: seen_from(game, entry.cameras, entry.depth, new.cameras))(entries)
@@ -112,7 +114,8 @@ class MemoryBank(flax.struct.PyTreeNode):
 
     def admit(self, game: Game, new: Entry, order: jax.Array) -> "MemoryBank":
         """Stores one entry [owners, ...] of each owner, over its oldest if there is no room."""
-        new, blocks = jax.vmap(lambda entry: _if_surface(game, entry))(new), self.entries.block
+        new = jax.vmap(lambda entry: _if_surface(game, entry))(new)
+        blocks = self.entries.block
         place = jnp.arange(len(blocks)), jnp.where(new.block != NOTHING, blocks.argmin(1), blocks.shape[1])
         new = new.replace(depth=surface(game, new.depth))
         boxes = jax.vmap(functools.partial(z_buffers.bounds, game))(new.cameras, new.depth)

@@ -42,11 +42,13 @@ def _collide(game: Game, body: Kinematics, walls: Walls | None, others: jax.Arra
 
 
 def _relax(game: Game, rule: Gaits, body: Kinematics, down: dict[str | None, jax.Array], wish: jax.Array) -> Kinematics:
-    speeds, moving = jnp.array(rule.speeds), jnp.linalg.norm(wish) > 0.5
+    speeds = jnp.array(rule.speeds)
+    moving = jnp.linalg.norm(wish) > 0.5
     held = jnp.where(moving, jnp.minimum(body.held + 1, speeds.shape[1] - 1), 0)
     flight = jnp.where((body.flight == 0) & (down[rule.jump_button] > 0), rule.jump_ticks, body.flight)
     gait = 2 * down[rule.walk_button] + down[game.crouch_button]
-    goal, velocity = speeds[gait, held] * wish / jnp.maximum(jnp.linalg.norm(wish), 0.5), body.velocity[:2]
+    goal = speeds[gait, held] * wish / jnp.maximum(jnp.linalg.norm(wish), 0.5)
+    velocity = body.velocity[:2]
     rate = jnp.where(jnp.linalg.norm(goal) >= jnp.linalg.norm(velocity), rule.rate_up, rule.rate_down)
     airborne = jnp.append(velocity, rule.jump_speed - rule.gravity * (rule.jump_ticks - flight) / game.tick_rate)
     velocity = jnp.where(flight > 0, airborne, jnp.append(velocity + rate * (goal - velocity), 0))
@@ -58,9 +60,11 @@ def _tick(
 ) -> Kinematics:
     down: dict[str | None, jax.Array] = {None: jnp.zeros((), int)}
     down |= {name: (tick.buttons[index] > 0.5).astype(int) for index, name in enumerate(game.buttons)}
-    cos, sin = jnp.cos(jnp.radians(yaw)), jnp.sin(jnp.radians(yaw))
+    cos = jnp.cos(jnp.radians(yaw))
+    sin = jnp.sin(jnp.radians(yaw))
     forward, back, left, right = (down[name] for name in game.walk_buttons)
-    ahead, across = (forward - back) * jnp.stack([cos, sin]), (right - left) * jnp.stack([sin, -cos])
+    ahead = (forward - back) * jnp.stack([cos, sin])
+    across = (right - left) * jnp.stack([sin, -cos])
 
     def move(body: Kinematics, seconds: float) -> Kinematics:
         body = _collide(game, body, walls, others)

@@ -8,7 +8,9 @@ from wc_jax import geometry
 from wc_jax.game import Game
 
 # In body widths. They are 40 u, 40 u and 24 u in Counter-Strike.
-_CENTRE_HEIGHT, _RING_RADIUS, _MARGIN = 1.25, 1.25, 0.75
+_CENTRE_HEIGHT = 1.25
+_RING_RADIUS = 1.25
+_MARGIN = 0.75
 _BORDER = 1 / 32  # Of a cell.
 
 

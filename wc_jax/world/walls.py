@@ -16,7 +16,8 @@ from wc_jax.game import Game
 _CELL = 0.5
 _THICKNESS = 1.5  # How far behind a surface the space counts as solid.
 _TRUSTED_RANGE = 3.0  # Evidence from beyond it falls with the square of the distance.
-_UNSEEN_WEIGHT, _MAX_WEIGHT = 0.01, 8.0
+_UNSEEN_WEIGHT = 0.01
+_MAX_WEIGHT = 8.0
 _REACH = 0.75  # More than a body's radius, because the depth head puts near walls too far away.
 _AROUND = np.stack([f(np.pi / 4 * np.arange(8)) for f in (np.cos, np.sin)], -1).astype(np.float32)
 

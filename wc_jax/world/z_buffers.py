@@ -14,7 +14,8 @@ _SLACK = 1.0  # u, so that rounding culls no point that lands.
 
 def back_project(cameras: jax.Array, depth: jax.Array, tan_half_fov: ArrayLike) -> jax.Array:
     """The world point [..., rows, columns, 3] of each cell of `depth` [..., rows, columns]."""
-    rays, cameras = geometry.cell_rays((depth.shape[-2], depth.shape[-1]), tan_half_fov), cameras[..., None, None, :, :]
+    rays = geometry.cell_rays((depth.shape[-2], depth.shape[-1]), tan_half_fov)
+    cameras = cameras[..., None, None, :, :]
     return cameras[..., :3, 3] + depth[..., None] * geometry.rotate(cameras[..., :3, :3], rays)
 
 
@@ -59,7 +60,8 @@ def seen_from(
 
     `tan_half_fov` are the frames' [F, 2] and the viewers' [m, 1, 2], if those are not the game's.
     """
-    buffers, into = jnp.full((len(viewers), depth[0].size + 1), jnp.inf), np.arange(len(viewers))[:, None]
+    buffers = jnp.full((len(viewers), depth[0].size + 1), jnp.inf)
+    into = np.arange(len(viewers))[:, None]
     tan_half_fov = tan_half_fov or (np.array(game.tan_half_fov, np.float32),) * 2
     return _draw(buffers, into, cameras, depth, viewers[:, None], *tan_half_fov)[:, :-1].reshape(-1, *depth.shape[1:])
 
@@ -83,11 +85,9 @@ def may_land(game: Game, boxes: jax.Array, viewer: jax.Array, wanted: jax.Array)
 
 def seen_where(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, pairs: jax.Array) -> jax.Array:
     """`seen_from` for n groups of frames at once, [n, m, rows, columns], with only the `pairs` [n, F, m] drawn."""
-    groups, chunk, tan_half_fov = (
-        len(depth),
-        max(_CHUNK // depth[0, 0].size, 1),
-        np.array(game.tan_half_fov, np.float32),
-    )
+    groups = len(depth)
+    chunk = max(_CHUNK // depth[0, 0].size, 1)
+    tan_half_fov = np.array(game.tan_half_fov, np.float32)
     (chosen,) = jnp.nonzero(pairs.ravel(), size=pairs.size + chunk, fill_value=pairs.argmax())  # Repeats do no harm.
 
     def draw(index: jax.Array, buffers: jax.Array) -> jax.Array:

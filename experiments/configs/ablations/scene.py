@@ -7,6 +7,7 @@ from wc_jax.training import config_files
 
 def get_config(preset: str = "paper") -> ConfigDict:
     config = config_files.load(__file__, "../stage4", preset)
-    config.init, config.scoring.control = "ablation:parents/stage3", "scene"
+    config.init = "ablation:parents/stage3"
+    config.scoring.control = "scene"
     config.teacher = "ablation:parents/stage2" if preset == "paper" else "ablation:parents/stage2s"
     return config

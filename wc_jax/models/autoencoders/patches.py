@@ -44,7 +44,8 @@ class PatchAutoencoder:
 
     def param_shapes(self) -> Params:
         def init() -> Params:
-            frames, patch = jnp.zeros((1, VIDEO_PER_LATENT, *self.size, 3)), VIDEO_PER_LATENT * self.patch**2 * 3
+            frames = jnp.zeros((1, VIDEO_PER_LATENT, *self.size, 3))
+            patch = VIDEO_PER_LATENT * self.patch**2 * 3
             refiner = self.refiner.init(jax.random.key(0), frames, frames[:, 0])["params"]
             matrix = jnp.zeros((patch, self.channels))
             return {"mean": matrix[:, 0], "encoder": matrix, "decoder": matrix.T, "refiner": refiner}

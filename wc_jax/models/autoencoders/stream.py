@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from wc_jax.models.layers import Params
 
 _STREAM = "stream"
-SCALE, CHANNELS = 16, 48
+SCALE = 16
+CHANNELS = 48
 """Of Wan2.2's latent space: pixels along a latent cell's side, and channels."""
 
 
@@ -53,7 +54,8 @@ def run_in_chunks(
 
     parts = []
     if state is None:
-        (state, y), x = step(None, x[:, :first]), x[:, first:]
+        state, y = step(None, x[:, :first])
+        x = x[:, first:]
         parts.append(y)
     if x.shape[1]:
         state, y = jax.lax.scan(step, state, x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1))
@@ -62,7 +64,9 @@ def run_in_chunks(
 
 
 def shapes(encoder: nn.Module, decoder: nn.Module, first: int) -> Params:
-    key, pixels, latents = jax.random.key(0), jnp.zeros((1, first, SCALE, SCALE, 3)), jnp.zeros((1, 1, 1, 1, CHANNELS))
+    key = jax.random.key(0)
+    pixels = jnp.zeros((1, first, SCALE, SCALE, 3))
+    latents = jnp.zeros((1, 1, 1, 1, CHANNELS))
     return jax.eval_shape(
         lambda: {
             "encoder": encoder.init(key, pixels, True)["params"],

@@ -117,7 +117,8 @@ class Encoder(nn.Module):
         c = self.config
         x = _conv(stream.fold(pixels.astype(c.dtype), rows_first=False), c.dim, "encoder.conv1")
         for stage, width in enumerate(c.dim * np.array(c.multipliers)):
-            name, skip = f"encoder.downsamples.{stage}.downsamples", x
+            name = f"encoder.downsamples.{stage}.downsamples"
+            skip = x
             for index in range(c.blocks):
                 x = _residual(x, width, f"{name}.{index}")
             if stage < 3:
@@ -144,7 +145,8 @@ class Decoder(nn.Module):
         x = _conv(_pointwise(latents.astype(c.dtype), stream.CHANNELS, "conv2"), widths[0], "decoder.conv1")
         x = _middle(x, "decoder.middle")
         for stage, width in enumerate(widths):
-            name, skip = f"decoder.upsamples.{stage}.upsamples", x
+            name = f"decoder.upsamples.{stage}.upsamples"
+            skip = x
             for index in range(c.blocks + 1):
                 x = _residual(x, width, f"{name}.{index}")
             name = f"{name}.{c.blocks + 1}"

@@ -7,5 +7,7 @@ from wc_jax.training import config_files
 
 def get_config(preset: str = "paper") -> ConfigDict:
     config = config_files.load(__file__, "../../stage3", preset if preset == "tiny" else f"{preset}_noscene")
-    config.init, config.memory.share, config.model.sampling.bank = "ablation:parents/stage2", 0.0, 0
+    config.init = "ablation:parents/stage2"
+    config.memory.share = 0.0
+    config.model.sampling.bank = 0
     return config
