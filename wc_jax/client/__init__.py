@@ -1,1 +1,1 @@
-"""One client's block as pure functions, and a session of clients on a mesh."""
+"""A client, which generates one player's view, as pure functions, and a driver that runs clients on a mesh."""

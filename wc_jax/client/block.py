@@ -28,19 +28,19 @@ class Context(flax.struct.PyTreeNode):
     info: PlayerInfo
     key: Array
     blocks: Array  # The next block's number on the session's clock.
-    kept: Array  # Blocks that it has made and kept.
-    restarts: Array  # Blocks that were not finite, and were dropped.
+    kept: Array  # The number of blocks that it has generated and kept.
+    restarts: Array  # The number of blocks that were dropped because they were not finite.
     first: Frames  # Frame 0.
     recent: Frames  # Oldest first. Copies of frame 0 fill the room that is not used yet.
     latest: Frames  # The last block, as it was published and shown.
 
 
 class PlayerInputs(flax.struct.PyTreeNode):
-    """What a client is told about its own next frames."""
+    """A client's inputs for its own next frames."""
 
     controls: Controls
-    visible: Array  # [F, P]. The closed loop ignores it, and judges for itself.
-    recorded: Array = None  # Latents, which only the ablation with recorded memory is given.
+    visible: Array  # [F, P]. The closed loop ignores it, and judges visibility from depth.
+    recorded: Array = None  # The recording's latents, which only the ablation with recorded memory is given.
 
 
 def block_solver(spec: ModelSpec) -> samplers.BlockSolver:
@@ -125,10 +125,10 @@ def step(
         table: What every player has published for the block.
         prompt: The embedded prompt, if the model has cross-attention.
         memory: A retrieved block, and whether there was one to retrieve.
-        opening: Whether the block sees the whole round so far, with the noise that each frame had when it was first
-            context. That equals the growing cache on which the released model starts a round.
+        opening: Whether the block attends to the whole round so far, in which each frame keeps the noise that it
+            first had as context. That equals the growing KV cache on which the released model starts a round.
         field: Whether the player state field is drawn as usual, or as one of the ablations.
-        retest: Says who is visible in the first step's estimate, for the later steps of a distilled model.
+        retest: Returns who is visible [4, P] in the first step's prediction, for the later steps of a distilled model.
     """
     chex.assert_tree_shape_prefix((inputs, table), (BLOCK,))
     info = context.info

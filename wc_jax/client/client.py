@@ -4,7 +4,7 @@ For each block, a driver calls these in order:
 
     publish    and then exchanges the players' states
     retrieve   and then fetches that block from its owner
-    generate   and then exchanges the updates of the banks
+    generate   and then exchanges the bank updates
     receive
 """
 
@@ -36,7 +36,7 @@ class Weights(NamedTuple):
 
     generator: Params
     prompt: Any = None
-    state: Any = None  # Of the state model and the depth head.
+    state: Any = None  # The weights of the state model and the depth head.
 
 
 class ClientState(NamedTuple):
@@ -53,7 +53,7 @@ def _is_finite(tree: Any) -> jax.Array:
 
 
 def _restarted(before: Context, after: Context) -> Context:
-    """Keeps the last good context. Time and the player table go on, and the picture stands still for a block."""
+    """Returns the last good context, advanced in time and in the player table. The video stands still for a block."""
     still = jnp.broadcast_to(before.latest.latents[-1], after.latest.latents.shape)
     latest = after.latest.replace(latents=still)
     return before.replace(blocks=after.blocks, restarts=before.restarts + 1, latest=latest)
@@ -64,15 +64,15 @@ class Client:
     """What a client does, without weights or state. It is hashable, so it can be a static argument of `jax.jit`."""
 
     spec: ModelSpec
-    state_spec: StateSpec | None = None  # Either of the next two needs it.
+    state_spec: StateSpec | None = None  # Both `predicts_states` and `shares_scene` need it.
     _: dataclasses.KW_ONLY
-    predicts_states: bool = False  # Whether it closes the loop, or publishes the states that it is given.
+    predicts_states: bool = False  # Whether it runs the closed loop, or publishes the states that it is given.
     shares_scene: bool = False
     field: FieldMode = "on"
     memory: scene.MemoryRule = "on"
 
     def is_opening(self, index: int) -> bool:
-        """Returns whether block number `index` is one of those that see the whole round so far."""
+        """Returns whether block number `index` is an opening block, which attends to the whole round so far."""
         return index < self.spec.sampling.opening_blocks
 
     def start(
@@ -102,7 +102,10 @@ class Client:
         return state
 
     def publish(self, state: ClientState, own: PlayerTable, *, opening: bool) -> tuple[ClientState, PlayerTable]:
-        """Returns the client's part of the table for the next block. The closed loop fills in the states of `own`."""
+        """Returns the new state, and the client's rows of the player table for the next block.
+
+        The rows are `own`, with the player's states filled in if the client runs the closed loop.
+        """
         if self.state_spec is None or state.depths is None or state.loop is None:
             return state, own
         game = self.spec.game
@@ -111,7 +114,7 @@ class Client:
         return state._replace(context=context, loop=loop), own
 
     def retrieve(self, state: ClientState, own: PlayerTable) -> Retrieval:
-        """Picks the memory block for the states `own`, which `publish` has returned."""
+        """Picks the memory block for the next block, given the rows `own` that `publish` has returned."""
         assert state.scene is not None and state.depths is not None
         game = self.spec.game
         cameras = own.states.camera(game)
@@ -127,7 +130,10 @@ class Client:
         *,
         opening: bool,
     ) -> tuple[ClientState, BankUpdate | None]:
-        """Generates the block. One that is not finite is neither stored nor published."""
+        """Generates the next block. Returns the new state, and the bank update if the client shares the scene.
+
+        `block.step` explains the arguments. A block that is not finite is neither stored nor published.
+        """
         generate: Callable = functools.partial(
             block.step,
             self.spec,
@@ -167,7 +173,7 @@ class Client:
         return new._replace(scene=scene_state), update
 
     def receive(self, state: ClientState, slots: jax.Array, updates: BankUpdate) -> ClientState:
-        """Takes in the `updates` [owners, ...] of the players in `slots`, the client's own among them."""
+        """Applies the bank `updates` [owners, ...] of the players in `slots`, the client's own among them."""
         assert state.scene is not None
         if self.memory == "own":
             own = jnp.where(slots == state.context.info.slot, updates.entry.block, NOTHING)

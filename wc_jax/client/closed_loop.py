@@ -1,7 +1,8 @@
-"""The closed loop: a client that is told only its controls, and finds its position and who it sees by itself.
+"""The closed loop, in which a client is given only its controls, and estimates its position and which players it sees.
 
 Before a block it extrapolates its own path and publishes that. It judges visibility against the depth of its recent
-frames, and again against the first denoising step's. Afterwards it corrects its position from what it drew.
+frames, and again against the depth of the first denoising step's prediction. Afterwards the state model corrects its
+position from the frames that it generated.
 """
 
 from collections.abc import Callable
@@ -32,8 +33,8 @@ class ClosedLoopState(flax.struct.PyTreeNode):
 
     tracker: tracker.Tracker
     body: Kinematics
-    origin: jax.Array  # Where the block began.
-    first: ViewGeometry  # Of frame 0.
+    origin: jax.Array  # [3]: the position at which the current block began
+    first: ViewGeometry  # The geometry of frame 0.
     recent: ViewGeometry
     corrected: jax.Array  # [F, 3]: the recent frames' positions, after the filter
     walls: Walls | None
@@ -53,7 +54,7 @@ def _block_angles(game: Game, angles: tuple[jax.Array, jax.Array], turns: jax.Ar
 
 
 def start(spec: StateSpec, params: Params, context: Context, *, recent: int) -> ClosedLoopState:
-    """Returns the state of a client at frame 0, whose pose is known. It will look back `recent` latent frames."""
+    """Returns the state of a client at frame 0, whose pose is known. It has room for `recent` latent frames."""
     first = context.first
     own = take(first.players, (0, context.info.slot))
     position = own.states.position
@@ -72,14 +73,17 @@ def start(spec: StateSpec, params: Params, context: Context, *, recent: int) -> 
 
 
 def move_cameras(game: Game, cameras: jax.Array, corrected: jax.Array) -> jax.Array:
-    """Moves the last `cameras` to the `corrected` positions. Rays use those, and the field keeps the published ones."""
+    """Returns `cameras` with the last ones moved to the `corrected` positions [F, 3].
+
+    Rays use the corrected positions, while the field keeps the published ones.
+    """
     return cameras.at[-len(corrected) :, :3, 3].set(corrected + jnp.array([0, 0, game.eye_height]))
 
 
 def update_context(
     game: Game, context: Context, loop: ClosedLoopState, depths: DepthCache, *, opening: bool
 ) -> tuple[Context, ClosedLoopState]:
-    """Looks over the context before a block: who is in it, where it really was, and which walls it shows."""
+    """Updates the context before a block with the visibility, corrected cameras and walls that its frames show."""
     recent = context.recent
     depth = depths.of_recent(opening)
     if opening:  # Only the newest block is judged, and it keeps those labels for the other opening blocks.
@@ -124,7 +128,7 @@ def _coasting(recent: ViewGeometry) -> jax.Array:
 def publish(
     spec: StateSpec, context: Context, loop: ClosedLoopState, own: PlayerTable
 ) -> tuple[ClosedLoopState, PlayerTable]:
-    """Returns the client's part of the table for the next block, with the path that it expects to take."""
+    """Returns the new state, and the client's rows of the player table with the path that it expects to take next."""
     others = _coasting(loop.recent) if spec.tracking.solid_players else None
     body, own = extrapolate_block(spec.game, loop.body, _own_angles(context), own, walls=loop.walls, others=others)
     return loop.replace(body=body, origin=loop.body.position), own
@@ -141,7 +145,7 @@ def step(
     inputs: PlayerInputs,
     table: PlayerTable,
 ) -> tuple[Context, ClosedLoopState]:
-    """Advances a client by a block, and corrects its position from what it drew.
+    """Advances a client by a block, and corrects its position from the frames that it generated.
 
     `generate` is `block.step` with its model filled in, and `depth` is that of the recent frames.
     """
@@ -155,11 +159,11 @@ def step(
         context, inputs, table, retest=lambda x: view_geometry.visible(game, ahead, spec.depth(params, x))
     )
 
-    reader, estimate = tracker.read(spec, params, loop.tracker, context.latest.latents, inputs.controls.state_input)
+    tracked, estimate = tracker.read(spec, params, loop.tracker, context.latest.latents, inputs.controls.state_input)
     published = table.states.position[:, slot]
-    corrected = published + spec.tracking.gain * (tracker.locate(spec, reader, estimate, loop.origin) - published)
+    corrected = published + spec.tracking.gain * (tracker.locate(spec, tracked, estimate, loop.origin) - published)
     return context, loop.replace(
-        tracker=reader,
+        tracker=tracked,
         body=loop.body._replace(position=corrected[-1]),
         recent=take(concatenate(loop.recent, ahead), slice(BLOCK, None)),
         corrected=jnp.concatenate([loop.corrected[BLOCK:], corrected]),

@@ -1,4 +1,4 @@
-"""From windows to a generator that is ready to denoise them. Training and clients both go through here."""
+"""The conditions of windows, and a generator that is bound to them. Training and clients both use this module."""
 
 from typing import Any, Literal
 
@@ -18,11 +18,14 @@ from wc_jax.world.field import player_field
 from wc_jax.world.frames import Window
 
 FieldMode = Literal["on", "off", "dropped", "ungated"]
-"""`off` is an empty field, and `dropped` removes the injector's biases too. `ungated` shows players through walls."""
+"""How the player state field is drawn. All modes but `on` are ablations.
+
+`off` is an empty field, `dropped` removes the injector's biases too, and `ungated` shows players through walls.
+"""
 
 
 def round_floats(tree: Any) -> Any:
-    """Rounds every float in `tree` to bfloat16's values, in which the released weights saw their inputs."""
+    """Rounds every float in `tree` to bfloat16's precision, as the released model's inputs were in its training."""
     return jax.tree.map(lambda x: geometry.round_bf16(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
 
 

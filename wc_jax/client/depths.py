@@ -1,8 +1,8 @@
-"""The predicted depth of a client's recent frames.
+"""A cache of the predicted depth of a client's recent frames.
 
-The depth head reads a frame with its two neighbours, and at either end of a call the frame stands in for the one that
-it lacks. The release calls it anew for each use, on 35 frames a block. Those hold just six new triples, which are read
-once and kept here.
+The depth head reads a triple: a frame with its two neighbours. At either end of a call, the frame stands in for the
+neighbour that it lacks. The released code calls the head anew for each use, on 35 frames a block. Those hold just six
+new triples, which are computed once and kept here.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from wc_jax.game import BLOCK
 from wc_jax.models.depth_head import neighbour_indices
 
 DepthOf = Callable[[jax.Array, np.ndarray], jax.Array]
-"""The depth [n, 4, rows, columns] of some triples [n, 3] of latent frames."""
+"""A function from latent frames and triples [n, 3] of their indices to depth [n, 4, rows, columns]."""
 
 # Frames 0 and 1 are the last two before a block, which is frames 2 to 5. The triples are:
 #   (0 1 2)                   the old last frame, now with its real successor
@@ -27,21 +27,23 @@ _NEW = np.concatenate([neighbour_indices(2 + BLOCK)[1:], 2 + neighbour_indices(B
 
 
 class DepthCache(flax.struct.PyTreeNode):
-    """Frame 0 fills the room that is not used yet."""
+    """The depth of a client's recent frames and of frame 0. Copies of frame 0 fill the room that is not used yet."""
 
     recent: jax.Array  # [F, 4, rows, columns], read with the frame before them
     starts: jax.Array  # The first frame of each recent block, read without the frame before it.
-    first: jax.Array  # Frame 0: read alone, and with frame 1.
-    latents: jax.Array  # The last two frames.
-    count: jax.Array  # Frames after frame 0 so far.
+    first: jax.Array  # [2, 4, rows, columns]: frame 0 read alone, and read with frame 1
+    latents: jax.Array  # The last two latent frames.
+    count: jax.Array  # The number of frames after frame 0 so far.
 
     @classmethod
     def start(cls, depth_of: DepthOf, latents: jax.Array, recent: int) -> "DepthCache":
+        """Returns the cache at frame 0, whose `latents` are [1, H, W, C], with room for `recent` frames."""
         depth = depth_of(latents, neighbour_indices(1))
         frames, starts, first = (jnp.repeat(depth, count, 0) for count in (recent, recent // BLOCK, 2))
         return cls(frames, starts, first, jnp.repeat(latents, 2, 0), jnp.zeros((), int))
 
     def add(self, depth_of: DepthOf, block: jax.Array) -> "DepthCache":
+        """Returns the cache after a `block` of latents [4, H, W, C]."""
         new = depth_of(jnp.concatenate([self.latents, block]), _NEW)
         return DepthCache(
             recent=jnp.concatenate([self.recent[:-1], new[:-1]])[BLOCK:],
@@ -52,15 +54,18 @@ class DepthCache(flax.struct.PyTreeNode):
         )
 
     def alone(self, frames: int) -> jax.Array:
-        """As one call on just the last `frames`, which are whole blocks, would give them."""
+        """Returns the depth of the last `frames` frames, which are whole blocks, as if no frame came before them."""
         return self.recent[-frames:].at[0].set(self.starts[-frames // BLOCK])
 
     def of_first(self, opening: bool) -> jax.Array:
-        """Frame 0 is one video frame, which has the first channel."""
-        return jnp.broadcast_to(self.first[int(not opening), 0], self.first[:1].shape)
+        """Returns the depth [1, 4, rows, columns] of frame 0, read alone in an opening block and else with frame 1.
+
+        Frame 0 is a single video frame, so the first of its four depth maps is repeated.
+        """
+        return jnp.broadcast_to(self.first[0 if opening else 1, 0], self.first[:1].shape)
 
     def of_recent(self, opening: bool) -> jax.Array:
-        """What visibility is judged by."""
+        """Returns the depth [F, 4, rows, columns] of the recent frames, against which visibility is judged."""
         depth = self.alone(len(self.recent)) if opening else self.recent
         is_first = jnp.arange(len(depth)) < len(depth) - self.count
         return jnp.where(is_first[:, None, None, None], self.first[1, 0], depth)

@@ -26,7 +26,7 @@ class BlockInputs(flax.struct.PyTreeNode):
     """What N clients are given for frame 0, or for one block."""
 
     inputs: PlayerInputs  # [N, F]
-    own: PlayerTable  # [N, F]: each client's own part of the table
+    own: PlayerTable  # [N, F]: each client's own rows of the player table
     bystanders: PlayerTable  # [F, P]: the players who run no client
 
 
@@ -38,12 +38,12 @@ class Retrieved(NamedTuple):
 
 
 class BlockOutput(NamedTuple):
-    """One block of N clients."""
+    """The results of one block of N clients."""
 
     latents: Array  # [N, 4, H, W, C]
     players: PlayerTable  # [N, 4, P], as published
     retrieved: Retrieved  # [N]
-    restarts: Array  # [N], so far
+    restarts: Array  # [N]: the number of blocks so far that were dropped because they were not finite
 
 
 class Programs(NamedTuple):
@@ -65,7 +65,10 @@ def _exchange(infos: PlayerInfo, own: PlayerTable, bystanders: PlayerTable) -> P
 
 
 def _fetch(scenes: scene.SceneState, owners: jax.Array, blocks: jax.Array) -> MemoryBlock:
-    """Returns the blocks that this device's clients ask for. Every device answers, with zeros unless it is the owner."""
+    """Returns the memory blocks that this device's clients ask for.
+
+    Every device answers every request, with zeros unless it holds the owner, and the answers are summed.
+    """
     clients_here = len(owners)
     owners, blocks = _from_all((owners, blocks))
     device, row = jnp.divmod(owners, clients_here)
@@ -99,7 +102,7 @@ def _step(
     nothing = jnp.full(len(own.weapons), NOTHING)
     retrieved = Retrieved(nothing, nothing)
     if state.scene is not None and not opening:
-        # One by one, because each client's culling leaves another amount of work.
+        # Clients retrieve one by one, because culling leaves each a different amount of work.
         choice = jax.lax.map(lambda row: client.retrieve(*row), (state, own))
         has_memory = choice.owner != NOTHING
         memory = _fetch(state.scene, choice.owner, choice.block), has_memory
@@ -115,10 +118,10 @@ def _step(
 
 @functools.lru_cache(maxsize=8)
 def programs_for(client: Client, mesh: Mesh | AbstractMesh) -> Programs:
-    """Returns the jitted programs of `client` on `mesh`. Later sessions get the same ones, and so do not compile."""
+    """Returns the jitted functions of `client` on `mesh`. They are cached, so later sessions do not compile again."""
 
     def on_mesh(function: Callable, *layouts: object) -> Callable:
-        # Unchecked, because the samplers' loops start from constants, which the check takes for replicated.
+        # `check_vma` is off because the samplers' loops start from constants, which it takes to be replicated.
         return jax.shard_map(function, mesh=mesh, in_specs=(P(), *layouts), out_specs=P(CLIENT), check_vma=False)
 
     def step(opening: bool) -> Callable:

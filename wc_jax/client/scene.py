@@ -1,4 +1,4 @@
-"""A client's share of the scene state: what it keeps, tells its peers, asks them for and serves them."""
+"""A client's part of the scene state: the blocks that it stores, and the bank updates that it sends and receives."""
 
 from typing import Literal
 
@@ -16,7 +16,11 @@ from wc_jax.world import bank
 from wc_jax.world.bank import NOTHING, Entry, LocalBank, MemoryBank
 
 MemoryRule = Literal["on", "own", "least", "recorded"]
-"""The last three are ablations: only own entries; the entry that covers least; recorded latents in the entries."""
+"""How memory blocks are stored and retrieved. All rules but `on` are ablations.
+
+`own` uses only the client's own entries, `least` retrieves the entry that fills the fewest holes, and `recorded` stores
+the recording's latents in place of the generated ones.
+"""
 
 
 class SceneState(flax.struct.PyTreeNode):
@@ -28,7 +32,7 @@ class SceneState(flax.struct.PyTreeNode):
 
 
 class BankUpdate(flax.struct.PyTreeNode):
-    """What a client publishes after a block."""
+    """What a client tells its peers about its local bank after a block."""
 
     entry: Entry  # Its block number is NOTHING if peers are not to use it.
     held: Array  # [E]: the numbers of the blocks that it can serve
@@ -47,7 +51,7 @@ def start(context: Context, *, owners: int, bound: int, grid: tuple[int, int]) -
 
 
 def _stored_depth(game: Game, depth: jax.Array) -> jax.Array:
-    """Returns the depth [F, rows, columns] of each latent frame's last video frame: in float16, and 0 for sky."""
+    """Returns the depth [F, rows, columns] of each latent frame's last video frame, rounded to float16, 0 for sky."""
     depth = round_float16(depth[:, -1])
     return jnp.where(bank.has_surface(game, depth), depth, 0)
 
@@ -55,21 +59,21 @@ def _stored_depth(game: Game, depth: jax.Array) -> jax.Array:
 def retrieve(
     game: Game, scene: SceneState, context: Context, depths: DepthCache, cameras: jax.Array, *, least: bool
 ) -> bank.Retrieval:
-    """Picks the block to fetch, for the next block's `cameras`."""
+    """Picks the memory block to fetch, given the next block's `cameras` [4, 4, 4]."""
     frames = len(depths.recent)
     depth = _stored_depth(game, depths.alone(frames))
     return scene.bank.retrieve(game, context.recent.cameras[-frames:], depth, cameras, least=least)
 
 
 def place_of(held: jax.Array, block: jax.Array) -> jax.Array:
-    """Returns where the owner of the entries `held` keeps a block that is asked for."""
+    """Returns the index of the block number `block` in `held`, the numbers of the blocks in a local bank."""
     return (held == block).argmax()
 
 
 def store(
     game: Game, scene: SceneState, context: Context, depths: DepthCache, *, finite: jax.Array
 ) -> tuple[SceneState, BankUpdate]:
-    """Stores the client's latest block if it is `finite`, and returns what to tell the peers."""
+    """Stores the client's latest block if it is `finite`. Returns the new scene state and the bank update to send."""
     number = jnp.where(finite, context.blocks - 1, NOTHING)
     entry = Entry(number, context.latest.cameras, _stored_depth(game, depths.alone(BLOCK)))
     place = scene.local.free_place
@@ -79,7 +83,10 @@ def store(
 
 
 def receive(game: Game, scene: SceneState, context: Context, slots: jax.Array, updates: BankUpdate) -> SceneState:
-    """Takes in the `updates` [owners, ...] of the players in `slots`, the client's own among them."""
+    """Applies the bank `updates` [owners, ...] of the players in `slots`, the client's own among them.
+
+    A peer's new entry is admitted only if that peer was alive throughout the block.
+    """
     own = context.info.slot
     entry = updates.entry
     was_alive = context.latest.players.states.alive[:, slots].all(0) | (slots == own)

@@ -1,4 +1,4 @@
-"""A client's estimate of its own position: the state model, read block by block, and the filter over it."""
+"""A client's estimate of its own position: the state model, run block by block, and a filter over its outputs."""
 
 import flax.struct
 import jax
@@ -14,9 +14,11 @@ from wc_jax.world.frames import concatenate, take
 
 
 class Tracker(flax.struct.PyTreeNode):
+    """What the state model carries from one block to the next."""
+
     map_id: jax.Array
     caches: KVCaches
-    position: jax.Array  # Of the last frame read, in the state model's window.
+    position: jax.Array  # The index of the last frame read, in the state model's window.
     last: tuple[jax.Array, jax.Array]  # That frame's latents and ticks.
     bias: jax.Array  # [3], added to every estimated place
 
@@ -24,16 +26,20 @@ class Tracker(flax.struct.PyTreeNode):
 def start(
     spec: StateSpec, params: Params, latents: jax.Array, ticks: jax.Array, map_id: jax.Array, feet: jax.Array
 ) -> Tracker:
-    """Reads frame 0, which was taken at `feet`."""
+    """Returns the tracker after frame 0, in which the player is known to stand at `feet` [3]."""
     estimate, caches = spec.read(params, round_float16(latents), ticks, map_id)
-    bias = (feet - estimate.place[0]) * spec.tracking.anchor_at_start
+    error = feet - estimate.place[0]
+    bias = error if spec.tracking.anchor_at_start else jnp.zeros_like(error)
     return Tracker(map_id, caches, jnp.zeros((), int), (latents, ticks), bias)
 
 
 def read(
     spec: StateSpec, params: Params, tracker: Tracker, latents: jax.Array, ticks: jax.Array
 ) -> tuple[Tracker, Estimate]:
-    """Reads the next block. The frame before it is read again, so that starting a new window is no branch."""
+    """Runs the state model on the next block, and returns the new tracker and the block's estimates.
+
+    The frame before the block is read again, so that starting a new window needs no branch.
+    """
     seen = concatenate(tracker.last, (latents, ticks))
     estimate, caches = spec.read(
         params, round_float16(seen[0]), seen[1], tracker.map_id, caches=tracker.caches, start=tracker.position
@@ -44,5 +50,5 @@ def read(
 
 
 def locate(spec: StateSpec, tracker: Tracker, estimate: Estimate, before: jax.Array) -> jax.Array:
-    """The filtered positions [4, 3] of a block that started at `before`."""
+    """Returns the filtered positions [4, 3] of a block that started at the position `before`."""
     return complementary_filter(before, estimate.move, estimate.place + tracker.bias, spec.tracking.place_weight)

@@ -1,4 +1,4 @@
-"""Who a client sees, judged from the depth of its own frames."""
+"""Which players a client sees in its latent frames, judged from their depth."""
 
 import functools
 from typing import NamedTuple
@@ -21,20 +21,23 @@ class ViewGeometry(NamedTuple):
 
 
 def from_table(game: Game, slot: jax.Array, players: PlayerTable, yaw: jax.Array, pitch: jax.Array) -> ViewGeometry:
-    """From a table with paths, and the client's angles [F, 4]."""
+    """Returns the geometry of the client in `slot`, from a table with paths and its `yaw` and `pitch` [F, 4]."""
     feet = players.path.swapaxes(1, 2)
     others = players.states.alive & (jnp.arange(game.players) != slot)
     return ViewGeometry(geometry.camera(feet[:, :, slot], yaw, pitch, game.eye_height), feet, others)
 
 
 def visible(game: Game, view: ViewGeometry, depth: jax.Array) -> jax.Array:
-    """Who is visible [F, P], in any video frame, against `depth` [F, 4, rows, columns]."""
+    """Returns which players [F, P] are visible in any video frame, given `depth` [F, 4, rows, columns]."""
     test = jax.vmap(jax.vmap(functools.partial(visibility.visible_players, game)))
     return test(view.cameras, depth, view.feet).any(1) & view.others
 
 
 def reproject_depth(game: Game, seen: ViewGeometry, depth: jax.Array, target: ViewGeometry) -> jax.Array:
-    """The `depth` of frames already seen, moved into the cameras of a block that is not generated yet."""
+    """Reprojects the `depth` of the frames `seen` into the cameras of `target`, a block that is not generated yet.
+
+    The result is [F, 4, rows, columns], with NaN where no point lands.
+    """
     cameras, depth, viewers = (jax.lax.collapse(x, 0, 2) for x in (seen.cameras, depth, target.cameras))
     moved = z_buffers.seen_from(game, cameras, depth, viewers)
     return jnp.where(jnp.isfinite(moved), moved, jnp.nan).reshape(*target.cameras.shape[:2], *depth.shape[1:])

@@ -12,12 +12,12 @@ from wc_jax.world.table import History, PlayerTable
 
 
 class MemoryBlock(flax.struct.PyTreeNode):
-    """A block as another client needs it: the latents, and what its own player did."""
+    """A stored block as it is sent to another client: its latents, and what the player who generated it did."""
 
     latents: Array
     controls: Controls
     cameras: Array
-    own: PlayerTable  # [4]: that player's part of the table, without history
+    own: PlayerTable  # [4]: that player's rows of the player table, without history
 
 
 def memory_block(block: Frames, slot: Array) -> MemoryBlock:

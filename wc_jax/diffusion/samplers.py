@@ -1,4 +1,4 @@
-"""Sampling a block, a run of blocks or a whole window. The denoiser and every random draw are arguments."""
+"""Samplers for a block, a run of blocks and a whole window. The denoiser and all noise are arguments."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -15,27 +15,36 @@ from wc_jax.game import BLOCK
 class Denoiser(Protocol):
     """A flow model bound to one window's conditions, such as `wc_jax.models.generator.Generator`."""
 
-    def bidirectional(self, x: jax.Array, t: jax.Array) -> jax.Array: ...
-    def teacher_forced(self, context: jax.Array, context_t: jax.Array, x: jax.Array, t: jax.Array) -> jax.Array: ...
-    def prefill(self, x: jax.Array, t: jax.Array, *, spare: int = 0) -> Any: ...
-    def cached(self, cache: Any, x: jax.Array, t: jax.Array) -> jax.Array: ...
-    def write(self, cache: Any, x: jax.Array, t: jax.Array) -> Any: ...
+    def bidirectional(self, x: jax.Array, t: jax.Array) -> jax.Array:
+        """Returns the flow of a whole window, in which every frame attends to every other."""
+
+    def teacher_forced(self, context: jax.Array, context_t: jax.Array, x: jax.Array, t: jax.Array) -> jax.Array:
+        """Returns the flow of `x`, each block of which attends to itself and to the earlier blocks of `context`."""
+
+    def prefill(self, x: jax.Array, t: jax.Array, *, spare: int = 0) -> Any:
+        """Returns the KV cache of a window's first frames, with room for `spare` more."""
+
+    def cached(self, cache: Any, x: jax.Array, t: jax.Array) -> jax.Array:
+        """Returns the flow of the block that follows the cached frames."""
+
+    def write(self, cache: Any, x: jax.Array, t: jax.Array) -> Any:
+        """Returns the KV cache with the block `x` appended."""
 
 
 BlockSolver = Callable[[Flow, jax.Array], tuple[jax.Array, jax.Array]]
-"""Turns a block's flow and noise [steps, B, 4, ...] into clean latents. Also returns the last step's input."""
+"""Takes a block's flow function and noise [steps, B, 4, ...]. Returns the clean latents and the last step's input."""
 
 
 def as_context(
     schedule: Schedule, clean: jax.Array, noise: jax.Array, context_timestep: float
 ) -> tuple[jax.Array, jax.Array]:
-    """Frames [B, F, ...] as they enter the cache, noised to timestep `context_timestep`, and their timesteps [B, F]."""
-    return schedule.add_noise(clean, noise, context_timestep) if context_timestep else clean, jnp.full(
-        clean.shape[:2], schedule.model_timestep(context_timestep)
-    )
+    """Noises frames [B, F, ...] to `context_timestep` for the KV cache. Also returns their timesteps [B, F]."""
+    latents = schedule.add_noise(clean, noise, context_timestep) if context_timestep else clean
+    return latents, jnp.full(clean.shape[:2], schedule.model_timestep(context_timestep))
 
 
 def block_flow(denoiser: Denoiser, cache: Any) -> Flow:
+    """Returns the flow function of the block that follows the frames in `cache`."""
     return lambda x, t: denoiser.cached(cache, x, jnp.full(x.shape[:2], t))
 
 
@@ -47,9 +56,10 @@ def sample_distilled(
     exit_step: jax.Array | int | None = None,
     revise: Callable[[jax.Array], Flow] | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The distilled sampler, a `BlockSolver`: each step estimates the clean block, and the next noises it again.
+    """Samples a block in a few steps: each predicts the clean block, and the next noises that again.
 
-    It stops after `exit_step`, which may be traced. `revise` gives the later steps' flow from the first estimate.
+    This is a `BlockSolver`. It stops after step `exit_step`, which may be traced. If `revise` is given, it takes the
+    first step's prediction and returns the flow function for the later steps.
     """
     timesteps = jnp.asarray(schedule.step_timesteps)
     last = len(timesteps) - 1 if exit_step is None else exit_step
@@ -69,7 +79,7 @@ def sample_distilled(
 
 
 def sample_unipc(schedule: Schedule, flow: Flow, noise: jax.Array, *, steps: int) -> tuple[jax.Array, jax.Array]:
-    """UniPC as a `BlockSolver`."""
+    """Samples a block with UniPC. This is a `BlockSolver` that uses only `noise[0]`."""
     samples = unipc.solve(flow, schedule, noise[0], steps)
     return samples[-1], samples[-2]
 
@@ -84,9 +94,10 @@ def sample_autoregressive(
     write_noise: jax.Array,
     context_timestep: float,
 ) -> tuple[jax.Array, jax.Array]:
-    """Generates frames 1 to F - 1 block by block on a growing cache. Returns both of `solve`'s results for them.
+    """Generates frames 1 to F - 1 block by block on a growing KV cache. Returns both of `solve`'s results for them.
 
-    `first` is frame 0 with its timestep. `noise` is [steps, B, F - 1, ...] and `write_noise` is [B, F - 1, ...].
+    `first` is frame 0 with its timestep. `noise` [steps, B, F - 1, ...] goes to `solve`, and `write_noise` [B, F - 1,
+    ...] noises each finished block to `context_timestep` before it enters the cache.
     """
     blocks = write_noise.shape[1] // BLOCK
 
@@ -110,7 +121,7 @@ def sample_autoregressive(
 def sample_bidirectional(
     denoiser: Denoiser, schedule: Schedule, first: jax.Array, noise: jax.Array, steps: int
 ) -> jax.Array:
-    """Samples frames 1 to F - 1 of a bidirectional model together, from `noise` of their shape."""
+    """Samples frames 1 to F - 1 together with UniPC, from `noise` of their shape and the clean frame 0, `first`."""
 
     def flow(x: jax.Array, t: jax.Array) -> jax.Array:
         window = jnp.concatenate([first, x], 1)

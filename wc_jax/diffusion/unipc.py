@@ -9,19 +9,20 @@ import numpy as np
 from wc_jax.diffusion.schedule import Schedule
 
 Flow = Callable[[jax.Array, jax.Array], jax.Array]
-"""The flow of some latents at one timestep."""
+"""A function from noisy latents and one timestep to their flow."""
 
 
 def sigmas_and_timesteps(schedule: Schedule, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """The noise levels [steps + 1], which end at 0, and the whole timesteps [steps] that the network is given."""
+    """Returns the sigmas [steps + 1], which end at 0, and the timesteps [steps], rounded down, for the network."""
     sigmas = schedule.shifted(0.999 * (1 - np.arange(steps + 1) / steps))
     return sigmas, np.floor(1000 * sigmas[:-1])
 
 
 def _coefficients(sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The corrector and predictor of step i, as weights [steps, 4] on (sample, m[i], m[i - 1], m[i - 2]).
+    """Returns the corrector and predictor of each step i, as weights [steps, 4] on (sample, m[i], m[i - 1], m[i - 2]).
 
-    m are the clean estimates. The corrector's sample is the one that the step before corrected.
+    m[i] is step i's prediction of the clean latents. The corrector reads the corrected sample of the step before, and
+    the predictor reads that of its own step.
     """
     steps = len(sigma) - 1
     log_snr = np.log((1 - sigma[:-1]) / sigma[:-1])
@@ -50,7 +51,7 @@ def _coefficients(sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def solve(flow: Flow, schedule: Schedule, noise: jax.Array, steps: int) -> jax.Array:
-    """The samples after each step, [steps, ...]. The last is the result."""
+    """Returns the sample after each step, [steps, ...], starting from `noise`. The last one is the result."""
     sigmas, timesteps = sigmas_and_timesteps(schedule, steps)
 
     def combine(weights: jax.Array, *terms: jax.Array) -> jax.Array:

@@ -78,7 +78,7 @@ class StateInjector(nn.Module):
 
     @staticmethod
     def weapon_embedding(params: Params) -> jax.Array:
-        """Returns the embedding in a generator's `params` with which the field is drawn, and through which it learns."""
+        """Returns the weapon embedding in a generator's `params`. It is trained through the field drawn with it."""
         return params["state_injector"]["weapon_embedding"]
 
     @nn.compact
@@ -86,7 +86,7 @@ class StateInjector(nn.Module):
         chex.assert_rank(field, 5)
         config = self.config
         self.param("weapon_embedding", nn.initializers.normal(1.0), (self.weapons, WEAPON_CHANNELS))
-        # A player lights up one token in many, so a stem that starts from scratch needs a large gain to notice.
+        # A player covers few of the tokens, so a stem that is trained from scratch needs a large initial gain.
         stem_init = nn.initializers.variance_scaling(16.0, "fan_in", "uniform") if config.from_scratch else FAN_IN
         out_init = FAN_IN if config.from_scratch else ZEROS
         x = nn.Conv(config.injector_hidden, (3, 3), dtype=config.dtype, kernel_init=stem_init, name="stem")(field)

@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DiTConfig:
-    """The defaults are the released model's. A module whose width is 0 is left out."""
+    """The sizes and settings of the DiT. The defaults are the released model's, and a module of width 0 is left out."""
 
     dim: int = 3072
     heads: int = 24
@@ -16,7 +16,7 @@ class DiTConfig:
     freq_dim: int = 256
     eps: float = 1e-6
     text_len: int = 512
-    text_dim: int = 4096  # Without a prompt there is no cross-attention.
+    text_dim: int = 4096  # With 0, there is no prompt and no cross-attention.
 
     control_hidden: int = 1024
     control_history: int = 5  # Latent frames of controls that each frame reads.
@@ -29,9 +29,9 @@ class DiTConfig:
 
     # With a pretrained backbone, each added path starts at zero. From scratch, paths and gates start open.
     from_scratch: bool = False
-    dtype: Literal["float32", "bfloat16"] = "bfloat16"  # Of matrix products; weights and residuals are float32.
+    dtype: Literal["float32", "bfloat16"] = "bfloat16"  # For matrix products. Weights and residuals are float32.
     remat: bool = True  # The backward pass computes each layer again from its input, which saves memory.
-    remat_keeps: Literal["nothing", "attention", "products"] = "nothing"  # Results that it keeps instead.
+    remat_keeps: Literal["nothing", "attention", "products"] = "nothing"  # The results that remat saves.
     unroll: bool = False  # Unrolls the scan over layers, which is faster on a CPU.
 
     def __post_init__(self) -> None:

@@ -1,4 +1,7 @@
-"""The depth head and its read-out: the depth of the bare map, from latents. Names follow the released tensors'."""
+"""The depth head and its read-out, which predict from latents the depth of the map without its players.
+
+Modules have the names of the released tensors.
+"""
 
 import dataclasses
 import math
@@ -16,22 +19,27 @@ _REFERENCE_DEPTH = 200.0
 
 @dataclasses.dataclass(frozen=True)
 class DepthConfig:
-    """The defaults are the released model's."""
+    """The sizes of the depth head. The defaults are the released model's."""
 
     width: int = 384
     blocks: int = 10
-    half_blocks: int = 5  # At half resolution.
-    channels: int = 48  # Between the head and the read-out.
+    half_blocks: int = 5  # Residual blocks at half resolution.
+    channels: int = 48  # The width between the head and the read-out.
     readout_width: int = 128
     scale: int = 1  # Depth cells along the side of a latent cell.
 
 
 def neighbour_indices(frames: int) -> np.ndarray:
-    """Each of consecutive frames between its neighbours, [F, 3]. The first and last stand in for those they lack."""
+    """Returns the indices [F, 3] of each frame's predecessor, itself and its successor.
+
+    The first and last frame stand in for the neighbours that they lack.
+    """
     return np.clip(np.arange(frames)[:, None] + np.arange(-1, 2), 0, frames - 1)
 
 
 class Residual(nn.Module):
+    """A residual block of two 3 x 3 convolutions, each after a group norm."""
+
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         y = conv3(x.shape[-1], "c1")(nn.silu(group_norm("n1")(x)))
@@ -39,29 +47,32 @@ class Residual(nn.Module):
 
 
 class DepthHead(nn.Module):
+    """A convolutional network with a half-resolution branch, which reads a latent frame with its two neighbours."""
+
     config: DepthConfig
 
     @nn.compact
     def __call__(self, latents: jax.Array, triples: np.ndarray | None = None) -> jax.Array:
-        """Log depth [n, 4, rows, columns] for each video frame, of the middle frames of `triples` [n, 3].
+        """Returns the log depth [n, 4, rows, columns] of the four video frames of each triple's middle frame.
 
-        These index `latents` [F, H, W, C], and by default are `neighbour_indices`.
+        `triples` [n, 3] index `latents` [F, H, W, C]. By default they are the `neighbour_indices` of all F frames.
         """
         triples = neighbour_indices(len(latents)) if triples is None else triples
-        c = self.config
+        config = self.config
         frames = len(triples)
         _, height, width, _ = latents.shape
-        x = conv3(c.width, "inp")(jnp.concatenate([latents[column] for column in triples.T], -1))
-        for index in range(c.blocks):
+        x = conv3(config.width, "inp")(jnp.concatenate([latents[column] for column in triples.T], -1))
+        for index in range(config.blocks):
             x = Residual(name=f"blocks_{index}")(x)
-        half = conv3(c.width, "down", 2)(x)
-        for index in range(c.half_blocks):
+        half = conv3(config.width, "down", 2)(x)
+        for index in range(config.half_blocks):
             half = Residual(name=f"dblocks_{index}")(half)
-        up = nn.ConvTranspose(c.width, (4, 4), (2, 2), ((2, 2), (2, 2)), transpose_kernel=True, name="up")(half)
-        x = conv3(c.channels, "out")(nn.silu(group_norm("outn")(x + up[:, :height, :width])))
+        up = nn.ConvTranspose(config.width, (4, 4), (2, 2), ((2, 2), (2, 2)), transpose_kernel=True, name="up")(half)
+        x = conv3(config.channels, "out")(nn.silu(group_norm("outn")(x + up[:, :height, :width])))
 
         for index in (0, 3):
-            x = nn.silu(group_norm(f"net_{index + 1}")(conv3(c.readout_width, f"net_{index}")(x)))
-        x = conv3(VIDEO_PER_LATENT * c.scale**2, "net_6")(x).reshape(frames, height, width, -1, c.scale, c.scale)
-        x = x.transpose(0, 3, 1, 4, 2, 5).reshape(frames, VIDEO_PER_LATENT, height * c.scale, width * c.scale)
+            x = nn.silu(group_norm(f"net_{index + 1}")(conv3(config.readout_width, f"net_{index}")(x)))
+        scale = config.scale
+        x = conv3(VIDEO_PER_LATENT * scale**2, "net_6")(x).reshape(frames, height, width, -1, scale, scale)
+        x = x.transpose(0, 3, 1, 4, 2, 5).reshape(frames, VIDEO_PER_LATENT, height * scale, width * scale)
         return x + math.log(_REFERENCE_DEPTH)

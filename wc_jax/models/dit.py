@@ -30,16 +30,16 @@ _REMAT_POLICIES = {
 
 
 class SharedInputs(NamedTuple):
-    """What every layer is given."""
+    """The inputs that are the same for every layer."""
 
     time: jax.Array  # [B, F, 6, D]: the timestep's part of the modulation
     cond: Embeddings
     rope: RopeTable
-    key_valid: jax.Array | None  # [key frames]
+    key_valid: jax.Array | None  # [key frames]: which of them may be attended to
 
 
 class LayerInputs(NamedTuple):
-    """What differs from layer to layer."""
+    """The inputs that differ from layer to layer."""
 
     injects: jax.Array  # Whether the field's residual is added to this layer's output.
     keys_only: jax.Array | None  # Whether it may stop once it has its keys and values.
@@ -47,7 +47,11 @@ class LayerInputs(NamedTuple):
 
 
 class Attention(nn.Module):
-    """Under sequence parallelism a device has some tokens outside attention, and some heads of all tokens inside."""
+    """Multi-head attention with RMS-normalised queries and keys.
+
+    Under sequence parallelism a device holds some of the tokens outside attention, and some of the attention heads of
+    all tokens inside it.
+    """
 
     config: DiTConfig
     hook: Hook = NO_HOOK
@@ -55,7 +59,7 @@ class Attention(nn.Module):
     def setup(self) -> None:
         config = self.config
         self.q, self.k, self.v, self.o = (Linear(config.dim, dtype=config.dtype, kernel_init=XAVIER) for _ in range(4))
-        self.norm_q, self.norm_k = (nn.RMSNorm(config.eps, config.dtype) for _ in range(2))  # Over all heads together.
+        self.norm_q, self.norm_k = (nn.RMSNorm(config.eps, config.dtype) for _ in range(2))  # Each spans all heads.
 
     def _split(self, x: jax.Array) -> jax.Array:
         return jnp.moveaxis(x.reshape(*x.shape[:-1], self.config.heads, -1), -2, 1)
@@ -69,13 +73,13 @@ class Attention(nn.Module):
         return self.o(jax.lax.collapse(tokens, -2))
 
     def keys_values(self, x: jax.Array, rope: RopeTable) -> KeysValues:
-        """Returns what the tokens `x` [B, F, S, D] add to the KV cache."""
+        """Returns the keys and values that the tokens `x` [B, F, S, D] add to the KV cache."""
         return apply_rope(self._to_heads(self.norm_k(self.k(x))), rope), self._to_heads(self.v(x))
 
     def self_attention(
         self, x: jax.Array, shared: SharedInputs, past: KeysValues | None, mask: FrameMask
     ) -> tuple[jax.Array, KeysValues]:
-        """Attends to the frames of `past` and of `x` that `mask` opens. Also returns the keys and values of `x`."""
+        """Attends to the frames of `past` and of `x` that `mask` allows. Also returns the keys and values of `x`."""
         q = apply_rope(self._to_heads(self.norm_q(self.q(x))), shared.rope)
         own = self.keys_values(x, shared.rope)
         both = own if past is None else jax.tree.map(lambda *parts: jnp.concatenate(parts, 2), past, own)
@@ -83,7 +87,7 @@ class Attention(nn.Module):
         return self._from_heads(attend_frames(q, k, v, mask, shared.key_valid)), own
 
     def cross_attention(self, x: jax.Array, text: jax.Array) -> jax.Array:
-        """Attends to the embedded prompt."""
+        """Attends from the tokens `x` [B, F, S, D] to the embedded prompt `text`."""
         config = self.config
         rows = text.shape[1]
         q = self.norm_q(self.q(x))
@@ -92,7 +96,8 @@ class Attention(nn.Module):
         if rows == config.text_len or self.is_initializing():
             q = self._to_heads(q)
             return self._from_heads(attend(jax.lax.collapse(q, 2, 4), k, v).reshape(q.shape))
-        # The last row counts for all the padding. With so few keys, the output layer is cheaper on the values.
+        # The last row stands for all the padding, so its logit gains the log of the number of copies. With so few keys,
+        # it is cheaper to apply the output layer to the values than to the tokens.
         repeats = np.log([1] * (rows - 1) + [config.text_len - rows + 1], dtype=np.float32)
         logits = jnp.einsum("bhfsd,bhkd->bfshk", self._split(q), k, preferred_element_type=jnp.float32)
         weights = jax.nn.softmax(logits * k.shape[-1] ** -0.5 + repeats).astype(config.dtype)
@@ -122,7 +127,10 @@ def _adaln(
 
 
 class DiTBlock(nn.Module):
-    """One layer: self-attention, cross-attention to the prompt, a feed-forward network, and perhaps the field."""
+    """One layer: self-attention, cross-attention to the prompt and a feed-forward network.
+
+    The layer for which `injects` is true also adds the field's residual to its output.
+    """
 
     config: DiTConfig
     mask: FrameMask
@@ -170,13 +178,13 @@ class OutputHead(nn.Module):
 
 
 class DiT(nn.Module):
-    """Predicts the flow, which is noise minus clean latents."""
+    """The diffusion transformer. It predicts the flow, which is noise minus clean latents."""
 
     config: DiTConfig
     hook: Hook = NO_HOOK
 
     def _layers(self, mask: FrameMask) -> nn.Module:
-        """Returns all layers as one scan over stacked weights. Each gathers its own from their shards."""
+        """Returns all layers as one scan over stacked weights. Each layer gathers its own weights from their shards."""
         config = self.config
         layer = nn.map_variables(
             DiTBlock, "params", lambda params: from_bits(gathered(params, config.dtype)), init=self.is_initializing()
@@ -214,7 +222,7 @@ class DiT(nn.Module):
             mask: Which frames, of `past` and then of `latents`, each frame attends to.
             start: The position of the first frame in its window, for RoPE.
             past: The KV cache of earlier frames.
-            key_valid: Closes further frames at run time. It has one entry for each column of `mask`.
+            key_valid: Masks further key frames at run time. It has one entry for each column of `mask`.
             keys_only: Stops the last layer at its keys and values. The flow is then not to be used.
         """
         chex.assert_rank(latents, 5)
@@ -242,7 +250,7 @@ class DiT(nn.Module):
         rope = self.hook.rope(rope_table(positions, grid, config.head_dim), positions, grid, batch)
         shared = SharedInputs(modulation.reshape(batch, frames, 6, config.dim), cond, rope, key_valid)
         index = jnp.arange(config.layers)
-        # Of unrolled layers, the compiler drops the unused part by itself.
+        # If the layers are unrolled, the compiler drops the unused part of the last one by itself.
         stops = index == config.layers - 1 if keys_only and not config.unroll else None
         x, keys_values = self._layers(mask)(x, LayerInputs(index == config.injector_block, stops, past), shared)
 

@@ -9,15 +9,16 @@ from wc_jax.parallel.mesh import constrain, is_distributed
 
 
 def gathered(params: Params, dtype: str) -> Params:
-    """Under a training mesh, gives every device the whole of `params`, with the large matrices in `dtype`.
+    """Returns `params` replicated on every device of a training mesh, with the large matrices in `dtype`.
 
-    Left to itself, the compiler would sometimes gather every sample's activations instead.
+    Without such a mesh they are returned unchanged. Left to itself, the compiler would sometimes gather every sample's
+    activations instead of the weights.
     """
     return constrain(cast_matrices(params, dtype), P()) if is_distributed() else params
 
 
 def whole_copy(params: Params, dtype: str) -> Params:
     """Gathers all of a generator's weights at once, for many passes without gradient."""
-    # As integers and behind a barrier, or the compiler gathers float32 and casts afterwards.
+    # Without the integer view and the barriers, the compiler gathers float32 and casts afterwards.
     shards = jax.lax.optimization_barrier(as_bits(cast_matrices(params, dtype)))
     return jax.lax.optimization_barrier(constrain(shards, P()))

@@ -19,14 +19,14 @@ from wc_jax.models.inputs import Conditions, Embeddings
 from wc_jax.models.layers import Params
 from wc_jax.parallel.attention import frame_mask, using
 
-_FRAME_AXIS = 3  # Of a cache.
+_FRAME_AXIS = 3  # The axis of frames in a KV cache.
 
 
 class KVCache(flax.struct.PyTreeNode):
     """The keys and values of a window's earlier frames, with room for more."""
 
     layers: KeysValues  # [layers, B, heads, capacity, S, d]
-    length: jax.Array  # Frames written. The next call's frames follow them.
+    length: jax.Array  # The number of frames written. The next call's frames follow them.
 
 
 def block_index(frames: int) -> np.ndarray:
@@ -49,12 +49,16 @@ def init_params(
 
 @dataclasses.dataclass(frozen=True)
 class Generator:
-    """Maps noisy latents `x` [B, F, H, W, C] and timesteps `t` [B, F] to the flow, which is noise minus clean."""
+    """The DiT with its weights and a batch's embedded conditions.
+
+    Its methods take noisy latents `x` [B, F, H, W, C] and timesteps `t` [B, F]. The flow that they predict is noise
+    minus clean latents.
+    """
 
     config: GeneratorConfig
     params: Params
     embeddings: Embeddings
-    field_on_context: bool = True  # Under teacher forcing. The released model was trained without.
+    field_on_context: bool = True  # Whether teacher forcing's context has the field. The released model's did not.
 
     @classmethod
     def bind(
@@ -66,7 +70,7 @@ class Generator:
         *,
         field_on_context: bool = True,
     ) -> "Generator":
-        """Embeds `conditions` once, for any number of passes."""
+        """Returns a generator with `conditions` embedded once, for any number of passes."""
         # The layers gather their own weights, one layer at a time.
         params = params | gathered({name: x for name, x in params.items() if name != "blocks"}, config.dtype)
         embeddings: Any = Conditioner(config, weapons, hook_for(config)).apply({"params": params}, conditions)
@@ -84,9 +88,9 @@ class Generator:
         return self._run(x, t, np.ones((x.shape[1],) * 2, bool))[0]
 
     def teacher_forced(self, context: jax.Array, context_t: jax.Array, x: jax.Array, t: jax.Array) -> jax.Array:
-        """Returns the flow of `x`, each block of which sees itself and the earlier blocks of `context`.
+        """Returns the flow of `x`, each block of which attends to itself and to the earlier blocks of `context`.
 
-        `x` may be just the window's end.
+        `context` covers the whole window, and `x` may cover just its last blocks.
         """
         blocks = block_index(context.shape[1])
         own = blocks[-x.shape[1] :]
@@ -116,7 +120,7 @@ class Generator:
         return self._after(cache, x, t, keys_only=False)[0]
 
     def write(self, cache: KVCache, x: jax.Array, t: jax.Array) -> KVCache:
-        """Returns the cache with a block appended."""
+        """Returns the KV cache with the keys and values of the block `x` appended."""
 
         def append(cached: jax.Array, new: jax.Array) -> jax.Array:
             return jax.lax.dynamic_update_slice_in_dim(cached, new, cache.length, _FRAME_AXIS)

@@ -19,15 +19,15 @@ class ConditioningConfig:
     field: FieldConfig = dataclasses.field(default_factory=FieldConfig)
     ray_anchor: Literal["window", "map"] = "window"  # Rays are relative to a camera of the window, or to the map.
     ray_unit: float = 420.0
-    clip_turns: bool = False  # To 20 degrees in a video frame.
-    round_inputs: bool = True  # Positions, cameras and controls, to bfloat16.
-    field_on_context: bool = False  # Under teacher forcing. A cache write always has the field.
+    clip_turns: bool = False  # Clips turns to 20 degrees in a video frame.
+    round_inputs: bool = True  # Rounds positions, cameras and controls to bfloat16.
+    field_on_context: bool = False  # Whether teacher forcing's context has the field. A KV cache write always has it.
     rays_in_distillation: bool = False
     history_in_training: bool = False  # Without it, the field sums turns over the window and ignores the pitch limit.
 
 
 class Conditions(flax.struct.PyTreeNode):
-    """A batch's inputs. Frame 0 repeats its one video frame four times."""
+    """A batch's conditions, before they are embedded. Latent frame 0 repeats its one video frame four times."""
 
     buttons: jax.Array  # [B, F, 4, buttons]
     turns: jax.Array  # [B, F, 4, 2]: pitch and yaw, mu-law encoded
@@ -36,7 +36,7 @@ class Conditions(flax.struct.PyTreeNode):
     rays: jax.Array | None  # [B, F, h, w, 6]: Plücker coordinates. None drops the ray term, which zeros would not.
     field: jax.Array | None  # [B, F, h, w, 23]. None drops the injector.
     prompt: jax.Array | None = None  # [B or 1, rows, text_dim]. Zeros follow, up to text_len rows.
-    extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # An extension's, with B in front.
+    extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # The extensions' inputs, with B in front.
 
 
 class Embeddings(flax.struct.PyTreeNode):
@@ -46,9 +46,9 @@ class Embeddings(flax.struct.PyTreeNode):
     signal: jax.Array | None = None  # [B, F, D]
     ray: jax.Array | None = None  # [B, F, S, D]
     field_residual: jax.Array | None = None  # [B, F, S, D], the state injector's output
-    text: jax.Array | None = None  # [B or 1, rows, D]. Of fewer than text_len rows, the last stands for the rest.
-    extra_by_frame: dict[str, Any] = dataclasses.field(default_factory=dict)  # An extension's, [B, F, ...]
-    extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # An extension's, for all frames
+    text: jax.Array | None = None  # [B or 1, rows, D]. With fewer than text_len rows, the last stands for the rest.
+    extra_by_frame: dict[str, Any] = dataclasses.field(default_factory=dict)  # The extensions' terms, [B, F, ...]
+    extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # The extensions' terms that all frames share
 
     def frames(self, start: jax.Array | int, count: int) -> "Embeddings":
         """Returns the embeddings of `count` frames from `start` on."""

@@ -19,7 +19,7 @@ ZEROS = nn.initializers.zeros
 
 
 def to_fp8(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
-    """`x` in 8 bits, and the factor by which each vector along `axis` was divided to fill their range."""
+    """Returns `x` in FP8, and the scale by which each vector along `axis` was divided to fill FP8's range."""
     x = jnp.asarray(x, jnp.float32)
     top = float(jnp.finfo(jnp.float8_e4m3fn).max)
     scale = jnp.maximum(jnp.abs(x).max(axis, keepdims=True), 1e-12) / top
@@ -27,7 +27,7 @@ def to_fp8(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
 
 
 class Linear(nn.Dense):
-    """Multiplies in FP8 if its weights are: a `kernel` and a `kernel_scale` from `to_fp8`."""
+    """A dense layer that multiplies in FP8 if its weights are a `kernel` and a `kernel_scale` from `to_fp8`."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -40,6 +40,8 @@ class Linear(nn.Dense):
 
 
 class Mlp(nn.Module):
+    """Two linear layers with an activation between them."""
+
     hidden: int
     features: int
     dtype: Any = jnp.float32
@@ -55,27 +57,31 @@ class Mlp(nn.Module):
 
 
 def conv3(features: int, name: str, stride: int = 1) -> nn.Conv:
-    """A 3 x 3 convolution padded by one on every side, which at stride 2 is not what "SAME" does."""
+    """Returns a 3 x 3 convolution that pads by one on every side. At stride 2, "SAME" would pad differently."""
     return nn.Conv(features, (3, 3), stride, padding=1, name=name)
 
 
 def group_norm(name: str) -> nn.GroupNorm:
-    """Over 8 groups of each frame of [F, H, W, C]."""
+    """Returns a group norm with 8 groups, which normalises each frame of [F, H, W, C] separately."""
     return nn.GroupNorm(8, epsilon=1e-5, name=name)
 
 
 def modulate(x: jax.Array, shift: jax.Array | float, scale: jax.Array | float, eps: float) -> jax.Array:
-    """Adaptive layer norm."""
+    """Applies adaptive layer norm (adaLN): normalises the last axis, multiplies by `1 + scale` and adds `shift`."""
     x = x - x.mean(-1, keepdims=True)
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * (1 + scale) + shift
 
 
 def frequencies(count: int) -> np.ndarray:
+    """Returns the `count` frequencies of a sinusoidal embedding, which fall geometrically from 1 towards 1/10000."""
     return (10000.0 ** (-np.arange(count) / count)).astype(np.float32)
 
 
 def rope_table(frames: jax.Array, grid: tuple[int, int], head_dim: int) -> RopeTable:
-    """Cosines and sines [F, S, d / 2] at frame positions `frames`. Channel pairs go to frame, row, then column."""
+    """Returns RoPE's cosines and sines [F, S, d / 2] for a `grid` of tokens at the frame positions `frames`.
+
+    The first channel pairs encode the frame, the next the row, and the last the column.
+    """
     spatial = head_dim // 6
     positions = jnp.meshgrid(frames, jnp.arange(grid[0]), jnp.arange(grid[1]), indexing="ij")
     pairs = head_dim // 2 - 2 * spatial, spatial, spatial
@@ -85,7 +91,7 @@ def rope_table(frames: jax.Array, grid: tuple[int, int], head_dim: int) -> RopeT
 
 
 def apply_rope(x: jax.Array, table: RopeTable) -> jax.Array:
-    """Turns adjacent channel pairs of `x` [..., F, S, d]."""
+    """Rotates adjacent channel pairs of `x` [..., F, S, d] by the angles in `table`."""
     cos, sin = table
     even, odd = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
     return jnp.stack([even * cos - odd * sin, even * sin + odd * cos], -1).reshape(x.shape).astype(x.dtype)

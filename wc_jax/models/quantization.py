@@ -23,15 +23,17 @@ def cast_matrices(params: Params, dtype: str) -> Params:
 
 
 def as_bits(params: Params) -> Params:
-    """With the layers' bfloat16 weights as integers, which each layer turns back.
+    """Returns `params` with the layers' bfloat16 weights viewed as integers. Each layer undoes that with `from_bits`.
 
-    A CPU would otherwise widen all layers to float32 before its first, and need three times the memory.
+    On a CPU, the compiler would otherwise widen all layers to float32 before it runs the first, which needs three times
+    the memory.
     """
     blocks = jax.tree.map(lambda x: x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x, params["blocks"])
     return params | {"blocks": blocks}
 
 
 def from_bits(params: Any) -> Any:
+    """Views the integers that `as_bits` made as bfloat16 again."""
     return jax.tree.map(lambda x: x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x, params)
 
 
@@ -41,7 +43,10 @@ def _layers_to_fp8(kernels: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def quantize_fp8(params: Params) -> Params:
-    """With the layers' large matrices in FP8, scaled by column. Their inputs are then scaled by token."""
+    """Returns `params` with the layers' large matrices in FP8, with a scale for each column.
+
+    `Linear` then quantises their inputs too, with a scale for each token.
+    """
     flat = flatten_dict(params)
     for module, names in _LARGE.items():
         for path in (("blocks", module, name) for name in names if module in params["blocks"]):

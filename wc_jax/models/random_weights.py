@@ -10,7 +10,7 @@ from wc_jax.models.layers import Params
 
 
 def random_params(shapes: Params, dtype: str = "float32") -> Params:
-    """Returns weights of these `shapes`, quickly at any size. None is zero, and norms pass their input on."""
+    """Returns random weights of these `shapes`, quickly at any size. No array is zero, and norms' scales are near 1."""
     noise = np.random.default_rng(0).uniform(-1, 1, 1_000_003).astype(np.float32)
 
     def draw(path: tuple, leaf: Any) -> jax.Array:

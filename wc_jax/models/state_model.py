@@ -1,6 +1,6 @@
-"""The state model, which reads a player's position from its latents and controls. Every part is causal.
+"""The state model, which estimates a player's position from its latents and controls. Every part is causal.
 
-Modules take one sequence, without a batch axis. Their names follow the released tensors'.
+Modules take one sequence, without a batch axis, and have the names of the released tensors.
 """
 
 import dataclasses
@@ -14,14 +14,14 @@ from wc_jax.game import BLOCK
 from wc_jax.models.cells import CellTable
 from wc_jax.models.layers import ZEROS, Mlp, conv3, group_norm
 
-MOVE_UNIT = 64.0  # u, of the motion head's output.
+MOVE_UNIT = 64.0  # The unit of the motion head's output, in u.
 
 
 @dataclasses.dataclass(frozen=True)
 class StateModelConfig:
-    """The defaults are the released model's."""
+    """The sizes of the state model. The defaults are the released model's."""
 
-    window: int = 41  # Latent frames. The next window starts afresh from this one's last frame.
+    window: int = 41  # In latent frames. The next window starts afresh from this one's last frame.
     encoder_channels: tuple[int, ...] = (256, 384, 512, 512, 512)
     encoder_strides: tuple[int, ...] = (2, 1, 2, 1, 2)
     dim: int = 1280
@@ -32,7 +32,7 @@ class StateModelConfig:
     action_heads: int = 8
     grid_channels: tuple[int, int] = (192, 96)
     body: tuple[int, int] = (1024, 512)
-    embeddings: tuple[int, int, int] = (64, 64, 16)  # Of the map, the cell and the sub-cell.
+    embeddings: tuple[int, int, int] = (64, 64, 16)  # The widths for the map, the cell and the sub-cell.
     stage_hidden: int = 512
 
     def __post_init__(self) -> None:
@@ -41,13 +41,13 @@ class StateModelConfig:
 
 
 class Estimate(NamedTuple):
-    """For each frame."""
+    """The state model's outputs for each of F latent frames."""
 
-    move: jax.Array  # [F, 3]: since the frame before, in u and world axes
-    place: jax.Array  # [F, 3]
-    cell_logits: jax.Array
-    sub_cell_logits: jax.Array
-    offset: jax.Array
+    move: jax.Array  # [F, 3]: the displacement since the frame before, in u and world axes
+    place: jax.Array  # [F, 3]: the position on the map
+    cell_logits: jax.Array  # [F, cells]
+    sub_cell_logits: jax.Array  # [F, sub-cells]
+    offset: jax.Array  # [F, 3]: from the sub-cell's centre
 
 
 KVCaches = tuple[jax.Array, jax.Array]
@@ -55,9 +55,10 @@ KVCaches = tuple[jax.Array, jax.Array]
 
 
 def empty_caches(config: StateModelConfig, ticks: int) -> KVCaches:
-    """For `ticks` ticks in a latent frame."""
-    c = config
-    return jnp.zeros((c.layers, 2, c.window, c.dim)), jnp.zeros((c.action_layers, 2, c.window * ticks, c.action_dim))
+    """Returns the KV caches at the start of a window, for latent frames of `ticks` ticks each."""
+    trunk = jnp.zeros((config.layers, 2, config.window, config.dim))
+    actions = jnp.zeros((config.action_layers, 2, config.window * ticks, config.action_dim))
+    return trunk, actions
 
 
 def _flatten(x: jax.Array) -> jax.Array:
@@ -65,11 +66,13 @@ def _flatten(x: jax.Array) -> jax.Array:
 
 
 class CausalTransformer(nn.Module):
+    """A pre-norm causal transformer with learnt positions. The shape of its KV cache sets its depth and length."""
+
     heads: int
 
     @nn.compact
     def __call__(self, x: jax.Array, caches: jax.Array, start: jax.Array | int) -> tuple[jax.Array, jax.Array]:
-        """Runs the tokens `x` [n, width] at positions from `start` on, and writes them into `caches`."""
+        """Runs the tokens `x` [n, width] at positions from `start` on. Returns the outputs and the updated `caches`."""
         count, width = x.shape
         length = caches.shape[2]
         x = x + jax.lax.dynamic_slice_in_dim(self.param("pos", ZEROS, (length, width)), start, count)
@@ -83,13 +86,14 @@ class CausalTransformer(nn.Module):
             q, k, v = (y.reshape(len(y), self.heads, -1) for y in (q, *written[-1]))
             mixed = jax.nn.dot_product_attention(q, k, v, mask=mask[None]).reshape(count, width)
             x = x + nn.Dense(width, name=f"{name}_out_proj")(mixed)
-            x = x + Mlp(4 * width, width, activation=nn.relu, name=f"{name}_ffn")(
-                nn.LayerNorm(1e-5, name=f"{name}_norm2")(x)
-            )
+            ffn = Mlp(4 * width, width, activation=nn.relu, name=f"{name}_ffn")
+            x = x + ffn(nn.LayerNorm(1e-5, name=f"{name}_norm2")(x))
         return x, jnp.stack(written)
 
 
 class PlaceHead(nn.Module):
+    """Predicts each frame's position on the map from coarse to fine: its cell, its sub-cell and then an offset."""
+
     config: StateModelConfig
     table: CellTable
     maps: int
@@ -98,28 +102,30 @@ class PlaceHead(nn.Module):
     def __call__(
         self, trunk: jax.Array, early: jax.Array, map_id: jax.Array, address: tuple[jax.Array, jax.Array] | None
     ) -> tuple[jax.Array, ...]:
-        c = self.config
+        """Returns the fields of `Estimate` from `place` on, given the trunk's outputs and an `early` encoder map."""
+        config = self.config
         table = self.table
         grid = early
-        for index, channels, stride in zip((0, 3), c.grid_channels, (2, 1), strict=True):
+        for index, channels, stride in zip((0, 3), config.grid_channels, (2, 1), strict=True):
             grid = nn.silu(group_norm(f"grid_conv_{index + 1}")(conv3(channels, f"grid_conv_{index}", stride)(grid)))
-        map_rows = nn.Embed(self.maps, c.embeddings[0], name="map_embedding")(jnp.full(len(trunk), map_id))
-        y = nn.silu(
-            Mlp(*c.body, name="body")(jnp.concatenate([trunk, early.mean((1, 2)), _flatten(grid), map_rows], -1))
-        )
+        map_rows = nn.Embed(self.maps, config.embeddings[0], name="map_embedding")(jnp.full(len(trunk), map_id))
+        features = jnp.concatenate([trunk, early.mean((1, 2)), _flatten(grid), map_rows], -1)
+        y = nn.silu(Mlp(*config.body, name="body")(features))
 
         cell_logits = jnp.where(table.on_map(map_id), nn.Dense(len(table.cells), name="cell_classifier")(y), -1e9)
         cell = cell_logits.argmax(-1) if address is None else address[0]
-        y = jnp.concatenate([y, nn.Embed(len(table.cells), c.embeddings[1], name="cell_embedding")(cell)], -1)
+        y = jnp.concatenate([y, nn.Embed(len(table.cells), config.embeddings[1], name="cell_embedding")(cell)], -1)
         sub_cells = len(table.sub_cell_centres)
-        sub_cell_logits = Mlp(c.stage_hidden, sub_cells, name="sub_cell_classifier")(y)
+        sub_cell_logits = Mlp(config.stage_hidden, sub_cells, name="sub_cell_classifier")(y)
         sub_cell = sub_cell_logits.argmax(-1) if address is None else address[1]
-        y = jnp.concatenate([y, nn.Embed(sub_cells, c.embeddings[2], name="sub_cell_embedding")(sub_cell)], -1)
-        offset = table.offset_bound * jnp.tanh(Mlp(c.stage_hidden, 3, name="offset_regressor")(y))
+        y = jnp.concatenate([y, nn.Embed(sub_cells, config.embeddings[2], name="sub_cell_embedding")(sub_cell)], -1)
+        offset = table.offset_bound * jnp.tanh(Mlp(config.stage_hidden, 3, name="offset_regressor")(y))
         return table.decode(cell, sub_cell, offset), cell_logits, sub_cell_logits, offset
 
 
 class StateModel(nn.Module):
+    """A frame encoder and an action encoder, a causal transformer over their sum, and motion and place heads."""
+
     config: StateModelConfig
     table: CellTable
     maps: int
@@ -135,28 +141,28 @@ class StateModel(nn.Module):
         start: jax.Array | int = 0,
         address: tuple[jax.Array, jax.Array] | None = None,
     ) -> tuple[Estimate, KVCaches]:
-        """Reads `latents` [F, H, W, C] and their controls `ticks` [F, 4Q, columns], from window position `start` on.
+        """Returns the estimates for `latents` [F, H, W, C] and their `ticks` [F, 4Q, n], and the updated KV caches.
 
-        In training, `address` has each frame's true cell and sub-cell, for the place head's later stages.
+        `start` is the position of the first frame in the window. In training, `address` holds each frame's true cell
+        and sub-cell, on which the place head's later stages are then conditioned (teacher forcing).
         """
-        c = self.config
+        config = self.config
         frames, per_frame, _ = ticks.shape
-        trunk_cache, action_cache = caches or empty_caches(c, per_frame)
+        trunk_cache, action_cache = caches or empty_caches(config, per_frame)
         maps = [latents]
-        for index, (channels, stride) in enumerate(zip(c.encoder_channels, c.encoder_strides, strict=True)):
+        for index, (channels, stride) in enumerate(zip(config.encoder_channels, config.encoder_strides, strict=True)):
             x = conv3(channels, f"encoder_blocks_{index}_0", stride)(maps[-1])
             maps.append(nn.silu(group_norm(f"encoder_blocks_{index}_1")(x)))
-        tokens = nn.Dense(c.dim, name="encoder_proj")(_flatten(maps[-1]))
+        tokens = nn.Dense(config.dim, name="encoder_proj")(_flatten(maps[-1]))
 
-        actions = nn.Dense(c.action_dim, name="action_encoder_proj_in")(jax.lax.collapse(ticks, 0, 2))
-        encode_actions = CausalTransformer(c.action_heads, name="action_encoder")
+        actions = nn.Dense(config.action_dim, name="action_encoder_proj_in")(jax.lax.collapse(ticks, 0, 2))
+        encode_actions = CausalTransformer(config.action_heads, name="action_encoder")
         actions, action_cache = encode_actions(actions, action_cache, start * per_frame)
         actions = actions.reshape(frames, per_frame, -1)
-        tokens += nn.Dense(c.dim, name="action_encoder_proj_out")(
-            jnp.concatenate([actions[:, -1], actions.mean(1)], -1)
-        )
+        pooled = jnp.concatenate([actions[:, -1], actions.mean(1)], -1)
+        tokens += nn.Dense(config.dim, name="action_encoder_proj_out")(pooled)
 
-        trunk, trunk_cache = CausalTransformer(c.heads, name="trunk")(tokens, trunk_cache, start)
+        trunk, trunk_cache = CausalTransformer(config.heads, name="trunk")(tokens, trunk_cache, start)
         move = MOVE_UNIT * nn.Dense(3, kernel_init=ZEROS, name="motion_head")(trunk)
-        place = PlaceHead(c, self.table, self.maps, name="place_head")(trunk, maps[2], map_id, address)
+        place = PlaceHead(config, self.table, self.maps, name="place_head")(trunk, maps[2], map_id, address)
         return Estimate(move, *place), (trunk_cache, action_cache)

@@ -1,6 +1,7 @@
 """The scene state: banks of generated blocks with their cameras and depth, retrieval from them, and eviction.
 
-Blocks are known by their owner and their number in the round. Latents stay with the owner.
+A block is identified by its owner and its number in the round. Its latents stay with the owner. A bank has room for E
+entries of an owner, and a cell is one pixel of a depth map.
 """
 
 import functools
@@ -17,11 +18,14 @@ from wc_jax.world import z_buffers
 NOTHING = -1
 """The block number of an empty place."""
 
-_SURFACE_LIMIT = 0.95  # Of the far distance. Beyond it is sky.
-_TOLERANCE_SHARE, _TOLERANCE_FLOOR = 0.05, 0.75  # Of the depth, and of a body's width.
+_SURFACE_LIMIT = 0.95  # A fraction of the far distance. Anything beyond it is sky.
+_RELATIVE_TOLERANCE = 0.05  # A fraction of the depth.
+_MIN_TOLERANCE = 0.75  # In body widths.
 
 
 class Entry(flax.struct.PyTreeNode):
+    """What a bank knows of one block: its number, and the camera and depth of each of its four latent frames."""
+
     block: Array
     cameras: Array  # [4, 4, 4]
     depth: Array  # [4, rows, columns]
@@ -32,42 +36,48 @@ def _empty(shape: tuple[int, ...], grid: tuple[int, int]) -> Entry:
 
 
 def has_surface(game: Game, depth: jax.Array) -> jax.Array:
+    """Returns which cells of `depth` show a surface, and so are neither empty nor sky."""
     return (depth > 0) & (depth < _SURFACE_LIMIT * game.far)
 
 
 def tolerance(game: Game, depth: jax.Array) -> jax.Array:
-    return jnp.maximum(_TOLERANCE_FLOOR * game.body_width, _TOLERANCE_SHARE * depth)
+    """Returns how far another depth may be from `depth` and still count as the same surface."""
+    return jnp.maximum(_MIN_TOLERANCE * game.body_width, _RELATIVE_TOLERANCE * depth)
 
 
 def surface(game: Game, depth: jax.Array) -> jax.Array:
+    """Returns `depth` with NaN in the cells that show no surface."""
     return jnp.where(has_surface(game, depth), depth, jnp.nan)
 
 
 def covered(game: Game, depth: jax.Array, buffer: jax.Array) -> jax.Array:
+    """Returns which cells of `depth` show a surface that the z-buffer `buffer` also has, within the tolerance."""
     return has_surface(game, depth) & (jnp.abs(buffer - depth) <= tolerance(game, depth))
 
 
 def seen_from(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array) -> jax.Array:
-    """The z-buffers [4, rows, columns], in the cameras `viewers`, of frames with `cameras` and `depth`."""
+    """Reprojects the surfaces of frames with `cameras` and `depth` into `viewers`, as z-buffers [4, rows, columns]."""
     return z_buffers.seen_from(game, cameras, surface(game, depth), viewers)
 
 
 class LocalBank(flax.struct.PyTreeNode):
-    """A client's own entries. It has one place more than its bound, for the newest before an eviction."""
+    """A client's own entries. It has one place more than its bound, to hold the newest entry until one is evicted."""
 
     entries: Entry  # [E, ...]
-    buffers: jax.Array  # [E, E, 4, rows, columns]: the first index's points in the second's cameras
+    buffers: jax.Array  # [E, E, 4, rows, columns]: at [i, j], the z-buffers of entry i in entry j's cameras
 
     @classmethod
     def empty(cls, bound: int, grid: tuple[int, int]) -> "LocalBank":
+        """Returns an empty bank that keeps up to `bound` entries, with depth maps of the shape `grid`."""
         return cls(_empty((bound + 1,), grid), jnp.full((bound + 1, bound + 1, BLOCK, *grid), jnp.inf, float))
 
     @property
     def free_place(self) -> jax.Array:
+        """The index of an empty place. There is always one."""
         return self.entries.block.argmin()
 
     def shares(self, game: Game) -> jax.Array:
-        """How much of each entry's surface the others cover; 0 for an empty place."""
+        """Returns the fraction [E] of each entry's surface that the other entries cover, or 0 for an empty place."""
         held = self.entries.block != NOTHING
         depth = self.entries.depth
         others = held[:, None] & ~jnp.eye(len(held), dtype=bool)
@@ -76,7 +86,10 @@ class LocalBank(flax.struct.PyTreeNode):
         return held * covered(game, depth, union).sum((1, 2, 3)) / surface
 
     def store(self, game: Game, new: Entry) -> "LocalBank":
-        """Puts an entry in the free place. Over the bound, evicts the best covered, and of equals the oldest."""
+        """Returns the bank with `new` in its free place, unless `new` shows no surface.
+
+        If that exceeds the bound, it evicts the entry that the others cover best, and of equal ones the oldest.
+        """
         place = self.free_place
         new = _if_surface(game, new)
         entries = jax.tree.map(lambda rows, row: rows.at[place].set(row), self.entries, new)
@@ -89,14 +102,17 @@ class LocalBank(flax.struct.PyTreeNode):
 
 
 def _if_surface(game: Game, entry: Entry) -> Entry:
+    """Marks `entry` as empty if it shows no surface."""
     return entry.replace(block=jnp.where(has_surface(game, entry.depth).any(), entry.block, NOTHING))
 
 
 class Retrieval(NamedTuple):
-    owner: jax.Array  # A row of the bank, or NOTHING.
+    """The entry that `MemoryBank.retrieve` chose, and the counts behind the choice."""
+
+    owner: jax.Array  # The owner's index in the bank, or NOTHING if no entry was chosen.
     block: jax.Array
-    scores: jax.Array  # [owners, E]: the missing cells that each entry shows
-    missing: jax.Array
+    scores: jax.Array  # [owners, E]: the number of holes that each entry fills
+    missing: jax.Array  # The number of holes.
 
 
 class MemoryBank(flax.struct.PyTreeNode):
@@ -104,16 +120,17 @@ class MemoryBank(flax.struct.PyTreeNode):
 
     entries: Entry  # [owners, E, ...], with a depth of NaN where there is no surface
     order: jax.Array  # [owners, E]: of equally good entries for one block, the highest wins
-    boxes: jax.Array  # [owners, E, 4, 2, 3]: around each frame's points
+    boxes: jax.Array  # [owners, E, 4, 2, 3]: the bounding box of each frame's points
 
     @classmethod
     def empty(cls, owners: int, places: int, grid: tuple[int, int]) -> "MemoryBank":
+        """Returns an empty bank with `places` entries for each owner, and depth maps of the shape `grid`."""
         return cls(
             _empty((owners, places), grid), jnp.zeros((owners, places), int), jnp.zeros((owners, places, BLOCK, 2, 3))
         )
 
     def admit(self, game: Game, new: Entry, order: jax.Array) -> "MemoryBank":
-        """Stores one entry [owners, ...] of each owner, over its oldest if there is no room."""
+        """Stores the entries `new` [owners, ...], one for each owner. Each replaces its owner's oldest if need be."""
         new = jax.vmap(lambda entry: _if_surface(game, entry))(new)
         blocks = self.entries.block
         place = jnp.arange(len(blocks)), jnp.where(new.block != NOTHING, blocks.argmin(1), blocks.shape[1])
@@ -130,7 +147,11 @@ class MemoryBank(flax.struct.PyTreeNode):
     def retrieve(
         self, game: Game, recent_cameras: jax.Array, recent_depth: jax.Array, cameras: jax.Array, *, least: bool = False
     ) -> Retrieval:
-        """The entry that shows most of what the recent frames leave missing in the next block's `cameras`."""
+        """Returns the entry that fills the most holes in the views of the next block's `cameras`.
+
+        A hole is a cell on which no point of the recent frames lands when they are reprojected. An entry fills it if it
+        has a point there that no other entry hides. `least` is an ablation that picks the entry that fills the fewest.
+        """
         missing = jnp.isinf(seen_from(game, recent_cameras, recent_depth, cameras))
         entries, boxes = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (self.entries, self.boxes))
         held = entries.block != NOTHING
@@ -143,7 +164,7 @@ class MemoryBank(flax.struct.PyTreeNode):
             buffers = jax.vmap(lambda entry: seen_from(game, entry.cameras, entry.depth, cameras))(entries)
             return jnp.where(held[:, None, None, None], buffers, jnp.inf)
 
-        # A GPU would ask its host whether the culled loop is done, on every turn.
+        # The culled loop has a dynamic length, so a GPU would wait for its host in every iteration.
         buffers = jax.lax.platform_dependent(cuda=whole, default=culled)
         nearest = buffers.min(0)
         scores = (missing & jnp.isfinite(buffers) & (buffers <= nearest + tolerance(game, nearest))).sum((1, 2, 3))
@@ -156,5 +177,8 @@ class MemoryBank(flax.struct.PyTreeNode):
 
 
 def arrival_order(now: jax.Array, slots: jax.Array, own_slot: jax.Array) -> jax.Array:
-    """`MemoryBank.order` for entries that arrive before block `now`: later arrivals win, then peers, then higher slots."""
+    """Returns the `MemoryBank.order` of entries that arrive from the players in `slots` before block `now`.
+
+    Later arrivals win, then peers over the client itself, and then higher slots.
+    """
     return (now << 8) + jnp.where(slots == own_slot, 0, 1 + slots)

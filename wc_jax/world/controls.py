@@ -17,11 +17,11 @@ class ObserverSignals(flax.struct.PyTreeNode):
 
     @classmethod
     def from_columns(cls, columns: Array) -> "ObserverSignals":
-        """Reads the form in which files and messages hold them: [..., 5], in the order of the fields."""
+        """Unpacks the array in which files and messages hold signals: [..., 5], in the order of the fields."""
         return cls(*(columns[..., index] for index in range(5)))
 
     def columns(self) -> np.ndarray:
-        """Returns what `from_columns` reads."""
+        """Packs the signals into the array that `from_columns` reads."""
         return np.stack([self.flash, self.flash_valid, self.scope, self.scope_level, self.scope_valid], -1)
 
 
@@ -38,5 +38,5 @@ class Controls(flax.struct.PyTreeNode):
 
 def encode_turn(degrees: np.ndarray) -> np.ndarray:
     """Returns the mu-law code of a video frame's turn. It has steps of 1/40, and reaches 1 at 20 degrees."""
-    level = np.log1p(2.7 * np.abs(degrees.astype(np.float64)) / 20) / np.log(3.7)
-    return (np.round(40 * np.sign(degrees) * level) / 40).astype(np.float32)
+    magnitude = np.log1p(2.7 * np.abs(degrees.astype(np.float64)) / 20) / np.log(3.7)
+    return (np.round(40 * np.sign(degrees) * magnitude) / 40).astype(np.float32)

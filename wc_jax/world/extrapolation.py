@@ -1,4 +1,4 @@
-"""Where a player goes next, from its controls and the game's movement rule; and the filter that corrects that."""
+"""Extrapolation of a player's path from its controls and the game's movement rule, and the filter that corrects it."""
 
 from typing import NamedTuple
 
@@ -12,11 +12,12 @@ from wc_jax.world.frames import take
 from wc_jax.world.players import PlayerState, TickInput
 from wc_jax.world.walls import Walls, contact
 
-_MAX_PUSH, _PERSONAL_SPACE = 0.15, 1.25  # In body widths: in one step, and between the centres of two players.
+_MAX_PUSH = 0.15  # The furthest that a collision moves a body in one step, in body widths.
+_PERSONAL_SPACE = 1.25  # The distance between two players' centres at which they collide, in body widths.
 
 
 class Kinematics(NamedTuple):
-    """One player's integrator."""
+    """The state of one player's movement, which is integrated tick by tick."""
 
     position: jax.Array  # [3]
     velocity: jax.Array  # [3], u/s
@@ -33,6 +34,7 @@ def _slide(game: Game, body: Kinematics, normal: jax.Array, overlap: jax.Array) 
 
 
 def _collide(game: Game, body: Kinematics, walls: Walls | None, others: jax.Array | None) -> Kinematics:
+    """Slides a body off the nearest of the players at `others` [P, 3], and then off the `walls`."""
     if others is not None:
         away = body.position - others
         distance = jnp.where(jnp.abs(away[:, 2]) < game.body_height, jnp.linalg.norm(away[:, :2], axis=-1), jnp.inf)
@@ -42,6 +44,7 @@ def _collide(game: Game, body: Kinematics, walls: Walls | None, others: jax.Arra
 
 
 def _relax(game: Game, rule: Gaits, body: Kinematics, down: dict[str | None, jax.Array], wish: jax.Array) -> Kinematics:
+    """Applies one tick of the `Gaits` rule to the velocity. `wish` [2] is the direction that the keys ask for."""
     speeds = jnp.array(rule.speeds)
     moving = jnp.linalg.norm(wish) > 0.5
     held = jnp.where(moving, jnp.minimum(body.held + 1, speeds.shape[1] - 1), 0)
@@ -58,6 +61,7 @@ def _relax(game: Game, rule: Gaits, body: Kinematics, down: dict[str | None, jax
 def _tick(
     game: Game, walls: Walls | None, body: Kinematics, tick: TickInput, yaw: jax.Array, others: jax.Array | None
 ) -> Kinematics:
+    """Advances a body by one tick of the game's movement rule."""
     down: dict[str | None, jax.Array] = {None: jnp.zeros((), int)}
     down |= {name: (tick.buttons[index] > 0.5).astype(int) for index, name in enumerate(game.buttons)}
     cos = jnp.cos(jnp.radians(yaw))
@@ -92,7 +96,7 @@ def extrapolate(
     walls: Walls | None = None,
     others: jax.Array | None = None,
 ) -> tuple[Kinematics, jax.Array]:
-    """Applies `ticks` [T * Q], given the `yaw` [T] at each video frame's end. Returns the path [T, 3].
+    """Moves `body` by `ticks` [T * Q], given the `yaw` [T] at each video frame's end. Returns it and its path [T, 3].
 
     The body slides along `walls`, and around the players at `others` [T, P, 3], of whom absent ones are at infinity.
     """
@@ -108,17 +112,25 @@ def extrapolate(
 
 
 def initial_kinematics(game: Game, state: PlayerState, ticks: TickInput) -> Kinematics:
-    """Returns a player in frame 0's `state`. That frame's `ticks` came before the round, so they give only speed."""
+    """Returns the kinematics of a player in frame 0's `state`.
+
+    That frame's `ticks` came before the round, so they set the velocity and leave the position as it is.
+    """
     rest = Kinematics(state.position, jnp.zeros(3), jnp.zeros((), int), jnp.zeros((), int))
     moving, _ = extrapolate(game, rest, take(ticks, slice(-game.substeps, None)), state.yaw[None])
     return moving._replace(position=state.position)
 
 
 def complementary_filter(start: jax.Array, moves: jax.Array, places: jax.Array, weight: float) -> jax.Array:
-    """Positions [F, 3] after `start` that blend each frame's estimated move with, at `weight`, its estimated place."""
+    """Returns the positions [F, 3] that follow `start` [3], from estimated `moves` and `places`, both [F, 3].
+
+    Each is a blend of the position before it plus the frame's move, and, with `weight`, the frame's place.
+    """
+    chex.assert_shape([start, moves, places], [(3,), (None, 3), moves.shape])
 
     def blend(position: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        position = (1 - weight) * (position + row[0]) + weight * row[1]
+        move, place = row
+        position = (1 - weight) * (position + move) + weight * place
         return position, position
 
     return jax.lax.scan(blend, start, (moves, places))[1]

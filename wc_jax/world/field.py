@@ -24,11 +24,11 @@ CHANNELS = (
 )
 """The paper's 23 channels, in order. `wc_jax.models.extensions.field_channels` is the place for further ones."""
 
-_SIGMA = 0.5  # Of a splat, in tokens. Distance moves a splat and never widens it.
+_SIGMA = 0.5  # A splat's standard deviation, in tokens. It is the same at any distance.
 _MAX_HEADCOUNT = 4
 _DYING_FRAMES = 5
 
-# An identity is a slot's place within the band of teammates, enemies or corpses.
+# The identity channels give teammates, enemies and corpses a band of values each, and each slot a value in its band.
 _TEAMMATE_BAND = 0.2
 _ENEMY_BAND = 0.5
 _CORPSE_BAND = 0.8
@@ -51,14 +51,15 @@ class Splats(NamedTuple):
     """How strongly each player shows in each token. The first four fields are [F, h, w, P]."""
 
     living: jax.Array
-    merged: jax.Array  # Of the living, only each token's two strongest players.
-    strongest: jax.Array  # One-hot.
+    merged: jax.Array  # `living`, with only each token's two strongest players.
+    strongest: jax.Array  # Each token's strongest player, one-hot.
     corpses: jax.Array
     depth: jax.Array  # [F, P]: logarithmic, between 0 and 1
     yaw: jax.Array  # [F, P]
 
     def paint(self, values: jax.Array) -> jax.Array:
         """Draws the players' `values` [F, P, n] where those players are, as channels [F, h, w, n]."""
+        chex.assert_shape(values, (*self.depth.shape, None))
         return jnp.einsum("fhwp,fpc->fhwc", self.merged, values, precision="highest")
 
 
@@ -68,7 +69,7 @@ def enemies(game: Game, config: FieldConfig, info: PlayerInfo) -> jax.Array:
 
 
 def _confidence(visible: jax.Array, block_causal: bool) -> jax.Array:
-    """Smooths the labels [F, P] by halves. It restarts with each block if blocks are generated one by one."""
+    """Returns an EMA of `visible` [F, P] with decay 1/2. In a block-causal model it restarts with each block."""
     frames = len(visible)
     weights = np.eye(frames, dtype=np.float32)
     for f in range(1, frames):
@@ -108,7 +109,8 @@ def splat_players(
         camera = geometry.camera(positions[:, info.slot], yaw[:, info.slot], pitch[:, info.slot], game.eye_height)
         return geometry.project_bodies(camera, positions, table.heights(game), (game.tan_h, game.field_tan_v), grid)
 
-    visible = visible | (not config.visibility_gate)
+    if not config.visibility_gate:
+        visible = jnp.ones_like(visible)
     confidence = config.confidence_floor + (1 - config.confidence_floor) * _confidence(visible, block_causal)
     live = project(table.states.position)
     dead = project(history.last_alive_at)

@@ -34,7 +34,7 @@ class PlayerInfo(flax.struct.PyTreeNode):
 
 
 class Window(flax.struct.PyTreeNode):
-    """What a generator is shown. A batch is a window with B in front of every array."""
+    """The frames that a generator attends over, and whose view they are. A batch has B in front of every array."""
 
     info: PlayerInfo
     frames: Frames

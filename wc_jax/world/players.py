@@ -13,7 +13,7 @@ from wc_jax.game import Game
 
 
 class PlayerState(flax.struct.PyTreeNode):
-    """Where players are and where they look. All fields share their leading axes, which indexing applies to."""
+    """Where players are and where they look. All fields have the same leading axes, and an index applies to those."""
 
     position: Array  # [..., 3], of the feet
     yaw: Array
@@ -40,12 +40,12 @@ class PlayerState(flax.struct.PyTreeNode):
 
     @classmethod
     def from_columns(cls, columns: Array) -> "PlayerState":
-        """Reads the form in which files and messages hold states: [..., 6] of x, y, z, yaw, pitch and alive."""
+        """Unpacks the array in which files and messages hold states: [..., 6] of x, y, z, yaw, pitch and alive."""
         chex.assert_shape([columns], (..., 6))
         return cls(columns[..., :3], columns[..., 3], columns[..., 4], columns[..., 5] > 0.5)
 
     def columns(self) -> np.ndarray:
-        """Returns what `from_columns` reads, as float32."""
+        """Packs the states into the float32 array that `from_columns` reads."""
         scalars = np.stack([self.yaw, self.pitch, self.alive], -1)
         return np.concatenate([self.position, scalars], -1, dtype=np.float32)
 
@@ -59,9 +59,9 @@ class TickInput(flax.struct.PyTreeNode):
 
     @classmethod
     def from_columns(cls, columns: Array) -> "TickInput":
-        """Reads the form in which training sets hold ticks: [..., buttons + 3] of buttons, turn and valid."""
+        """Unpacks the array in which training sets hold ticks: [..., buttons + 3] of buttons, turn and valid."""
         return cls(columns[..., :-3], columns[..., -3:-1], columns[..., -1] > 0.5)
 
     def columns(self) -> np.ndarray:
-        """Returns what `from_columns` reads, as float32."""
+        """Packs the ticks into the float32 array that `from_columns` reads."""
         return np.concatenate([self.buttons, self.turn, self.valid[..., None]], -1, dtype=np.float32)

@@ -13,27 +13,30 @@ from wc_jax.geometry import wrap_degrees
 from wc_jax.world.players import PlayerState, TickInput
 
 MAX_FRAMES_DEAD = 32
-_ABSENT_DEPTH = 100  # In the game's far distances.
+_ABSENT_DEPTH = 100  # How far below the map absent players are, in multiples of `Game.far`.
 
 
 class History(flax.struct.PyTreeNode):
-    """What depends on the whole round so far, and so cannot be recovered from a gathered window. All are [F, P]."""
+    """The part of the table that depends on the whole round so far. Its fields start with [F, P].
+
+    It cannot be recovered from a window, whose frames need not be consecutive.
+    """
 
     yaw: Array
     pitch: Array
-    corpse: Array
+    corpse: Array  # Whether the player has died in this round and is still dead.
     frames_dead: Array
     last_alive_at: Array  # [F, P, 3]
 
 
 class PlayerTable(flax.struct.PyTreeNode):
-    """P players during F latent frames. One player's part of it has no P axis."""
+    """The states and inputs of P players during F latent frames. One player's rows of it have no P axis."""
 
     states: PlayerState  # [F, P], at the last video frame of each latent frame
     ticks: TickInput  # [F, P, 4Q]
     weapons: Array  # [F, P]
     history: History | None = None
-    path: Array = None  # [F, P, 4, 3]: the position in each video frame. Training does without.
+    path: Array = None  # [F, P, 4, 3]: the position in each video frame. It is None in training.
 
     @property
     def turns(self) -> Array:
@@ -84,7 +87,7 @@ def video_states(game: Game, table: PlayerTable) -> PlayerState:
 
 
 def video_angles(game: Game, yaw: jax.Array, pitch: jax.Array, turns: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns yaw and pitch [T, ...] after each of `turns` [T, ..., 2]. Looking past the pitch limit is lost."""
+    """Returns yaw and pitch [T, ...] after each of `turns` [T, ..., 2]. The pitch is clipped after every turn."""
 
     def look(pitch: jax.Array, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
         pitch = jnp.clip(pitch + turn, -game.pitch_limit, game.pitch_limit)
@@ -102,7 +105,7 @@ def summed_angles(table: PlayerTable) -> tuple[jax.Array, jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=0)
 def with_history(game: Game, table: PlayerTable, before: PlayerTable | None = None) -> PlayerTable:
-    """Integrates angles and deaths over `table`, going on from the last frame of `before` or starting a round."""
+    """Returns `table` with its `History`, which goes on from the last frame of `before` or else starts a round."""
     turns = table.turns
     if before is None:
         first = table.states[0]
@@ -130,9 +133,9 @@ def with_history(game: Game, table: PlayerTable, before: PlayerTable | None = No
 
 
 def absent(game: Game, like: PlayerTable) -> PlayerTable:
-    """Returns a table of the same shape, of players who are nowhere to be seen.
+    """Returns a table of the shape of `like`, whose players cannot be seen from anywhere.
 
-    They are alive and far below the map, because a dead player leaves a corpse.
+    They are alive and far below the map, because a dead player would leave a corpse.
     """
     empty = jax.tree.map(np.zeros_like, like)
     position = np.array([0, 0, -_ABSENT_DEPTH * game.far], np.float32)
@@ -141,6 +144,6 @@ def absent(game: Game, like: PlayerTable) -> PlayerTable:
 
 
 def in_play(game: Game, states: PlayerState, slot: int) -> np.ndarray:
-    """Returns which of `states` [..., P] are alive and not `absent`, as seen from `slot`."""
+    """Returns which of `states` [..., P] are alive and not `absent`, judged by their height relative to `slot`."""
     height = states.position[..., 2]
     return (np.abs(height - height[..., slot, None]) < game.far) & states.alive

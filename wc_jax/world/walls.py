@@ -5,6 +5,7 @@ The plan wraps around at its edges, so it has one size on any map. Lengths here 
 
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,21 +19,28 @@ _THICKNESS = 1.5  # How far behind a surface the space counts as solid.
 _TRUSTED_RANGE = 3.0  # Evidence from beyond it falls with the square of the distance.
 _UNSEEN_WEIGHT = 0.01
 _MAX_WEIGHT = 8.0
-_REACH = 0.75  # More than a body's radius, because the depth head puts near walls too far away.
+_REACH = 0.75  # It exceeds a body's radius, because the depth head puts near walls too far away.
 _AROUND = np.stack([f(np.pi / 4 * np.arange(8)) for f in (np.cos, np.sin)], -1).astype(np.float32)
 
 
 class Walls(NamedTuple):
-    clearance: jax.Array  # [cells, cells]: to the surface behind, within -1 and 1, and negative inside a wall
+    """A floor plan of truncated signed distances to walls, with the weight of the evidence for each cell."""
+
+    clearance: jax.Array  # [cells, cells]: the distance to the surface behind, in -1..1, and negative inside a wall
     weight: jax.Array
 
     @classmethod
     def unseen(cls, cells: int) -> "Walls":
+        """Returns a plan of open floor, with `cells` cells along each side."""
         return cls(jnp.ones((cells, cells)), jnp.full((cells, cells), _UNSEEN_WEIGHT, float))
 
 
 def observe(game: Game, walls: Walls, cameras: jax.Array, depth: jax.Array) -> Walls:
-    """Adds what the pictures with `cameras` [F, 4, 4] and `depth` [F, rows, columns] show at eye level."""
+    """Returns `walls` updated with what frames with `cameras` [F, 4, 4] and `depth` [F, rows, columns] show.
+
+    Only surfaces at eye level count.
+    """
+    chex.assert_shape([cameras, depth], [(len(depth), 4, 4), (None, None, None)])
     cells = len(walls.weight)
     size = _CELL * game.body_width
 
@@ -53,7 +61,10 @@ def observe(game: Game, walls: Walls, cameras: jax.Array, depth: jax.Array) -> W
 
 
 def contact(game: Game, walls: Walls, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For a body at `position` [2]: the direction out of the walls that it touches, or zero, and how deep it is in."""
+    """Returns the direction out of the walls that a body at `position` [2] touches, and its overlap with them in u.
+
+    Both are zero if it touches none.
+    """
     probes = (position / game.body_width + _REACH * _AROUND) / _CELL
     inside = jnp.maximum(-map_coordinates(walls.clearance, list(probes.T), order=1, mode="wrap"), 0)
     normal = -(inside[:, None] * _AROUND).sum(0)

@@ -1,4 +1,7 @@
-"""Moving depth into other cameras. A cell without a point is NaN, and one on which no point lands is infinite."""
+"""Reprojection of depth maps into other cameras.
+
+In a depth map, a cell without a point is NaN. In a z-buffer, a cell on which no point lands is infinite.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +11,12 @@ from jax.typing import ArrayLike
 from wc_jax import geometry
 from wc_jax.game import Game
 
-_CHUNK = 1 << 16  # Points at a time, which stay in a processor's cache.
-_SLACK = 1.0  # u, so that rounding culls no point that lands.
+_CHUNK = 1 << 16  # Points that are drawn at a time. So many fit in a processor's cache.
+_SLACK = 1.0  # A margin in u, so that rounding culls no point that would land.
 
 
 def back_project(cameras: jax.Array, depth: jax.Array, tan_half_fov: ArrayLike) -> jax.Array:
-    """The world point [..., rows, columns, 3] of each cell of `depth` [..., rows, columns]."""
+    """Returns the world point [..., rows, columns, 3] of each cell of `depth` [..., rows, columns]."""
     rays = geometry.cell_rays((depth.shape[-2], depth.shape[-1]), tan_half_fov)
     cameras = cameras[..., None, None, :, :]
     return cameras[..., :3, 3] + depth[..., None] * geometry.rotate(cameras[..., :3, :3], rays)
@@ -27,10 +30,11 @@ def _draw(
     viewers: jax.Array,
     *tan_half_fov: ArrayLike,
 ) -> jax.Array:
-    """Draws frames, as `viewers` see them, `into` rows of `buffers` [n, cells + 1], whose last cell is for misses.
+    """Reprojects frames into `viewers`, and keeps the nearest depths in the rows `into` of `buffers` [n, cells + 1].
 
-    This is `back_project` and then `geometry.project`, folded into one matrix for each pair of cameras, because
-    retrieval spends its time here. `tan_half_fov` has the frames' and the viewers'.
+    The last cell of a buffer takes the points that miss the view. `tan_half_fov` is that of the frames and then that of
+    the viewers. This is `back_project` followed by `geometry.project`, folded into one matrix for each pair of cameras,
+    because retrieval spends its time here.
     """
     rows, columns = depth.shape[-2:]
     theirs, ours = (
@@ -56,9 +60,9 @@ def _draw(
 def seen_from(
     game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, tan_half_fov: tuple[ArrayLike, ...] = ()
 ) -> jax.Array:
-    """The nearest depth [m, rows, columns] that m `viewers` see of the frames with `depth` [F, rows, columns].
+    """Returns the z-buffers [m, rows, columns] in m `viewers` of frames with `cameras` and `depth` [F, rows, columns].
 
-    `tan_half_fov` are the frames' [F, 2] and the viewers' [m, 1, 2], if those are not the game's.
+    `tan_half_fov` holds that of the frames, [F, 2], and that of the viewers, [m, 1, 2]. By default both are the game's.
     """
     buffers = jnp.full((len(viewers), depth[0].size + 1), jnp.inf)
     into = np.arange(len(viewers))[:, None]
@@ -67,13 +71,16 @@ def seen_from(
 
 
 def bounds(game: Game, cameras: jax.Array, depth: jax.Array) -> jax.Array:
-    """The lowest and highest corner [F, 2, 3] of each frame's points, or NaN if it has none."""
+    """Returns the lowest and highest corner [F, 2, 3] of the box around each frame's points, or NaN if it has none."""
     points = back_project(cameras, depth, np.array(game.tan_half_fov, np.float32))
     return jnp.stack([jnp.nanmin(points, (1, 2)), jnp.nanmax(points, (1, 2))], 1)
 
 
 def may_land(game: Game, boxes: jax.Array, viewer: jax.Array, wanted: jax.Array) -> jax.Array:
-    """Whether `boxes` [..., 2, 3] reach into the view's rectangle around the cells `wanted` [rows, columns]."""
+    """Returns whether points in `boxes` [..., 2, 3] could land on the cells `wanted` [rows, columns] of `viewer`.
+
+    It is a conservative frustum test against the rectangle around those cells.
+    """
     sides = [jnp.array([0.0, 0.0, 1.0])]
     for axis, (used, tan) in enumerate([(wanted.any(0), game.tan_h), (wanted.any(1), game.tan_v)]):
         for sign, margin in (1, used.argmax()), (-1, used[::-1].argmax()):
@@ -84,7 +91,10 @@ def may_land(game: Game, boxes: jax.Array, viewer: jax.Array, wanted: jax.Array)
 
 
 def seen_where(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, pairs: jax.Array) -> jax.Array:
-    """`seen_from` for n groups of frames at once, [n, m, rows, columns], with only the `pairs` [n, F, m] drawn."""
+    """Returns `seen_from` for n groups of F frames at once, [n, m, rows, columns].
+
+    Only the pairs of a frame and a viewer that are true in `pairs` [n, F, m] are drawn.
+    """
     groups = len(depth)
     chunk = max(_CHUNK // depth[0, 0].size, 1)
     tan_half_fov = np.array(game.tan_half_fov, np.float32)

@@ -1,1 +1,1 @@
-"""The networks behind `wc_jax.models.autoencoder`. Pixels are [B, T, height, width, 3] in 0..1."""
+"""The video autoencoders, behind the interface in `autoencoder.py`. Their pixels are [B, T, height, width, 3], 0..1."""

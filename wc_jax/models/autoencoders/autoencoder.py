@@ -13,35 +13,41 @@ from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.layers import Params
 
 AutoencoderConfig = PatchAutoencoder | WanVae | TinyVae
-"""Each has a frame `size`, to which video is averaged unless it is `bilinear`, and a `latent_shape`. It is `local` if a
-latent frame depends on its own pictures alone."""
+"""The config of any autoencoder. Each has a frame `size` and a `latent_shape`.
+
+Video is resized to `size` bilinearly if the config is `bilinear`, and otherwise by averaging. The config is `local` if
+a latent frame depends on its own video frames alone.
+"""
 
 
 class Autoencoder(flax.struct.PyTreeNode):
+    """An autoencoder of any kind, with its weights."""
+
     config: AutoencoderConfig = flax.struct.field(pytree_node=False)
     params: Params
 
     @property
     def fingerprint(self) -> str:
-        """Names the latent space. Another decoder leaves it unchanged."""
+        """A hash that identifies the latent space. It does not depend on the decoder."""
         space = repr(self.config.latent_shape).encode() + self.config.latent_space(self.params)
         return hashlib.sha256(space).hexdigest()
 
     def on_device(self) -> "Autoencoder":
-        """Saves moving the weights there on every call."""
+        """Returns a copy with its weights on the device, which saves moving them there on every call."""
         return jax.device_put(self)
 
     @jax.jit
     def encode(self, video: jax.Array) -> jax.Array:
-        """Frames [..., 4F - 3, height, width, 3] in 0..255 to latents [..., F, H, W, C]."""
+        """Encodes frames [..., 4F - 3, height, width, 3] in 0..255 as latents [..., F, H, W, C]."""
         latents = self.config.encode(self.params, video.reshape(-1, *video.shape[-4:]) / 255)
         return latents.reshape(*video.shape[:-4], *latents.shape[1:])
 
     @jax.jit
     def decode(self, latents: jax.Array, state: Any = None) -> tuple[jax.Array, Any]:
-        """Latents [B, F, H, W, C] to uint8 frames [B, T, height, width, 3], and the state for the latents after them.
+        """Decodes latents [B, F, H, W, C] as uint8 frames [B, T, height, width, 3].
 
-        Without `state` the latents start a video, so the first gives one frame instead of four.
+        It also returns the `state` with which to decode the latents that follow. Without `state` the latents start a
+        video, so the first gives one frame instead of four.
         """
         pixels, state = self.config.decode(self.params, latents, state)
         return jnp.round(255 * jnp.clip(pixels, 0, 1)).astype(jnp.uint8), state

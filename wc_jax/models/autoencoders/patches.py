@@ -12,15 +12,18 @@ from wc_jax.arrays import Array
 from wc_jax.game import VIDEO_PER_LATENT
 from wc_jax.models.layers import ZEROS, Params
 
-_CELLS = 4  # Of the refiner's grid, along the side of a patch.
+_CELLS = 4  # Cells of the refiner's grid along the side of a patch.
 
 
 @dataclasses.dataclass(frozen=True)
 class PatchAutoencoder:
-    """Its weights are the patches' `mean`, the `encoder` and `decoder` matrices, and the `refiner`."""
+    """The sizes and functions of the small autoencoder.
+
+    Its weights are the patches' `mean`, the `encoder` and `decoder` matrices, and the `refiner`.
+    """
 
     kind: Literal["patches"] = "patches"
-    size: tuple[int, int] = (72, 96)  # Of a video frame.
+    size: tuple[int, int] = (72, 96)  # The height and width of a video frame.
     patch: int = 12
     channels: int = 64
     hidden: int = 48
@@ -36,13 +39,17 @@ class PatchAutoencoder:
 
     @property
     def refiner(self) -> "Refiner":
+        """The network that improves the linear decoder's frames."""
         return Refiner(self.hidden, self.patch // _CELLS)
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:
+        """The shape (H, W, C) of a latent frame."""
         return self.size[0] // self.patch, self.size[1] // self.patch, self.channels
 
     def param_shapes(self) -> Params:
+        """Returns the shapes of the weights, without allocating them."""
+
         def init() -> Params:
             frames = jnp.zeros((1, VIDEO_PER_LATENT, *self.size, 3))
             patch = VIDEO_PER_LATENT * self.patch**2 * 3
@@ -53,21 +60,25 @@ class PatchAutoencoder:
         return jax.eval_shape(init)
 
     def latent_space(self, params: Params) -> bytes:
+        """Returns the bytes that identify the latent space: those of the mean and the encoder."""
         return b"".join(np.asarray(params[name], np.float32).tobytes() for name in ("mean", "encoder"))
 
     def encode(self, params: Params, pixels: jax.Array) -> jax.Array:
+        """Returns the latents [B, F, H, W, C] of `pixels`. The first video frame is repeated to fill latent frame 0."""
         pixels = pixels[:, np.maximum(np.arange(1 - VIDEO_PER_LATENT, pixels.shape[1]), 0)]
         patches = patchify(pixels.reshape(len(pixels), -1, VIDEO_PER_LATENT, *pixels.shape[2:]), self.patch)
         return jnp.matmul(patches - params["mean"], params["encoder"], precision="highest")
 
     def linear_frames(self, params: Params, latents: jax.Array) -> jax.Array:
-        """Latents [..., H, W, C] to frames [..., 4, height, width, 3], before the refiner."""
+        """Decodes latents [..., H, W, C] as frames [..., 4, height, width, 3], without the refiner."""
         return unpatchify(latents @ params["decoder"] + params["mean"], self.patch)
 
     def refine(self, params: Params, frames: jax.Array, before: jax.Array) -> Array:
+        """Applies the `Refiner`, whose own weights are `params`."""
         return self.refiner.apply({"params": params}, frames, before)
 
     def decode(self, params: Params, latents: jax.Array, state: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """Returns the pixels of `latents`, and as the next `state` the last frame before it was refined."""
         frames = self.linear_frames(params, latents)
         last = frames[:, :, -1]
         before = jnp.concatenate([last[:, :1] if state is None else state, last[:, :-1]], 1)
@@ -76,24 +87,24 @@ class PatchAutoencoder:
 
 
 def patchify(video: Array, size: int) -> Array:
-    """[..., frames, height, width, c] to [..., height / size, width / size, frames * size * size * c]."""
+    """Turns [..., frames, height, width, c] into [..., height / size, width / size, frames * size * size * c]."""
     *lead, frames, height, width, channels = video.shape
     x = video.reshape(-1, frames, height // size, size, width // size, size, channels)
     return x.transpose(0, 2, 4, 1, 3, 5, 6).reshape(*lead, height // size, width // size, -1)
 
 
 def unpatchify(patches: jax.Array, size: int) -> jax.Array:
-    """The inverse of `patchify`, for the RGB frames of a latent frame."""
+    """Inverts `patchify` for the four RGB frames of a latent frame."""
     *lead, rows, columns, _ = patches.shape
     x = patches.reshape(-1, rows, columns, VIDEO_PER_LATENT, size, size, 3)
     return x.transpose(0, 3, 1, 4, 2, 5, 6).reshape(*lead, VIDEO_PER_LATENT, rows * size, columns * size, 3)
 
 
 class Refiner(nn.Module):
-    """Removes the patch grid from frames [N, 4, height, width, 3], given the frame before them."""
+    """Removes the seams between patches from frames [B, 4, height, width, 3], given the frame `before` them."""
 
     hidden: int
-    cell: int  # Pixels along a side.
+    cell: int  # Pixels along the side of a cell of its grid.
 
     @nn.compact
     def __call__(self, frames: jax.Array, before: jax.Array) -> jax.Array:

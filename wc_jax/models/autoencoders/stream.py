@@ -1,4 +1,4 @@
-"""What the causal convolutional codecs share: running a video in chunks, with each layer's last inputs as state."""
+"""What the causal convolutional autoencoders share: running a video in chunks, with layers' last inputs as state."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,14 +11,13 @@ import jax.numpy as jnp
 from wc_jax.models.layers import Params
 
 _STREAM = "stream"
-SCALE = 16
-CHANNELS = 48
-"""Of Wan2.2's latent space: pixels along a latent cell's side, and channels."""
+SCALE = 16  # Pixels along the side of a cell of Wan2.2's latents.
+CHANNELS = 48  # Channels of Wan2.2's latents.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WanLatents:
-    """The settings of a codec for Wan2.2's latent space. All such codecs can read each other's latents."""
+    """The settings of an autoencoder for Wan2.2's latent space. All of these can read each other's latents."""
 
     size: tuple[int, int] = (384, 672)
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
@@ -28,14 +27,19 @@ class WanLatents:
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:
+        """The shape (H, W, C) of a latent frame."""
         return self.size[0] // SCALE, self.size[1] // SCALE, CHANNELS
 
     def latent_space(self, params: Params) -> bytes:
+        """Returns the bytes that identify the latent space, which are the same for any weights."""
         return b"Wan2.2"
 
 
 def with_past(module: nn.Module, x: jax.Array, frames: int) -> jax.Array:
-    """`x` [B, T, ...] after the `frames` frames before it, which at the start of a video are zeros."""
+    """Prepends to `x` [B, T, ...] the `frames` frames that came before it, which are zeros at the start of a video.
+
+    `module` keeps the last `frames` frames as its state, for the next chunk.
+    """
     past = module.variable(_STREAM, "past", jnp.zeros, (len(x), frames, *x.shape[2:]), x.dtype)
     x = jnp.concatenate([past.value, x], 1)
     past.value = x[:, -frames:]
@@ -45,7 +49,10 @@ def with_past(module: nn.Module, x: jax.Array, frames: int) -> jax.Array:
 def run_in_chunks(
     module: nn.Module, params: Params, x: jax.Array, state: Any, first: int, size: int
 ) -> tuple[jax.Array, Any]:
-    """Runs `module(chunk, is_first)` on the `first` frames of a new video, and then on `size` frames at a time."""
+    """Runs `module(chunk, is_first)` over `x` [B, T, ...], and returns the joined outputs and the new state.
+
+    Chunks have `size` frames. Without `state`, `x` starts a video, and its first chunk has `first` frames.
+    """
     apply: Callable = module.apply
 
     def step(state: Any, chunk: jax.Array) -> tuple[Any, jax.Array]:
@@ -64,6 +71,7 @@ def run_in_chunks(
 
 
 def shapes(encoder: nn.Module, decoder: nn.Module, first: int) -> Params:
+    """Returns the shapes of the weights of an `encoder`, whose first chunk has `first` frames, and of a `decoder`."""
     key = jax.random.key(0)
     pixels = jnp.zeros((1, first, SCALE, SCALE, 3))
     latents = jnp.zeros((1, 1, 1, 1, CHANNELS))
@@ -76,23 +84,28 @@ def shapes(encoder: nn.Module, decoder: nn.Module, first: int) -> Params:
 
 
 def fold(x: jax.Array, rows_first: bool) -> jax.Array:
-    """Moves each 2 x 2 pixels of [B, T, H, W, C] into channels, as [C, row, column] or else [C, column, row]."""
+    """Moves each 2 x 2 patch of [B, T, H, W, C] into the channels (pixel unshuffle).
+
+    They are ordered as [C, row, column] if `rows_first`, and otherwise as [C, column, row].
+    """
     b, t, h, w, c = x.shape
     x = x.reshape(b, t, h // 2, 2, w // 2, 2, c).transpose(0, 1, 2, 4, 6, *((3, 5) if rows_first else (5, 3)))
     return x.reshape(b, t, h // 2, w // 2, 4 * c)
 
 
 def unfold(x: jax.Array, rows_first: bool) -> jax.Array:
+    """Inverts `fold` (pixel shuffle)."""
     b, t, h, w, c = x.shape
     row, column = (5, 6) if rows_first else (6, 5)
     return x.reshape(b, t, h, w, c // 4, 2, 2).transpose(0, 1, 2, row, 3, column, 4).reshape(b, t, 2 * h, 2 * w, c // 4)
 
 
 def double(x: jax.Array) -> jax.Array:
+    """Doubles the height and width of [B, T, H, W, C] by repeating pixels."""
     return x.repeat(2, 2).repeat(2, 3)
 
 
 def into_frames(x: jax.Array, count: int) -> jax.Array:
-    """Turns each frame's channels into `count` frames."""
+    """Splits the channels of each frame of [B, T, H, W, C] into `count` consecutive frames."""
     b, t, h, w, c = x.shape
     return jnp.moveaxis(x.reshape(b, t, h, w, count, c // count), 4, 2).reshape(b, t * count, h, w, c // count)

@@ -14,17 +14,23 @@ from wc_jax.models.layers import Params
 
 @dataclasses.dataclass(frozen=True)
 class TinyVae(stream.WanLatents):
+    """The settings and functions of taew2_2."""
+
     kind: Literal["tae"] = "tae"
 
     def param_shapes(self) -> Params:
+        """Returns the shapes of the weights, without allocating them."""
         return stream.shapes(Encoder(self.dtype), Decoder(self.dtype), first=VIDEO_PER_LATENT)
 
     def encode(self, params: Params, pixels: jax.Array) -> jax.Array:
-        """Each latent frame reads three video frames further than the Wan2.2 VAE's does."""
+        """Returns the latents of `pixels`. Each reads three video frames further ahead than the Wan2.2 VAE's does."""
         pixels = jnp.pad(pixels, [(0, 0), (0, -pixels.shape[1] % VIDEO_PER_LATENT), *[(0, 0)] * 3], "edge")
-        return stream.run_in_chunks(Encoder(self.dtype), params["encoder"], pixels, None, *[VIDEO_PER_LATENT] * 2)[0]
+        chunk = VIDEO_PER_LATENT
+        latents, _ = stream.run_in_chunks(Encoder(self.dtype), params["encoder"], pixels, None, first=chunk, size=chunk)
+        return latents
 
     def decode(self, params: Params, latents: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+        """Returns the pixels of `latents`, and the state for the latents that follow."""
         return stream.run_in_chunks(Decoder(self.dtype), params["decoder"], latents, state, 1, 1)
 
 
@@ -44,15 +50,16 @@ class MemBlock(nn.Module):
 
 
 class Encoder(nn.Module):
+    """Encodes a chunk of four video frames as one latent frame."""
+
     dtype: str
 
     @nn.compact
     def __call__(self, pixels: jax.Array, first: bool) -> jax.Array:
         x = nn.relu(_conv(stream.fold(pixels.astype(self.dtype), rows_first=True), 64, "encoder.0", bias=True))
         for start, frames in (2, 2), (7, 2), (12, 1):
-            x = _conv(
-                jnp.concatenate([x[:, k::frames] for k in range(frames)], -1), 64, f"encoder.{start}.conv", side=1
-            )
+            x = jnp.concatenate([x[:, k::frames] for k in range(frames)], -1)
+            x = _conv(x, 64, f"encoder.{start}.conv", side=1)
             x = _conv(x, 64, f"encoder.{start + 1}", stride=2)
             for index in range(start + 2, start + 5):
                 x = MemBlock(name=f"encoder.{index}")(x)
@@ -60,6 +67,8 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
+    """Decodes a latent frame as four video frames, or as one if it is the `first` of a video."""
+
     dtype: str
 
     @nn.compact
@@ -72,4 +81,4 @@ class Decoder(nn.Module):
             x = stream.into_frames(_conv(x, frames * x.shape[-1], f"decoder.{start + 4}.conv", side=1), frames)
             x = _conv(stream.double(x), width, f"decoder.{start + 5}")
         pixels = stream.unfold(_conv(nn.relu(x), 12, "decoder.22", bias=True), rows_first=True).clip(0, 1)
-        return pixels[:, first * (VIDEO_PER_LATENT - 1) :]
+        return pixels[:, VIDEO_PER_LATENT - 1 :] if first else pixels

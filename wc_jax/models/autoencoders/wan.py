@@ -28,7 +28,7 @@ _STD = np.array([
 
 @dataclasses.dataclass(frozen=True)
 class WanVae(stream.WanLatents):
-    """The defaults are the published model's."""
+    """The sizes and functions of the Wan2.2 VAE. The defaults are the published model's."""
 
     kind: Literal["wan"] = "wan"
     dim: int = 160
@@ -37,19 +37,22 @@ class WanVae(stream.WanLatents):
     blocks: int = 2
 
     def param_shapes(self) -> Params:
+        """Returns the shapes of the weights, without allocating them."""
         return stream.shapes(Encoder(self), Decoder(self), first=1)
 
     def encode(self, params: Params, pixels: jax.Array) -> jax.Array:
+        """Returns the latents of `pixels`: the posterior's means, normalised in each channel."""
         means, _ = stream.run_in_chunks(Encoder(self), params["encoder"], 2 * pixels - 1, None, 1, VIDEO_PER_LATENT)
         return (means - _MEAN) / _STD
 
     def decode(self, params: Params, latents: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+        """Returns the pixels of `latents`, and the state for the latents that follow."""
         pixels, state = stream.run_in_chunks(Decoder(self), params["decoder"], latents * _STD + _MEAN, state, 1, 1)
         return pixels / 2 + 0.5, state
 
 
 class CausalConv(nn.Conv):
-    """Sees its frame and the two before it."""
+    """A 3D convolution that reads each frame and the two before it."""
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -76,6 +79,7 @@ def _residual(x: jax.Array, features: int, name: str) -> jax.Array:
 
 
 def _middle(x: jax.Array, name: str) -> jax.Array:
+    """Applies two residual blocks, with single-head attention within each frame between them."""
     width = x.shape[-1]
     x = _residual(x, width, f"{name}.0")
     qkv = _pointwise(_norm(x, f"{name}.1.norm"), 3 * width, f"{name}.1.to_qkv", axes=2)
@@ -85,21 +89,24 @@ def _middle(x: jax.Array, name: str) -> jax.Array:
 
 
 def _average_down(x: jax.Array, features: int, frames: int, first: bool) -> jax.Array:
-    x = stream.fold(jnp.pad(x, [(0, 0), (first * (frames - 1), 0), *[(0, 0)] * 3]), rows_first=True)
+    """Returns a down stage's shortcut, which averages 2 x 2 pixels of `frames` frames into `features` channels."""
+    padding = frames - 1 if first else 0
+    x = stream.fold(jnp.pad(x, [(0, 0), (padding, 0), *[(0, 0)] * 3]), rows_first=True)
     b, _, h, w, c = x.shape
     x = x.reshape(b, -1, frames, h, w, c // 4, 4).transpose(0, 1, 3, 4, 5, 2, 6)
     return x.reshape(*x.shape[:4], features, -1).mean(-1)
 
 
 def _copy_up(x: jax.Array, features: int, frames: int, first: bool) -> jax.Array:
+    """Returns an up stage's shortcut, which copies each pixel to 2 x 2 pixels of `frames` frames."""
     b, _, h, w, c = x.shape
     x = x.repeat(4 * frames * features // c, -1).reshape(b, -1, h, w, features, frames, 4)
     x = stream.unfold(jnp.moveaxis(x, 5, 2).reshape(b, -1, h, w, 4 * features), rows_first=True)
-    return x[:, first * (frames - 1) :]
+    return x[:, frames - 1 :] if first else x
 
 
 class TimeDown(nn.Conv):
-    """Halves the rate of frames. The first of a video passes unchanged."""
+    """A convolution that halves the frame rate. The first frame of a video passes unchanged."""
 
     @nn.compact
     def __call__(self, x: jax.Array, first: bool) -> jax.Array:  # type: ignore[override]
@@ -110,24 +117,25 @@ class TimeDown(nn.Conv):
 
 
 class Encoder(nn.Module):
+    """Encodes four video frames, or the `first` of a video alone, as one latent frame."""
+
     config: WanVae
 
     @nn.compact
     def __call__(self, pixels: jax.Array, first: bool) -> jax.Array:
-        c = self.config
-        x = _conv(stream.fold(pixels.astype(c.dtype), rows_first=False), c.dim, "encoder.conv1")
-        for stage, width in enumerate(c.dim * np.array(c.multipliers)):
+        config = self.config
+        x = _conv(stream.fold(pixels.astype(config.dtype), rows_first=False), config.dim, "encoder.conv1")
+        for stage, width in enumerate(config.dim * np.array(config.multipliers)):
             name = f"encoder.downsamples.{stage}.downsamples"
             skip = x
-            for index in range(c.blocks):
+            for index in range(config.blocks):
                 x = _residual(x, width, f"{name}.{index}")
             if stage < 3:
-                name = f"{name}.{c.blocks}"
-                x = nn.Conv(width, (3, 3), 2, ((0, 1), (0, 1)), dtype=c.dtype, name=f"{name}.resample.1")(x)
+                name = f"{name}.{config.blocks}"
+                x = nn.Conv(width, (3, 3), 2, ((0, 1), (0, 1)), dtype=config.dtype, name=f"{name}.resample.1")(x)
                 if stage:
-                    x = TimeDown(width, (3, 1, 1), (2, 1, 1), "VALID", dtype=c.dtype, name=f"{name}.time_conv")(
-                        x, first
-                    )
+                    down = TimeDown(width, (3, 1, 1), (2, 1, 1), "VALID", dtype=config.dtype, name=f"{name}.time_conv")
+                    x = down(x, first)
                 skip = _average_down(skip, width, 2 if stage else 1, first)
             x += skip
         x = nn.silu(_norm(_middle(x, "encoder.middle"), "encoder.head.0"))
@@ -136,24 +144,26 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
+    """Decodes a latent frame as four video frames, or as one if it is the `first` of a video."""
+
     config: WanVae
 
     @nn.compact
     def __call__(self, latents: jax.Array, first: bool) -> jax.Array:
-        c = self.config
-        widths = c.decoder_dim * np.array(c.multipliers[::-1])
-        x = _conv(_pointwise(latents.astype(c.dtype), stream.CHANNELS, "conv2"), widths[0], "decoder.conv1")
+        config = self.config
+        widths = config.decoder_dim * np.array(config.multipliers[::-1])
+        x = _conv(_pointwise(latents.astype(config.dtype), stream.CHANNELS, "conv2"), widths[0], "decoder.conv1")
         x = _middle(x, "decoder.middle")
         for stage, width in enumerate(widths):
             name = f"decoder.upsamples.{stage}.upsamples"
             skip = x
-            for index in range(c.blocks + 1):
+            for index in range(config.blocks + 1):
                 x = _residual(x, width, f"{name}.{index}")
-            name = f"{name}.{c.blocks + 1}"
+            name = f"{name}.{config.blocks + 1}"
             if stage < 2:  # The first frame passes unchanged, and enters this layer's past as zeros.
                 doubled = _conv(jnp.zeros_like(x) if first else x, 2 * width, f"{name}.time_conv", side=1)
                 x = x if first else stream.into_frames(doubled, 2)
             if stage < 3:
-                x = nn.Conv(width, (3, 3), dtype=c.dtype, name=f"{name}.resample.1")(stream.double(x))
+                x = nn.Conv(width, (3, 3), dtype=config.dtype, name=f"{name}.resample.1")(stream.double(x))
                 x += _copy_up(skip, width, 2 if stage < 2 else 1, first)
         return stream.unfold(_conv(nn.silu(_norm(x, "decoder.head.0")), 12, "decoder.head.2"), rows_first=False)

@@ -1,1 +1,1 @@
-"""All that the paper's generator lacks. It reaches the generator through one optional `hook.Hook`."""
+"""Additions to the paper's generator. They all reach it through one optional `hook.Hook`."""

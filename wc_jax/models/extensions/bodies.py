@@ -22,13 +22,16 @@ from wc_jax.world.field import enemies
 from wc_jax.world.frames import concatenate, take
 
 _GROWTH_GAIN = 8.0  # Brings a body's usual change of size within a latent frame to about 1.
-_RANKS = (1.0, -1.0)  # Of the nearest body and the next.
+_RANKS = (1.0, -1.0)  # The `rank` of the nearest body and of the next.
 _FOURIER_FEATURES = 24
 _FOURIER_STD = 3.0
 
 
 class BodyDetails(NamedTuple):
-    """The two nearest visible players whose boxes touch a token. All are [F, h, w, 2], and 0 where there are fewer."""
+    """The two nearest visible players whose bounding boxes touch each token.
+
+    All fields are [F, h, w, 2], and are 0 where there are fewer players.
+    """
 
     across: jax.Array  # The token's place in the box, from -1 to 1.
     down: jax.Array
@@ -44,12 +47,12 @@ class BodyDetails(NamedTuple):
 
 
 def body_details(view: WindowView) -> BodyDetails:
-    """Returns the bodies in each token of a window."""
+    """Returns the details of the bodies that each token of a window shows."""
     game = view.game
     slot = view.info.slot
     table = view.frames.players
     players = len(view.info.teams)
-    # Arrays that start with 2 are of the last and of the first video frame of each latent frame.
+    # A leading axis of 2 holds the last and then the first video frame of each latent frame.
     states = concatenate(take(table.states, None), take(early_states(table), None))
     height = table.heights(game)
     tan_half_fov = view.frames.controls.tan_half_fov[:, None]
@@ -82,7 +85,7 @@ def body_details(view: WindowView) -> BodyDetails:
         "team": jnp.where(enemies(game, view.config.field, view.info), 1.0, -1.0),
     }
 
-    visible = view.frames.visible | (not view.config.field.visibility_gate)
+    visible = view.frames.visible if view.config.field.visibility_gate else jnp.ones_like(view.frames.visible)
     shown = visible & table.states.alive & (jnp.arange(players) != slot) & centre.in_front.any(0)
     touches = (place.min(0) < 1).all(-1) & (place.max(0) > -1).all(-1) & shown[:, None, None]
     ranks = jnp.array(_RANKS[:players])

@@ -8,12 +8,12 @@ from wc_jax.models.extensions.field_channels import EXTRA_CHANNELS
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GeneratorConfig(DiTConfig):
-    """With these defaults, every extension is off."""
+    """The DiT's config and the settings of the extensions, which are all off by default."""
 
     # map_prior.py
     ray_features: int = 0  # Fourier features of the Plücker coordinates.
     ray_feature_std: float = 3.0
-    ray_details: bool = False  # Where on its ray the eye is, and how the ray moves within a latent frame.
+    ray_details: bool = False  # Adds where on its ray the eye is, and how the ray moves within a latent frame.
     ray_plan: int = 0  # Cells along a side of a learnt plan of the map, which each ray reads as it crosses it.
 
     # bodies.py
@@ -27,7 +27,7 @@ class GeneratorConfig(DiTConfig):
     state_hidden: int = 0  # The tokens' width. They are read after layer `injector_block`.
 
     # joint_views.py
-    views: int = 1  # That are generated jointly. A batch has all first views, then all second ones, and so on.
+    views: int = 1  # Views that are generated jointly. A batch has all first views, then all second ones, and so on.
     side_by_side: bool = False  # The views form one wide frame, instead of having an embedding each.
 
     def __post_init__(self) -> None:

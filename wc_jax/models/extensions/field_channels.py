@@ -20,7 +20,7 @@ from wc_jax.world.field import splat_players
 from wc_jax.world.table import PlayerTable
 
 Channel = Callable[[Game, PlayerTable, jax.Array], jax.Array]
-"""Takes the game, every player's rows and the viewer's slot. It returns a value near 1 in size, [F, P]."""
+"""Takes the game, every player's rows and the viewer's slot. Returns values [F, P] of a magnitude near 1."""
 
 
 def speed(game: Game, players: PlayerTable, slot: jax.Array) -> jax.Array:

@@ -13,11 +13,11 @@ from wc_jax.world.frames import Frames, PlayerInfo
 
 
 class WindowView(NamedTuple):
-    """One window of a batch, as an extension is shown it."""
+    """One window of a batch, with all that an extension needs to compute its inputs."""
 
     game: Game
     config: ConditioningConfig
-    grid: tuple[int, int]  # Of tokens.
+    grid: tuple[int, int]  # The token grid, (h, w).
     block_causal: bool
     info: PlayerInfo
     frames: Frames
@@ -37,11 +37,11 @@ class Hook:
         return conditions
 
     def blank_inputs(self, conditions: Conditions, game: Game) -> Conditions:
-        """Adds zeros in place of what `inputs` adds, to a batch from which the weights take their shapes."""
+        """Adds placeholders for what `inputs` adds, to the dummy batch from which the weights are initialised."""
         return conditions
 
     def ray_features(self, features: jax.Array, conditions: Any, module: nn.Module) -> jax.Array:
-        """Changes what the ray embedding's MLP reads, [B, F, h, w, n]. Weights go into that `module`."""
+        """Changes the input [B, F, h, w, n] of the ray embedding's MLP. New weights belong to `module`."""
         return features
 
     def field(self, field: jax.Array) -> jax.Array:
@@ -49,7 +49,7 @@ class Hook:
         return field
 
     def embed(self, embeddings: Embeddings, conditions: Conditions, module: Any) -> Embeddings:
-        """Adds to the embeddings. It runs within the `Conditioner` that is `module`, so it may create modules."""
+        """Adds to the embeddings. It runs inside `module`, the `Conditioner`, so it may create submodules."""
         return embeddings
 
     def rope(self, table: RopeTable, frames: jax.Array, grid: tuple[int, int], batch: int) -> RopeTable:
@@ -73,6 +73,8 @@ NO_HOOK = Hook()
 
 
 def _in_turn(name: str) -> Any:
+    """Returns a method of `Chain` that passes a value through the method `name` of each hook in turn."""
+
     def method(self: "Chain", value: Any, *context: Any) -> Any:
         for hook in self.hooks:
             value = getattr(hook, name)(value, *context)

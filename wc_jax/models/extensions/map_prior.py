@@ -1,7 +1,7 @@
-"""Richer rays for a small model: Fourier features, each ray's motion, and a learnt plan of the map.
+"""Richer rays for a small model: Fourier features, each ray's motion, and a learnt floor plan of the map.
 
 A latent frame spans four video frames, and the paper's rays describe only the last. A large model infers the rest, and
-knows the map from its pictures. A small one blurs both.
+knows the map from its images. A small one blurs both.
 """
 
 import dataclasses
@@ -24,14 +24,14 @@ _SWEEP_GAIN = 4.0  # Brings a ray's usual change within a latent frame to about 
 _PLAN_GAIN = 10.0  # Few rays cross a cell, so it must learn faster than other weights.
 _PLAN_CHANNELS = 8
 _PLAN_REACH = 3.0  # The plan ends this many ray units from the anchor.
-_PLAN_STOPS = np.geomspace(0.15, 4, 16, dtype=np.float32)  # Where a ray reads it, in ray units from the eye.
+_PLAN_STOPS = np.geomspace(0.15, 4, 16, dtype=np.float32)  # Where a ray samples the plan, in ray units from the eye.
 
 
 class RayDetails(NamedTuple):
     """What a token's Plücker coordinates do not say. All are [F, h, w, n]."""
 
     eye: jax.Array  # 1: how far along the ray the eye is, from the point that is nearest to the anchor
-    pixel: jax.Array  # 2: the token's place in the picture
+    pixel: jax.Array  # 2: the token's place in the image
     sweep: jax.Array  # 6: the change of the ray since the latent frame's first video frame
 
 
@@ -52,7 +52,7 @@ def ray_details(view: WindowView) -> RayDetails:
 
 
 def read_plan(plan: jax.Array, rays: jax.Array, details: RayDetails) -> jax.Array:
-    """Returns bilinear samples [..., stops * c] of `plan` [n, n, c] under each of `rays` [..., 6]."""
+    """Returns bilinear samples [..., stops * c] of the floor `plan` [n, n, c] along each of `rays` [..., 6]."""
     direction, moment = jnp.split(rays, 2, -1)
     eye = jnp.cross(direction, moment) + details.eye * direction
     points = eye[..., None, :2] + _PLAN_STOPS[:, None] * direction[..., None, :2]

@@ -1,4 +1,4 @@
-"""From a generator's config to its hook."""
+"""The choice of extensions from a generator's config."""
 
 from wc_jax.models.extensions.bodies import BodyFeatures
 from wc_jax.models.extensions.config import GeneratorConfig

@@ -1,6 +1,6 @@
 """The baselines' way of giving player states to a generator: a token for each player, which video tokens attend to.
 
-The tokens say in world coordinates what the field says in the camera's.
+The tokens give in world coordinates what the player state field gives in the camera's.
 """
 
 import dataclasses
@@ -17,12 +17,15 @@ from wc_jax.models.inputs import Conditions, Embeddings
 from wc_jax.models.layers import XAVIER, ZEROS, Mlp, modulate
 from wc_jax.world.field import enemies
 
-_FEATURES = 10  # Of a player, besides its buttons.
+_FEATURES = 10  # The number of a player's features, besides its buttons.
 _EMBEDDING = 8
 
 
 def player_features(view: WindowView) -> jax.Array:
-    """Returns [F, P, n]: each player's position, facing, pitch, team, life, visibility, being the viewer and buttons."""
+    """Returns each player's features, [F, P, n].
+
+    They are its position, yaw and pitch; whether it is an enemy, alive, visible and the viewer; and its buttons.
+    """
     game = view.game
     table = view.frames.players
     centre = jnp.array([m.centre for m in game.maps])[view.info.map_id]
@@ -42,7 +45,10 @@ def player_features(view: WindowView) -> jax.Array:
 
 
 class StateCrossAttention(NamedTuple):
-    """The query and output matrices. One layer uses them, so they are not among the layers' stacked weights."""
+    """Cross-attention from video tokens to the players' tokens.
+
+    Only one layer uses its query and output matrices, so they are not among the layers' stacked weights.
+    """
 
     query: jax.Array  # [D, heads, d]
     out: jax.Array  # [heads, d, D]
@@ -79,7 +85,7 @@ class StateEmbedding(nn.Module):
 
 @dataclasses.dataclass(frozen=True)
 class StateTokens(Hook):
-    """Has video tokens attend to the players' tokens, where the field would be added."""
+    """Adds cross-attention to the players' tokens, in the layer after which the field would be added."""
 
     config: GeneratorConfig
 
