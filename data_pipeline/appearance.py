@@ -1,4 +1,4 @@
-"""Whether the video really shows a point of the map. The mesh knows nothing of a HUD, a weapon or smoke."""
+"""Checking that the video really shows a point of the map, as the mesh knows nothing of a HUD, a weapon or smoke."""
 
 from typing import NamedTuple
 
@@ -8,25 +8,27 @@ from scipy import ndimage
 from wc_jax import geometry
 
 _GRAY = np.array([0.2126, 0.7152, 0.0722])
-_FREE_OF_HUD = np.array([[0.06, 0.12], [0.94, 0.78]])  # Corners, as shares of the width and the height.
-_EXPOSED = 0.025, 0.975
-_FOOTPRINT = 17
+_FREE_OF_HUD = np.array([[0.06, 0.12], [0.94, 0.78]])  # Two corners, as fractions of the width and the height.
+_EXPOSED = 0.025, 0.975  # The range of gray values that are neither under- nor overexposed.
+_FOOTPRINT = 17  # Samples along each side of a token's patch of surface.
 
 
 class PosedImage(NamedTuple):
-    camera: np.ndarray
-    tan_half_fov: np.ndarray
+    """A video frame with the camera that took it."""
+
+    camera: np.ndarray  # [4, 4]
+    tan_half_fov: np.ndarray  # [2]
     picture: np.ndarray  # uint8 [height, width, 3]
 
     def locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Column and row [..., 2] of `points`, in pixels, and whether they are in front and clear of the HUD."""
+        """Returns the pixel column and row [..., 2] of `points`, and whether each is in view and clear of the HUD."""
         point = geometry.project(self.camera, points, self.tan_half_fov)
         place = np.stack(point.pixel((1, 1)), -1)
         inside = point.in_front & ((_FREE_OF_HUD[0] < place) & (place < _FREE_OF_HUD[1])).all(-1)
         return place * self.picture.shape[1::-1], inside
 
     def measurable(self, points: np.ndarray) -> np.ndarray:
-        """Whether the picture has some texture around each of `points` [n, 3]."""
+        """Returns whether each of `points` [n, 3] is in view, with well exposed texture in the pixels around it."""
         pixels, inside = self.locate(points)
         limits = np.array(self.picture.shape[1::-1])[:, None] - 1
         columns, rows = (pixels[inside].astype(int)[..., None] + np.arange(-4, 5)).clip(0, limits).swapaxes(0, 1)
@@ -36,7 +38,10 @@ class PosedImage(NamedTuple):
         return inside
 
     def read(self, points: np.ndarray, normal: np.ndarray) -> np.ndarray | None:
-        """The colours in 0..1 of `points` on a plane, unless any is hidden or is seen too obliquely."""
+        """Returns the colours, from 0 to 1, of `points` [..., 3] on a plane with this `normal`.
+
+        Returns None if any point is out of view, under the HUD or seen too obliquely.
+        """
         pixels, inside = self.locate(points)
         lines = points - self.camera[:3, 3]
         if not inside.all() or (np.abs(lines @ normal) < 0.1 * np.linalg.norm(lines, axis=-1)).any():
@@ -53,6 +58,7 @@ def _cosine(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def _alike(a: np.ndarray, b: np.ndarray) -> bool:
+    """Returns whether two RGB patches are textured, are well exposed, and agree in structure, edges and colour."""
     grays = np.stack([a @ _GRAY, b @ _GRAY])
     error = np.abs(a - b).mean(-1)
     slopes = [np.stack(np.gradient(ndimage.gaussian_filter(gray, 1))) for gray in grays]
@@ -72,7 +78,11 @@ def _alike(a: np.ndarray, b: np.ndarray) -> bool:
 def token_matches(
     target: PosedImage, source: PosedImage, point: np.ndarray, normal: np.ndarray, grid: tuple[int, int]
 ) -> bool:
-    """Whether the patch of surface under the target's token at `point` looks the same in both pictures."""
+    """Returns whether the surface under one token of `target` looks the same in `source`.
+
+    The token is centred on `point` [3], where the surface is taken to be a plane with this `normal`. `grid` is the
+    token grid (h, w), which gives the token's size.
+    """
     eye = target.camera[:3, 3]
     rotation = target.camera[:3, :3]
     centre = (point - eye) @ rotation

@@ -14,6 +14,7 @@ tfds.disable_progress_bar()
 
 
 def _features(tree: Any) -> Any:
+    """Returns the TFDS features that describe nested dicts of arrays."""
     if isinstance(tree, dict):
         return tfds.features.FeaturesDict({name: _features(value) for name, value in tree.items()})
     return tfds.features.Tensor(shape=tree.shape, dtype=tree.dtype, encoding="bytes")

@@ -1,4 +1,4 @@
-"""Finding what is wrong with recordings, and drawing where their tables put the players."""
+"""Checking recordings: it lists their problems, and draws where their tick tables put the players in the video."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,19 +18,21 @@ from wc_jax.evaluation.detector import body_boxes
 from wc_jax.files import atomic_write, require_new
 from wc_jax.game import Game, video_frames
 
-_VIEW_HEIGHT = 240
-_FRAMES = 4
-_VIEWS = 4
-_BODY_WIDTHS = 8, 128
+_VIEW_HEIGHT = 240  # Pixels of a drawn frame.
+_FRAMES = 4  # Frames drawn for each player.
+_VIEWS = 4  # Players drawn for each round.
+_BODY_WIDTHS = 8, 128  # The range that is accepted, in u.
 _ROUNDS_DRAWN = 3
 
 
 def game_problems(game: Game) -> Iterator[str]:
+    """Yields a message for each value of the game description that the model is not made for."""
     if not _BODY_WIDTHS[0] <= game.body_width <= _BODY_WIDTHS[1]:
         yield f"body_width is {game.body_width:g}; scale all lengths, in the tables too, so that it is about 32"
 
 
 def _tick_problems(game: Game, ticks: Ticks) -> Iterator[str]:
+    """Yields a message for each sign of unknown buttons, missing ticks, or wrong units or axes in a tick table."""
     if unknown := ticks.unknown_buttons(game):
         yield f"active holds the unknown button {', '.join(map(repr, unknown))}; list it in the game's buttons"
     if (gaps := np.diff(ticks.offsets) > LOOSE).sum() > 0.01 * len(gaps):
@@ -41,7 +43,7 @@ def _tick_problems(game: Game, ticks: Ticks) -> Iterator[str]:
     ):
         yield "yaw stays within a few degrees, as if it were in radians; convert it to degrees"
     keys = ticks.buttons(game.walk_buttons)[1:]
-    moves = np.diff(ticks.states.position[:, :2], axis=0) @ (1, 1j)
+    moves = np.diff(ticks.states.position[:, :2], axis=0) @ (1, 1j)  # As complex numbers, x + iy.
     yaw = np.radians(ticks.states.yaw[1:])
     walking = (keys == (1, 0, 0, 0)).all(1) & (np.abs(moves) > 0)
     if walking.sum() >= 50:
@@ -54,6 +56,7 @@ def _tick_problems(game: Game, ticks: Ticks) -> Iterator[str]:
 
 
 def _video_problems(game_round: Round, slot: int) -> Iterator[str]:
+    """Yields a message if a player's video has the wrong frame rate or length, or cannot be decoded to its end."""
     game = game_round.game
     path = game_round.file(slot, "video.mp4")
     found = video.describe(path)
@@ -68,7 +71,10 @@ def _video_problems(game_round: Round, slot: int) -> Iterator[str]:
 
 
 def round_problems(game_round: Round) -> Iterator[str]:
-    """`game_round` must tolerate bad tables, which are reported here."""
+    """Yields a message, with the file and the remedy, for each problem of a round.
+
+    `game_round` must have an `on_bad_table` that ignores the error, because bad tick tables are reported here.
+    """
     game = game_round.game
     folder = game_round.id.folder(game_round.root)
     known = [game_round.id.player(game_round.root, slot) for slot in range(game.players)]
@@ -101,7 +107,11 @@ def round_problems(game_round: Round) -> Iterator[str]:
 
 
 def draw_round(game_round: Round) -> Image.Image | None:
-    """A row of frames for a few players, with a box around each other player who should be in sight."""
+    """Draws a row of video frames for each of a few players, with a box around every other player who should be
+    visible.
+
+    Returns None if the round has no video.
+    """
     game = game_round.game
     rows = []
     for slot in [slot for slot in game_round.views if game_round.file(slot, "video.mp4").exists()][:_VIEWS]:
@@ -112,10 +122,10 @@ def draw_round(game_round: Round) -> Image.Image | None:
         segment = game_round.segment(0, length, gap=None)
         boxes = body_boxes(game, segment.states, slot, size)
         visible = game_round.visible(slot, segment)
-        # In each part of the recording, the frame whose players are best placed to show a wrong field of view.
+        # From each part of the recording, choose the frame whose players would best reveal a wrong field of view.
         heights = boxes[..., 3] - boxes[..., 1]
         centres = (boxes[..., 0] + boxes[..., 2]) / size[1] - 1
-        telling = (
+        score = (
             visible
             * np.minimum(heights, size[0] / 3)
             * (heights < size[0] * 0.8)
@@ -123,7 +133,7 @@ def draw_round(game_round: Round) -> Image.Image | None:
             * (0.5 + np.abs(centres))
         ).sum(1)
         parts = np.array_split(np.arange(min(video_frames(length), found.frames // game.frame_stride)), _FRAMES)
-        chosen = [int(part[telling[part].argmax()]) for part in parts if len(part)]
+        chosen = [int(part[score[part].argmax()]) for part in parts if len(part)]
         pictures = video.pictures_at(path, size, {game.frame_stride * frame for frame in chosen})
         rows.append([Image.fromarray(pictures[game.frame_stride * frame]) for frame in chosen])
         for frame, picture in zip(chosen, rows[-1], strict=True):

@@ -21,27 +21,33 @@ from wc_jax.world.frames import Frames
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import PlayerTable, by_latent_frame, with_history
 
-# Latent frames between clips. A window can start anywhere in a clip that has stills, and else only at its start.
+# Latent frames between the starts of clips. A window can start anywhere in a clip that has `Clip.stills`, but only at
+# the start of any other, so those clips lie closer together.
 _STRIDE_WITH_STILLS = 32
 _STRIDE = 10
 
 Skip = Callable[[str, InputError | None], None]
-"""Is told why something is left out: the reason under which to count it, and any error that names a file."""
+"""A callback for what is left out. It takes the reason under which to count it, and any error that names a file."""
 
 _cameras = jax.jit(PlayerState.camera, static_argnums=1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
+    """The settings with which a round is turned into clips."""
+
     autoencoder: Autoencoder
     search: MemorySearch
-    depth: bool  # Whether clips have it.
+    depth: bool  # Whether the clips store depth.
 
 
 def _encoded(
     game_round: Round, slot: int, autoencoder: Autoencoder, usable: Callable[[int], bool], skip: Skip
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
-    """The first source frame, the latents and the stills of each `usable` clip. One clip's pictures are in memory."""
+    """Yields the first source frame, the latents and the `Clip.stills` of each of a player's `usable` clips.
+
+    Cached latents are used if there are any. Otherwise the video is encoded, with one clip of it in memory at a time.
+    """
     view = game_round.views[slot]
     config = autoencoder.config
     stride = game_round.game.frame_stride
@@ -63,16 +69,17 @@ def _encoded(
 
 
 def _clear_frames(game_round: Round, controls: Controls) -> np.ndarray:
-    """Those that are known to be neither flashed nor zoomed by an unknown amount."""
+    """Returns which latent frames [F] are known to be neither flashed nor zoomed by an unknown amount."""
     signals = jax.tree.map(lambda x: x > 0, controls.signals)
     zoom_known = ~np.isclose(controls.tan_half_fov[:, 0], game_round.game.tan_h)
     clear = signals.flash_valid & ~signals.flash & signals.scope_valid & (zoom_known | ~signals.scope)
-    return clear | (not game_round.game.screen_effects)
+    return clear if game_round.game.screen_effects else np.ones_like(clear)
 
 
 def _clip(
     game_round: Round, slot: int, recipe: Recipe, segment: Segment, players: PlayerTable, latents: np.ndarray
 ) -> tuple[Clip, memory_search.ClipView]:
+    """Returns a player's clip, still without stills and memory choices, and what the memory search needs of it."""
     game = game_round.game
     info = game_round.info(slot)
     controls = game_round.controls(slot, segment)
@@ -98,18 +105,18 @@ def _clip(
 def _with_pictures(
     game_round: Round, views: list[memory_search.ClipView], size: tuple[int, int]
 ) -> list[memory_search.ClipView]:
-    """Adds the last picture of each latent frame, to the views of one recording."""
+    """Returns the `views` of one recording with the last video frame of each latent frame added."""
     times = np.concatenate([view.times for view in views])
     found = video.pictures_at(game_round.file(views[0].slot, "video.mp4"), size, set(times.tolist()))
     return [view._replace(pictures=[found[time] for time in view.times]) for view in views]
 
 
 def round_clips(game_round: Round, recipe: Recipe, skip: Skip) -> list[Clip]:
-    """Every player's clips, in the order in which they must be stored."""
+    """Returns every player's clips. They must be stored in this order, because memory choices refer to it."""
     config = recipe.autoencoder.config
     game = game_round.game
 
-    @functools.cache  # All players' clips from one start share it.
+    @functools.cache  # All players' clips with the same start share the segment and the player table.
     def shared(start: int) -> tuple[Segment, PlayerTable]:
         segment = game_round.segment(start, CLIP_FRAMES)
         return segment, jax.device_get(with_history(game, segment.table.replace(path=None)))

@@ -1,4 +1,4 @@
-"""Fitting a small autoencoder to recordings."""
+"""Fitting the small patch autoencoder to a game's recordings."""
 
 import numpy as np
 from tqdm import tqdm
@@ -10,12 +10,15 @@ from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.patches import PatchAutoencoder
 from wc_jax.training import autoencoder
 
-_ROUNDS = 16
-_CLIPS = 6000
+_ROUNDS = 16  # The most rounds that are sampled.
+_CLIPS = 6000  # The most clips that are sampled, of two latent frames each.
 
 
 def fit_autoencoder(recordings: Recordings, config: PatchAutoencoder, steps: int) -> Autoencoder:
-    """Fits to an even sample of the training rounds."""
+    """Returns an autoencoder that is fitted to short clips from evenly spaced training rounds.
+
+    Each clip comes with masks of the visible players' boxes, so that the fit can give them more weight.
+    """
     ids = recordings.split(held_out=False)
     ids = ids[:: -(-len(ids) // _ROUNDS)]
     rng = np.random.default_rng(0)

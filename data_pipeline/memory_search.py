@@ -1,6 +1,7 @@
-"""Choosing a memory block for training: the teammate's block that best shows what a player is about to see anew.
+"""Choosing memory blocks for training: for each target block, the teammate's block that best shows what is new in it.
 
-This search has the recording and the map's mesh. It is unrelated to a client's retrieval.
+A point of the map is new if the target shows it and the context does not. This offline search uses the recording and
+the map's mesh, and is separate from the retrieval that a client does while it generates.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,15 +18,15 @@ from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
 from wc_jax.world.frames import take
 from wc_jax.world.players import PlayerState
 
-_MIN_SHARE = 20 / 1008  # Of a block's tokens that the memory must add.
-_SLACK = 4.0  # u by which a line of sight may fall short.
-_MAX_DISTANCE = 420.0
-_MIN_INCIDENCE = 0.1
-_MIN_RESOLUTION = 0.25
+_MIN_SHARE = 20 / 1008  # The fraction of the target's tokens that a memory block must newly show.
+_SLACK = 4.0  # A wall that is at most this many u in front of a point does not hide it.
+_MAX_DISTANCE = 420.0  # The farthest that a source frame may be from a point, in u.
+_MIN_INCIDENCE = 0.1  # The least cosine between a line of sight and the surface's normal.
+_MIN_RESOLUTION = 0.25  # The fewest pixels that a source frame must have on a surface, relative to the target.
 
 
 class ClipView(NamedTuple):
-    """What the search knows of a clip."""
+    """The cameras, times and player states of one clip, which are all that the search needs of it."""
 
     slot: int
     team: int
@@ -34,72 +35,86 @@ class ClipView(NamedTuple):
     tan_half_fov: np.ndarray  # [F, 2]
     states: PlayerState  # [F, P]
     clear: np.ndarray  # [F]: neither flashed nor in an unknown zoom
-    pictures: list[np.ndarray] | None = None  # Of each latent frame, if they must confirm what the mesh says.
+    pictures: list[np.ndarray] | None = None  # One for each latent frame, if the video must confirm the mesh.
 
     def images(self, start: int) -> list[PosedImage]:
-        """Of the block at `start`."""
+        """Returns the posed images of the block at latent frame `start`, or none if the view has no images."""
         frames = range(start, start + BLOCK) if self.pictures else ()
         return [PosedImage(self.cameras[VIDEO_PER_LATENT * f], self.tan_half_fov[f], self.pictures[f]) for f in frames]  # type: ignore[index]
 
 
 class LatentFrames(NamedTuple):
-    """Latent frames, each as its last picture."""
+    """The viewpoints of n latent frames, each of which is represented by its last video frame."""
 
-    slot: np.ndarray
-    cameras: np.ndarray
-    tan_half_fov: np.ndarray
-    states: PlayerState
+    slot: np.ndarray  # [n]: the player whose view it is
+    cameras: np.ndarray  # [n, 4, 4]
+    tan_half_fov: np.ndarray  # [n, 2]
+    states: PlayerState  # [n, P]
 
     @property
     def eyes(self) -> np.ndarray:
+        """The positions of the cameras, [n, 3]."""
         return self.cameras[:, :3, 3]
 
     def take(self, index: np.ndarray | slice) -> "LatentFrames":
+        """Returns the frames at `index`."""
         return take(self, index)
 
 
 class Hits(NamedTuple):
-    """Points of the map that the target frames show."""
+    """The n points of the map that the tokens of the target frames show."""
 
-    points: np.ndarray
-    normals: np.ndarray
-    frame: np.ndarray
+    points: np.ndarray  # [n, 3]
+    normals: np.ndarray  # [n, 3]
+    frame: np.ndarray  # [n]: the frame of the target block that shows the point
 
 
 class Candidates(NamedTuple):
-    places: np.ndarray  # [n, 2]: the view, and the block's first frame in it
-    ends: np.ndarray  # [n], in source frames
-    shots: LatentFrames  # [4n]
+    """The n blocks of teammates from which a player's memory blocks are chosen."""
+
+    places: np.ndarray  # [n, 2]: the index of the clip's view, and the block's first latent frame in it
+    ends: np.ndarray  # [n]: the source frame at which the block ends
+    shots: LatentFrames  # [4n]: the blocks' frames, in order
 
 
 def _latent_frames(view: ClipView) -> LatentFrames:
+    """Returns the viewpoints of all latent frames of a clip."""
     return LatentFrames(
         np.full(len(view.times), view.slot), view.cameras[::VIDEO_PER_LATENT], view.tan_half_fov, view.states
     )
 
 
-def _blocked(game: Game, shots: LatentFrames, points: np.ndarray) -> np.ndarray:
-    return behind_player(game, shots.eyes, points, shots.states, shots.slot)
+def _blocked(game: Game, frames: LatentFrames, points: np.ndarray) -> np.ndarray:
+    """Returns whether another player hides each of `points` [n, 3] from the frame in the same row of `frames`."""
+    return behind_player(game, frames.eyes, points, frames.states, frames.slot)
 
 
 def _line_of_sight(mesh: Mesh, eyes: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Returns whether no wall stands between each of `eyes` [n, 3] and its row of `points`."""
     distance = np.linalg.norm(points - eyes, axis=-1)
     return (distance > _SLACK) & (mesh.cast(eyes, points - eyes)[0] * distance >= distance - _SLACK)
 
 
-def _detail(shots: LatentFrames, points: np.ndarray, normals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distance and the incidence at which each shot sees its point, and its pixels on a facing unit of area."""
-    line = points - shots.eyes
+def _detail(frames: LatentFrames, points: np.ndarray, normals: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns how well each frame sees its row of `points`.
+
+    The results are the distance, the cosine of the angle of incidence, and a number proportional to the pixels on a
+    unit of area that faces the camera.
+    """
+    line = points - frames.eyes
     distance = np.linalg.norm(line, axis=-1)
     return (
         distance,
         np.abs((line * normals).sum(-1)) / distance,
-        1 / (np.square(distance) * shots.tan_half_fov.prod(-1)),
+        1 / (np.square(distance) * frames.tan_half_fov.prod(-1)),
     )
 
 
 def shows(game: Game, sources: LatentFrames, targets: LatentFrames, hits: Hits) -> np.ndarray:
-    """[sources, hits]: whether a source would show a point sharply enough, if no wall is in the way."""
+    """Returns whether each source frame shows each hit sharply enough, [sources, hits].
+
+    Other players can hide a hit. Walls are not tested here.
+    """
     found = in_frustum(sources.cameras, sources.tan_half_fov, hits.points)
     source, hit = np.nonzero(found)
     pairs = sources.take(source)
@@ -114,20 +129,24 @@ def shows(game: Game, sources: LatentFrames, targets: LatentFrames, hits: Hits) 
 
 
 def _unobstructed(mesh: Mesh, eyes: np.ndarray, points: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """`chosen` [eyes, points], less the pairs with a wall between them."""
+    """Clears the pairs of `chosen` [eyes, points] that have a wall between them, in place, and returns it."""
     eye, point = np.nonzero(chosen)
     chosen[eye, point] = _line_of_sight(mesh, eyes[eye], points[point])
     return chosen
 
 
 def _seen(mesh: Mesh, view: ClipView, video_frames: np.ndarray, points: np.ndarray) -> Array:
+    """Returns whether any of these video frames of `view` has each of `points` in view, with no wall in the way."""
     cameras = view.cameras[video_frames]
     tan_half_fov = view.tan_half_fov[-(-video_frames // VIDEO_PER_LATENT)]
     return _unobstructed(mesh, cameras[:, :3, 3], points, in_frustum(cameras, tan_half_fov, points)).any(0)
 
 
 def _candidates(views: Sequence[ClipView], own: ClipView) -> Candidates | None:
-    """Each usable block of a teammate, once."""
+    """Returns each block in which a teammate of `own` is alive and has a clear view, or None if there is none.
+
+    A block that several overlapping clips hold is listed once.
+    """
     found: dict[tuple[int, int], tuple[int, int]] = {}
     for index, view in enumerate(views):
         if view.team == own.team and view.slot != own.slot:
@@ -139,14 +158,14 @@ def _candidates(views: Sequence[ClipView], own: ClipView) -> Candidates | None:
     if not found:
         return None
     blocks = [(views[index], slice(start, start + BLOCK)) for index, start in found.values()]
-    shots = jax.tree.map(lambda *x: np.concatenate(x), *(_latent_frames(view).take(frames) for view, frames in blocks))
-    return Candidates(np.array(list(found.values())), np.array([view.times[at][-1] for view, at in blocks]), shots)
+    frames = jax.tree.map(lambda *x: np.concatenate(x), *(_latent_frames(view).take(at) for view, at in blocks))
+    return Candidates(np.array(list(found.values())), np.array([view.times[at][-1] for view, at in blocks]), frames)
 
 
 def _new_hits(
     game: Game, mesh: Mesh, view: ClipView, targets: LatentFrames, grid: tuple[int, int]
 ) -> tuple[np.ndarray, Hits]:
-    """The tokens of `targets` that show a part of the map which frame 0 does not, as flat indices, and their hits."""
+    """Returns the flat indices and the hits of the tokens of `targets` that show map which frame 0 does not show."""
     eyes, rays = view_rays(targets.cameras, targets.tan_half_fov, grid)
     distance, faces = mesh.cast(eyes, rays)
     hit = np.isfinite(distance)
@@ -157,7 +176,7 @@ def _new_hits(
 
 
 def _measurable(images: list[PosedImage], points: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """`chosen` [4, points], less what a block's pictures do not confirm. Without pictures, that is nothing."""
+    """Returns `chosen` [4, points] without the points that have no texture in a block's `images`, if there are any."""
     chosen = chosen.copy()
     for image, row in zip(images, chosen, strict=False):
         row[row] = image.measurable(points[row]) if row.any() else False
@@ -167,7 +186,7 @@ def _measurable(images: list[PosedImage], points: np.ndarray, chosen: np.ndarray
 def _looks_the_same(
     targets: list[PosedImage], sources: list[PosedImage], hits: Hits, covered: np.ndarray, grid: tuple[int, int]
 ) -> bool:
-    """Whether any pair in `covered` [4, hits] passes the appearance check."""
+    """Returns whether any pair in `covered` [4, hits] passes the appearance check. Without images, it is true."""
     return not (targets and sources) or any(
         token_matches(targets[hits.frame[hit]], sources[frame], hits.points[hit], hits.normals[hit], grid)
         for frame, hit in np.argwhere(covered)
@@ -185,7 +204,11 @@ def _choose_for(
     recent: int,
     grid: tuple[int, int],
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """For the target at `start` and each kind of context that has one: the best block's place, and its tokens."""
+    """Yields the best memory block for the target block at latent frame `start`, for each kind of context that has one.
+
+    Each result is the kind, the block's row of `Candidates.places`, and the flat indices of the target's tokens that
+    only this block shows.
+    """
     earlier = np.flatnonzero(candidates.ends <= view.times[start + BLOCK - 1])
     if not len(earlier) or not view.clear[[0, *range(max(start - recent, 0), start + BLOCK)]].all():
         return
@@ -197,25 +220,29 @@ def _choose_for(
     places = candidates.places[earlier]
     in_sight = _unobstructed(mesh, sources.eyes, hits.points, shows(game, sources, targets, hits) & wanted)
     in_sight = in_sight.reshape(len(earlier), BLOCK, len(tokens))
-    source_photos = [views[index].images(first) for index, first in places]
+    source_images = [views[index].images(first) for index, first in places]
     covered = np.stack(
-        [_measurable(some, hits.points, rows) for some, rows in zip(source_photos, in_sight, strict=True)]
+        [_measurable(some, hits.points, rows) for some, rows in zip(source_images, in_sight, strict=True)]
     )
 
     last = VIDEO_PER_LATENT * (start - 1)
-    lately = _seen(mesh, view, np.arange(max(last - VIDEO_PER_LATENT * recent, 0), last) + 1, hits.points)
-    for kind, new in (AFTER_FRAME_0, wanted), (AFTER_RECENT, ~lately):
+    seen_recently = _seen(mesh, view, np.arange(max(last - VIDEO_PER_LATENT * recent, 0), last) + 1, hits.points)
+    for kind, new in (AFTER_FRAME_0, wanted), (AFTER_RECENT, ~seen_recently):
         confirmed, seen = ((pairs.any(1) & new).sum(1) for pairs in (covered, in_sight))
         best = np.lexsort((-seen, -confirmed))[0]
         enough = confirmed[best] >= _MIN_SHARE * BLOCK * grid[0] * grid[1] - 1e-6
-        if enough and _looks_the_same(images, source_photos[best], hits, covered[best] & new, grid):
+        if enough and _looks_the_same(images, source_images[best], hits, covered[best] & new, grid):
             yield kind, places[best], tokens[covered[best].any(0) & new]
 
 
 def choose(
     game: Game, mesh: Mesh | None, views: Sequence[ClipView], recent: int, grid: tuple[int, int]
 ) -> list[MemoryChoices]:
-    """The choices of each of a round's clips, which are in the order of their records. They need a mesh."""
+    """Returns the memory choices of each clip of a round. Without a mesh, they are all empty.
+
+    `views` must be in the order in which the clips are stored, because a choice names its source by an offset. `recent`
+    is the number of recent latent frames in the context, and `grid` is the token grid (h, w).
+    """
     candidates = {slot: _candidates(views, view) for slot, view in {view.slot: view for view in views}.items()}
     chosen = []
     for index, view in enumerate(views):

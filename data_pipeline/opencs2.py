@@ -19,18 +19,21 @@ from wc_jax.weights.hub import reaching, require_space
 
 REPO = "blanchon/opencs2_dataset"
 _PIN = "opencs2.json"
-_TICK_BYTES = 150_000  # The index has only the videos' sizes.
+_TICK_BYTES = 150_000  # An estimate of a tick table's size, as the index has only the videos' sizes.
 _FILE = re.compile(r"rounds/match_id=\d+/map_name=\w+/round=\d+/player=\d+/(video\.mp4|ticks\.parquet)$")
 
 
 @dataclasses.dataclass(frozen=True)
 class Subset:
+    """The chosen matches of OpenCS2 at one commit of its repository, and the folder `out` that they go into."""
+
     out: Path
     commit: str
     matches: int
     missing: dict[str, int]  # The files that are not here yet, with their sizes.
 
     def download(self) -> None:
+        """Downloads the missing files, with a progress bar."""
         disable_progress_bars()
         with tqdm(desc="Downloading", total=sum(self.missing.values()), unit="B", unit_scale=True) as progress:
             for name, size in self.missing.items():
@@ -44,7 +47,10 @@ def _download(out: Path, commit: str, name: str) -> None:
 
 
 def choose(out: Path, maps: list[str], matches: int, held_out: int) -> Subset:
-    """Fetches the index, and takes each map's first `matches` for training and first `held_out` of the others."""
+    """Fetches the index, and chooses each map's first `matches` training matches and first `held_out` held-out ones.
+
+    The first call pins the repository's commit in `out`, so that later calls see the same data.
+    """
     if not (out / _PIN).exists():
         with reaching(REPO):
             commit = hf.HfApi().dataset_info(REPO, expand=["sha"]).sha
@@ -70,7 +76,10 @@ def choose(out: Path, maps: list[str], matches: int, held_out: int) -> Subset:
 
 
 def fetch(out: Path, *, matches: int, held_out: int, maps: list[str] | None, ask: bool) -> None:
-    """Downloads that many matches of each of `maps` into `out`. It states their size first, and may `ask` to go on."""
+    """Downloads that many training and held-out matches of each of `maps` into `out`.
+
+    It prints the size of the download first and, if `ask` is set, asks whether to go on.
+    """
     known = [m.name for m in COUNTER_STRIKE.maps]
     if unknown := set(maps or []) - set(known):
         raise InputError(f"--maps: the model has no map {min(unknown)}; choose from {', '.join(known)}")

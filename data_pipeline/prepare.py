@@ -1,4 +1,4 @@
-"""From recordings to a training set, part by part. Several processes can share the work, and any can be resumed."""
+"""Turning recordings into a training set, in parts. Several processes can share the work, and each can be resumed."""
 
 import collections
 import contextlib
@@ -35,7 +35,7 @@ _USUAL_AUTOENCODERS = {DOOM.name: bundle.DEFAULT, COUNTER_STRIKE.name: hub.SCHEM
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
-    """An autoencoder that may take long to make, and a `name` by which a resumed job knows it."""
+    """An autoencoder that is made on demand, as that may take long, and a `name` by which a resumed job knows it."""
 
     name: str
     config: AutoencoderConfig
@@ -43,12 +43,13 @@ class Encoder:
 
     @classmethod
     def of(cls, autoencoder: Autoencoder) -> "Encoder":
+        """Wraps an autoencoder that exists already."""
         return cls(f"{autoencoder.config.kind} {autoencoder.fingerprint}", autoencoder.config, lambda: autoencoder)
 
 
 @dataclasses.dataclass(frozen=True)
 class Sources:
-    """What the recordings have besides video and ticks, judged by their first round."""
+    """The optional data that recordings have besides video and tick tables."""
 
     mesh: bool
     depth: bool
@@ -56,6 +57,7 @@ class Sources:
 
     @classmethod
     def of(cls, recordings: Recordings) -> "Sources":
+        """Looks for the maps' meshes, which all or none must have, and for depth and visibility in the first round."""
         meshed = {i.map: bool(meshes.solid_path(root, i.map)) for i, root in recordings.roots.items()}
         if any(meshed.values()) and (bare := [name for name, has in meshed.items() if not has]):
             raise InputError(f"{recordings.root / 'maps'}: has no mesh for {', '.join(bare)}; add one for every map")
@@ -67,6 +69,7 @@ class Sources:
         return cls(any(meshed.values()), depth, labelled)
 
     def left_out(self) -> Iterator[str]:
+        """Yields a sentence for each feature that cannot be trained because its data is missing."""
         if not self.mesh:
             yield "There is no map mesh, so no memory blocks: skip stage 2s, and use the presets that end in _noscene."
         if not (self.mesh or self.depth):
@@ -76,7 +79,7 @@ class Sources:
 
 
 def _parts(recordings: Recordings) -> Iterator[tuple[str, str, list[RoundId]]]:
-    """Each part's split, folder name and rounds. A map's rounds come together, so its mesh is read once."""
+    """Yields each part's split, folder name and rounds. A map's rounds come together, so its mesh is read once."""
     for split in (dataset.TRAIN, dataset.HELD_OUT):
         ids = sorted(recordings.split(held_out=split == dataset.HELD_OUT), key=lambda round_id: round_id.map)
         for part, first in enumerate(range(0, len(ids), _ROUNDS_IN_PART)):
@@ -84,6 +87,7 @@ def _parts(recordings: Recordings) -> Iterator[tuple[str, str, list[RoundId]]]:
 
 
 def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe: clips.Recipe, progress: tqdm) -> None:
+    """Writes the clips of the rounds `ids`, and the counts of what was skipped, into `folder` atomically."""
     skipped: collections.Counter[str] = collections.Counter()
 
     def skip(reason: str, error: InputError | None) -> None:
@@ -94,7 +98,7 @@ def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe
     def rounds() -> Iterator[list[clips.Clip]]:
         for round_id in ids:
             game_round = recordings.round(round_id, lambda error: skip("recordings with a bad tick table", error))
-            game_round.mesh  # noqa: B018 A bad mesh spoils every round, so it is not skipped.
+            game_round.mesh  # noqa: B018 It is read outside the try, as a bad mesh spoils every round.
             try:
                 yield clips.round_clips(game_round, recipe, skip)
             except InputError as error:
@@ -102,7 +106,7 @@ def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe
             progress.update()
 
     scratch = folder.with_name(f".{folder.name}")
-    shutil.rmtree(scratch, ignore_errors=True)  # A killed process leaves it.
+    shutil.rmtree(scratch, ignore_errors=True)  # A killed process may have left it behind.
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # TFDS reports on a download that never happens.
             draft = builder.write_part(scratch, rounds(), len(ids))
@@ -115,7 +119,11 @@ def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe
 def prepare(
     recordings: Recordings, out: Path, encoder: Encoder, search: MemorySearch, *, share: tuple[int, int] = (0, 1)
 ) -> dataset.Manifest | None:
-    """Writes every `share[1]`th part, from number `share[0]` on. Whoever ends last gets the manifest."""
+    """Writes this process's parts of a training set into `out`, except those that exist already.
+
+    `share` is the index of this process and the number of processes, which take the parts in turn. Returns the
+    manifest, which it also writes, once all parts exist, or None while other processes still have parts to write.
+    """
     if not recordings.split(held_out=False):
         raise InputError(f"{recordings.root}: all its matches are held out; add one that is not, such as match 2")
     if any(side % search.patch for side in encoder.config.latent_shape[:2]):
@@ -202,7 +210,7 @@ def prepare_named(
     hosts: int = 1,
     host: int = 0,
 ) -> None:
-    """Prepares the recordings that are named `data`, and says what came of it. `wc-jax prepare` has these options."""
+    """Prepares the recordings that are named `data`, and prints the outcome. The options are `wc-jax prepare`'s."""
     if host >= hosts:
         raise InputError(f"--host: {host} is not one of {hosts} --hosts, which count from 0; correct either")
     recordings = published.open_recordings(data)

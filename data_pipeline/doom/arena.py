@@ -12,17 +12,18 @@ from wc_jax.evaluation.paint import PAINTS, PANEL_HEIGHT
 
 HALF = 320  # The floor spans -HALF..HALF on both axes.
 CEILING = PANEL_HEIGHT
+# The texture of each pillar, by its centre.
 PILLARS = {(-144, 144): "COMPBLUE", (144, 144): "WOOD1", (144, -144): "SHAWN2", (-144, -144): "COMPSPAN"}
-PILLAR_HALF = 32
+PILLAR_HALF = 32  # Half the side of a pillar, in u.
 
-PANELS = ("north", "east", "south")
+PANELS = ("north", "east", "south")  # The sections of wall that are painted anew for each match.
 
 Point = tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
 class Wall:
-    """Seen from the right of the line from `start` to `end`. `surface` is a Freedoom texture or one of PANELS."""
+    """A wall from `start` to `end`, which faces to its right. `surface` is a Freedoom texture or one of `PANELS`."""
 
     start: Point
     end: Point
@@ -30,6 +31,7 @@ class Wall:
 
 
 def _ring(corners: list[tuple[Point, str]]) -> list[Wall]:
+    """Returns a closed loop of walls, given each corner and the surface of the wall that starts there."""
     ends = corners[1:] + corners[:1]
     return [Wall(start, end, surface) for (start, surface), (end, _) in zip(corners, ends, strict=True)]
 
@@ -39,7 +41,7 @@ def _pillar(centre: Point, texture: str) -> list[Wall]:
     return _ring([((centre[0] + a * PILLAR_HALF, centre[1] + b * PILLAR_HALF), texture) for a, b in signs])
 
 
-# Every stretch of wall looks different, so that a view tells where it was taken.
+# Every section of wall looks different, so that a frame shows where it was taken.
 WALLS = _ring([
     ((-HALF, HALF), "STARTAN2"), ((-48, HALF), "north"), ((48, HALF), "STONE2"),
     ((HALF, HALF), "GRAY5"), ((HALF, 48), "east"), ((HALF, -48), "BROWN1"),
@@ -49,7 +51,7 @@ WALLS = _ring([
 
 
 def free_point(rng: np.random.Generator) -> np.ndarray:
-    """A place on the floor, clear of walls and pillars."""
+    """Returns the x and y of a random point on the floor that is clear of walls and pillars."""
     while True:
         point = rng.uniform(48 - HALF, HALF - 48, 2)
         if np.abs(point - np.array(list(PILLARS))).max(axis=1).min() > PILLAR_HALF + 24:
@@ -57,7 +59,7 @@ def free_point(rng: np.random.Generator) -> np.ndarray:
 
 
 def draw_starts(rng: np.random.Generator, players: int) -> np.ndarray:
-    """Starts [P, 3] as x, y and yaw, no two of which touch."""
+    """Returns random starts [P, 3] as x, y and yaw, at which no two players touch."""
     points: list[np.ndarray] = []
     while len(points) < players:
         point = free_point(rng)
@@ -67,11 +69,12 @@ def draw_starts(rng: np.random.Generator, players: int) -> np.ndarray:
 
 
 def draw_paints(rng: np.random.Generator) -> dict[str, str]:
-    """A paint for each panel. A model can learn the rest of the map by heart, but has to see these."""
+    """Returns a random paint for each panel. A model can memorise the rest of the map, but has to see these."""
     return {panel: str(rng.choice(list(PAINTS))) for panel in PANELS}
 
 
 def _paint_texture(colour: tuple[int, int, int]) -> bytes:
+    """Returns the PNG texture of a panel in this colour, with a darker border."""
     image = Image.new("RGB", (96, CEILING), tuple(value // 2 for value in colour))
     image.paste(colour, (6, 6, 90, CEILING - 6))
     file = io.BytesIO()
@@ -80,6 +83,7 @@ def _paint_texture(colour: tuple[int, int, int]) -> bytes:
 
 
 def _text_map(starts: np.ndarray) -> bytes:
+    """Returns the arena and the players' starts in UDMF, Doom's text format for maps."""
     lines = [
         'namespace = "zdoom";',
         f"sector {{ heightfloor = 0; heightceiling = {CEILING}; lightlevel = 224;",
@@ -98,7 +102,7 @@ def _text_map(starts: np.ndarray) -> bytes:
 
 
 def wad(starts: np.ndarray, paints: dict[str, str]) -> bytes:
-    """The arena as a PWAD with one map, for up to four players."""
+    """Returns the arena as a PWAD file with one map, for up to four players."""
     textures = {panel.upper(): _paint_texture(PAINTS[paint]) for panel, paint in paints.items()}
     lumps = {"MAP01": b"", "TEXTMAP": _text_map(starts), "ENDMAP": b"", "TX_START": b"", **textures, "TX_END": b""}
     body = b""
@@ -110,7 +114,7 @@ def wad(starts: np.ndarray, paints: dict[str, str]) -> bytes:
 
 
 def mesh() -> trimesh.Trimesh:
-    """Walls, floor and ceiling, in the game's units."""
+    """Returns the mesh of the walls, the floor and the ceiling, in the game's units."""
     quads = [[(*w.start, 0), (*w.end, 0), (*w.end, CEILING), (*w.start, CEILING)] for w in WALLS]
     square = (-HALF, -HALF), (HALF, -HALF), (HALF, HALF), (-HALF, HALF)
     quads += [[(*corner, 0) for corner in square], [(*corner, CEILING) for corner in square[::-1]]]

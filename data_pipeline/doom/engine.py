@@ -13,8 +13,8 @@ import vizdoom
 
 from wc_jax.game import DOOM
 
-SIZE = (120, 160)
-_TICS = 2  # Of the engine, in one frame.
+SIZE = (120, 160)  # The height and the width of a frame.
+_TICS = 2  # The engine's tics in one frame.
 _COLOUR_SETS = {"green": 0, "red": 3}
 _KEYS = {
     "forward": vizdoom.Button.MOVE_FORWARD,
@@ -29,15 +29,16 @@ Action = tuple[set[str], float]  # Keys held, and degrees to turn left.
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """What all players see at one tic."""
+    """The screens and the states of all players at one tic of the engine."""
 
     screens: np.ndarray  # [P, height, width, 3]
     poses: np.ndarray  # [P, 4]: x, y, z, yaw
-    velocities: np.ndarray  # [P, 2], u in a second
+    velocities: np.ndarray  # [P, 2], in u per second
     pixels: np.ndarray  # [P, P]: how many of an observer's pixels show each player
 
 
 def _configure(slot: int, wad: Path, port: int) -> vizdoom.DoomGame:
+    """Returns one player's engine, not yet started. Slot 0 hosts the match, and the others join it."""
     engine = vizdoom.DoomGame()
     # Named explicitly, because the engine prefers a commercial doom2.wad if it finds one.
     engine.set_doom_game_path(str(Path(vizdoom.__file__).with_name("freedoom2.wad")))
@@ -60,10 +61,12 @@ def _configure(slot: int, wad: Path, port: int) -> vizdoom.DoomGame:
 
 
 def team_index(slot: int) -> int:
+    """Returns the index in `DOOM.teams` of a slot's team."""
     return slot * len(DOOM.teams) // DOOM.players
 
 
 def _observe(engines: Sequence[vizdoom.DoomGame]) -> Snapshot:
+    """Returns the current snapshot of all engines, and raises an error if they disagree on a player's position."""
     states = [engine.get_state() for engine in engines]
     variables = np.array([state.game_variables for state in states])
     pixels = np.zeros((len(states), len(states)), np.int32)
@@ -85,7 +88,7 @@ def running_match(wad: Path) -> Iterator[Callable[[Sequence[Action]], Snapshot]]
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    Path("_vizdoom").mkdir(exist_ok=True)  # Or each engine tries to, and all but one may fail.
+    Path("_vizdoom").mkdir(exist_ok=True)  # Otherwise the engines race to make it, and all but one may fail.
     engines = [_configure(slot, wad, port) for slot in range(DOOM.players)]
 
     def launch(slot: int) -> None:

@@ -13,12 +13,12 @@ _IFF_UP = 1
 
 
 def isolated(command: list[str]) -> list[str]:
-    """The command that runs `command` in a new network namespace, which has loopback and nothing else."""
+    """Returns a command that runs `command` in a new network namespace, which has loopback and nothing else."""
     return ["unshare", "--user", "--map-root-user", "--net", sys.executable, "-m", __name__, *command]
 
 
 def available() -> bool:
-    """Whether this system hands out namespaces. macOS, most containers and some Linux distributions do not."""
+    """Returns whether network namespaces can be made. They cannot on macOS, in most containers and on some Linuxes."""
     return bool(shutil.which("unshare")) and subprocess.run(isolated(["true"]), capture_output=True).returncode == 0
 
 

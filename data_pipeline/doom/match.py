@@ -1,4 +1,4 @@
-"""Plays one match and writes it as a round. `record` runs this module as a process of its own."""
+"""Playing one match and writing it as a round. `record` runs this module as a process of its own."""
 
 import contextlib
 import dataclasses
@@ -22,8 +22,8 @@ _PATIENCE = 40  # Seconds without a frame, after which an alarm ends the process
 
 
 def _tick_table(slot: int, poses: np.ndarray, velocities: np.ndarray, keys: list[set[str]]) -> pa.Table:
-    """One player's rows. `poses` [T + 1, 4] starts a frame early, for the first turn."""
-    # The turn that happened, not the one asked for: a joiner's input lands up to a tic late.
+    """Returns one player's tick table. `poses` [T + 1, 4] starts a frame early, which gives the first turn."""
+    # Store the turn that happened, not the one asked for: a joining engine applies input up to a tic late.
     turns = wrap_degrees(np.diff(poses[:, 3]))
     ticks = np.arange(len(keys))
     zeros = np.zeros(len(keys))
@@ -51,7 +51,10 @@ def _tick_table(slot: int, poses: np.ndarray, velocities: np.ndarray, keys: list
 
 
 def play(folder: Path, seed: int, match: int, frames: int) -> None:
-    """Writes a round into `folder`. The engines leave their own files in the working directory."""
+    """Plays a match of `frames` video frames, and writes it as a round into `folder`.
+
+    The engines leave their own files in the working directory.
+    """
     rng = np.random.default_rng([seed, match])
     paints = arena.draw_paints(rng)
     wad = Path("arena.wad").resolve()

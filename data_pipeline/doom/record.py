@@ -1,4 +1,4 @@
-"""Records matches into a folder, one process and one atomic round at a time."""
+"""Recording matches into a folder. Each match runs in a process of its own, and its round is written atomically."""
 
 import contextlib
 import importlib.util
@@ -22,10 +22,13 @@ _ATTEMPTS = 3
 
 
 class _MatchError(Exception):
+    """The process of a match has failed or hung. Another attempt may succeed."""
+
     pass
 
 
 def _run_match(command: list[str]) -> None:
+    """Runs a match's process in a temporary folder, and makes sure that none of its engines outlives it."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(command, cwd=scratch, stdout=log, stderr=log, start_new_session=True)
         try:
@@ -45,6 +48,7 @@ def _run_match(command: list[str]) -> None:
 
 
 def _record_match(folder: Path, arguments: tuple[int, ...], private: bool) -> None:
+    """Records one match into `folder`, with retries. If `private`, it runs in a network namespace of its own."""
     for attempt in range(1, _ATTEMPTS + 1):
         try:
             with atomic_write(folder) as draft:
@@ -57,6 +61,7 @@ def _record_match(folder: Path, arguments: tuple[int, ...], private: bool) -> No
 
 
 def _require_engine(*, may_open_port: bool) -> None:
+    """Raises an error unless ViZDoom is installed and may open its UDP port."""
     if not importlib.util.find_spec("vizdoom"):
         raise InputError(
             "recording needs ViZDoom, which is not installed; run `pip install vizdoom`, which on macOS 14 or earlier "

@@ -13,22 +13,22 @@ from wc_jax.world.players import PlayerState, TickInput
 from wc_jax.world.table import History, PlayerTable
 
 CLIP_FRAMES = 41
-"""Latent frames in a clip."""
+"""The number of latent frames in a clip."""
 
 DEPTH_SCALE = 2
-"""Depth cells along the side of a latent cell."""
+"""The number of depth cells along the side of a latent cell."""
 
-# What counts as seen already when a memory block is chosen: only frame 0, as in stage 2s, or the recent frames too.
-AFTER_FRAME_0 = 0
-AFTER_RECENT = 1
+# The kinds of context, which decide what counts as seen already when a memory block is chosen.
+AFTER_FRAME_0 = 0  # Only frame 0, as in stage 2s.
+AFTER_RECENT = 1  # Frame 0 and the recent frames.
 
 
 @dataclasses.dataclass(frozen=True)
 class MemorySearch:
     """The settings of the model that a training set's memory blocks are chosen for."""
 
-    recent: int
-    patch: int
+    recent: int  # Recent latent frames in the context.
+    patch: int  # Latent cells along the side of a token.
 
     @classmethod
     def of(cls, model: ModelConfig) -> "MemorySearch":
@@ -37,10 +37,13 @@ class MemorySearch:
 
 
 class MemoryChoices(flax.struct.PyTreeNode):
-    """The memory block for both kinds of context and each of a clip's blocks, [2, blocks]. An empty mask means none."""
+    """The memory block that is chosen for each kind of context and each target block of a clip, [2, blocks].
+
+    The first axis is indexed by `AFTER_FRAME_0` or `AFTER_RECENT`. An empty mask means that there is no memory block.
+    """
 
     source: Array  # The clip that holds the memory block, counted in records from this one.
-    start: Array  # The block's first frame there.
+    start: Array  # The memory block's first latent frame in that clip.
     mask: Array  # [2, blocks, 4, h, w]: the target's tokens that only the memory shows
 
 
@@ -89,7 +92,7 @@ class Clip(flax.struct.PyTreeNode):
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Clip":
-        """Reads what `to_record` has made."""
+        """Returns the clip that `to_record` has stored in `record`."""
         frames = record["frames"]
         own = frames["controls"]
         everyone = frames["players"]

@@ -1,4 +1,4 @@
-"""From ticks to one player's states and controls for each video frame.
+"""Turning one player's tick table into its states and controls for each video frame.
 
 A frame owns the ticks that lead up to it: those after the frame before, up to and including its own.
 """
@@ -16,30 +16,37 @@ from wc_jax.world.players import PlayerState, TickInput
 
 
 class MisalignedError(InputError):
-    """Too many ticks are missing in a stretch of a recording. The rest of it may be fine."""
+    """Too many ticks are missing in a segment of a recording. The rest of the recording may be fine."""
 
 
 class PlayerFrames(NamedTuple):
-    """One player during T video frames. After its table's end, its pose stays, it is dead and all controls are zero."""
+    """One player's states and controls during T video frames.
+
+    After the end of its tick table, the player is dead, keeps its last pose and has controls of zero.
+    """
 
     states: PlayerState  # [T]
-    buttons: np.ndarray  # [T, buttons]: down in any owned tick
-    turns: np.ndarray  # [T, 2]: pitch and yaw, encoded
+    buttons: np.ndarray  # [T, buttons]: held in any of the frame's ticks
+    turns: np.ndarray  # [T, 2]: pitch and yaw, from `encode_turn`
     weapons: np.ndarray  # [T]
     ticks: TickInput  # [T, Q]
 
 
 def frame_ends(game: Game, start: int, frames: int, span: int) -> np.ndarray:
-    """The tick offsets at which frames of `span` ticks end, from source frame `start` on."""
+    """Returns the tick offsets at which `frames` frames of `span` ticks end. The first is at source frame `start`."""
     return start * game.ticks_per_source_frame + span * np.arange(frames)
 
 
 def owned_rows(
     ticks: Ticks, game: Game, ends: np.ndarray, span: int, gap: float | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each frame's row for each of its ticks [frames, span], and whether that row exists."""
+    """Returns the table's row for each tick of the frames that end at `ends`, [frames, span], and whether it exists.
+
+    A missing tick has the row before it. It raises an error if an unknown button is held in these rows, or if they are
+    more than `gap` ticks apart and `gap` is not None.
+    """
     if gap and len(ends) and not ticks.aligned(ends, span, gap):
-        raise MisalignedError(f"{ticks.path}: ticks are missing between {ends[0]} and {ends[-1]}; use another stretch")
+        raise MisalignedError(f"{ticks.path}: ticks are missing between {ends[0]} and {ends[-1]}; use another segment")
     wanted = ends[:, None] + np.arange(1 - span, 1)
     rows = np.maximum(ticks.last_row(wanted), 0)
     exists = ticks.offsets[rows] == wanted

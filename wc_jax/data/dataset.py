@@ -1,4 +1,4 @@
-"""A training set on disk: clips in TFDS data sets of ArrayRecord files, one for each group of matches."""
+"""A training set on disk. Its clips are stored in parts, each a TFDS data set of ArrayRecord files for a few rounds."""
 
 import dataclasses
 from pathlib import Path
@@ -21,34 +21,42 @@ HELD_OUT = "held_out"
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
+    """The contents of `dataset.json`: what a finished training set was made from, and which parts it has."""
+
     game: Game
     autoencoder: AutoencoderConfig
     autoencoder_hash: str
     recordings_hash: str
     memory: MemorySearch
-    depth: bool  # Whether the clips have it.
+    depth: bool  # Whether the clips store depth.
     parts: dict[str, tuple[str, ...]]  # Folder names, by split.
-    skipped: dict[str, int]  # By reason.
+    skipped: dict[str, int]  # How many rounds, recordings or clips were left out, by reason.
 
 
 def has_clips(part: Path) -> bool:
+    """Returns whether a part's folder holds a TFDS data set. It does not if all its clips were skipped."""
     return (part / "dataset_info.json").is_file()
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
+    """The training or the held-out clips of a training set, with their index in the same order."""
+
     clips: grain.MapDataset
     index: Index
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingSet:
+    """A finished training set, with the autoencoder that made its latents."""
+
     root: Path
     manifest: Manifest
     autoencoder: Autoencoder
 
     @classmethod
     def open(cls, root: Path) -> "TrainingSet":
+        """Opens the training set in `root`, and checks that its autoencoder is the one that the manifest names."""
         if not (root / MANIFEST).is_file():
             raise InputError(f"{root}: not a finished training set (no {MANIFEST}); make one with `wc-jax prepare`")
         manifest = formats.read(root / MANIFEST, "training_set", Manifest)
@@ -59,9 +67,11 @@ class TrainingSet:
 
     @property
     def hashes(self) -> dict[str, str]:
+        """The hashes of the recordings and the autoencoder that the set was made from."""
         return {"recordings": self.manifest.recordings_hash, "autoencoder": self.manifest.autoencoder_hash}
 
     def split(self, split: str) -> Split:
+        """Returns the split `TRAIN` or `HELD_OUT`. Its clips are read on demand."""
         if not self.manifest.parts.get(split):
             raise InputError(f"{self.root}: has no {split} clips; record more matches and prepare them")
         parts = []

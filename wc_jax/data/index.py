@@ -1,4 +1,4 @@
-"""What is known about a training set's clips without reading them, and how often each is drawn."""
+"""The index of a training set, which describes its clips without reading them, and the clips' sampling weights."""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,20 +9,23 @@ import numpy as np
 
 from wc_jax.data.clips import Clip
 
-PLACE_UNIT = 16  # u
+PLACE_UNIT = 16  # The spacing of the lattice of `Index.places`, in u.
 _FILE = "index.npz"
-_EMPTY_SHARE = 0.15  # The least share of draws that show no other player, if any clip does.
+_EMPTY_SHARE = 0.15  # The least share of draws for clips that show no other player, if there are any.
 
 
 class Index(NamedTuple):
+    """A summary of each clip, in the order of the records, and the places that the clips cover."""
+
     map_id: np.ndarray  # [clips]
-    pairs: np.ndarray  # [clips]
-    has_memory: np.ndarray  # [clips, 2, blocks]
-    moment: np.ndarray  # [clips]: equal for those that show the same seconds of a round
-    places: np.ndarray  # [n, 4]: the map and lattice index of everywhere that a player has stood
+    pairs: np.ndarray  # [clips]: `Clip.pairs`
+    has_memory: np.ndarray  # [clips, 2, blocks]: whether `Clip.choices` holds a memory block
+    moment: np.ndarray  # [clips]: a hash that is equal for clips that show the same seconds of a round
+    places: np.ndarray  # [n, 4]: the map and the x, y, z lattice index of each place where a player has stood
 
     @classmethod
     def of(cls, clip: Clip) -> "Index":
+        """Returns the index of a single clip."""
         assert clip.choices is not None
         feet = clip.frames.players.states.position[:, clip.info.slot] // PLACE_UNIT
         places = np.insert(feet, 0, clip.info.map_id, 1).astype(np.int32)
@@ -31,20 +34,26 @@ class Index(NamedTuple):
 
     @classmethod
     def join(cls, parts: Sequence["Index"]) -> "Index":
+        """Concatenates indices, and drops repeated places."""
         joined = cls(*map(np.concatenate, zip(*parts, strict=True)))
         return joined._replace(places=np.unique(joined.places, axis=0))
 
     @classmethod
     def load(cls, folder: Path) -> "Index":
+        """Reads the index in a part's folder."""
         with np.load(folder / _FILE) as file:
             return cls(**file)
 
     def save(self, folder: Path) -> None:
+        """Writes the index into a part's folder."""
         np.savez_compressed(folder / _FILE, **self._asdict())
 
 
 def sampling_weights(map_factor: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """The paper's weights, which favour clips with players in view."""
+    """Returns the paper's sampling weight of each clip, which favours clips with other players in view.
+
+    `map_factor` [clips] is the factor of each clip's map, and `pairs` [clips] is `Clip.pairs`.
+    """
     weights = map_factor * np.sqrt(1.0 + pairs)
     empty = pairs == 0
     if 0 < weights[empty].sum() < _EMPTY_SHARE * weights.sum():
@@ -53,7 +62,7 @@ def sampling_weights(map_factor: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 
 
 def balanced_weights(index: Index) -> np.ndarray:
-    """`sampling_weights`, with the factors that give every map the same share of the draws."""
+    """Returns `sampling_weights` with the map factors that give every map the same share of the draws."""
     factors = np.ones(index.map_id.max() + 1)
     for _ in range(20):
         weights = sampling_weights(factors[index.map_id], index.pairs)

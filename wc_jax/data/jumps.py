@@ -1,15 +1,16 @@
-"""Jump recall. In Counter-Strike, a jump on the mouse wheel is over within a tick and often goes unrecorded.
+"""Jump recall: restoring the presses of the jump button that a recording has missed, from the player's height.
 
-The constants are those that the released weights were trained with. Everything counts rows, not ticks.
+In Counter-Strike, a jump on the mouse wheel is over within a tick and often goes unrecorded. The constants are those
+that the released weights were trained with. All times count rows of the tick table, not ticks.
 """
 
 import hashlib
 
 import numpy as np
 
-_FALL_PER_TICK = 800 / 64**2
+_FALL_PER_TICK = 800 / 64**2  # Gravity in u per tick squared: 800 u/s^2 at 64 ticks a second.
 
-# How often a recorded press starts so many rows from its takeoff, and how often it lasts so many rows.
+# Histograms of recorded presses: the rows from the takeoff to the start of the press, and the rows that it lasts.
 _OFFSETS = dict(zip([*range(-6, 7), 8, 9], [32, 33, 30, 35, 47, 65, 1009, 47, 1, 2, 1, 1, 1, 1, 1], strict=True))
 _LENGTHS = dict(enumerate([
     19, 13, 8, 38, 69, 143, 166, 168, 162, 130, 97, 74, 59, 28, 25, 33, 15, 5, 14, 9,
@@ -18,26 +19,31 @@ _LENGTHS = dict(enumerate([
 
 
 def _runs(flags: np.ndarray) -> np.ndarray:
-    """The start and stop [n, 2] of each run of true values."""
+    """Returns the start and the stop [n, 2] of each run of true values."""
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
 
 
 def takeoffs(height: np.ndarray) -> list[int]:
-    """The rows at which a free fall starts upwards."""
+    """Returns the rows at which a player leaves the ground upwards in free fall, given its `height` [rows]."""
     z = height.astype(np.float64)
     airborne = np.zeros(len(z), bool)
     for start, stop in _runs(np.abs(np.diff(z, 2) + _FALL_PER_TICK) < 0.06):
-        airborne[start : stop + 2] |= stop - start >= 5 and len(z) >= 8
+        if stop - start >= 5 and len(z) >= 8:
+            airborne[start : stop + 2] = True
     return [int(start) for start, _ in _runs(airborne) if z[start + 1] - z[start] > 3]
 
 
 def _draw(counts: dict[int, int], entropy: bytes) -> int:
+    """Draws a key of the histogram `counts`, with four bytes of `entropy` as the random number."""
     totals = np.cumsum(list(counts.values()))
     return list(counts)[np.searchsorted(totals, int.from_bytes(entropy) / 2**32 * totals[-1], side="right")]
 
 
 def recall(height: np.ndarray, recorded: np.ndarray, key: str) -> np.ndarray:
-    """The jump button [rows], with a plausible press at each takeoff that has none. `key` seeds the presses."""
+    """Returns the `recorded` jump button [rows] with a plausible press added at each takeoff that has none.
+
+    `key` seeds the presses, so the result is repeatable.
+    """
     held = recorded.copy()
     for row in takeoffs(height):
         if not recorded[max(row - 6, 0) : row + 12].any():

@@ -15,13 +15,14 @@ from wc_jax.world.controls import ObserverSignals
 from wc_jax.world.table import by_latent_frame
 
 Labels = Mapping[str, np.ndarray]
+"""The arrays of a label file, by name."""
 
 _SCOPE_SERIES = ("scoped_vis", "level", "corner_max", "center", "attack2", "weapon_id")
 
 
 @contextlib.contextmanager
 def open_archive(path: Path) -> Iterator[Labels]:
-    """An .npz file, whose arrays are read as they are asked for."""
+    """Opens an .npz file, whose arrays are read on demand. An error in reading it becomes an `InputError`."""
     require_content(path)
     try:
         with np.load(path, allow_pickle=False) as file:
@@ -34,6 +35,7 @@ def open_archive(path: Path) -> Iterator[Labels]:
 
 
 def read_labels(path: Path, *required: str) -> Labels:
+    """Reads all arrays of an .npz file, and raises an error if one of those `required` is missing."""
     with open_archive(path) as file:
         labels = dict(file)
     if missing := [name for name in required if name not in labels]:
@@ -42,7 +44,7 @@ def read_labels(path: Path, *required: str) -> Labels:
 
 
 def visibility(labels: Labels, source_frames: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Who is visible in these frames [T, P], and whose label is known. Unknown counts as hidden."""
+    """Returns who is visible in `source_frames`, and whose label is known, both [T, P]. Unknown counts as hidden."""
     inside = source_frames < labels["_binary_visible"].shape[1]
     columns = np.where(inside, source_frames, 0)
     valid = (labels["_binary_eval_valid"][:, columns].astype(bool) & inside).T
@@ -50,7 +52,10 @@ def visibility(labels: Labels, source_frames: np.ndarray) -> tuple[np.ndarray, n
 
 
 def _sample(curve: Labels, name: str, source_frames: np.ndarray, stride: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """A curve's values at these frames, 0 where it has no sample, and where it has one."""
+    """Returns the series `name` at `source_frames`, with 0 where it has no sample, and a mask of where it has one.
+
+    `stride` is the number of source frames between samples, for labels that do not store their own.
+    """
     stride = int(curve["stride"]) if "stride" in curve else stride
     if not stride or name not in curve:
         return np.zeros(len(source_frames)), np.zeros(len(source_frames), bool)
@@ -60,7 +65,10 @@ def _sample(curve: Labels, name: str, source_frames: np.ndarray, stride: int | N
 
 
 def observer_signals(flash: Labels, scope: Labels, source_frames: np.ndarray, length: int) -> ObserverSignals:
-    """The five signals [F, 5] of a recording of `length` source frames. Empty labels are unknown throughout."""
+    """Returns the flash and scope signals [F] of the video frames at `source_frames` [T].
+
+    `length` is that of the whole recording, in source frames. Empty labels make their signals unknown throughout.
+    """
     brightness, known = _sample(flash, "lum", source_frames, None)
     hot = by_latent_frame(brightness.astype(np.float32) > np.float32(flash.get("hot_threshold", 1))).any(1)
     flash_valid = by_latent_frame(known).all(1)
@@ -74,7 +82,7 @@ def observer_signals(flash: Labels, scope: Labels, source_frames: np.ndarray, le
 
 
 def tan_half_fov(game: Game, signals: ObserverSignals, weapons: np.ndarray) -> np.ndarray:
-    """Tangents [F, 2] of half the field of view, given each latent frame's signals and weapon."""
+    """Returns the tangents [F, 2] of half the field of view, given each latent frame's signals and weapon."""
     tan_h = np.full(len(weapons), game.tan_h)
     scoped = (signals.scope & signals.scope_valid) > 0
     for weapon, *zooms in game.zooms:

@@ -1,6 +1,6 @@
-"""Where things lie in a folder of recordings: the OpenCS2 layout, plus a game description, meshes and labels.
+"""The paths in a folder of recordings: the OpenCS2 layout, plus a game description, meshes and labels.
 
-The authors keep OpenCS2 in `opencs2/`, with their labels and latents in folders beside it. That is read too.
+The authors' layout is read too. It keeps OpenCS2 in `opencs2/`, with labels and latents in folders beside it.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ GAME = "game.json"
 OPENCS2_INDEX = "index/pov_rounds.parquet"
 
 _ROUND = re.compile(r"match_id=(\d+)/map_name=([^/]+)/round=(\d+)")
+# The folders in which the authors keep each kind of file.
 _AUTHORS = {
     "visibility.npz": ["vislabels"],
     "flash.npz": ["obslabels/flashlabels"],
@@ -25,6 +26,8 @@ def _rounds(root: Path) -> Path:
 
 @dataclasses.dataclass(frozen=True, order=True)
 class RoundId:
+    """The match, the map and the number that identify a round."""
+
     match: int
     map: str
     round: int
@@ -33,13 +36,18 @@ class RoundId:
         return f"{self.match}-{self.map}-r{self.round:02d}"
 
     def folder(self, root: Path) -> Path:
+        """Returns the round's folder in the recordings at `root`."""
         return _rounds(root) / f"match_id={self.match}" / f"map_name={self.map}" / f"round={self.round:02d}"
 
     def player(self, root: Path, slot: int) -> Path:
+        """Returns the folder of the player in `slot`."""
         return self.folder(root) / f"player={slot:02d}"
 
     def file(self, root: Path, slot: int, name: str) -> Path:
-        """The player's file of this name, or what stands for it."""
+        """Returns the path of a player's file of this name.
+
+        If only a stand-in exists, in the authors' layout or as a CSV file for a Parquet one, it returns that instead.
+        """
         own = self.player(root, slot) / name
         others = [root / folder / f"{self}-p{slot:02d}.npz" for folder in _AUTHORS.get(name, [])]
         if own.suffix == ".parquet":
@@ -48,7 +56,7 @@ class RoundId:
 
 
 def find_rounds(root: Path) -> dict[RoundId, Path]:
-    """Each round and its root, which for the authors' published rounds is a folder for each."""
+    """Returns the id and the root of each round under `root`. Each published round has a root of its own."""
     found: dict[RoundId, Path] = {}
     for place in (root, *root.glob("examples/data/*")):
         names = (path.relative_to(_rounds(place)).as_posix() for path in _rounds(place).glob("*/*/round=*"))
@@ -57,8 +65,10 @@ def find_rounds(root: Path) -> dict[RoundId, Path]:
 
 
 def is_opencs2(root: Path) -> bool:
+    """Returns whether `root` holds OpenCS2, as it is downloaded or as the authors keep or publish it."""
     return any((root / name).exists() for name in (OPENCS2_INDEX, "opencs2", "examples/data"))
 
 
 def mesh_path(root: Path, map_name: str) -> Path:
+    """Returns the path of a map's mesh, which may not exist."""
     return root / "maps" / f"{map_name}.glb"

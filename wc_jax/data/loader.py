@@ -1,4 +1,4 @@
-"""Batches of windows from a training set. A batch depends only on the seed and the step."""
+"""Loading batches of windows from a training set. A batch depends only on the seed and the step."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,14 +20,17 @@ _THREADS = 16  # Each reads and cuts one example at a time, so that slow storage
 _BATCHES_AHEAD = 2
 
 Sampler = Callable[[np.random.Generator, int], Any]
-"""Makes one view of a sample. All its views get the same random numbers."""
+"""A function that makes an example from a random generator and the index of a view.
+
+Only `joint_windows` has several views of a sample. They all get the same random numbers.
+"""
 
 
 def cut_window(clip: Clip, *, first: int, start: int, frames: int) -> Window:
-    """Frame `first` of the clip as a window's frame 0, followed by the frames from `start` on."""
+    """Returns a window of `frames` latent frames: the clip's frame `first`, and then its frames from `start` on."""
     window = take(clip.frames, np.array([first, *range(start, start + frames - 1)]))
     window = window.replace(latents=window.latents.astype(np.float32))
-    # Frame 0 stands for one video frame, which its rows repeat.
+    # Latent frame 0 stands for a single video frame, so it is encoded alone and its controls repeat that frame's.
     if clip.stills is not None:
         window.latents[0] = clip.stills[first]
     for rows in (window.controls.buttons, window.controls.turns, window.controls.weapon):
@@ -38,20 +41,24 @@ def cut_window(clip: Clip, *, first: int, start: int, frames: int) -> Window:
 
 
 def require_frames(key: str, frames: int) -> None:
+    """Raises an error that names the config `key` if a window of `frames` latent frames does not fit in a clip."""
     if frames > CLIP_FRAMES:
         raise InputError(f"{key}: a training set's clips have {CLIP_FRAMES} frames; choose no more than that")
 
 
 def _picker(weights: np.ndarray) -> Callable[[np.random.Generator], int]:
+    """Returns a function that draws an index with a probability proportional to its weight."""
     bounds = np.cumsum(weights, dtype=np.float64)
     return lambda rng: int(np.searchsorted(bounds, rng.random() * bounds[-1], side="right"))
 
 
 def _draw_start(rng: np.random.Generator, frames: int) -> int:
+    """Draws the frame of a clip that becomes frame 1 of a window of `frames` latent frames."""
     return int(rng.integers(1, CLIP_FRAMES - frames + 2))
 
 
 def _cut_at_random(rng: np.random.Generator, clip: Clip, frames: int, detach: float) -> Window:
+    """Returns a random window of a clip. With probability `detach`, its frame 0 is any frame before the others."""
     start = _draw_start(rng, frames)
     detached = rng.random() < detach
     first = int(rng.integers(start)) if detached else start - 1
@@ -62,13 +69,16 @@ def _cut_at_random(rng: np.random.Generator, clip: Clip, frames: int, detach: fl
 
 
 def windows(split: Split, weights: np.ndarray, *, frames: int, detach: float = 0.0) -> Sampler:
-    """With probability `detach`, frame 0 comes from anywhere earlier, as it does for a client well into a round."""
+    """Returns a sampler of windows of `frames` latent frames, from clips that are drawn by their `weights`.
+
+    With probability `detach`, frame 0 comes from anywhere earlier, as it does for a client well into a round.
+    """
     pick = _picker(weights)
     return lambda rng, _: _cut_at_random(rng, split.clips[pick(rng)], frames, detach)
 
 
 def joint_windows(split: Split, weights: np.ndarray, *, frames: int, detach: float, views: int) -> Sampler:
-    """Windows of `views` players over the same frames."""
+    """Returns a sampler like `windows`, whose `views` views of a sample show different players over the same frames."""
     moments = split.index.moment
     _, group, sizes = np.unique(moments, return_inverse=True, return_counts=True)
     if sizes.max() < views:
@@ -83,7 +93,11 @@ def joint_windows(split: Split, weights: np.ndarray, *, frames: int, detach: flo
 
 
 def memory_windows(split: Split, weights: np.ndarray, *, kind: int, recent: int, first_target: int) -> Sampler:
-    """Windows whose target starts at frame `first_target` or later, with the block that `prepare` chose for it."""
+    """Returns a sampler of windows that come with the memory block that `wc-jax prepare` chose for their target.
+
+    A window holds frame 0, `recent` latent frames and the target block, which starts at frame `first_target` of its
+    clip or later. `kind` is `AFTER_FRAME_0` or `AFTER_RECENT`.
+    """
     allowed = 1 + BLOCK * np.arange(split.index.has_memory.shape[2]) >= first_target
     usable = (split.index.has_memory[:, kind] & allowed).any(1)
     if not usable.any():
@@ -105,7 +119,11 @@ def memory_windows(split: Split, weights: np.ndarray, *, kind: int, recent: int,
 
 
 def depth_windows(split: Split, *, frames: int, depth_scale: int) -> Sampler:
-    """Windows with their depth. Half start from a still, as a round does, and half in mid-video, as later ones do."""
+    """Returns a sampler of windows with their depth, at `depth_scale` cells along the side of a latent cell.
+
+    Half start from a video frame that is encoded alone, as a round does, and half in mid-video, as later windows do. In
+    a clip without stills, only a window at the clip's start is of the first kind.
+    """
 
     def draw(rng: np.random.Generator, _: int) -> DepthWindow:
         clip = split.clips[int(rng.integers(len(split.clips)))]
@@ -118,7 +136,8 @@ def depth_windows(split: Split, *, frames: int, depth_scale: int) -> Sampler:
             depth[0] = depth[0, -1]
         k = DEPTH_SCALE // depth_scale
         cells = depth.reshape(*depth.shape[:2], depth.shape[2] // k, k, depth.shape[3] // k, k)
-        return DepthWindow(window, 1 / (1 / cells).mean((3, 5)))  # On a plane, the depth at the larger cell's centre.
+        # On a plane, the harmonic mean is the depth at the centre of the larger cell.
+        return DepthWindow(window, 1 / (1 / cells).mean((3, 5)))
 
     return draw
 
@@ -135,12 +154,12 @@ def batches(
     """Returns an iterator over some `rows` of the batches with the numbers `start` to `stop - 1`.
 
     Args:
-        sampler_at: Gives the sampler of the batch with a number.
+        sampler_at: Returns the sampler of a batch, given the batch's number.
         start: The number of the first batch.
         stop: The number after the last.
         seed: With the batch's number and the row, this decides an example.
         rows: The rows of each batch to load, which are usually this host's.
-        samples: The rows from this one on are further views of the first ones.
+        samples: The number of different samples in a batch. Any later rows are further views of them.
     """
 
     def example(index: int) -> Any:

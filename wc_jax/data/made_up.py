@@ -1,4 +1,4 @@
-"""Made-up rounds and windows with the shapes of real ones, for the benchmark and for synthetic training data."""
+"""Synthetic rounds and windows with the shapes of real ones, for the benchmark and as stand-in training data."""
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from wc_jax.world.players import PlayerState, TickInput
 from wc_jax.world.table import PlayerTable, with_history
 
 ROOM = np.array([768, 768, 256], np.float32)
-"""The size of a room. The map is a square of them, about as large as de_dust2."""
+"""The size of a room, in u. The map is a square of rooms, about as large as de_dust2."""
 
-_ROOMS = 6  # Along a side.
+_ROOMS = 6  # Rooms along a side of the map.
 
 
 def walks(count: int, frames: int, *, seed: int) -> PlayerState:

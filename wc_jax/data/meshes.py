@@ -17,7 +17,7 @@ _TO_GLTF = np.diag([0.0254, 0.0254, 0.0254, 1])[[1, 2, 0, 3]]  # From the engine
 
 
 def _parts(path: Path) -> list[tuple[str, np.ndarray, Any]]:
-    """Each node's name, transform and triangles."""
+    """Returns the name, the transform and the triangles of each node of a binary glTF file."""
     require_content(path)
     try:
         scene = trimesh.load_scene(path, process=False)
@@ -30,6 +30,7 @@ def _parts(path: Path) -> list[tuple[str, np.ndarray, Any]]:
 
 
 def _joined(path: Path, parts: list[tuple[np.ndarray, trimesh.Trimesh]]) -> Mesh:
+    """Returns one mesh of the transformed `parts`, without their degenerate triangles."""
     if not parts:
         raise InputError(f"{path}: has no solid triangles; export the map again")
     vertices, faces = trimesh.util.append_faces(
@@ -40,10 +41,12 @@ def _joined(path: Path, parts: list[tuple[np.ndarray, trimesh.Trimesh]]) -> Mesh
 
 
 def read_plain(path: Path) -> Mesh:
+    """Reads a mesh that is in the game's units and axes already."""
     return _joined(path, [(place, part) for _, place, part in _parts(path)])
 
 
 def read_collision(path: Path) -> Mesh:
+    """Reads the collision mesh of a Counter-Strike map, in the game's units and axes."""
     parts = _parts(path)
     if not all(np.allclose(place, _TO_GLTF, atol=1e-5) for _, place, _ in parts):
         raise InputError(f"{path}: its nodes are not placed as in a collision export; export world_physics.vmdl_c")
@@ -51,6 +54,7 @@ def read_collision(path: Path) -> Mesh:
 
 
 def _blocks_sight(material: dict[str, Any]) -> bool:
+    """Returns whether a glTF material is opaque, and is neither an editor's tool texture nor an effect."""
     name = material.get("name", "").lower()
     shader = material.get("extras", {}).get("vmat", {}).get("ShaderName")
     is_tool = name.startswith("materials/tools/") or "toolssolidblocklight" in name
@@ -58,7 +62,7 @@ def _blocks_sight(material: dict[str, Any]) -> bool:
 
 
 def read_visual(path: Path) -> Mesh:
-    """Only what is opaque."""
+    """Reads the opaque parts of a Counter-Strike map's visual mesh, in the game's units and axes."""
     parts = _parts(path)
     with path.open("rb") as file:  # trimesh drops the materials' extras.
         materials = json.loads(file.read(int.from_bytes(file.read(20)[12:16], "little"))).get("materials", [])
@@ -73,19 +77,20 @@ def read_visual(path: Path) -> Mesh:
 
 
 def solid_path(root: Path, map_name: str) -> Path | None:
+    """Returns the path of a map's plain mesh, or else of its collision mesh, or None if it has neither."""
     paths = layout.mesh_path(root, map_name), layout.mesh_path(root, f"{map_name}_world_collision_complete")
     return next((path for path in paths if path.exists()), None)
 
 
 @functools.lru_cache(maxsize=1)
 def solid(root: Path, map_name: str) -> Mesh | None:
-    """For depth and memory blocks, if the recordings have it."""
+    """Returns the mesh from which depth and memory blocks are made, or None if the recordings have none."""
     path = solid_path(root, map_name)
     return (read_plain if path.stem == map_name else read_collision)(path) if path else None
 
 
 @functools.lru_cache(maxsize=1)
 def opaque(root: Path, map_name: str) -> Mesh | None:
-    """For lines of sight. The solid mesh stands in for a missing visual one."""
+    """Returns the mesh that blocks lines of sight: the visual one if there is one, or else the solid one."""
     path = layout.mesh_path(root, f"{map_name}_visual_complete")
     return read_visual(path) if path.exists() else solid(root, map_name)

@@ -1,4 +1,4 @@
-"""Recordings by name: a folder, the shipped rounds, or the rounds that the authors publish on the Hub."""
+"""Finding recordings by name: a folder, the shipped rounds, or the rounds that the authors publish on the Hub."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from wc_jax.weights import bundle, hub
 
 
 class RoundSize(NamedTuple):
-    """How a round is usually played."""
+    """The number of clients and the duration with which a round is usually played."""
 
     clients: int
     seconds: int

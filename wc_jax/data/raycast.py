@@ -1,4 +1,4 @@
-"""A map's mesh, and the rays that are cast at it: for depth, and for lines of sight. All of it is NumPy."""
+"""Casting rays at a map's mesh, for depth and for lines of sight. It all runs on the host, with NumPy arrays."""
 
 import functools
 
@@ -10,13 +10,13 @@ from wc_jax import geometry
 from wc_jax.game import Game
 from wc_jax.world.players import PlayerState
 
-_PROBES = 4  # Along each side of a body.
-_BODY_FILL = 0.5  # Of its box.
-_BODY_RADIUS = 42 / 72  # In body heights, around the body's centre.
+_PROBES = 4  # Probes along each side of a body's box.
+_BODY_FILL = 0.5  # The fraction of its box that a body fills.
+_BODY_RADIUS = 42 / 72  # The radius, in body heights, of the sphere that stands for a body.
 
 
 class Mesh:
-    """Triangles in the game's units and axes, with a tree of boxes over them."""
+    """A triangle mesh in the game's units and axes, with a tree of bounding boxes for casting rays."""
 
     def __init__(self, vertices: np.ndarray, faces: np.ndarray) -> None:
         self.vertices = np.array(vertices, np.float64)
@@ -25,30 +25,38 @@ class Mesh:
         self._tree.init(self.vertices, self.faces)
 
     def cast(self, origins: np.ndarray, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How many times each of `rays` [..., 3] fits before the first triangle, inf on a miss; and that triangle."""
+        """Returns the distance to the first triangle along each of `rays` [..., 3], and that triangle's index.
+
+        The distance is in multiples of the ray's length, and is infinite if the ray hits nothing.
+        """
         origins, rays = np.broadcast_arrays(origins, rays)
         rows = (np.ascontiguousarray(x.reshape(-1, 3), np.float64) for x in (origins, rays))
         face, distance, _ = self._tree.intersect_ray_first(self.vertices, self.faces, *rows)
         return np.where(face < 0, np.inf, distance).reshape(rays.shape[:-1]), face.reshape(rays.shape[:-1])
 
     def normals(self, faces: np.ndarray) -> np.ndarray:
+        """Returns the unit normals [..., 3] of the triangles with the indices `faces`."""
         a, b, c = np.moveaxis(self.vertices[self.faces[faces]], -2, 0)
         normals = np.cross(b - a, c - a)
         return normals / np.linalg.norm(normals, axis=-1, keepdims=True)
 
     def floor_plan(self, height: float) -> np.ndarray:
-        """Line segments [n, 2, 2] where the mesh crosses `height`."""
+        """Returns the line segments [n, 2, 2], in x and y, along which the mesh crosses the plane at `height`."""
         mesh = trimesh.Trimesh(self.vertices, self.faces, process=False)
         return trimesh.intersections.mesh_plane(mesh, (0, 0, 1), (0, 0, height))[..., :2]
 
 
 @functools.cache
 def _square_rays(grid: tuple[int, int]) -> np.ndarray:
+    """Returns the rays through the cell centres of `grid`, for a field of view of 90 degrees both ways."""
     return np.asarray(geometry.cell_rays(grid, np.ones(2)))
 
 
 def view_rays(cameras: np.ndarray, tan_half_fov: np.ndarray, grid: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-    """The eyes [T, 1, 1, 3] of `cameras` [T, 4, 4], and rays [T, rows, columns, 3] of depth 1 through cell centres."""
+    """Returns the positions [T, 1, 1, 3] of `cameras` [T, 4, 4], and their rays through the cell centres of `grid`.
+
+    The rays [T, rows, columns, 3] are in the map's axes, and are scaled to a depth of 1.
+    """
     rays = _square_rays(grid) * np.insert(tan_half_fov, 2, 1, -1)[..., None, None, :]
     return cameras[:, None, None, :3, 3], rays @ cameras[:, None, :3, :3].swapaxes(-1, -2)
 
@@ -56,7 +64,10 @@ def view_rays(cameras: np.ndarray, tan_half_fov: np.ndarray, grid: tuple[int, in
 def map_depth(
     game: Game, mesh: Mesh, cameras: np.ndarray, grid: tuple[int, int], tan_half_fov: np.ndarray | None = None
 ) -> np.ndarray:
-    """The depth [T, rows, columns] of the bare map. The field of view is the game's, unless `tan_half_fov` [T, 2] zoom it."""
+    """Returns the depth [T, rows, columns] of the map without players, in u, as `cameras` [T, 4, 4] see it.
+
+    The field of view is the game's, unless `tan_half_fov` [T, 2] gives a zoomed one.
+    """
     eyes, rays = view_rays(
         np.asarray(cameras), np.array(game.tan_half_fov) if tan_half_fov is None else tan_half_fov, grid
     )
@@ -84,7 +95,7 @@ def behind_player(
 
 
 def screen_share(game: Game, mesh: Mesh | None, states: PlayerState, slot: int) -> np.ndarray:
-    """Roughly how much of the picture of `slot` each player fills [T, P], for `states` [T, P] without labels.
+    """Estimates the fraction [T, P] of the image of `slot` that each player fills, from `states` [T, P] alone.
 
     A player is a flat sprite that faces the camera, and hides what is behind the middle half of its width.
     """
@@ -94,7 +105,9 @@ def screen_share(game: Game, mesh: Mesh | None, states: PlayerState, slot: int) 
     eyes = cameras[:, None, None, :3, 3]
     right = cameras[:, None, None, :3, 0]
     probes = states.position[:, :, None] + (across - 0.5) * game.body_width * right + up * (0, 0, game.body_height)
-    seen = in_frustum(cameras[:, None], tan_half_fov, probes) & (mesh is None or mesh.cast(eyes, probes - eyes)[0] > 1)
+    seen = in_frustum(cameras[:, None], tan_half_fov, probes)
+    if mesh is not None:
+        seen = seen & (mesh.cast(eyes, probes - eyes)[0] > 1)
 
     x, _, z = np.moveaxis(geometry.to_camera(cameras[:, None], states.position), -1, 0)
     drawn = (np.arange(game.players) != slot) & states.alive & (z > geometry.NEAR)

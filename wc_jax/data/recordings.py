@@ -1,4 +1,4 @@
-"""A folder of recordings. One reader serves every game."""
+"""A folder of recordings, which has the same layout for every game."""
 
 import dataclasses
 import hashlib
@@ -16,14 +16,19 @@ from wc_jax.game import COUNTER_STRIKE, Game
 
 @dataclasses.dataclass(frozen=True)
 class Recordings:
+    """The rounds in a folder of recordings, and the game that they are of."""
+
     root: Path
     game: Game
-    roots: dict[RoundId, Path]  # Of each round.
-    holds_out: bool = True
+    roots: dict[RoundId, Path]  # The root under which each round lies.
+    holds_out: bool = True  # If false, every round is a training round.
 
     @classmethod
     def open(cls, root: Path) -> "Recordings":
-        """Without a game description, the folder must be OpenCS2's, of which the paper's four maps are read."""
+        """Finds the rounds in `root`.
+
+        A folder without a game description must be OpenCS2's, of which only the paper's four maps are read.
+        """
         described = (root / layout.GAME).is_file()
         found = layout.find_rounds(root)
         if not described and not layout.is_opencs2(root):
@@ -38,16 +43,22 @@ class Recordings:
 
     @property
     def ids(self) -> tuple[RoundId, ...]:
+        """The ids of all rounds, in sorted order."""
         return tuple(self.roots)
 
     def round(self, round_id: RoundId, on_bad_table: Callable[[InputError], None] | None = None) -> Round:
+        """Returns the round with this id. `on_bad_table` is as in `Round`."""
         return Round(self.roots[round_id], self.game, round_id, on_bad_table)
 
     def split(self, *, held_out: bool) -> list[RoundId]:
+        """Returns the ids of the held-out rounds, or else of the training rounds."""
         return [i for i in self.roots if (self.holds_out and self.game.is_held_out(i.match)) == held_out]
 
     def find(self, name: str | None) -> Round:
-        """The round of this name, or in a folder of this name; without one, the first that is held out."""
+        """Returns the round that has this name, or lies in a folder of this name.
+
+        Without a name, it returns the first held-out round, or the first round if none is held out.
+        """
         named = [round_id for round_id, place in self.roots.items() if name in (str(round_id), place.name)]
         ids = named if name else self.split(held_out=True) or self.ids
         if not ids:
@@ -57,7 +68,7 @@ class Recordings:
         return self.round(ids[0])
 
     def digest(self) -> str:
-        """Tells these rounds from others of the same names, by their tick tables."""
+        """Returns a hash of the tick tables, which tells these rounds from others of the same names."""
         folders = (round_id.folder(place) for round_id, place in self.roots.items())
         paths = (path for folder in folders for path in sorted(folder.glob("player=*/ticks.*")))
         return hashlib.sha256("".join(map(sha256, paths)).encode()).hexdigest()

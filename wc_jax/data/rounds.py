@@ -1,4 +1,4 @@
-"""One recorded round: its tick tables, its labels, which are made where none are stored, and its pictures."""
+"""One recorded round: its tick tables, its videos and its labels, which are computed where none are stored."""
 
 import collections
 import dataclasses
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import chex
 import jax
 import numpy as np
 
@@ -24,14 +25,14 @@ from wc_jax.world.controls import Controls
 from wc_jax.world.frames import PlayerInfo, stack
 from wc_jax.world.players import PlayerState
 
-_DEPTH_TEST_GRID = 24, 42
+_DEPTH_TEST_GRID = 24, 42  # The rows and columns at which recorded depth is tested for visibility.
 
 
 class Segment(NamedTuple):
     """Consecutive video frames of a round, for all players."""
 
     source_frames: np.ndarray  # [T]
-    players: list[controls.PlayerFrames]
+    players: list[controls.PlayerFrames]  # By slot.
 
     @property
     def states(self) -> PlayerState:
@@ -40,13 +41,13 @@ class Segment(NamedTuple):
 
     @property
     def table(self) -> table.PlayerTable:
-        """The same at the rate of latent frames, with the players' inputs."""
+        """The player table of the segment: every player's states and inputs, by latent frame."""
         everyone = stack(self.players, 1)
         return table.from_video_frames(everyone.states, everyone.ticks, everyone.weapons)
 
 
 class Recording:
-    """One player's part of a round. Each thing is read or made once, when it is first needed."""
+    """One player's video, latents and labels in a round. Labels are read or computed once, when first needed."""
 
     def __init__(self, game_round: "Round", slot: int) -> None:
         self._round = game_round
@@ -56,11 +57,12 @@ class Recording:
 
     @functools.cached_property
     def _scan(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The result of `screen.scan` for the video, or None in a game without screen effects."""
         return screen.scan(self.file("video.mp4")) if self._game.screen_effects else None
 
     @functools.cached_property
     def observer(self) -> tuple[labels.Labels, labels.Labels]:
-        """The flash and the scope labels. Empty ones are unknown."""
+        """The flash labels and the scope labels, from files or else from the video. Empty labels mean unknown."""
         flash = self.file("flash.npz")
         scope = self.file("scope.npz")
         if flash.exists() or scope.exists() or not self.file("video.mp4").exists() or self._scan is None:
@@ -71,6 +73,7 @@ class Recording:
 
     @functools.cached_property
     def _depth(self) -> np.ndarray:
+        """The recorded depth, [source frames, rows, columns]."""
         path = self.file("depth.npz")
         depth = labels.read_labels(path, "depth")["depth"]
         if depth.ndim != 3 or not depth.size or not (depth > 0).all():
@@ -78,6 +81,7 @@ class Recording:
         return depth
 
     def recorded_depth(self, source_frames: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
+        """Returns the recorded depth [T, rows, columns] in u, at `source_frames` [T] and the cell centres of `grid`."""
         if source_frames[-1] >= len(self._depth):
             raise InputError(f"{self.file('depth.npz')}: ends after {len(self._depth)} frames; export all of them")
         rows, columns = (
@@ -86,6 +90,7 @@ class Recording:
         return self._depth[np.ix_(source_frames, rows, columns)].astype(np.float32).clip(1, self._game.far)
 
     def _made_visibility(self) -> labels.Labels:
+        """Computes visibility labels by casting rays. Without a mesh, any recorded depth tells who is behind a wall."""
         game = self._game
         ticks = self._round.ticks
         mesh = meshes.opaque(self._round.root, self._round.id.map)
@@ -96,7 +101,8 @@ class Recording:
             scoped = self._scan[1]
         players = sight_lines.tracks(game, ticks, frames)
         probes = sight_lines.cast_probes(game, mesh, players, self._slot, scoped)
-        # The authors label nothing in a round that lacks a recording, which would teach that nobody is there.
+        # Only recorded players must be known. The authors label nothing in a round that lacks a recording, which would
+        # teach the model that nobody is there.
         made = sight_lines.labels(probes, players.known[:, list(ticks)])
         if mesh is None and self.file("depth.npz").exists():
             depth = self.recorded_depth(np.arange(min(frames, len(self._depth))), _DEPTH_TEST_GRID)
@@ -108,6 +114,7 @@ class Recording:
 
     @functools.cached_property
     def visibility(self) -> labels.Labels:
+        """The visibility labels [P, source frames], from `visibility.npz` or else computed."""
         path = self.file("visibility.npz")
         if not path.exists():
             return self._made_visibility()
@@ -119,13 +126,13 @@ class Recording:
         return found
 
     def pictures(self, config: AutoencoderConfig, frames: int) -> Iterator[np.ndarray]:
-        """The first video frames, as that autoencoder takes them."""
+        """Yields the first `frames` video frames, resized as the autoencoder of `config` takes them."""
         return video.pictures(
             self.file("video.mp4"), config.size, frames, stride=self._game.frame_stride, bilinear=config.bilinear
         )
 
     def picture_windows(self, config: AutoencoderConfig, starts: Sequence[int], count: int) -> Iterator[np.ndarray]:
-        """`count` pictures from each of the rising video frames `starts` on. The video is decoded once."""
+        """Yields `count` video frames from each of the increasing `starts` on. The video is decoded only once."""
         window: collections.deque[np.ndarray] = collections.deque(maxlen=count)
         for start, picture in enumerate(self.pictures(config, starts[-1] + count), 1 - count):
             window.append(picture)
@@ -133,7 +140,7 @@ class Recording:
                 yield np.stack(window)
 
     def cached_latents(self, config: AutoencoderConfig, frames: int) -> Iterator[tuple[int, np.ndarray]]:
-        """The windows of the authors' latent cache, by first source frame."""
+        """Yields the first source frame and the latents [frames, H, W, C] of each window in the authors' cache."""
         path = self.file("latents.npz")
         height, width, channels = config.latent_shape
         if config.local:
@@ -147,6 +154,7 @@ class Recording:
                 yield int(name.removeprefix("win_")), np.moveaxis(window[0, :frames], 1, -1)
 
     def first_latent(self, autoencoder: Autoencoder) -> np.ndarray:
+        """Returns latent frame 0 as [1, H, W, C], from the latent cache if it is there, or else from the video."""
         if self.file("latents.npz").exists():
             start, latents = next(self.cached_latents(autoencoder.config, 1), (None, np.zeros(0)))
             if start == 0:
@@ -156,17 +164,21 @@ class Recording:
 
 @dataclasses.dataclass(frozen=True)
 class Round:
+    """A recorded round in the folder of recordings `root`. Its files are read when they are first needed."""
+
     root: Path
     game: Game
     id: RoundId
-    on_bad_table: Callable[[InputError], None] | None = None  # If given, that player counts as absent.
+    # If given, this receives the error of a bad tick table, whose player then counts as absent. Otherwise it is raised.
+    on_bad_table: Callable[[InputError], None] | None = None
 
     def file(self, slot: int, name: str) -> Path:
+        """Returns the path of a player's file, which may not exist."""
         return self.id.file(self.root, slot, name)
 
     @functools.cached_property
     def ticks(self) -> dict[int, Ticks]:
-        """By slot. A round may lack a player."""
+        """The players' tick tables, by slot. A slot that nobody plays is left out."""
         tables = {}
         for slot in (slot for slot in range(self.game.players) if self.id.player(self.root, slot).exists()):
             try:
@@ -183,33 +195,38 @@ class Round:
 
     @functools.cached_property
     def views(self) -> dict[int, Recording]:
-        """Of the players who have a video or latents."""
+        """The recordings, by slot, of the players who have a video or latents."""
         names = "video.mp4", "latents.npz"
         return {slot: Recording(self, slot) for slot in self.ticks if any(self.file(slot, n).exists() for n in names)}
 
     @functools.cached_property
     def _recalled(self) -> dict[int, Ticks]:
-        """As the generator takes them. The state model takes them as recorded."""
+        """The tick tables with recalled jumps, as the generator takes them. The state model takes them as recorded."""
         return {slot: with_recalled_jumps(ticks, self.game) for slot, ticks in self.ticks.items()}
 
     @property
     def mesh(self) -> raycast.Mesh | None:
+        """The solid mesh of the round's map, or None if the recordings have none."""
         return meshes.solid(self.root, self.id.map)
 
     def latent_frames(self, slot: int) -> int:
-        """The length of a player's recording, cut to frame 0 and whole blocks."""
+        """Returns the length of a player's recording in latent frames, cut to frame 0 and whole blocks."""
         ticks = self.ticks[slot]
         span = self.game.substeps
         frames = ticks.covered(np.arange(0, ticks.offsets[-1] + span, span), span, LOOSE)
         return 1 + (frames - 1) // (VIDEO_PER_LATENT * BLOCK) * BLOCK
 
     def info(self, slot: int) -> PlayerInfo:
+        """Returns a player's slot, every player's team and the map's index. An empty slot has team 0."""
         teams = [self.ticks[other].team if other in self.ticks else 0 for other in range(self.game.players)]
         map_id = [m.name for m in self.game.maps].index(self.id.map)
         return PlayerInfo(*(np.asarray(value, np.int32) for value in (slot, teams, map_id)))
 
     def segment(self, start: int, latent_frames: int, *, gap: float | None = LOOSE) -> Segment:
-        """From source frame `start` on. More ticks than `gap` allows must not be missing in a row."""
+        """Returns the video frames that make up `latent_frames` latent frames, from source frame `start` on.
+
+        It raises `MisalignedError` if rows of a tick table are more than `gap` ticks apart there, unless `gap` is None.
+        """
         frames = video_frames(latent_frames)
         players = [
             controls.player_frames(self._recalled[slot], self.game, start, frames, gap=gap)
@@ -220,16 +237,17 @@ class Round:
         return Segment(start + self.game.frame_stride * np.arange(frames), players)
 
     def visible(self, slot: int, segment: Segment) -> np.ndarray:
-        """[T, P]"""
+        """Returns which players the one in `slot` sees in each video frame of `segment`, [T, P]."""
         return labels.visibility(self.views[slot].visibility, segment.source_frames)[0]
 
     def screen_share(self, slot: int, segment: Segment) -> np.ndarray:
-        """How much of the picture each player fills, [T, P]. Only scoring needs it."""
+        """Returns the fraction of the image of `slot` that each player fills, [T, P]. Only scoring needs it."""
         if (share := self.views[slot].visibility.get("share")) is not None:
             return share[:, segment.source_frames].T
         return raycast.screen_share(self.game, self.mesh, segment.states, slot) * self.visible(slot, segment)
 
     def controls(self, slot: int, segment: Segment) -> Controls:
+        """Returns a player's own controls during `segment`, by latent frame."""
         view = self.views[slot]
         own = segment.players[slot]
         length = view.visibility["_binary_visible"].shape[1]
@@ -239,10 +257,12 @@ class Round:
         return Controls(buttons, turns, weapon, signals, labels.tan_half_fov(self.game, signals, weapon[:, -1]), ticks)
 
     def video(self, slot: int, size: tuple[int, int], frames: int, *, start: int = 0) -> np.ndarray:
+        """Returns `frames` video frames of a player's video, resized to `size`."""
         return video.read_video(self.file(slot, "video.mp4"), size, frames, start=start, stride=self.game.frame_stride)
 
     def replay(self, slots: list[int], segment: Segment, first_latents: np.ndarray) -> Replay:
-        """The stretch as a control source for clients in `slots`, who start from `first_latents` [N, 1, H, W, C]."""
+        """Returns `segment` as the inputs of clients in `slots`, who start from `first_latents` [N, 1, H, W, C]."""
+        chex.assert_shape(first_latents, (len(slots), 1, None, None, None))
 
         def client(slot: int) -> tuple[PlayerInfo, PlayerInputs]:
             visible = table.by_latent_frame(self.visible(slot, segment)).any(1)
@@ -252,4 +272,5 @@ class Round:
         return Replay(infos, np.asarray(first_latents), inputs, segment.table)
 
     def first_latents(self, slots: list[int], autoencoder: Autoencoder) -> np.ndarray:
+        """Returns latent frame 0 of the players in `slots`, [N, 1, H, W, C]."""
         return np.stack([self.views[slot].first_latent(autoencoder) for slot in slots])

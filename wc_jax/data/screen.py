@@ -1,4 +1,4 @@
-"""Making flash and scope labels from a recording's video."""
+"""Making labels from a recording's video: when a flashbang blinds the player, and when it looks through a scope."""
 
 from pathlib import Path
 
@@ -10,19 +10,23 @@ from wc_jax.data.labels import Labels
 from wc_jax.data.ticks import Ticks
 from wc_jax.game import Game
 
+# Thresholds on the mean brightness, from 0 to 1, of a whole frame, of its corners and of its centre.
 _FLASH = 0.85
 _DARK_CORNERS = 0.04
 _LIT_CENTRE = 0.08
 
 
 def _corners(gray: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """The mean of each corner of [..., height, width], as [4, ...]."""
+    """Returns the mean [4, ...] of each corner, `rows` by `columns` in size, of the images [..., height, width]."""
     sides = [(slice(size), slice(-size, None)) for size in (rows, columns)]
     return np.stack([gray[..., row, column].mean((-2, -1)) for row in sides[0] for column in sides[1]])
 
 
 def scan(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Small gray frames [V, 36, 64], and the frames [V] that are too near a scoped one to label visibility in."""
+    """Decodes a video of V source frames, and returns small gray frames [V, 36, 64] and a mask [V].
+
+    The mask marks the frames that look scoped and their neighbours, in which visibility is not labelled.
+    """
     small = []
     dark = []
     for frame in video.decode(path):
@@ -33,12 +37,16 @@ def scan(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def flash_labels(gray: np.ndarray) -> Labels:
+    """Returns the arrays of a `flash.npz`, chiefly each frame's brightness, given the gray frames from `scan`."""
     brightness = gray.mean((1, 2)) / 255
     constants = {"stride": np.array(1), "hot_threshold": np.array(_FLASH), "n_hot": np.sum(brightness > _FLASH)}
     return {"lum": brightness.astype(np.float16), **constants}
 
 
 def _zoom_levels(game: Game, scoped: np.ndarray, held: np.ndarray, weapons: np.ndarray) -> np.ndarray:
+    """Returns each frame's zoom level, by counting the presses of the zoom button. It is 0 unless the frame is
+    `scoped`.
+    """
     steps = {game.weapons.index(weapon): len(set(zooms)) for weapon, *zooms in game.zooms}
     level = 0
     levels = np.zeros(len(scoped), np.int8)
@@ -49,11 +57,15 @@ def _zoom_levels(game: Game, scoped: np.ndarray, held: np.ndarray, weapons: np.n
             level = level + 1 if level < steps[weapon] else 0
         if n < len(scoped) - 1 and not scoped[max(n - 1, 0) : n + 2].any():
             level = 0
-        levels[n] = level * scoped[n]
+        levels[n] = level if scoped[n] else 0
     return levels
 
 
 def scope_labels(game: Game, gray: np.ndarray, ticks: Ticks) -> Labels:
+    """Returns the arrays of a `scope.npz`, given the gray frames from `scan`.
+
+    A frame is scoped if its corners are dark and its centre is lit. The zoom level comes from the tick table.
+    """
     corners = _corners(gray, 8, 8).max(0) / 255
     centre = gray[:, 14:22, 28:36].mean((1, 2)) / 255
     scoped = (corners < _DARK_CORNERS) & (centre > _LIT_CENTRE)

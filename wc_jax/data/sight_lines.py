@@ -1,4 +1,7 @@
-"""Making visibility labels, by casting rays from an observer's eye at eleven probes on each other player."""
+"""Making visibility labels, by casting rays from an observer's eye at eleven probe points on each other player.
+
+V is the number of source frames, which are the frames of the recorded video.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,31 +15,34 @@ from wc_jax.game import Game
 from wc_jax.world.frames import stack
 from wc_jax.world.players import PlayerState
 
-# Head, shoulders, waist and legs: the share of the body's height, and of half its width to either side.
+# The probes on the head, shoulders, waist and legs, as fractions of the body's height and of half its width.
 _UP = np.repeat([0.92, 0.72, 0.48, 0.24], [3, 3, 3, 2])
 _ACROSS = np.array([-0.35, 0, 0.35, -0.8, 0, 0.8, -0.6, 0, 0.6, -0.45, 0.45])
 _HEAD = slice(3)
 
 
 class Tracks(NamedTuple):
-    """Every player at each source frame, [V, P]."""
+    """Every player's state at each source frame, [V, P]."""
 
     states: PlayerState  # Nobody is alive once the round has ended.
-    known: np.ndarray  # Recorded, or dead.
+    known: np.ndarray  # Whether the player is recorded at that frame, or is known to be dead.
     crouched: np.ndarray
 
 
 class Probes(NamedTuple):
-    """[V, P, 11], for the pairs that are `tested` [V, P]."""
+    """The results [V, P, 11] of an observer's rays at every player's probes. They are false unless `tested`."""
 
-    tested: np.ndarray
-    projected: np.ndarray
-    map_clear: np.ndarray
-    clear: np.ndarray  # Of the other players too.
+    tested: np.ndarray  # [V, P]: both players are alive, and the observer is not scoped
+    projected: np.ndarray  # The probe is in the field of view.
+    map_clear: np.ndarray  # It is in view, and the map does not hide it.
+    clear: np.ndarray  # It is in view, and neither the map nor another player hides it.
 
 
 def round_events(game: Game, ticks: Mapping[int, Ticks]) -> tuple[int, dict[int, int]]:
-    """The tick offsets at which the round ends, and at which those who do not survive it die."""
+    """Returns the tick offset at which the round ends and, by slot, those at which players die.
+
+    A player whose table stops before the round's end counts as dying there.
+    """
     end = max(table.offsets[-1] for table in ticks.values()) - game.ticks_after_round
     deaths = {}
     for slot, table in ticks.items():
@@ -67,10 +73,10 @@ def tracks(game: Game, ticks: Mapping[int, Ticks], source_frames: int) -> Tracks
 
 
 def _distance_to_axis(start: np.ndarray, line: np.ndarray, bottom: np.ndarray, length: np.ndarray) -> np.ndarray:
-    """Between the segments from `start` along `line` and the vertical ones of `length` that rise from `bottom`."""
+    """Returns the distances between the line segments (`start`, `line`) and the vertical ones (`bottom`, `length`)."""
     offset = start - bottom
-    level = -(offset * line)[..., :2].sum(-1) / np.maximum(np.square(line[..., :2]).sum(-1), 1e-12)
-    height = (offset[..., 2] + level.clip(0, 1) * line[..., 2]).clip(0, length)
+    along = -(offset * line)[..., :2].sum(-1) / np.maximum(np.square(line[..., :2]).sum(-1), 1e-12)
+    height = (offset[..., 2] + along.clip(0, 1) * line[..., 2]).clip(0, length)
     offset = offset - height[..., None] * (0, 0, 1)
     nearest = offset + (-(offset * line).sum(-1) / np.square(line).sum(-1)).clip(0, 1)[..., None] * line
     nearest[..., 2] += height - (nearest[..., 2] + height).clip(0, length)
@@ -78,7 +84,11 @@ def _distance_to_axis(start: np.ndarray, line: np.ndarray, bottom: np.ndarray, l
 
 
 def cast_probes(game: Game, mesh: Mesh | None, players: Tracks, slot: int, scoped: np.ndarray) -> Probes:
-    """Without a mesh, only other players hide a target. Nothing is tested in the frames that are `scoped` [V]."""
+    """Casts rays from the eye of the player in `slot` at the probes of every other living player.
+
+    Players hide each other as upright capsules, and without a mesh nothing else hides them. Nothing is tested in the
+    frames that are `scoped` [V].
+    """
     radius = game.body_width / 2
     feet = players.states.position.astype(float)
     slots = np.arange(game.players)
@@ -115,11 +125,16 @@ def cast_probes(game: Game, mesh: Mesh | None, players: Tracks, slot: int, scope
 
 
 def shows(probes: np.ndarray) -> np.ndarray:
+    """Returns whether a player counts as visible, given its clear `probes` [..., 11]: one on the head, or any two."""
     return probes[..., _HEAD].any(-1) | (probes.sum(-1) >= 2)
 
 
 def labels(probes: Probes, known: np.ndarray) -> dict[str, np.ndarray]:
-    """As a visibility file has them, [P, V]. A frame has no valid label unless everyone's place in it is `known`."""
+    """Returns the arrays [P, V] of a `visibility.npz`.
+
+    A frame has no valid label unless every player's position in it is `known` [V, players]. Nor has a player who is out
+    of view, or of whom only a single probe below the head is clear.
+    """
     in_frustum = probes.projected.any(-1)
     valid = in_frustum & known.all(1, keepdims=True) & (shows(probes.clear) | ~probes.clear.any(-1))
     return {

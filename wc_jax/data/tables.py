@@ -1,4 +1,4 @@
-"""Reading a tick table from Parquet or CSV, and finding all that is wrong with it."""
+"""Reading a tick table, which has a row for each tick of one player, from Parquet or CSV, and listing its problems."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -20,19 +20,21 @@ _MAX_CSV_BYTES = 1 << 28
 _MAX_BUTTONS = 128
 _REQUIRED = "tick", "x", "y", "yaw", "team_num"
 _DEFAULTS = {"z": 0.0, "pitch": 0.0, "is_alive": 1.0}
-_DERIVED = "t", "delta_yaw", "delta_pitch"
+_DERIVED = "t", "delta_yaw", "delta_pitch"  # Optional columns that follow from the others.
 
 
 @dataclasses.dataclass
 class Table:
+    """The columns of a tick table, each with a value for every row. They may be incomplete if there are `problems`."""
+
     numbers: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    held: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # By button.
+    held: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # By button name.
     weapons: list[str | None] = dataclasses.field(default_factory=list)
-    problems: list[str] = dataclasses.field(default_factory=list)  # Each with its column and its remedy.
+    problems: list[str] = dataclasses.field(default_factory=list)  # Each names its column and its remedy.
 
 
 def _read_csv(path: Path) -> pa.Table:
-    """Every column as trimmed text."""
+    """Reads a CSV file with every column as trimmed text. The delimiter may be a comma, a semicolon or a tab."""
     if path.stat().st_size > _MAX_CSV_BYTES:
         raise InputError(f"{path}: is larger than {_MAX_CSV_BYTES >> 20} MB; split it into rounds")
     try:
@@ -67,6 +69,7 @@ def _read(path: Path) -> pa.Table:
 
 
 def _numbers(column: pa.ChunkedArray) -> np.ndarray:
+    """Returns a column as float64. In text, "true" is 1, "false" is 0 and an empty cell is NaN."""
     if pa.types.is_string(column.type):
         for text, number in ("true", "1"), ("false", "0"), ("", "nan"):
             column = pc.if_else(pc.equal(pc.utf8_lower(column), text), number, column)
@@ -74,7 +77,10 @@ def _numbers(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def _held(active: pa.ChunkedArray) -> dict[str, np.ndarray]:
-    """From lists of names, or from text in which anything but a letter, digit or underscore parts them."""
+    """Returns the rows in which each button is held, given the column `active`.
+
+    A cell is a list of names, or text in which anything but a letter, a digit or an underscore separates them.
+    """
     if pa.types.is_string(active.type) or pa.types.is_large_string(active.type):
         active = pc.split_pattern_regex(active, r"[^\pL\pN_]+")
     active = active.cast(pa.list_(pa.string()))
@@ -87,7 +93,7 @@ def _held(active: pa.ChunkedArray) -> dict[str, np.ndarray]:
 
 
 def _problems(game: Game, numbers: dict[str, np.ndarray]) -> Iterator[str]:
-    """Of the columns that could be read. Rows count from 1."""
+    """Yields the problems of the numeric columns that could be read. The messages count rows from 1."""
     if "tick" in numbers:
         offsets = numbers["tick"] - numbers["tick"][0]
         if (wrong := np.append(False, np.diff(offsets) <= 0) | (offsets % 1 != 0)).any():
@@ -102,7 +108,10 @@ def _problems(game: Game, numbers: dict[str, np.ndarray]) -> Iterator[str]:
 
 
 def read_table(path: Path, game: Game) -> Table:
-    """Only a file that cannot be read at all raises."""
+    """Reads a tick table and lists its problems.
+
+    It raises an error only if the file cannot be read at all, or has no rows or too many.
+    """
     raw = _read(path)
     table = Table()
     names = [name.strip().lower() for name in raw.column_names]

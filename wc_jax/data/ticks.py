@@ -12,41 +12,49 @@ from wc_jax.files import sha256
 from wc_jax.game import Game
 from wc_jax.world.players import PlayerState
 
-LOOSE, STRICT = 2.5, 1.5  # The largest gap between rows, in ticks: single missing ticks are allowed, or none.
+# Limits on the gap between consecutive rows, in ticks.
+LOOSE = 2.5  # It allows single missing ticks.
+STRICT = 1.5  # It allows no missing tick.
 
 _STATE = "x", "y", "z", "yaw", "pitch", "is_alive"
 
 
 @dataclasses.dataclass(frozen=True)
 class Ticks:
+    """One player's tick table as arrays, with a row for each recorded tick."""
+
     path: Path
     first_tick: int
     team: int
     offsets: np.ndarray  # [rows]: ticks since the first. Some may be missing, so this is not the row number.
     states: PlayerState  # [rows]
     turns: np.ndarray  # [rows, 2]: degrees of pitch and yaw
-    weapons: np.ndarray  # [rows]: a blank name repeats the one before
-    weapon_named: np.ndarray  # [rows]: whether it is not blank
-    held: dict[str, np.ndarray]  # Button name to [rows]. Other names than the game's may occur.
+    weapons: np.ndarray  # [rows]: indices of `Game.weapons`; a blank name repeats the one before
+    weapon_named: np.ndarray  # [rows]: whether the row names a weapon
+    held: dict[str, np.ndarray]  # Button name to [rows]. It may hold names that the game does not list.
 
     def buttons(self, names: tuple[str, ...]) -> np.ndarray:
-        """[rows, names], as 0 and 1."""
+        """Returns 1 where each of the buttons `names` is held and 0 elsewhere, [rows, names]."""
         never = np.zeros(len(self.offsets), bool)
         return np.stack([self.held.get(name, never) for name in names], -1).astype(np.float32)
 
     def unknown_buttons(self, game: Game) -> list[str]:
+        """Returns the names of the table's buttons that the game does not list."""
         return sorted(self.held.keys() - {*game.buttons, *game.other_buttons, *game.ignored_buttons})
 
     def last_row(self, offsets: np.ndarray) -> np.ndarray:
-        """The last row at or before each tick offset, or -1."""
+        """Returns the last row at or before each tick offset, or -1 if there is none."""
         return np.searchsorted(self.offsets, offsets, side="right") - 1
 
     def covered(self, ends: np.ndarray, span: int, gap: float) -> int:
-        """How many of the frames of `span` ticks that end at these offsets the table reaches."""
+        """Returns how many of the frames of `span` ticks that end at the offsets `ends` the table reaches.
+
+        The last of them may end up to `gap` ticks after the table, provided that it has a row.
+        """
         return int(np.sum(ends <= self.offsets[-1] + min(gap, span - 1)))
 
     def aligned(self, ends: np.ndarray, span: int, gap: float) -> bool:
-        """Whether consecutive frames of `span` ticks each own a row, with no longer break than `gap`."""
+        """Returns whether each frame of `span` ticks that ends at `ends` has a row, with no gap above `gap` ticks."""
         before = self.last_row(ends - span)
         last = self.last_row(ends)
         steps = np.diff(self.offsets[max(before[0], 0) : last[-1] + 1])
@@ -54,7 +62,10 @@ class Ticks:
 
 
 def _weapon_ids(names: list[str | None], game: Game) -> tuple[np.ndarray, np.ndarray]:
-    """Unknown names are id 1."""
+    """Returns each row's weapon index, and whether the row names a weapon.
+
+    A blank name repeats the weapon before it, and an unknown name has index 1.
+    """
     table = {name: index for index, name in enumerate(game.weapons)}
     table |= {alias: table[name] for alias, name in game.weapon_aliases} | {"none": 0, "null": 0, "": -1, "nan": -1}
     ids = np.array([table.get((name or "").strip().lower().removeprefix("weapon_"), 1) for name in names], np.int32)
@@ -63,6 +74,7 @@ def _weapon_ids(names: list[str | None], game: Game) -> tuple[np.ndarray, np.nda
 
 
 def read_ticks(path: Path, game: Game) -> Ticks:
+    """Reads a player's tick table, and raises an error for its first problem if it has any."""
     table = read_table(path, game)
     if table.problems:
         raise InputError(f"{path}: {table.problems[0]}")
@@ -75,7 +87,7 @@ def read_ticks(path: Path, game: Game) -> Ticks:
 
 
 def with_recalled_jumps(ticks: Ticks, game: Game) -> Ticks:
-    """Adds the jumps that show in the height but not in the buttons, if the game has such."""
+    """Adds the jumps that show in the height but not in the buttons, if the game has a `recalled_jump` button."""
     if game.recalled_jump is None:
         return ticks
     recorded = ticks.buttons((game.recalled_jump,))[:, 0] > 0
