@@ -1,4 +1,7 @@
-"""A pod that is not there. Its arrays are only shapes, and calling a program builds it and notes what it would cost."""
+"""A stand-in for a pod that this machine does not have, on which a training run is rehearsed.
+
+Its arrays are only shapes. Calling a program lowers or compiles it, and records what it would cost.
+"""
 
 import contextlib
 import dataclasses
@@ -32,7 +35,7 @@ def leave_accelerators_alone() -> None:
 
 @contextlib.contextmanager
 def without_cudnn() -> Iterator[None]:
-    """Lets cuDNN's attention compile without a driver. JAX lowers the call as always, but under an unknown name."""
+    """Lets cuDNN's attention compile without a driver, by lowering its custom call under a name that XLA ignores."""
     from jax._src.cudnn import fused_attention_stablehlo as fused
 
     real_name = fused.get_custom_call_name
@@ -46,16 +49,18 @@ def without_cudnn() -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class Built:
-    """One program of a run. The figures are for one call on one device, and exist only if it was compiled."""
+    """The cost of one program of a run. The figures are for one call on one device, and exist only if it compiled."""
 
     name: str
-    peak_bytes: int | None = None  # Of its arguments, results and temporaries.
+    peak_bytes: int | None = None  # The size of its arguments, results and temporaries.
     transfers: tuple[hlo.Transfer, ...] = ()
     roofline_seconds: float | None = None
     was_cached: bool = False
 
 
 def _placed(tree: Any, layout: Any) -> Any:
+    """Returns the shapes of `tree`, with the shardings in `layout`."""
+
     def shape(x: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
@@ -63,16 +68,18 @@ def _placed(tree: Any, layout: Any) -> Any:
 
 
 class AbsentPod(Pod):
+    """A `Pod` that runs nothing, and lists in `built` every program that it is asked to run."""
+
     def __init__(self, topology: Topology, shape: MeshShape, *, deterministic: bool = False, trips: float = 1) -> None:
-        """`trips` is the mean length of the loops whose length is data."""
+        """Lays out `topology` as a mesh. `trips` is the mean trip count of loops whose length depends on data."""
         self.topology = topology
         self.device = DEVICES[topology.kind]
         self.built: list[Built] = []
         self._trips = trips
-        # Compile-only devices do not say which node they are in, so the wiring is tried on described ones.
+        # Compile-only devices do not say which node they are in, so the layout is checked on described devices.
         mesh: Mesh | AbstractMesh = training_mesh(shape, topology.described_devices())
         if topology.missing_compiler:
-            cores = 1 + (topology.kind in ("v4", "v5p"))
+            cores = 2 if topology.kind in ("v4", "v5p") else 1
             device = AbstractDevice(self.device.kind, cores, self.device.platform)
             mesh = AbstractMesh(mesh.axis_sizes, TRAINING_AXES, (AxisType.Auto,) * 3, abstract_device=device)
         else:

@@ -1,7 +1,7 @@
-"""Attention between frames, and the choice of its kernel. All tokens of a frame have the same permissions.
+"""Attention between frames, and the choice of its kernel. All tokens of a frame see the same key frames.
 
-Each run of query frames attends to just the key frames that are open to it. So no kernel is given a mask, and none
-computes a closed block.
+Consecutive query frames with the same mask attend to just the key frames that they see. So no kernel is given an
+attention mask, and none computes a masked block.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ _chosen: contextvars.ContextVar[Kernel | None] = contextvars.ContextVar("attenti
 
 @contextlib.contextmanager
 def using(kernel: Kernel) -> Iterator[None]:
-    """Overrides the platform's kernel in functions that are traced meanwhile, to compare kernels."""
+    """Overrides the platform's kernel in the functions that are traced in this context, to compare kernels."""
     token = _chosen.set(kernel)
     try:
         yield
@@ -49,7 +49,7 @@ def _kernel(q: jax.Array) -> Kernel:
 
 
 def keeps_results(primitive: Any, *_: Any, **parameters: Any) -> bool:
-    """A rematerialisation policy under which no fused attention kernel runs its forward pass twice."""
+    """Returns whether remat should save a result. Under this policy no fused attention kernel runs forward twice."""
     return primitive.name.startswith("dot_product_attention_fwd") or parameters.get("name") == _SPLASH_RESIDUALS
 
 
@@ -130,17 +130,24 @@ _KERNELS: dict[str, Callable] = {
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, key_valid: jax.Array | None = None) -> jax.Array:
-    """Attention of `q` [B, heads, queries, d] over `k`, `v` [B or 1, heads, keys, d], with `key_valid` [keys]."""
+    """Returns the attention of `q` [B, heads, queries, d] over `k` and `v` [B or 1, heads, keys, d].
+
+    Keys for which `key_valid` [keys] is false are ignored.
+    """
     k, v = (jnp.broadcast_to(x, (len(q), *x.shape[1:])) for x in (k, v))
     return _KERNELS[_kernel(q)](q, k, v, key_valid)
 
 
 def frame_mask(allowed: np.ndarray) -> FrameMask:
+    """Returns the boolean array `allowed` [query frames, key frames] as tuples, which can be a static argument."""
     return tuple(map(tuple, allowed.tolist()))
 
 
 def attend_frames(q: jax.Array, k: jax.Array, v: jax.Array, mask: FrameMask, key_valid: jax.Array | None) -> jax.Array:
-    """Attention over [B, heads, frames, S, d]. `key_valid` [key frames] closes further frames at run time."""
+    """Returns the attention of `q` over `k` and `v`, all [B, heads, frames, S, d], under the static `mask`.
+
+    `key_valid` [key frames] masks further frames at run time.
+    """
     batch, heads, _, tokens, width = k.shape
     outputs = []
     for start, stop, row in _runs(mask):
@@ -155,7 +162,7 @@ def attend_frames(q: jax.Array, k: jax.Array, v: jax.Array, mask: FrameMask, key
 
 
 def _runs(values: tuple) -> list[tuple]:
-    """The start, stop and value of each run of equal values."""
+    """Returns the start, stop and value of each run of equal values."""
     runs = []
     start = 0
     for value, group in itertools.groupby(values):

@@ -1,4 +1,7 @@
-"""What their makers state for some accelerators. A device is what JAX calls one: on TPU v4 and v5p, a whole chip."""
+"""The stated memory and speed of some accelerators, and this host's use of its own.
+
+A device is what JAX calls one: on TPU v4 and v5p, that is a whole chip.
+"""
 
 import os
 from typing import Literal, NamedTuple
@@ -12,11 +15,13 @@ USABLE_MEMORY = 0.9
 
 
 class Device(NamedTuple):
+    """The figures that its maker states for one kind of accelerator."""
+
     platform: Literal["gpu", "tpu"]
     kind: str  # JAX's `device_kind`.
     memory: float  # Bytes.
-    flops: float  # In a second, for dense bfloat16 matrix products.
-    bandwidth: float  # Of its memory, in bytes a second.
+    flops: float  # FLOP/s, for dense bfloat16 matrix products.
+    bandwidth: float  # The memory's bandwidth, in bytes a second.
 
 
 DEVICES = {
@@ -29,7 +34,7 @@ DEVICES = {
 }
 
 _SAME_SPEED = {"H200": "h100", "A100": "a100", "TPU v5e": "v5e", "TPU v6": "v6e"}
-"""Parts of other values of `device_kind`, with the device whose matrix products are as fast."""
+"""Maps a substring of some other `device_kind` to the device in `DEVICES` that has the same FLOP/s."""
 
 
 def peak_flops(kind: str) -> float | None:

@@ -1,4 +1,4 @@
-"""What one device does in one call of a compiled program, read from the text of its optimised HLO."""
+"""Reads a compiled program's transfers and roofline time, for one call on one device, from its optimised HLO text."""
 
 import collections
 import dataclasses
@@ -16,10 +16,12 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _NO_WORK = "parameter", "get-tuple-element", "tuple", "bitcast", "constant", "after-all", "opt-barrier"
 _READS_PART = "dynamic-slice", "slice", "gather"
-_ATTENTION_PRODUCTS = {False: 2, True: 5}  # In the forward and in the backward kernel.
+_ATTENTION_PRODUCTS = {False: 2, True: 5}  # Matrix products in the forward and in the backward kernel.
 
 
 class Array(NamedTuple):
+    """The type, shape and size of an array in HLO."""
+
     dtype: str
     shape: tuple[int, ...]
     bytes: int
@@ -34,6 +36,8 @@ def _arrays(text: str) -> list[Array]:
 
 
 class Instruction(NamedTuple):
+    """One line of HLO. Its `operands` are the names of other instructions, and `attributes` is unparsed text."""
+
     name: str
     results: list[Array]
     operation: str
@@ -42,6 +46,7 @@ class Instruction(NamedTuple):
 
     @property
     def bytes(self) -> int:
+        """The total size of its results."""
         return sum(array.bytes for array in self.results)
 
     def find(self, pattern: str) -> str:
@@ -57,9 +62,9 @@ class Transfer(NamedTuple):
     """One array that a collective moves."""
 
     collective: str
-    whole: Array  # As it is when gathered, or before it is scattered.
-    devices: int  # That take part.
-    times: float  # In one call of the program.
+    whole: Array  # The array after it is gathered, or before it is scattered.
+    devices: int  # The number of devices that take part.
+    times: float  # How often it is moved in one call of the program.
 
     @property
     def bytes(self) -> float:
@@ -70,13 +75,16 @@ class Transfer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Module:
+    """A parsed HLO module, with its computations by name."""
+
     computations: dict[str, Computation]
     entry: str
     devices: int
-    unknown_trips: float  # Assumed for a loop whose length is data.
+    unknown_trips: float  # The trip count that is assumed for a loop whose length depends on data.
 
     @classmethod
     def parse(cls, text: str, *, devices: int, unknown_trips: float = 1.0) -> "Module":
+        """Parses the HLO `text` of a program that was compiled for that many `devices`."""
         computations: dict[str, Computation] = collections.defaultdict(dict)
         entry = current = ""
         for line in text.splitlines():
@@ -115,6 +123,7 @@ class Module:
                 yield from self._fused(inner)
 
     def _group_size(self, instruction: Instruction) -> int:
+        """Returns the number of devices in each replica group of a collective."""
         if size := instruction.find(r"replica_groups=\[\d+,(\d+)\]"):
             return int(size)
         if members := instruction.find(r"replica_groups=\{\{([\d,]+)\}"):
@@ -126,6 +135,7 @@ class Module:
         return self.devices
 
     def transfers(self) -> Iterator[Transfer]:
+        """Yields each array that a collective moves in one call of the program."""
         for outer, around, times in self._executed(self.entry):
             for instruction, computation in [(outer, around), *self._fused(outer)]:
                 collective = instruction.operation.removesuffix("-start")

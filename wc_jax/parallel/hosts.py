@@ -1,4 +1,4 @@
-"""Several hosts that run the same command. With one, everything here is trivial."""
+"""Coordinates several hosts that run the same command. With a single host, every function here is trivial."""
 
 import importlib.util
 import os
@@ -41,7 +41,7 @@ def connect() -> None:
 
 
 def is_first() -> bool:
-    """The first host writes the files and shows the progress."""
+    """Returns whether this is the first host, which writes the files and shows the progress."""
     return jax.process_index() == 0
 
 
@@ -65,7 +65,7 @@ def on_first(action: Callable[[], T]) -> T | None:
 
 
 def broadcast(value: Any) -> Any:
-    """The first host's number or flag."""
+    """Returns the first host's number or flag on every host."""
     return multihost_utils.broadcast_one_to_all(np.asarray(value)).item() if jax.process_count() > 1 else value
 
 
@@ -114,18 +114,18 @@ def place(tree: Any, shardings: Any) -> Any:
 
 
 def own_rows(sharding: NamedSharding, size: int) -> list[int]:
-    """Which of a batch's rows this host's devices hold."""
+    """Returns the rows of a batch of `size` samples that this host's devices hold."""
     parts = sharding.addressable_devices_indices_map((size,)).values()
     return sorted({row for index in parts if index for row in range(size)[index[0]]})
 
 
 def assemble(rows: Any, sharding: NamedSharding, size: int) -> Any:
-    """The whole batch, from each host's `own_rows`."""
+    """Returns the whole sharded batch of `size` samples, given each host's `own_rows` of it."""
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:])), rows)
 
 
 def gather(tree: Any) -> Any:
-    """Whole NumPy copies on every host, all of which must call this."""
+    """Returns whole NumPy copies of the arrays in `tree`. Every host must call it, and gets them all."""
     return jax.tree.map(
         lambda x: np.array(x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)), tree
     )

@@ -68,10 +68,12 @@ class MeshShape(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of devices in the mesh."""
         return math.prod(self)
 
     @property
     def abstract_mesh(self) -> AbstractMesh:
+        """A mesh of this shape without devices, which is enough to compute shardings."""
         return AbstractMesh(tuple(self), TRAINING_AXES)
 
 
@@ -89,7 +91,7 @@ def training_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
 
 
 def client_mesh(clients: int, *, local: bool = False) -> Mesh:
-    """Returns as many devices as can each take the same number of clients, on every host or on the `local` one."""
+    """Returns the largest mesh that shares `clients` equally, over all hosts or over just the `local` one."""
     hosts = [jax.process_index()] if local else range(jax.process_count())
     own, left = divmod(clients, len(hosts))
     if left:
@@ -99,11 +101,11 @@ def client_mesh(clients: int, *, local: bool = False) -> Mesh:
 
 
 def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
-    """Splits each large array of `tree` on its longest axis that divides evenly, but never on the layer axis."""
+    """Returns shardings that split each large array on its longest axis that divides evenly, except the layer axis."""
     ways = mesh.shape[FSDP] * mesh.shape[SEQUENCE]
 
     def rule(path: tuple, leaf: Any) -> NamedSharding:
-        first = int(jax.tree_util.DictKey("blocks") in path)
+        first = 1 if jax.tree_util.DictKey("blocks") in path else 0  # The DiT's blocks are stacked on axis 0.
         axes = [axis for axis in range(first, leaf.ndim) if leaf.shape[axis] % ways == 0]
         if not axes or math.prod(leaf.shape) < _MIN_SHARDED_SIZE:
             return NamedSharding(mesh, P())
@@ -119,12 +121,15 @@ def is_distributed() -> bool:
 
 
 def constrain(tree: Any, layout: P) -> Any:
-    """Lays `tree` out as `layout` says, under a training mesh. Anywhere else it does nothing."""
+    """Constrains `tree` to the sharding `layout` under a training mesh. Anywhere else it returns `tree` unchanged."""
     return jax.lax.with_sharding_constraint(tree, layout) if is_distributed() else tree
 
 
 def per_device(kernel: Callable, layout: P, inputs: tuple[P, ...] | None = None) -> Callable:
-    """Under a training mesh, runs `kernel` on each device's own part. All has `layout`, unless `inputs` differ."""
+    """Returns a function that runs `kernel` on each device's own shard, or `kernel` itself outside a training mesh.
+
+    The results have `layout`. So do the arguments, unless `inputs` gives their layouts.
+    """
     if not is_distributed():
         return kernel
     return jax.shard_map(kernel, in_specs=inputs or layout, out_specs=layout, check_vma=False)

@@ -28,7 +28,7 @@ class Pod:
     def __init__(self, mesh: Mesh | AbstractMesh, memory: float, *, deterministic: bool = False) -> None:
         self.mesh = mesh
         self.memory = memory  # The bytes that a run may use on each device.
-        self.compile_seconds = 0.0  # So far.
+        self.compile_seconds = 0.0  # The time spent compiling so far.
         self._deterministic = deterministic
         self._gather = self.jit(_export)
 
@@ -40,10 +40,11 @@ class Pod:
 
     @property
     def shape(self) -> MeshShape:
+        """The number of devices along each axis of the mesh."""
         return MeshShape(*self.mesh.axis_sizes)
 
     def shardings(self, tree: Any) -> Any:
-        """Returns the layout of weights, or of a training state."""
+        """Returns the shardings of weights, or of a training state."""
         return shardings(tree, self.mesh)
 
     def place(self, tree: Any, layout: P | None = None) -> Any:
@@ -82,12 +83,13 @@ class Pod:
         return self._program(function, lambda results: self._laid_out(results, layout), donate=())
 
     def jit_step(self, step: Callable) -> Callable:
-        """Returns `step`, from a state and more to a new state and metrics, as a program that updates it in place."""
+        """Returns `step`, which maps (state, ...) to (state, metrics), as a program that donates the old state."""
         return self._program(
             step, lambda results: (self.shardings(results[0]), NamedSharding(self.mesh, P())), donate=(0,)
         )
 
     def _program(self, function: Callable, out_shardings: Callable[[Any], Any], donate: tuple[int, ...]) -> Callable:
+        """Returns `function` compiled once for each signature of its arguments, with the time spent on that counted."""
         name = function.__name__.strip("_").replace("_", " ")
         compiled: dict[Any, Callable] = {}
 

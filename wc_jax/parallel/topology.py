@@ -1,4 +1,4 @@
-"""Descriptions of accelerators that are not there: how they are wired, and compile-only stand-ins for them."""
+"""Describes accelerators that this machine does not have: their wiring, and compile-only stand-ins for them."""
 
 import dataclasses
 import importlib.metadata
@@ -55,7 +55,7 @@ class Topology:
 
     @classmethod
     def parse(cls, text: str) -> "Topology":
-        """Reads KIND:COUNT."""
+        """Parses KIND:COUNT, as in h100:64, or raises an error if no such cluster or slice exists."""
         kind, _, number = text.strip().lower().partition(":")
         count = int(number) if number.isdecimal() and len(number) < 6 else 0
         if kind not in DEVICES or not 0 < count <= _MAX_DEVICES:
@@ -92,7 +92,7 @@ class Topology:
 
     @property
     def missing_compiler(self) -> str | None:
-        """The extra that has the compiler for these devices, if it is not installed."""
+        """The pip extra that has the compiler for these devices, or None if it is installed."""
         if DEVICES[self.kind].platform == "tpu":
             return None if importlib.util.find_spec("libtpu") else "tpu"
         plugins = importlib.metadata.entry_points(group="jax_plugins").names

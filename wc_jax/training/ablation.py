@@ -1,4 +1,4 @@
-"""Trains ablations, their control and their parents, each once, and compares their scores."""
+"""Trains ablations, their controls and the models that they start from, each once, and compares their scores."""
 
 import dataclasses
 import functools
@@ -22,13 +22,13 @@ from wc_jax.training.config import Scoring, StageConfig
 
 CONFIGS = config_files.EXPERIMENTS / "configs" / "ablations"
 _TRAINED_HERE = "ablation:"
-"""Starts a config's `init` or `teacher` that names another config, whose model it is."""
+"""The prefix of an `init`, `teacher` or `critic` that names another ablation's config, and stands for its model."""
 
 _COMPARED = "rendered", "unmatched", "psnr", "lpips", "depth_agreement", "right_paint"
 
 
 def read(name: str, preset: str, settings: Sequence[str] = ()) -> StageConfig:
-    """Returns the config of the ablation `name`, with `settings` of the form KEY=VALUE over it."""
+    """Returns the config of the ablation `name`, overridden by `settings` of the form KEY=VALUE."""
     path = CONFIGS / f"{name}.py"
     if not path.is_file():
         known = ", ".join(sorted(path.stem for path in CONFIGS.glob("*.py")))
@@ -40,11 +40,12 @@ def read(name: str, preset: str, settings: Sequence[str] = ()) -> StageConfig:
 
 
 def _pooled(runs: list[dict]) -> dict[str, Any]:
-    """Returns the terms of each segment, summed over the seeds."""
+    """Returns the terms of each metric by segment, summed over the seeds."""
     return {"by_stretch": {key: np.sum([run["by_stretch"][key] for run in runs], 0).tolist() for key in _COMPARED}}
 
 
 def _compare(runs: dict[str, list[dict]], controls: dict[str, str]) -> dict[str, dict]:
+    """Returns each ablation's pooled scores, their paired difference from its control, and its scores by seed."""
     pooled = {name: _pooled(some) for name, some in runs.items()}
     rows = {}
     for name, own in pooled.items():
@@ -64,7 +65,7 @@ class Study:
     out: Path
     _: dataclasses.KW_ONLY
     preset: str
-    data: str  # Recordings.
+    data: str  # The recordings on which models are scored, and trained if there is no `training_set`.
     training_set: str | None
     given: dict[str, str]  # Trained models, by the name of their config.
     settings: list[str]
@@ -74,7 +75,10 @@ class Study:
         return read(name, self.preset, self.settings)
 
     def _model(self, name: str, seed: int | None = None) -> str:
-        """Returns a config's bundle, which is trained if it has to be. Parents have no `seed`: all runs share them."""
+        """Returns the bundle of the config `name`, and trains it first if it does not exist.
+
+        A model that others start from has no `seed`, because all runs share it.
+        """
         config = self._read(name)
         control = config.scoring.control
         if control and dataclasses.replace(self._read(control), scoring=config.scoring) == config:

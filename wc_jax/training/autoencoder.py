@@ -1,4 +1,4 @@
-"""Fitting the small autoencoder: weighted principal components, then a few minutes on the refiner."""
+"""Fits the patch autoencoder: a weighted PCA gives its linear part, and its refiner then trains for a few minutes."""
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,21 @@ from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.patches import PatchAutoencoder, patchify
 from wc_jax.models.layers import Params
 
-_COLOUR_POWER = -0.375  # Of the RGB covariance. Plain components spend nothing on the teams' colours.
-_PLAYER_WEIGHT = 11.0  # Of a patch that shows a player.
-_LATENT_NOISE = 0.15  # The most that the refiner trains on, since generated latents are never exact.
+_COLOUR_POWER = -0.375  # The power of the RGB covariance. A plain PCA spends nothing on the teams' colours.
+_PLAYER_WEIGHT = 11.0  # The weight in the PCA of a patch that shows a player.
+_LATENT_NOISE = 0.15  # The most noise that the refiner trains on, since generated latents are never exact.
 _BATCH = 8
 _LINEAR_STRIDE = 3  # The principal components need only every third clip.
 
 
 def _colour_metric(clips: np.ndarray) -> np.ndarray:
+    """Returns a [3, 3] matrix that partly whitens RGB, so that errors of hue count more."""
     variances, axes = np.linalg.eigh(np.cov(clips[:, -1, ::4, ::4].reshape(-1, 3).T / 255) + 1e-6 * np.eye(3))
     return axes * (variances / variances.max()) ** _COLOUR_POWER @ axes.T
 
 
 def _fit_linear(config: PatchAutoencoder, clips: np.ndarray, players: np.ndarray, colour: np.ndarray) -> Params:
+    """Returns the mean, encoder and decoder of a PCA of the patches, in which those with a player weigh more."""
     patches = patchify(clips[:, 1:], config.patch)
     patches = patches.reshape(-1, patches.shape[-1]) / np.float32(255)
     shows_player = patchify(players[..., None], config.patch).any(-1).ravel()
@@ -32,15 +34,16 @@ def _fit_linear(config: PatchAutoencoder, clips: np.ndarray, players: np.ndarray
     metric = np.kron(np.eye(len(mean) // 3), colour)
     basis = np.linalg.eigh(metric @ ((patches.T * weight) @ patches) @ metric)[1][:, : -config.channels - 1 : -1]
     spread = (patches @ (metric @ basis).astype(np.float32)).std(0) + 1e-6
-    # Only partly whitened, so that the generator's loss still favours the components that carry the picture.
+    # Only partly whitened, so that the generator's loss still favours the components that carry the image.
     scale = spread**0.25 * np.sqrt(np.mean(spread**1.5))
     linear = {"mean": mean, "encoder": metric @ basis / scale, "decoder": (np.linalg.solve(metric, basis) * scale).T}
     return {name: jnp.asarray(value, jnp.float32) for name, value in linear.items()}
 
 
 def fit(config: PatchAutoencoder, clips: np.ndarray, players: np.ndarray, steps: int) -> Autoencoder:
-    """Fits to uint8 `clips` [N, 5, height, width, 3]: a frame, then a latent frame's four.
+    """Returns an autoencoder that is fitted to `clips`, with `steps` updates of its refiner.
 
+    `clips` is uint8 [N, 5, height, width, 3]: one video frame, and then the four of a latent frame.
     `players` [N, 4, height, width] marks the pixels of those four that lie in a player's box.
     """
     colour = _colour_metric(clips)
@@ -49,8 +52,8 @@ def fit(config: PatchAutoencoder, clips: np.ndarray, players: np.ndarray, steps:
 
     def loss(params: Params, clip: jax.Array, marked: jax.Array, key: jax.Array) -> jax.Array:
         latents = linear.encode(clip)
-        level = _LATENT_NOISE * jnp.linspace(0, 1, len(clip))[:, None, None, None, None]
-        frames = config.linear_frames(linear.params, latents + level * jax.random.normal(key, latents.shape))
+        sigma = _LATENT_NOISE * jnp.linspace(0, 1, len(clip))[:, None, None, None, None]
+        frames = config.linear_frames(linear.params, latents + sigma * jax.random.normal(key, latents.shape))
         refined = config.refine(params, frames[:, 1], frames[:, 0, -1])
         error = (refined - clip[:, 1:] / 255) @ colour
         return jnp.mean((1 + marked[..., None]) * jnp.sqrt(jnp.square(error) + 0.05**2))

@@ -1,4 +1,4 @@
-"""The kinds of batch, how they reach the devices, and working through one in parts."""
+"""Loads batches onto the devices, and splits them into microbatches for gradient accumulation."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,20 +18,26 @@ BatchSource = Callable[[int], Iterator[Any]]
 
 
 def as_trained(spec: ModelSpec, batch: Window) -> Window:
-    """The released weights were trained on windows that derive angles and deaths from their own rows."""
+    """Returns `batch` without its player history, unless the model of `spec` trains with one.
+
+    The released weights were trained on windows that derive angles and deaths from their own rows alone.
+    """
     if spec.conditioning.history_in_training:
         return batch
     return batch.replace(frames=batch.frames.replace(players=batch.frames.players.replace(history=None)))
 
 
 class Batches:
-    """Batches by step, split over the devices. Asking in order is fastest, because the next ones are loaded ahead."""
+    """A run's batches, indexed by step and sharded over the devices.
+
+    Reading them in order is fastest, because the next ones are prefetched.
+    """
 
     def __init__(
         self, pod: Pod, source: BatchSource, size: int, *, every: int = 1, new_shapes: Iterable[int] = (0,)
     ) -> None:
-        """There is one batch for `every` steps. `new_shapes` has the number of the first batch of each kind."""
-        self.waited = 0.0  # Seconds, for the loader.
+        """Serves one batch of `size` samples per `every` steps. `new_shapes` lists the first batch of each shape."""
+        self.waited = 0.0  # The seconds spent waiting for the loader so far.
         self.steps_with_new_shapes = [number * every for number in new_shapes]
         self._pod = pod
         self._source = source
@@ -57,12 +63,12 @@ def validation_key(number: jax.Array) -> jax.Array:
 
 
 def _in_parts(batches: Any, parts: int) -> Any:
-    """Turns [B, ...] into [parts, B / parts, ...], so that no sample leaves its device."""
+    """Reshapes [B, ...] to [parts, B / parts, ...] in such a way that no sample leaves its device."""
     return jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batches)
 
 
 def map_over_parts(function: Callable, parts: int, *batches: Any) -> jax.Array:
-    """Returns `function(*batches)`, computed on equal parts of the samples, one after another."""
+    """Returns `function(*batches)`, computed on `parts` equal microbatches, one after another."""
     if parts == 1:
         return function(*batches)
     results = jax.lax.map(lambda part: function(*part), _in_parts(batches, parts))
@@ -70,7 +76,7 @@ def map_over_parts(function: Callable, parts: int, *batches: Any) -> jax.Array:
 
 
 def mean_over_parts(function: Callable, parts: int, *batches: Any) -> Any:
-    """Returns the mean of `function` over equal parts of `batches`, computed one after another."""
+    """Returns the mean of `function` over `parts` equal microbatches of `batches`, computed one after another."""
     if parts == 1:
         return function(*batches)
     split = _in_parts(batches, parts)

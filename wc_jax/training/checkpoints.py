@@ -1,4 +1,7 @@
-"""A run's Orbax checkpoints, and bundles made of its weights. No host ever holds more than one whole tensor."""
+"""Saves and restores a run's Orbax checkpoints, and turns them into bundles.
+
+No host ever holds more than one whole tensor.
+"""
 
 import contextlib
 import functools
@@ -28,7 +31,7 @@ _LATEST_KEPT = 2
 
 
 def directory(workdir: str) -> epath.Path:
-    """Returns where a run's checkpoints are. Orbax reaches a bucket by itself, so that all hosts see the same files."""
+    """Returns the folder of a run's checkpoints. Orbax opens a bucket directly, so all hosts see the same files."""
     return epath.Path(workdir if is_bucket(workdir) else local_path(workdir).resolve()) / FOLDER
 
 
@@ -39,7 +42,7 @@ def finished_steps(workdir: str) -> list[int]:
 
 
 def _cause(error: BaseException) -> str:
-    """Returns the root of `error` in a few words."""
+    """Returns the root cause of `error` in a few words."""
     while error.__cause__:
         error = error.__cause__
     return " ".join(str(error).split(" [")[0].split())[:300] or type(error).__name__
@@ -54,7 +57,10 @@ def _remedy(cause: str) -> str:
 
 
 class Checkpoints:
-    """Saves in the background, and deletes an old checkpoint only once a newer one is whole."""
+    """A run's checkpoints, which are saved in the background.
+
+    The last two and those of the steps in `keep` are kept. An old one is deleted only once a newer one is complete.
+    """
 
     def __init__(self, workdir: str, *, keep: Sequence[int]) -> None:
         self._workdir = workdir
@@ -76,9 +82,9 @@ class Checkpoints:
                 with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
                     folder = directory(self._workdir) / str(step) / _ITEM
                     state = handler.restore(folder, args=ocp.args.StandardRestore(target))
-            except jax.errors.JaxRuntimeError:  # A device's fault, and not the files'.
+            except jax.errors.JaxRuntimeError:  # A device has failed, and the files may be sound.
                 raise
-            except Exception as error:  # Orbax raises plain ones too.
+            except Exception as error:  # Orbax also raises plain `Exception`s.
                 cause = _cause(error)
             if hosts.on_all(state is not None):
                 start = step
@@ -109,22 +115,27 @@ class Checkpoints:
         return (run / FOLDER / str(step)).rename(run / DAMAGED / f"{step}-{earlier + 1}")
 
     def save(self, step: int, state: Any, *, wait: bool) -> None:
+        """Starts to save `state` as the checkpoint of `step`. With `wait`, it returns only once that is written."""
         assert self._manager, "restore comes first"
         try:
             self._manager.save(step, args=ocp.args.StandardSave(state), force=True)
             if wait:
                 self._manager.wait_until_finished()
-        except (OSError, ValueError, jax.errors.JaxRuntimeError) as error:  # Also of the save before this one.
+        except (OSError, ValueError, jax.errors.JaxRuntimeError) as error:  # It may come from the previous save.
             cause = _cause(error)
             raise InputError(f"{self._workdir}: a checkpoint could not be saved ({cause}); {_remedy(cause)}") from None
 
     def close(self) -> None:
+        """Waits for any save that is under way, and releases Orbax's resources."""
         if self._manager:
             self._manager.close()
 
 
 def stored_weights(run: str, step: int | None, live: bool) -> tuple[int, Params]:
-    """A checkpoint's number and its `Lazy` weights: the EMA, unless there is none or the `live` ones are wanted."""
+    """Returns the step and the `Lazy` weights of a run's checkpoint, which is the newest unless `step` is given.
+
+    The weights are the EMA, unless the run keeps none or `live` is set. In stage 4 they are the student's.
+    """
     steps = finished_steps(run)
     if not steps or (step and step not in steps):
         raise InputError(f"{run}: has no checkpoint {step or 'yet'}; its steps are {steps}, and keep_steps keeps more")
@@ -132,10 +143,10 @@ def stored_weights(run: str, step: int | None, live: bool) -> tuple[int, Params]
     folder = directory(run) / str(step) / _ITEM
     reader = ocp.PyTreeCheckpointer()
     state = reader.metadata(folder).item_metadata.tree
-    learner = state.get("student", state)
-    part = "params" if live or not learner.get("ema") else "ema"
-    tree = learner[part]
-    path = ["student"] * (learner is not state) + [part]
+    trained = state.get("student", state)
+    part = "params" if live or not trained.get("ema") else "ema"
+    tree = trained[part]
+    path = [part] if trained is state else ["student", part]
 
     def read(name: str) -> Any:
         key = (*path, *name.split("/"))
@@ -148,6 +159,7 @@ def stored_weights(run: str, step: int | None, live: bool) -> tuple[int, Params]
 
 
 def to_bundle(workdir: str, out: Path, *, step: int | None, live: bool) -> None:
+    """Writes the `stored_weights` of the run in `workdir` as a bundle in `out`, using the run's template."""
     step, params = stored_weights(workdir, step, live)
     run = local_path(workdir)
     (manifest,) = (run / TEMPLATE).glob("*.json")

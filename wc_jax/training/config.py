@@ -21,7 +21,7 @@ MAY_CHANGE = (
     *("profile_step", "wandb", "scoring"),
     *("data", "synthetic_game", "init", "teacher", "critic"),
 )
-"""The keys that may differ when a run is resumed. Inputs are known by their content, so only their paths may change."""
+"""The keys that may differ when a run is resumed. Inputs are identified by hash, so only their paths may change."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +36,17 @@ class ModuleRates:
 
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
+    """The settings of one model's optimizer: AdamW or Muon, gradient clipping and the learning-rate schedule."""
+
     lr: float = 2.8e-5
     module_lrs: ModuleRates = dataclasses.field(default_factory=ModuleRates)
     muon_lr: float = 0.0  # If set, the layers' attention and feed-forward matrices train with Muon instead of AdamW.
     b1: float = 0.0
     b2: float = 0.999
     weight_decay: float = 0.01
-    clip: Literal["global", "per_group"] = "global"  # To norm 1. A group is an added module, or all the rest.
+    clip: Literal["global", "per_group"] = "global"  # To norm 1. A group is an added module or the backbone.
     warmup_steps: int = 0
-    decay_share: float = 0.0  # Of the run, at its end, over which all rates fall linearly to 0.
+    decay_share: float = 0.0  # The last fraction of the run, over which all rates fall linearly to 0.
 
     def __post_init__(self) -> None:
         if min(self.lr, self.muon_lr, self.weight_decay, self.warmup_steps) < 0:
@@ -55,8 +57,10 @@ class OptimizerConfig:
 
 @dataclasses.dataclass(frozen=True)
 class EmaConfig:
-    decay: float = 0.0  # With 0, no average is kept and the live weights are exported.
-    start: int = 0  # Until this many steps are done, the average is a copy of the weights.
+    """The settings of the exponential moving average (EMA) of the weights."""
+
+    decay: float = 0.0  # With 0, no EMA is kept and the live weights are exported.
+    start: int = 0  # Until this many steps are done, the EMA is a copy of the weights.
 
     def __post_init__(self) -> None:
         if not 0 <= self.decay < 1:
@@ -65,18 +69,18 @@ class EmaConfig:
 
 @dataclasses.dataclass(frozen=True)
 class LossConfig:
-    """Of stages 1 to 3."""
+    """The settings of the flow-matching loss of stages 1 to 3."""
 
-    timestep_weight: bool = True
+    timestep_weight: bool = True  # Weights each frame's loss by a bell curve around timestep 500.
     foreground_gain: float = 0.0  # How much more a near player's cells weigh. A far one's gain is three times this.
     context_levels: tuple[float, float] = (0.0, 0.0)  # The range of timesteps to which teacher forcing noises context.
 
 
 @dataclasses.dataclass(frozen=True)
 class MemoryConfig:
-    """Windows in which a teammate's block follows frame 0, and only the last block has a loss."""
+    """The settings of memory windows: a teammate's block follows frame 0, and only the last block has a loss."""
 
-    share: float = 0.0  # Of the steps.
+    share: float = 0.0  # The fraction of the steps that train on memory windows.
     recent: int = 12  # Frames between the memory and the target. Short windows have none.
 
     def __post_init__(self) -> None:
@@ -86,7 +90,7 @@ class MemoryConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Scoring:
-    """How `wc-jax ablate` scores a run, and which other it compares it with. Training does not read it."""
+    """How `wc-jax ablate` scores a run, and the control that it compares it with. Training ignores these settings."""
 
     control: str = ""
     field: FieldMode = "on"
@@ -95,9 +99,11 @@ class Scoring:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
+    """The settings that all training runs share."""
+
     stage: Literal[1, 2, 3, 4, "state"]
     data: str  # A training set, `shipped:rounds`, or `synthetic` for random data.
-    synthetic_game: Literal["counter-strike", "doom"] = "counter-strike"  # Whose shapes made-up data has.
+    synthetic_game: Literal["counter-strike", "doom"] = "counter-strike"  # The game whose shapes synthetic data has.
     steps: int
     batch_size: int
     seed: int = 0
@@ -106,14 +112,14 @@ class RunConfig:
 
     fsdp: int = 0  # Devices that share one copy of the weights; 0 for all.
     sequence: int = 0  # Devices that share one sample's tokens; 0 for as few as leave no device idle.
-    accumulate: int = 1  # Parts in which each device works through its samples.
+    accumulate: int = 1  # Microbatches over which each step accumulates its gradient.
     deterministic: bool = False  # On GPUs, uses only operations that repeat bit for bit, which are slower.
     log_every: int = 10
     validate_every: int = 500  # With 0, no validation.
-    val_batches: int = 1  # Of held-out windows, in each validation.
+    val_batches: int = 1  # Batches of held-out windows in each validation.
     checkpoint_every: int = 500
     keep_steps: tuple[int, ...] = ()  # Checkpoints that are made and kept, besides the last two.
-    profile_step: int = 0  # After which three steps are profiled; 0 for none.
+    profile_step: int = 0  # The step after which three steps are profiled; 0 for none.
     wandb: str = ""  # A Weights & Biases project to log to as well, as PROJECT or ENTITY/PROJECT.
 
     def __post_init__(self) -> None:
@@ -125,10 +131,11 @@ class RunConfig:
 
     @property
     def title(self) -> str:
+        """The run's name in messages and in the progress bar."""
         return "The state model" if self.stage == "state" else f"Stage {self.stage}"
 
     def mesh_shape(self, devices: int) -> MeshShape:
-        """Returns how this run lays out that many devices. The state model's samples are too small to split."""
+        """Returns this run's mesh on that many devices. The state model's samples are too small to be split."""
         heads = self.model.generator.heads if isinstance(self, StageConfig) else 1
         layout = {"fsdp": self.fsdp, "sequence": self.sequence, "accumulate": self.accumulate}
         return MeshShape.choose(devices, batch_size=self.batch_size, heads=heads, **layout)
@@ -136,20 +143,24 @@ class RunConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StateRunConfig(RunConfig):
+    """The settings of a run that trains the state model and the depth head."""
+
     stage: Literal["state"] = "state"
     model: StateConfig = dataclasses.field(default_factory=StateConfig)
-    cell_size: tuple[float, float, float] = (256.0, 256.0, 64.0)
-    depth_frames: int = 4  # Of each window's end, on which the depth head trains.
-    latent_noise: float = 0.15  # The highest noise level of the inputs.
+    cell_size: tuple[float, float, float] = (256.0, 256.0, 64.0)  # The sides of a map cell, in u.
+    depth_frames: int = 4  # The depth head trains on this many latent frames at the end of each window.
+    latent_noise: float = 0.15  # The highest sigma to which the input latents are noised.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StageConfig(RunConfig):
+    """The settings that the generator's four stages share."""
+
     stage: Literal[1, 2, 3, 4]
     init: str = ""  # A bundle to start from.
     frames: int  # Latent frames in a window.
-    short_share: float = 0.0  # Of the run, at its start, whose windows are just frame 0 and one block.
-    detach_first: float = 0.0  # The share of windows whose frame 0 is some earlier frame.
+    short_share: float = 0.0  # The first fraction of the run, whose windows are just frame 0 and one block.
+    detach_first: float = 0.0  # The fraction of windows whose frame 0 is replaced by some earlier frame.
     weighted_clips: bool = False  # Draws clips with more players in view more often, and every map equally.
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     sample_every: int = 1000  # With 0, no sample videos.
@@ -170,21 +181,24 @@ class StageConfig(RunConfig):
             count = steps[0] if len(steps) == 1 and steps[0] <= 8 else len(steps)
             example = str(even_steps(count)).replace(" ", "")
             raise ValueError(
-                f'model.schedule.steps lists timesteps that fall from {NUM_TRAIN_TIMESTEPS}, so {count} step(s) are "{example}"'
+                f"model.schedule.steps lists timesteps that fall from {NUM_TRAIN_TIMESTEPS}, "
+                f'so {count} step(s) are "{example}"'
             )
 
     def spec(self, game: Game, latent_shape: tuple[int, int, int]) -> ModelSpec:
-        """Returns the model that this run trains on data of that game and shape."""
+        """Returns the spec of the model that this run trains on data of that game and latent shape."""
         return ModelSpec(**vars(self.model), stage=self.stage, game=game, latent_shape=latent_shape)
 
     @property
     def last_frames(self) -> int:
-        """In the windows on which the run ends."""
+        """The number of latent frames in the windows on which the run ends."""
         return 1 + BLOCK if self.short_share == 1 else self.frames
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FlowConfig(StageConfig):
+    """The settings of stages 1 to 3, which train with flow matching."""
+
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)
     memory: MemoryConfig = dataclasses.field(default_factory=MemoryConfig)
 
@@ -196,13 +210,16 @@ class FlowConfig(StageConfig):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DistillConfig(StageConfig):
+    """The settings of stage 4, which distils the generator with DMD and self forcing."""
+
     teacher: str = ""  # A stage-2 bundle.
     critic: str = ""  # A stage-2 bundle to start the critic from; the teacher if empty.
     critic_optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-    generator_every: int = 5  # The student is updated on every so many steps, and the critic on each.
-    score_shift: float = 0.0  # Of the timesteps at which teacher and critic judge; 0 for `model.schedule.shift`.
-    random_exit: bool = True  # A rollout stops at a random denoising step, which is the one that learns; else the last.
-    gather_student: Literal["auto", "on", "off"] = "auto"  # Once for a whole rollout; `auto` does so where it fits.
+    generator_every: int = 5  # The student is updated once in this many steps, and the critic in each.
+    score_shift: float = 0.0  # The shift of the teacher's and critic's timesteps; 0 for `model.schedule.shift`.
+    random_exit: bool = True  # A rollout stops at a random denoising step, not the last. Only that step learns.
+    # Whether the student's weights are gathered once per rollout, not in every pass. `auto` does so if they fit.
+    gather_student: Literal["auto", "on", "off"] = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -217,4 +234,5 @@ class DistillConfig(StageConfig):
 
     @property
     def generator_updates(self) -> int:
+        """The number of times that the student is updated in the whole run."""
         return math.ceil(self.steps / self.generator_every)

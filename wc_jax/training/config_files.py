@@ -1,4 +1,7 @@
-"""The files in `experiments/configs/`: what they start from, and reading one. A `ConfigDict` goes no further."""
+"""Provides the defaults of the files in `experiments/configs/`, and reads such a file into a frozen dataclass.
+
+No `ConfigDict` gets past this module into the rest of the library.
+"""
 
 import dataclasses
 import difflib
@@ -24,7 +27,7 @@ _KINDS: dict[int | str, Any] = {4: DistillConfig, "state": StateRunConfig}
 
 
 def base_config(stage: int, preset: str, **settings: Any) -> ConfigDict:
-    """Returns every key of a run, with `settings` and the preset's model over the defaults."""
+    """Returns the full config of a stage: the defaults, overridden by the preset's model and by `settings`."""
     game = "counter-strike" if preset.startswith("paper") else "doom"
     defaults: dict[str, Any] = {"stage": stage, "model": MODELS[preset], "synthetic_game": game}
     return ConfigDict(dataclasses.asdict(_KINDS.get(stage, FlowConfig)(**defaults | settings)))
@@ -42,7 +45,10 @@ def load(beside: str | Path, name: str, preset: str) -> ConfigDict:
 
 
 def without_priors(config: ConfigDict) -> ConfigDict:
-    """Leaves out what the small presets add for a sharper picture, so that the paper's field alone places players."""
+    """Turns off, in place, the extra inputs with which the small presets get sharper frames, and returns `config`.
+
+    The paper's player state field is then all that places the players.
+    """
     config.model.generator.update(ray_details=False, ray_plan=0, body_hidden=0)
     if config.model.generator.from_scratch:
         config.optimizer.module_lrs.ray_embedding = 0.0
@@ -50,7 +56,7 @@ def without_priors(config: ConfigDict) -> ConfigDict:
 
 
 def _read_flags(argv: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """Returns the config, and the arguments that are left over. The flags are private, so many can be read."""
+    """Returns the config and the unused arguments. The flags are not global, so a process can read many configs."""
     values = flags.FlagValues()
     config_flags.DEFINE_config_file("config", None, "The config file and preset.", flag_values=values, sys_argv=argv)
     try:
@@ -83,7 +89,7 @@ def read_config(arguments: Sequence[str]) -> StageConfig | StateRunConfig:
 
 
 def script(stage: int | str) -> dict[str, Callable]:
-    """Returns the globals of a stage's script in a clone, whose `train` has its steps and its loop."""
+    """Returns the globals of a stage's script in `experiments/`, whose `train` holds the steps and the loop."""
     (path,) = EXPERIMENTS.glob("train_state_model.py" if stage == "state" else f"stage{stage}_*.py")
     if str(EXPERIMENTS) not in sys.path:  # As when Python runs the script, which imports the loop beside it.
         sys.path.append(str(EXPERIMENTS))

@@ -1,4 +1,4 @@
-"""The work of a stage's step, by arithmetic on its shapes."""
+"""Counts the FLOPs of a training step or of a client's block from the model's shapes."""
 
 import math
 from typing import NamedTuple
@@ -8,14 +8,14 @@ from wc_jax.models.generator import block_index
 from wc_jax.spec import ModelSpec
 from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig
 
-_BACKWARD = 3  # A pass with gradients, in forward passes. Rematerialisation is not counted as work.
+_BACKWARD = 3  # The cost of a pass with gradients, in forward passes. Rematerialisation is not counted.
 
 
 class Pass(NamedTuple):
-    """One window through the layers."""
+    """The size of one forward pass of a window through the DiT's layers."""
 
     frames: float
-    pairs: float  # Of a query frame and a key frame that it sees.
+    pairs: float  # The number of pairs of a query frame and a key frame that it sees.
     context: int = 0  # Frames whose keys and values are kept for later ones.
 
 
@@ -29,7 +29,7 @@ def _causal(frames: int) -> Pass:
 
 
 def _teacher_forced(frames: int, scored: int) -> Pass:
-    """The context without its last block, and the noisy frames from `scored` on."""
+    """Returns the pass over the context without its last block, and over the noisy frames from `scored` on."""
     context = _causal(frames - BLOCK)
     whole = _causal(frames)
     unscored = _causal(scored)
@@ -37,7 +37,7 @@ def _teacher_forced(frames: int, scored: int) -> Pass:
 
 
 def forward_flops(spec: ModelSpec, work: Pass) -> float:
-    """Of the layers. The embeddings and the head add less than 1% at the paper's size."""
+    """Returns the FLOPs of the DiT's layers in a pass. At the paper's size, embeddings and head add less than 1%."""
     c = spec.generator
     tokens = math.prod(spec.token_grid)
     text = 4 * c.dim * (c.dim + c.text_len) if c.text_dim else 0
@@ -46,13 +46,16 @@ def forward_flops(spec: ModelSpec, work: Pass) -> float:
 
 
 def block_flops(spec: ModelSpec, frames: int) -> float:
-    """Of a client's block on a window of `frames`, before any exact saving: the prefill, and the steps."""
+    """Returns the FLOPs with which a client generates the last block of a window of `frames` latent frames.
+
+    They count the prefill of the KV cache and every denoising step in full, without any work that a client can skip.
+    """
     step = Pass(BLOCK, BLOCK * frames)
     return forward_flops(spec, _causal(frames - BLOCK)) + len(spec.schedule.steps) * forward_flops(spec, step)
 
 
 def flow_passes(config: FlowConfig) -> list[tuple[float, Pass]]:
-    """Returns each kind of window that a run has, after the fraction of its steps that are on that kind."""
+    """Returns, for each kind of window in a run, the fraction of the steps that train on it and its pass."""
     memory = config.memory.share
     short = config.short_share
     kinds = []
@@ -74,13 +77,13 @@ def gradient_pass(config: StageConfig) -> Pass:
 
 
 def step_flops(config: StageConfig, spec: ModelSpec) -> float:
-    """The mean over a run. Teacher and critic count as having the student's size."""
+    """Returns the mean FLOPs of a run's steps. The teacher and the critic count as having the student's size."""
     if isinstance(config, FlowConfig):
         return config.batch_size * _BACKWARD * sum(w * forward_flops(spec, work) for w, work in flow_passes(config))
     assert isinstance(config, DistillConfig)
     works = _causal(config.frames), gradient_pass(config), _bidirectional(config.frames)
-    once, replayed, judge = (forward_flops(spec, work) for work in works)
-    rollout = once * (1 + config.rollout_steps)  # With the writes to the cache.
-    student = rollout + _BACKWARD * replayed + 2 * judge
-    critic = rollout + replayed + _BACKWARD * judge
+    causal, exit_step, score = (forward_flops(spec, work) for work in works)
+    rollout = causal * (1 + config.rollout_steps)  # One more pass writes the KV cache.
+    student = rollout + _BACKWARD * exit_step + 2 * score
+    critic = rollout + exit_step + _BACKWARD * score
     return config.batch_size * (student / config.generator_every + critic)

@@ -30,6 +30,8 @@ Bind = Callable[[Params, Window], Denoiser]
 
 
 class DistillState(NamedTuple):
+    """All that stage 4 trains and checkpoints. The teacher is frozen, and so is not part of it."""
+
     student: TrainState
     critic: TrainState
 
@@ -41,6 +43,7 @@ def optimizers(config: DistillConfig) -> tuple[optax.GradientTransformation, opt
 
 
 def initial_state(config: DistillConfig, student: Params, critic: Params) -> DistillState:
+    """Returns the state at step 0, given the starting weights. Only the student can have an EMA."""
     student_optimizer, critic_optimizer = optimizers(config)
     return DistillState(
         TrainState.create(student, student_optimizer, config.ema), TrainState.create(critic, critic_optimizer)
@@ -49,7 +52,7 @@ def initial_state(config: DistillConfig, student: Params, critic: Params) -> Dis
 
 @dataclasses.dataclass(frozen=True)
 class Distillation:
-    """The three models of a run, without their weights."""
+    """The student, the teacher and the critic of a run, as functions of their weights."""
 
     config: DistillConfig
     student: Bind
@@ -68,6 +71,7 @@ class Distillation:
         *,
         gather_student: bool = False,
     ) -> "Distillation":
+        """Returns the distillation whose three models are the generators with these specs."""
         anchor = 0 if student.conditioning.rays_in_distillation else None
 
         def binder(spec: ModelSpec) -> Bind:
@@ -81,7 +85,7 @@ class Distillation:
     def generator_gradients(
         self, student: Params, teacher: Params, critic: Params, batch: Window, step: jax.Array
     ) -> tuple[jax.Array, Params]:
-        """Returns the DMD loss, and its gradient in the student's weights."""
+        """Returns the DMD loss, and its gradient with respect to the student's weights."""
         frozen = self._frozen(student)
 
         def loss(params: Params, batch: Window, sampled: Noise) -> jax.Array:
@@ -109,7 +113,7 @@ class Distillation:
         return whole_copy(student, self.config.model.generator.dtype) if self.gather_student else student
 
     def _sample(self, frozen: Params, params: Params, batch: Window, sampled: Noise) -> jax.Array:
-        """Rolls a window out with the student's `frozen` weights, and replays its last step with `params`."""
+        """Rolls a window out with the student's `frozen` weights, and recomputes the exit step with `params`."""
         schedule = self.config.model.schedule
         context_timestep = self.config.model.sampling.context_level
         first = batch.frames.latents[:, :1]

@@ -25,6 +25,7 @@ Batch = Window | MemoryWindow
 
 
 def _foreground(spec: ModelSpec, gain: float, window: Window) -> jax.Array:
+    """Returns the foreground weight [F, H, W] of one window, as seen from its own player's cameras."""
     players = window.frames.players
     slot = window.info.slot
     yaw, pitch = view_angles(spec.game, players)
@@ -35,6 +36,7 @@ def _foreground(spec: ModelSpec, gain: float, window: Window) -> jax.Array:
 
 
 def _with_memory(sample: MemoryWindow) -> Window:
+    """Returns the window with its memory block inserted after frame 0."""
     window = sample.window
     first = take(window.frames, slice(1))
     rest = take(window.frames, slice(1, None))
@@ -42,9 +44,9 @@ def _with_memory(sample: MemoryWindow) -> Window:
 
 
 class Noise(NamedTuple):
-    """All that is random in a step. Only stage 3 noises a context."""
+    """All the random draws of a training step. Only stage 3 noises its context."""
 
-    indices: jax.Array  # Of the schedule: [B, 1], or [B, blocks] if block-causal
+    indices: jax.Array  # Indices into the schedule's timesteps: [B, 1], or [B, blocks] if block-causal.
     noise: jax.Array
     context_indices: jax.Array | None = None
     context_noise: jax.Array | None = None
@@ -74,7 +76,11 @@ def window_loss(
     batch: Batch,
     sampled: Noise,
 ) -> tuple[jax.Array, Metrics]:
-    """Stages 1 and 2 denoise a window at once. Stage 3 denoises each block given the recorded blocks before it."""
+    """Returns the flow-matching loss of `batch`, and the same value as a metric that is named for its kind of window.
+
+    Stages 1 and 2 denoise a whole window at once. Stage 3 uses teacher forcing: it denoises each block given the
+    recorded blocks before it.
+    """
     schedule = spec.schedule
     mask = None
     if isinstance(batch, MemoryWindow):
@@ -86,7 +92,7 @@ def window_loss(
     frames = clean.shape[1]
     noise = sampled.noise
     scored = 1 if mask is None else frames - BLOCK  # The first frame with a loss.
-    pinned = 1 if mask is None or spec.block_causal else 1 + BLOCK
+    pinned = 1 if mask is None or spec.block_causal else 1 + BLOCK  # The leading frames that stay clean.
     x, t = losses.noise_window(schedule, clean, noise, sampled.indices, pinned)
 
     generator = bind(spec, params, prompt, batch, anchor=0 if mask is None else scored)
@@ -110,4 +116,5 @@ def window_loss(
 
 
 def objective(spec: ModelSpec, config: LossConfig, prompt: jax.Array | None) -> Objective:
+    """Returns the flow-matching objective of the model that `spec` describes."""
     return Objective(functools.partial(draw, spec, config), functools.partial(window_loss, spec, config, prompt))

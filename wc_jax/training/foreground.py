@@ -1,5 +1,6 @@
 """The foreground weight, which makes the few cells that show a player count in the loss."""
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -9,7 +10,7 @@ from wc_jax.world.table import PlayerTable, summed_angles
 
 
 def view_angles(game: Game, table: PlayerTable) -> tuple[jax.Array, jax.Array]:
-    """Yaw and pitch [F, P]: the table's history, or else its summed turns."""
+    """Returns every player's yaw and pitch [F, P], from the table's history or else by summing its turns."""
     if table.history is not None:
         return table.history.yaw, table.history.pitch
     yaw, pitch = summed_angles(table)
@@ -19,7 +20,12 @@ def view_angles(game: Game, table: PlayerTable) -> tuple[jax.Array, jax.Array]:
 def foreground_weight(
     game: Game, cameras: jax.Array, positions: jax.Array, visible: jax.Array, *, grid: tuple[int, int], gain: float
 ) -> jax.Array:
-    """Weights [F, H, W] that are 1 away from the `visible` [F, P] players at `positions` [F, P, 3]."""
+    """Returns loss weights [F, H, W] that are 1 plus a Gaussian bump on the body of each visible player.
+
+    `cameras` is [F, 4, 4], `positions` [F, P, 3] and `visible` [F, P], and `grid` is (H, W). A bump's height is `gain`
+    for a near player, and up to three times that for a far one.
+    """
+    chex.assert_shape(visible, positions.shape[:-1])
     body = geometry.project_bodies(cameras, positions, game.body_height, (game.tan_h, game.field_tan_v), grid)
     peak = jnp.clip(1.5 / body.radius, 1, 3) * (visible & body.in_front)
     column, row, radius, peak = (x[:, None, None] for x in (body.column, body.row, body.radius, peak))

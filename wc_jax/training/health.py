@@ -1,4 +1,4 @@
-"""Averaging a run's metrics between log lines, and stopping a run whose updates are not finite."""
+"""Averages a run's metrics between log lines, and detects a run whose updates are not finite."""
 
 import collections
 import math
@@ -8,16 +8,19 @@ _MAX_SKIPPED_IN_A_ROW = 10
 
 
 class Meter:
-    """Each metric is watched by itself, so that a healthy critic cannot hide a student that has diverged."""
+    """The running means of a run's metrics, with a count of their non-finite values.
+
+    Each metric is watched separately, so that a healthy critic cannot hide a student that has diverged.
+    """
 
     def __init__(self) -> None:
-        self.steps = 0  # Since the last line.
+        self.steps = 0  # The steps since the last log line.
         self._values: dict[str, list[float]] = collections.defaultdict(list)
         self._skipped_in_a_row: dict[str, int] = {}
         self._ever_finite: set[str] = set()
 
     def add(self, metrics: dict[str, float]) -> None:
-        """Counts one step."""
+        """Records the metrics of one step."""
         self.steps += 1
         for key, value in metrics.items():
             if math.isfinite(value):
@@ -29,7 +32,10 @@ class Meter:
         self._values["skipped"].append(not all(map(math.isfinite, metrics.values())))
 
     def take_means(self) -> dict[str, float]:
-        """Returns the means of the finite values since the last call, and the share of steps that had others."""
+        """Returns the means of the finite values since the last call, and resets them.
+
+        The key `skipped` holds the fraction of steps that had a non-finite value.
+        """
         means = {key: statistics.fmean(values) for key, values in self._values.items()}
         self._values.clear()
         self.steps = 0

@@ -1,4 +1,4 @@
-"""What a script in `experiments/` is given: its settings, devices, folder, data and models, all checked."""
+"""The job that a script in `experiments/` is given: its settings, devices, folder, data and models, all checked."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,16 +18,18 @@ Config = TypeVar("Config", bound=RunConfig)
 Spec = TypeVar("Spec")
 
 Validate = Callable[[Params], Metrics]
-"""Scores weights on held-out data."""
+"""A function that scores weights on held-out data."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Job(Generic[Config, Spec]):
+    """Everything that a training loop needs, other than its update step."""
+
     config: Config
-    spec: Spec  # Of the model that is trained.
+    spec: Spec  # The spec of the model that is trained.
     pod: Pod
     run: Run
-    batches: Batches  # For training, by step.
+    batches: Batches  # The training batches, indexed by step.
     held_out: Batches  # The `config.val_batches` batches of validation.
     prompt: Array | None = None
     initial_state: Callable[[], Any]  # Returns the newest checkpoint that can be read, or else the state at step 0.
@@ -51,6 +53,6 @@ class DistillJob(Job[DistillConfig, ModelSpec]):
     """Stage 4's job. Its `batches` are the critic's."""
 
     distillation: Distillation
-    teacher: Params  # On the mesh.
+    teacher: Params  # The teacher's weights, already sharded over the mesh.
     generator_batches: Batches
     score_rollouts: Validate

@@ -1,4 +1,4 @@
-"""What a run reports: `metrics.jsonl`, TensorBoard events, a progress bar and, if asked, Weights & Biases."""
+"""Logs a run to `metrics.jsonl`, TensorBoard, a progress bar and, if asked, Weights & Biases."""
 
 import contextlib
 import dataclasses
@@ -18,11 +18,11 @@ from wc_jax.training.config import RunConfig
 _METRICS = "metrics.jsonl"
 
 Sink = Callable[[int, dict[str, float]], None]
-"""Is given a step, and values to record for it."""
+"""A function that records the values of a step."""
 
 
 class Log:
-    """Has one line for each step that anything is written for."""
+    """A run's open log. Its file has one line for each step at which anything was logged."""
 
     def __init__(self, path: Path, rows: list[dict], progress: tqdm, sinks: list[Sink]) -> None:
         self.progress = progress
@@ -32,6 +32,7 @@ class Log:
         self._shown: dict[str, float] = {}
 
     def write(self, step: int, values: dict[str, float]) -> None:
+        """Adds `values` to the line of `step`, and passes them on to the sinks and the progress bar."""
         if self._rows and self._rows[-1]["step"] == step:
             self._rows[-1] |= values
             _write_rows(self._path, self._rows)
@@ -76,7 +77,7 @@ def require_sinks(config: RunConfig) -> None:
 
 @contextlib.contextmanager
 def _wandb(folder: Path, config: RunConfig) -> Iterator[Sink]:
-    """A resumed run goes on under the same id."""
+    """Yields a sink that logs to Weights & Biases. A resumed run goes on under the same id."""
     import wandb
 
     if not (record := folder / "wandb.json").exists():
@@ -95,7 +96,7 @@ def _wandb(folder: Path, config: RunConfig) -> Iterator[Sink]:
     except wandb.Error as error:
         raise InputError(f"config.wandb: {error}; run `wandb login`, or set WANDB_MODE=offline") from None
     with run:
-        # An axis of our own, because W&B's refuses the steps that a run repeats after an interruption.
+        # A custom axis, because W&B's own refuses the steps that a run repeats after an interruption.
         run.define_metric("*", step_metric="step")
         yield lambda step, values: run.log({"step": step, **values})
 

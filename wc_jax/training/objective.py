@@ -15,8 +15,10 @@ from wc_jax.training.config import RunConfig
 
 
 class Objective(NamedTuple):
-    draw: Callable[[jax.Array, Any], Any]  # From a key and a batch to all that is random, with B in front.
-    loss: Callable[[Params, Any, Any], tuple[jax.Array, Metrics]]  # Of weights, a batch and its draws.
+    """A loss and the function that draws its noise, from which come a run's gradients and its validation loss."""
+
+    draw: Callable[[jax.Array, Any], Any]  # Maps a key and a batch to the random draws, each [B, ...].
+    loss: Callable[[Params, Any, Any], tuple[jax.Array, Metrics]]  # Takes the weights, a batch and its draws.
 
     def gradients(self, config: RunConfig, params: Params, batch: Any, step: jax.Array) -> tuple[Metrics, Params]:
         """Returns the loss of `batch` with its parts, and its gradient. The noise depends on the seed and `step`."""

@@ -1,4 +1,4 @@
-"""The optimizer, and a model that is being trained."""
+"""The optimizer, the EMA and the training state of one model."""
 
 import dataclasses
 from typing import Any
@@ -16,7 +16,7 @@ _MATRICES = "matrices"
 
 
 def make_optimizer(config: OptimizerConfig, updates: int) -> optax.GradientTransformation:
-    """Clipping, then AdamW or Muon by group, for a run of `updates` updates."""
+    """Returns the optimizer for a run of `updates` updates: gradient clipping, then AdamW or Muon by group."""
     module_lrs = {name: lr or config.lr for name, lr in dataclasses.asdict(config.module_lrs).items()}
 
     def group(path: tuple) -> str:
@@ -53,6 +53,8 @@ def make_optimizer(config: OptimizerConfig, updates: int) -> optax.GradientTrans
 
 
 class TrainState(flax.struct.PyTreeNode):
+    """The weights of a model that is being trained, with its optimizer state and its EMA."""
+
     params: Params
     opt_state: optax.OptState
     ema: Params | None  # The exponential moving average of the weights, if one is kept.
@@ -61,6 +63,7 @@ class TrainState(flax.struct.PyTreeNode):
     def create(
         cls, params: Params, optimizer: optax.GradientTransformation, ema: EmaConfig | None = None
     ) -> "TrainState":
+        """Returns the state at step 0. It has an EMA only if `ema` is given and has a decay."""
         # A copy, because a donated state cannot hold one buffer twice.
         return cls(params, optimizer.init(params), jax.tree.map(jnp.copy, params) if ema and ema.decay else None)
 
@@ -76,7 +79,7 @@ def initial_state(config: RunConfig, params: Params) -> TrainState:
 
 
 def ema_rate(config: EmaConfig, step: jax.Array) -> jax.Array:
-    """Returns how far the average moves towards the weights after the update of `step`."""
+    """Returns the fraction by which the EMA moves towards the weights after the update of `step`."""
     return jnp.where(step < config.start, 1.0, 1 - config.decay)
 
 

@@ -1,4 +1,4 @@
-"""Whether a stage fits on some devices, and how long it takes, by arithmetic on its shapes. Nothing is allocated."""
+"""Estimates from its shapes whether a stage fits in the memory of some devices. Nothing is allocated."""
 
 import dataclasses
 import math
@@ -44,7 +44,7 @@ def _state_shapes(config: StageConfig, spec: ModelSpec) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A stage on `devices` devices that each have `room` bytes to use."""
+    """The memory that a stage needs on `devices` devices, each of which has `room` usable bytes."""
 
     config: StageConfig
     spec: ModelSpec
@@ -54,10 +54,12 @@ class Plan:
 
     @classmethod
     def of(cls, config: StageConfig, spec: ModelSpec, devices: int, room: float) -> "Plan":
+        """Returns the plan of a stage, after tracing the shapes of its training state."""
         return cls(config, spec, devices, room, _state_shapes(config, spec))
 
     @property
     def shape(self) -> MeshShape:
+        """The shape of the run's mesh."""
         return self.config.mesh_shape(self.devices)
 
     @property
@@ -72,6 +74,7 @@ class Plan:
 
     @property
     def peak(self) -> float:
+        """An estimate of the most bytes that a device holds during a step."""
         return sum(self.state.values()) + sum(self.step.values())
 
     @property
@@ -90,7 +93,7 @@ class Plan:
         shape = self.shape
         weights = jax.eval_shape(lambda p: cast_matrices(p, spec.generator.dtype), self._state["weights"])
         layers = _bytes(weights["blocks"])
-        # Those outside the layers, this layer's and the next one's, and their gradients.
+        # A device gathers the weights outside the layers and those of two layers, and holds their gradients too.
         gathered = 2 * (_bytes(weights) - layers + 2 * layers / spec.generator.layers)
         rows = config.batch_size * shape.sequence // self.devices
         samples = rows // config.accumulate / shape.sequence
@@ -104,26 +107,27 @@ class Plan:
         phases = [self._activations(work, samples) for _, work in passes]
         if gather_student:
             whole = {"the whole student": _bytes(weights)}
-            if config.accumulate > 1:  # Then it is kept for the next part.
+            if config.accumulate > 1:  # The gathered student is kept for the next microbatch.
                 phases = [phase | whole for phase in phases]
             phases.append(whole | {"the rollout's KV cache": 3 * self._keys_and_values(config.frames, samples)})
         return common | max(phases, key=lambda parts: sum(parts.values()))
 
     def _keys_and_values(self, frames: int, samples: float) -> float:
+        """Returns the bytes of a KV cache of `frames` latent frames for that many `samples`."""
         c = self.spec.generator
         return 2 * c.layers * samples * frames * math.prod(self.spec.token_grid) * c.dim * jnp.dtype(c.dtype).itemsize
 
     def _activations(self, work: cost.Pass, samples: float) -> dict[str, float]:
-        """The sizes are for fused attention, and were fitted to XLA's GPU compiler."""
+        """Returns the bytes of a pass's activations, by part. The factors fit fused attention under XLA on a GPU."""
         c = self.spec.generator
-        tokens = samples * math.prod(self.spec.token_grid)  # In each frame.
+        tokens = samples * math.prod(self.spec.token_grid)  # A device's tokens in each frame.
         narrow = jnp.dtype(c.dtype).itemsize
         working = c.dim * (8 * 4 + 12 * narrow) + 4 * c.ffn_dim * narrow  # Bytes for each token.
         kept = {"nothing": 0, "attention": c.dim * narrow, "products": (7 * c.dim + c.ffn_dim) * narrow}[c.remat_keeps]
         longest = max(work.context, work.frames - work.context)
         return {
             "saved activations": c.layers * work.frames * tokens * (c.dim * 4 + kept if c.remat else working),
-            "context keys and values": 2 * self._keys_and_values(work.context, samples),  # And gradients.
+            "context keys and values": 2 * self._keys_and_values(work.context, samples),  # With their gradients.
             "one layer at work": longest * tokens * working,
         }
 

@@ -1,4 +1,4 @@
-"""A plan and a rehearsal in words, for someone who is about to pay for devices."""
+"""Reports the memory, transfers and time of a plan or a rehearsal, for someone who is about to pay for devices."""
 
 import collections
 import math
@@ -17,14 +17,16 @@ from wc_jax.training.config import RunConfig, StageConfig
 from wc_jax.training.plan import Plan
 from wc_jax.training.stand_ins import assumed_spec
 
-UTILISATION = 0.4  # Of the peak rate, which a well-sharded transformer usually reaches.
+UTILISATION = 0.4  # The fraction of the peak FLOP/s that a well-sharded transformer usually reaches.
 
 
 def layout_line(shape: MeshShape, kind: str) -> str:
+    """Returns a description of the mesh `shape` on devices of a `kind`."""
     return f"{shape.size} x {kind}, as data {shape.data} x fsdp {shape.fsdp} x sequence {shape.sequence}"
 
 
 def time_lines(plan: Plan, kind: str, utilisation: float = UTILISATION) -> Iterator[str]:
+    """Yields lines that give a step's FLOPs and the run's hours, at that `utilisation` of the peak FLOP/s."""
     flops = cost.step_flops(plan.config, plan.spec)
     seconds = flops / plan.devices / DEVICES[kind].flops
     yield f"A step is {flops / 1e12:,.2f} TFLOP: {seconds:.3g} s at the peak rate."
@@ -33,6 +35,7 @@ def time_lines(plan: Plan, kind: str, utilisation: float = UTILISATION) -> Itera
 
 
 def plan_lines(plan: Plan, kind: str, utilisation: float = UTILISATION) -> Iterator[str]:
+    """Yields a table of the plan's memory on each device, followed by its `time_lines`."""
     config = plan.config
     yield f"{config.title}, batch {config.batch_size}, on {layout_line(plan.shape, kind)}. GB on each device:"
     rows = plan.state | {"= state": sum(plan.state.values())} | plan.step | {"= peak, estimated": plan.peak}
@@ -47,6 +50,7 @@ def _weight_sizes(weights: Any) -> set[int]:
 
 
 def _row(built: Built, weight_sizes: set[int], sequence: int) -> list[str]:
+    """Returns a program's row of the table. A gather beyond one sample's devices is of samples, unless of a weight."""
     moved: dict[str, float] = collections.defaultdict(float)
     for transfer in built.transfers:
         moved[transfer.collective] += transfer.bytes

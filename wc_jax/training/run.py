@@ -1,4 +1,4 @@
-"""A run's folder, and what a training loop asks of it: steps, logging, saving, and stopping in good order."""
+"""A run and its folder, which give a training loop its steps, logging, checkpoints and an orderly stop."""
 
 import contextlib
 import dataclasses
@@ -36,8 +36,8 @@ _PROFILED_STEPS = 3
 
 @contextlib.contextmanager
 def _watch_for_sigterm() -> Iterator[Callable[[int], bool]]:
-    """Yields a function that tells every host, at one and the same step, that any of them is to stop."""
-    if jax.distributed.is_initialized():  # JAX has taken the signal.
+    """Yields a function of the step that turns true on all hosts at the same step, once any has had a SIGTERM."""
+    if jax.distributed.is_initialized():  # JAX has its own handler for the signal.
         yield multihost_utils.reached_preemption_sync_point
         return
     received = threading.Event()
@@ -49,7 +49,7 @@ def _watch_for_sigterm() -> Iterator[Callable[[int], bool]]:
 
 
 class Run:
-    """A run that keeps nothing. `SavedRun` adds the folder, and `Rehearsal` leaves out most steps."""
+    """A run that logs and saves nothing. `SavedRun` adds the folder, and `Rehearsal` leaves out most steps."""
 
     def __init__(self, config: RunConfig, pod: Pod) -> None:
         self.config = config
@@ -58,7 +58,7 @@ class Run:
         self.finished = False
         self.folder_to_write: Path | None = None  # Only the first host has one.
         self.inputs: dict[str, str] = {}  # A hash of the data and of each starting bundle.
-        self.step_flops = 0.0  # The work of a step, if it is known.
+        self.step_flops = 0.0  # The FLOPs of a step, or 0 if they are not known.
         self._streams: list[Batches] = []
 
     @property
@@ -68,12 +68,12 @@ class Run:
         return {"steps": config.steps, "batch_size": config.batch_size, "seed": config.seed, **self.inputs}
 
     def training_batches(self, source: BatchSource, *, every: int = 1, new_shapes: Iterable[int] = (0,)) -> Batches:
-        """Returns batches by step, one for `every` steps. `new_shapes` has the first batch of each kind."""
+        """Returns the run's batches, one per `every` steps. `new_shapes` lists the first batch of each shape."""
         self._streams.append(Batches(self.pod, source, self.config.batch_size, every=every, new_shapes=new_shapes))
         return self._streams[-1]
 
     def state(self, create: Callable[..., Any], *arguments: Any) -> Any:
-        """Returns the state to go on from, sharded. At the start of a run that is `create(*arguments)`."""
+        """Returns the sharded state to train from. At the start of a run that is `create(*arguments)`."""
         return self.pod.jit(create, layout=None)(*self.pod.place(arguments))
 
     def steps(self) -> Iterator[int]:
@@ -94,7 +94,7 @@ class Run:
         """Saves a checkpoint if one is due after `step` steps. After a SIGTERM it saves one and raises `Preempted`."""
 
     def keep_template(self, save: Callable[[Path, Params], None]) -> None:
-        """Writes a bundle without weights, with which any checkpoint can become one."""
+        """Writes a bundle without the trained weights, from which any checkpoint can later be made into a bundle."""
         if self.folder_to_write and not (self.folder_to_write / TEMPLATE).exists():
             save(self.folder_to_write / TEMPLATE, {})
 
@@ -110,7 +110,7 @@ class Run:
 
 
 class Rehearsal(Run):
-    """Goes through just those steps of a run that need a new program."""
+    """A run that takes only the steps whose batches have a new shape, and which therefore compile a program."""
 
     def steps(self) -> Iterator[int]:
         yield from sorted({step for stream in self._streams for step in stream.steps_with_new_shapes})
@@ -150,7 +150,7 @@ class SavedRun(Run):
                     profile.enter_context(jax.profiler.trace(self._folder / "tensorboard"))
                 if step == first_profiled + _PROFILED_STEPS:
                     profile.close()
-                if not (self._unread or self._meter.steps):  # So saving and validating are not timed.
+                if not (self._unread or self._meter.steps):  # This leaves saving and validation out of the timing.
                     self._last_line = self._clocks()
                 yield step
 
@@ -216,11 +216,11 @@ class SavedRun(Run):
 
 @contextlib.contextmanager
 def _lock_folder(folder: Path, config: RunConfig, inputs: dict[str, str]) -> Iterator[None]:
-    """Locks `folder` for this run, and records its settings. Checkpoints that were once to be kept stay so."""
+    """Locks `folder` for this run, and records its settings. The `keep_steps` of earlier starts remain in force."""
     job = formats.numbered(config) | {"inputs": inputs}
 
     def read(path: Path) -> dict[str, Any]:
-        """A setting that the record lacks has its default, which is how that run was trained."""
+        """Returns the recorded settings. A missing one gets its default, which is how that run was trained."""
         record = formats.read_record(path, "run")
         if record.get("stage") != config.stage:
             return record

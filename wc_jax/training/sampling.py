@@ -1,4 +1,4 @@
-"""Which windows each step of a stage trains on."""
+"""Chooses the windows on which each step of a stage trains."""
 
 import functools
 import hashlib
@@ -15,7 +15,7 @@ from wc_jax.training.config import FlowConfig, StageConfig
 
 
 def is_memory_step(seed: int, step: int, share: float) -> bool:
-    """The authors' draw, which is one for the whole batch."""
+    """Returns whether the whole batch of `step` has memory windows. The draw is the one in the authors' code."""
     digest = hashlib.blake2b(f"worldplay-windowout:{seed}:{step}".encode(), digest_size=8).digest()
     return int.from_bytes(digest) / 2**64 < share
 
@@ -24,7 +24,7 @@ def _memory_sampler(
     config: FlowConfig, made: clips.MemorySearch, split: Split, weights: np.ndarray, recent: int
 ) -> loader.Sampler:
     loader.require_frames("config.memory.recent", recent + 1 + 2 * BLOCK)
-    # A bidirectional stage noises the recent frames, so they show nothing.
+    # A bidirectional stage noises the recent frames, so only frame 0 counts as seen.
     kind = clips.AFTER_RECENT if config.stage == 3 and recent else clips.AFTER_FRAME_0
     wanted = clips.MemorySearch(recent if kind == clips.AFTER_RECENT else made.recent, config.model.generator.patch)
     if wanted != made:
@@ -37,6 +37,7 @@ def _memory_sampler(
 
 
 def _ordinary(config: StageConfig, split: Split, weights: np.ndarray, frames: int, detach: float) -> loader.Sampler:
+    """Returns a sampler of windows of `frames` latent frames that have no memory block."""
     if (views := config.model.generator.views) > 1:
         return loader.joint_windows(split, weights, frames=frames, detach=detach, views=views)
     return loader.windows(split, weights, frames=frames, detach=detach)
@@ -49,14 +50,17 @@ def _kind(config: StageConfig, count: int, number: int) -> tuple[bool, bool]:
 
 
 def first_of_each_kind(config: StageConfig, count: int) -> list[int]:
-    """Returns the numbers of those among `count` batches that have a new shape."""
+    """Returns the number of the first batch of each shape, among a run's `count` batches."""
     return sorted({_kind(config, count, number): number for number in reversed(range(count))}.values())
 
 
 def stage_batches(
     config: StageConfig, data: TrainingSet, rows: list[int], count: int, *, stream: int = 0
 ) -> BatchSource:
-    """These `rows` of `count` batches: short windows first, then full ones."""
+    """Returns the source of these `rows` of a stage's `count` batches, with short windows before full ones.
+
+    Each `stream`, 0 or 1, has a seed of its own, so that stage 4's student and critic see different windows.
+    """
     loader.require_frames("config.frames", config.frames)
     split = data.split(dataset.TRAIN)
     weights = balanced_weights(split.index) if config.weighted_clips else np.ones(len(split.clips))
@@ -68,7 +72,8 @@ def stage_batches(
 
     def sampler_at(step: int) -> loader.Sampler:
         has_memory, is_long = _kind(config, count, step)
-        return (with_memory if has_memory else ordinary)[is_long]
+        short, full = with_memory if has_memory else ordinary
+        return full if is_long else short
 
     samples = config.batch_size // config.model.generator.views
     return functools.partial(
@@ -77,7 +82,7 @@ def stage_batches(
 
 
 def held_out_batches(config: StageConfig, split: Split, rows: list[int]) -> BatchSource:
-    """These `rows` of the batches of validation and of the sample videos, which are the same for every seed."""
+    """Returns the source of these `rows` of the batches for validation and sample videos. It ignores the seed."""
     sampler = _ordinary(config, split, np.ones(len(split.clips)), config.last_frames, 0)
     samples = config.batch_size // config.model.generator.views
     return functools.partial(

@@ -1,4 +1,4 @@
-"""Self forcing: the student rolls out without gradient, and one teacher-forced replay then carries the gradient."""
+"""Self forcing: the student rolls out without gradients, and one teacher-forced pass then carries the gradient."""
 
 import functools
 from typing import NamedTuple
@@ -12,17 +12,18 @@ from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, Schedule
 
 
 class Noise(NamedTuple):
-    """All that is random in one update."""
+    """All the random draws of one update of the student or the critic."""
 
     exit_step: jax.Array  # [B], all equal: with sharded weights, every device must make the same calls.
-    step_noise: jax.Array  # [B, steps, F - 1, ...]
-    write_noise: jax.Array  # [B, F - 1, ...]
-    context_noise: jax.Array  # [B, F, ...]
-    score_noise: jax.Array  # [B, F, ...]
-    score_draw: jax.Array  # [B]
+    step_noise: jax.Array  # [B, steps, F - 1, ...]: for each denoising step of the rollout.
+    write_noise: jax.Array  # [B, F - 1, ...]: for the blocks that the rollout writes to the KV cache.
+    context_noise: jax.Array  # [B, F, ...]: for the context of the teacher-forced pass.
+    score_noise: jax.Array  # [B, F, ...]: for the sample that the teacher and the critic see.
+    score_draw: jax.Array  # [B]: integers that choose the teacher's and the critic's timestep.
 
 
 def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_exit: bool = True) -> Noise:
+    """Returns the draws for latents of `shape` [B, F, H, W, C]. Without `random_exit`, the exit step is the last."""
     keys = jax.random.split(key, 6)
     steps = len(schedule.steps)
     generated = (shape[0], shape[1] - 1, *shape[2:])
@@ -39,7 +40,11 @@ def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_e
 def self_rollout(
     student: Denoiser, schedule: Schedule, context_timestep: float, first: jax.Array, sampled: Noise
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the window as generated up to the exit step, and that step's inputs. Both start with `first`."""
+    """Generates a window from frame 0, `first`, block by block on a KV cache, denoising up to the exit step.
+
+    Returns the generated latents and the noisy inputs of the exit step. Both are [B, F, H, W, C] and start with
+    `first`.
+    """
     solve = functools.partial(samplers.sample_distilled, schedule, exit_step=sampled.exit_step[0])
     start = first, jnp.zeros(first.shape[:2])
     noise = sampled.step_noise.swapaxes(0, 1)
@@ -57,7 +62,10 @@ def recompute_exit_step(
     inputs: jax.Array,
     sampled: Noise,
 ) -> jax.Array:
-    """Repeats the exit step of all blocks in one pass. Gradients also reach the context's keys and values."""
+    """Returns the clean latents that the exit step predicts, computed for all blocks in one teacher-forced pass.
+
+    `generated` and `inputs` come from `self_rollout`. Gradients also reach the context's keys and values.
+    """
     t = jnp.full(inputs.shape[:2], jnp.asarray(schedule.step_timesteps)[sampled.exit_step[0]]).at[:, 0].set(0)
     context = samplers.as_context(schedule, generated, sampled.context_noise, context_timestep)
     return schedule.predict_x0(inputs, student.teacher_forced(*context, inputs, schedule.model_timestep(t)), t)

@@ -1,4 +1,4 @@
-"""Sets a stage of the generator up: its data, its starting weights and its run. All is checked before any writing."""
+"""Sets up a stage of the generator: its data, starting weights and run. All are checked before anything is written."""
 
 import contextlib
 import dataclasses
@@ -43,6 +43,7 @@ def load_parent(config: StageConfig, role: str) -> Bundle:
 
 
 def _checked_parent(config: StageConfig, role: str, data: TrainingSet) -> Bundle:
+    """Returns the bundle for `role`, or raises an error if its game or its autoencoder is not that of `data`."""
     name = getattr(config, role)
     parent = load_parent(config, role)
     if parent.spec.generator.control_hidden:  # A bare backbone knows no game.
@@ -94,6 +95,7 @@ def _digest(parent: Bundle) -> str:
 
 
 def _hash_inputs(config: StageConfig, data: TrainingSet, parents: dict[str, Bundle]) -> dict[str, str]:
+    """Returns the hashes of the data and of each starting bundle's weights, which a resumed run must match."""
     with ThreadPoolExecutor() as threads:
         digests = dict(zip(parents, threads.map(_digest, parents.values()), strict=True))
     if isinstance(config, DistillConfig):
@@ -103,13 +105,14 @@ def _hash_inputs(config: StageConfig, data: TrainingSet, parents: dict[str, Bund
 
 @contextlib.contextmanager
 def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator[Job]:
+    """Starts or resumes a stage, and yields its job. In stage 4 that is a `DistillJob`."""
     pod = launch.pod
     spec = config.spec(data.manifest.game, data.autoencoder.config.latent_shape)
     parents = _parents(config, spec, data, rehearsal=launch.is_rehearsal)
     init = parents.get("init") or Bundle(spec, {}, data.autoencoder)
     prompt = without_padding(init.prompt)
     rows = pod.own_rows(config.batch_size)
-    source = sampling.stage_batches(config, data, rows, config.steps, stream=int(spec.distilled))
+    source = sampling.stage_batches(config, data, rows, config.steps, stream=1 if spec.distilled else 0)
     held_out = Batches(pod, sampling.held_out_batches(config, held_out_split(data), rows), config.batch_size)
     gather = spec.distilled and pod.mesh.size > 1 and Plan.of(config, spec, pod.mesh.size, pod.memory).gathers_student
     rollouts = Rollouts(

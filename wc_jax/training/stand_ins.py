@@ -13,9 +13,10 @@ GAMES: dict[str, tuple[Game, AutoencoderConfig]] = {
 }
 """The values of `config.synthetic_game`, each with its usual autoencoder."""
 
-PROMPT_ROWS = 10  # That are not padding, in the released prompt.
+PROMPT_ROWS = 10  # The rows of the released prompt that are not padding.
 
 
 def assumed_spec(config: StageConfig) -> ModelSpec:
+    """Returns the spec of the model that `config` would train on the data of its `synthetic_game`."""
     game, autoencoder = GAMES[config.synthetic_game]
     return config.spec(game, autoencoder.latent_shape)

@@ -1,4 +1,4 @@
-"""Opens a run's devices and data, and hands a script its job."""
+"""Opens a run's devices and data, and hands a training script its job."""
 
 import contextlib
 import logging
@@ -33,19 +33,20 @@ from wc_jax.weights import bundle, hub
 
 Config = StageConfig | StateRunConfig
 Train = Callable[[Job], None]
-"""The function of a script in `experiments/` that has its steps and its loop."""
+"""The `train` function of a script in `experiments/`, which holds its update steps and its loop."""
 
 Prepare = Callable[[str, Path], None]
-"""Makes a training set of the recordings with that name, in that folder."""
+"""A function that takes the name of some recordings and a folder, and makes a training set of them there."""
 
 
 def _unless_abandoned_write(unraisable: Any) -> None:
+    """Reports an unraisable exception, unless it comes from a write that Orbax abandoned."""
     if str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)
 
 
 class _OncePerPlace(logging.Filter):
-    """Passes the first message from each line of code, without its traceback."""
+    """A filter that passes only the first message from each line of code, without its traceback."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,7 +73,7 @@ def prepare_process() -> None:
 
 
 def _synthetic(config: Config, *, rehearsal: bool) -> TrainingSet:
-    """Returns noise for the game and autoencoder of the starting bundle, or else of `config.synthetic_game`."""
+    """Returns a training set of noise for the starting bundle's game and autoencoder, or for `synthetic_game`."""
     game, usual = stand_ins.GAMES[config.synthetic_game]
     if not rehearsal and isinstance(config, StageConfig) and config.init:
         init = stage_job.load_parent(config, "init")

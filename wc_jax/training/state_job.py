@@ -1,4 +1,4 @@
-"""Sets the training of the state model and the depth head up."""
+"""Sets up the training of the state model and the depth head."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ from wc_jax.weights.state_bundle import StateBundle
 
 
 def _cell_table(index: Index, size: tuple[float, float, float]) -> CellTable:
-    """Every cell in which a player has been."""
+    """Returns the table of all map cells of that `size` in which a player of the training set has been."""
     if any(side <= 0 or side % PLACE_UNIT for side in size):
         raise InputError(f"config.cell_size: {size} does not fit the set's lattice; use multiples of {PLACE_UNIT}")
     return CellTable.covering(size, index.places[:, 0], PLACE_UNIT * index.places[:, 1:])
@@ -33,6 +33,7 @@ def _cell_table(index: Index, size: tuple[float, float, float]) -> CellTable:
 
 @contextlib.contextmanager
 def open_job(config: StateRunConfig, launch: Launch, data: TrainingSet) -> Iterator[Job]:
+    """Starts or resumes a run of the state model and the depth head, and yields its job."""
     scale = config.model.depth_head.scale
     game = data.manifest.game
     frames = config.model.state_model.window

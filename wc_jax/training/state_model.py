@@ -24,6 +24,7 @@ _MOTION_WEIGHT = 10.0  # Brings a Huber loss with so small a threshold to the sc
 
 
 def _position_losses(spec: StateSpec, params: Params, latents: jax.Array, window: Window) -> Metrics:
+    """Returns the state model's losses on one window: of the player's motion, and of its place on the map."""
     players = window.frames.players
     info = window.info
     feet = players.states.position[:, info.slot]
@@ -46,25 +47,26 @@ def _position_losses(spec: StateSpec, params: Params, latents: jax.Array, window
 
 
 def _depth_losses(spec: StateSpec, params: Params, latents: jax.Array, depth: jax.Array) -> Metrics:
+    """Returns the L1 loss of log depth and of its image gradients, and the fraction within a factor of 1.25."""
     error = spec.log_depth(params, latents) - jnp.log(depth)
     edges = sum(jnp.abs(jnp.diff(error, axis=axis)).mean() for axis in (-2, -1))
     return {"depth_loss": jnp.abs(error).mean() + edges / 2, "depth_accuracy": (jnp.abs(error) < math.log(1.25)).mean()}
 
 
 def _draw(config: StateRunConfig, key: jax.Array, batch: DepthWindow) -> tuple[jax.Array, jax.Array]:
-    """In use the networks read generated latents, so half the windows are noised."""
+    """Returns each window's sigma and noise. Half are noised, because in play the networks read generated latents."""
     shape = batch.window.frames.latents.shape
-    level_key, noise_key = jax.random.split(key)
-    level = config.latent_noise * jnp.maximum(jax.random.uniform(level_key, (shape[0], 1, 1, 1, 1), minval=-1), 0)
-    return level, jax.random.normal(noise_key, shape)
+    sigma_key, noise_key = jax.random.split(key)
+    sigma = config.latent_noise * jnp.maximum(jax.random.uniform(sigma_key, (shape[0], 1, 1, 1, 1), minval=-1), 0)
+    return sigma, jax.random.normal(noise_key, shape)
 
 
 def _loss(
     spec: StateSpec, config: StateRunConfig, params: Params, batch: DepthWindow, sampled: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, Metrics]:
     params = constrain(params, P())  # Or else the compiler gathers every sample's activations, which are larger.
-    level, noise = sampled
-    latents = (1 - level) * batch.window.frames.latents + level * noise
+    sigma, noise = sampled
+    latents = (1 - sigma) * batch.window.frames.latents + sigma * noise
     metrics = jax.vmap(lambda x, window: _position_losses(spec, params, x, window))(latents, batch.window)
     end = slice(-config.depth_frames, None)
     metrics |= jax.vmap(lambda x, depth: _depth_losses(spec, params, x[end], depth[end]))(latents, batch.depth)
@@ -73,5 +75,5 @@ def _loss(
 
 
 def objective(spec: StateSpec, config: StateRunConfig) -> Objective:
-    """Both networks train together on the same windows, and share no weight."""
+    """Returns the joint objective of the two networks, which train on the same windows and share no weights."""
     return Objective(functools.partial(_draw, config), functools.partial(_loss, spec, config))

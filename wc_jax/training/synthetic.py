@@ -19,10 +19,11 @@ from wc_jax.world.frames import take
 
 @dataclasses.dataclass(frozen=True)
 class SyntheticSet(TrainingSet):
-    """Every clip is the same one, and the loader treats it like any other."""
+    """A training set that repeats a single made-up clip, and which the loader reads like any other."""
 
     @classmethod
     def of(cls, game: Game, autoencoder: Autoencoder, search: MemorySearch) -> "SyntheticSet":
+        """Returns a set with the shapes of that game, autoencoder and memory search."""
         parts = dict.fromkeys((TRAIN, HELD_OUT), (SYNTHETIC,))
         manifest = Manifest(game, autoencoder.config, SYNTHETIC, SYNTHETIC, search, True, dict(parts), {})
         return cls(Path(SYNTHETIC), manifest, autoencoder)

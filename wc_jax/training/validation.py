@@ -1,4 +1,4 @@
-"""Rollouts of held-out windows during training, for scores and sample videos. Every run gets the same ones."""
+"""Rolls out held-out windows during training, for scores and sample videos. All runs get the same windows and noise."""
 
 import functools
 
@@ -55,7 +55,7 @@ def sample_windows(
 
 
 def _decode(autoencoder: Autoencoder, latents: jax.Array) -> jax.Array:
-    """Each device decodes its own windows, one after another."""
+    """Decodes `latents` to videos. Each device decodes its own windows, one after another."""
 
     def decode_own(autoencoder: Autoencoder, own: jax.Array) -> jax.Array:
         return jax.lax.map(lambda window: autoencoder.decode(window[None])[0][0], own)
@@ -90,7 +90,7 @@ class Rollouts:
         prompt: jax.Array | None,
         gather_weights: bool = False,
     ) -> None:
-        """With `gather_weights`, each device gets the whole model once for a rollout, instead of in every pass."""
+        """Prepares the programs. With `gather_weights`, the model is gathered once per rollout, not in every pass."""
 
         def rollout(params: Params, batch: Window, number: jax.Array) -> jax.Array:
             size, *shape = batch.frames.latents.shape
@@ -110,7 +110,7 @@ class Rollouts:
         self._pick = pod.jit(_pick_window)
 
     def _videos(self, params: Params, number: int) -> tuple[jax.Array, jax.Array]:
-        """Returns batch `number` as generated and as recorded. The decoder leaves the devices again afterwards."""
+        """Returns batch `number` as generated and as recorded. The autoencoder is on the devices only meanwhile."""
         batch = self._held_out[number]
         latents = self._rollout(params, batch, number)
         autoencoder = self._pod.place(self._autoencoder, P())

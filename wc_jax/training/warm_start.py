@@ -1,4 +1,4 @@
-"""Starting weights: whether a bundle fits a run, and filling in what the run adds to it."""
+"""Checks that a starting bundle fits a run, and initialises the modules that the run adds to it."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""A bundle: a folder of safetensors, and one JSON file that says how to run them."""
+"""Saves and loads bundles. A bundle is a folder of safetensors files, with one JSON file that says how to run them."""
 
 import dataclasses
 from pathlib import Path
@@ -34,6 +34,8 @@ class _Manifest:
 
 @dataclasses.dataclass(frozen=True)
 class Bundle:
+    """A generator with all that it needs to run: its spec, its weights, its autoencoder and any prompt embedding."""
+
     spec: ModelSpec
     params: Params
     autoencoder: Autoencoder
@@ -41,26 +43,30 @@ class Bundle:
     provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def require_game(self, name: object, game: Game, data: object) -> None:
+        """Raises an error unless the model is for `game`. `name` and `data` name both sides in the message."""
         if changes := differences(dataclasses.asdict(self.spec.game), dataclasses.asdict(game)):
             raise InputError(f"{name}: is for another game than {data} ({changes}); use a bundle and data of one game")
 
 
 def locate(name: str | Path) -> Path:
-    """A path, or `shipped:NAME` for a folder inside the package."""
+    """Returns the folder that `name` stands for. It is a path, or `shipped:NAME` for a folder inside the package."""
     text = str(name)
     return SHIPPED / text.removeprefix("shipped:") if text.startswith("shipped:") else local_path(text)
 
 
 def save_autoencoder(folder: Path, autoencoder: Autoencoder) -> None:
+    """Writes the autoencoder's weights into `folder`, atomically."""
     with atomic_write(folder / AUTOENCODER) as draft:
         tensors.save(draft, autoencoder.params)
 
 
 def load_autoencoder(folder: Path, config: AutoencoderConfig) -> Autoencoder:
+    """Returns the autoencoder of `config` with the weights in `folder`."""
     return Autoencoder(config, tensors.load(folder / AUTOENCODER, config.param_shapes()))
 
 
 def write(folder: Path, bundle: Bundle) -> None:
+    """Writes the files of `bundle` straight into `folder`. Unlike `save`, it is not atomic."""
     manifest = _Manifest(bundle.spec, bundle.autoencoder.config, bundle.provenance)
     formats.write(folder / _MANIFEST, manifest)
     tensors.save(folder / "generator.safetensors", bundle.params)
@@ -70,16 +76,18 @@ def write(folder: Path, bundle: Bundle) -> None:
 
 
 def save(folder: Path, bundle: Bundle) -> None:
-    """Writes a new folder, whole or not at all."""
+    """Writes `bundle` as a new folder, whole or not at all."""
     with atomic_write(folder) as draft:
         write(draft, bundle)
 
 
 def is_bundle(name: str | Path) -> bool:
+    """Returns whether `name` is a folder with a bundle's manifest."""
     return (locate(name) / _MANIFEST).is_file()
 
 
 def load(name: str | Path) -> Bundle:
+    """Loads the bundle `name` on the host, and checks its tensors against its spec."""
     folder = locate(name)
     if not is_bundle(folder):
         remedy = "name doom or a run's `model` folder, or make one with `wc-jax convert`"

@@ -1,4 +1,4 @@
-"""`wc-jax convert`: published weights or a checkpoint to a bundle, and a bundle to the authors' files."""
+"""Converts published weights to a bundle, and a bundle to the authors' files, for `wc-jax convert`."""
 
 import dataclasses
 import re
@@ -26,7 +26,7 @@ from wc_jax.weights.state_bundle import StateBundle
 
 _PROMPT = "fixed_prompt_umt5xxl_bf16.safetensors"
 _PROMPT_TENSOR = "prompt_embeds"
-_HEADS = {
+_STATE_FILES = {
     "state_model.safetensors": "StateModel",
     "depth_head.safetensors": "DepthLat",
     "depth_readout.safetensors": "Readout",
@@ -38,7 +38,7 @@ _GENERATORS = {
     2: r".*stage[_-]?2.*",
     1: r"(transformer/)?diffusion_pytorch_model(-\d+-of-\d+)?|.*stage[_-]?1.*",
 }
-"""How each stage's files are named."""
+"""The pattern of the names of each stage's files."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,19 +46,20 @@ class Plan:
     """The files that make one bundle."""
 
     stage: Any  # 1 to 4
-    generator: list[File]  # Shards.
-    config: list[File]  # Of Diffusers or Wan, if there is one.
+    generator: list[File]  # One file, or its shards.
+    config: list[File]  # The backbone's config.json from Diffusers or Wan, if there is one.
     prompt: File
     autoencoder: File
-    heads: list[File]
+    heads: list[File]  # The state model, the depth head and its read-out, or none of them.
 
     @property
     def files(self) -> list[File]:
+        """Every file that the conversion reads."""
         return [*self.generator, *self.config, self.prompt, self.autoencoder, *self.heads]
 
 
 def _one(address: str, name: str) -> File:
-    """The file at `address`, or the one called `name` there."""
+    """Returns the file called `name` at `address`, or else the only safetensors file there."""
     found = hub.listing(address)
     weights = [file for key, file in found.items() if key.endswith(".safetensors")]
     if name not in found and len(weights) != 1:
@@ -67,11 +68,16 @@ def _one(address: str, name: str) -> File:
 
 
 def autoencoder_file(address: str | None) -> File:
+    """Returns the autoencoder's weights at `address`, which by default is the Wan2.2 VAE on the Hub."""
     return _one(address or hub.SCHEME + hub.WAN_DIFFUSERS, _VAE)
 
 
 def plan(source: str, *, stage: int | None = None, autoencoder: str | None = None, prompt: str | None = None) -> Plan:
-    """Without `stage`, the latest that `source` has. What it lacks comes from the Hub."""
+    """Returns the files that make a bundle of `source`, without downloading them.
+
+    By default `stage` is the latest that `source` has. The autoencoder and the prompt come from the addresses that are
+    given, or else from `source`, or else from the Hub.
+    """
     found = hub.listing(source)
     weights = {name.removesuffix(".safetensors"): file for name, file in found.items() if name.endswith(".safetensors")}
     by_stage = {
@@ -101,7 +107,7 @@ def plan(source: str, *, stage: int | None = None, autoencoder: str | None = Non
         ],
         found[_PROMPT] if _PROMPT in found and not prompt else _one(prompt or hub.SCHEME + hub.RELEASE, _PROMPT),
         found[_VAE] if _VAE in found and not autoencoder else autoencoder_file(autoencoder),
-        [found[name] for name in _HEADS] if stage >= 3 and _HEADS.keys() <= found.keys() else [],
+        [found[name] for name in _STATE_FILES] if stage >= 3 and _STATE_FILES.keys() <= found.keys() else [],
     )
 
 
@@ -116,25 +122,30 @@ def _read_shards(paths: list[Path]) -> dict[str, tensors.Lazy]:
 
 
 def _state_bundle(paths: list[Path], spec: ModelSpec, autoencoder: Autoencoder, provenance: dict) -> StateBundle:
+    """Returns a state bundle from the authors' files of the state model, the depth head and its read-out."""
     state, depth, readout = map(tensors.read, paths)
-    heads = infer_config.heads(state, depth | readout, paths[0].parent, spec.game, spec.latent_shape)
-    shapes = heads.param_shapes()
+    state_spec = infer_config.heads(state, depth | readout, paths[0].parent, spec.game, spec.latent_shape)
+    shapes = state_spec.param_shapes()
     head_shapes, readout_shapes = _split_readout(shapes["depth_head"])
     params = {
         "state_model": torch_names.import_head(state, shapes["state_model"], paths[0]),
         "depth_head": torch_names.import_head(depth, head_shapes, paths[1])
         | torch_names.import_head(readout, readout_shapes, paths[2]),
     }
-    return StateBundle(heads, params, autoencoder.fingerprint, provenance)
+    return StateBundle(state_spec, params, autoencoder.fingerprint, provenance)
 
 
 def _split_readout(params: Params) -> tuple[Params, Params]:
+    """Splits the depth head's weights into its own and its read-out's, which the authors keep in separate files."""
     readout = {name: part for name, part in params.items() if name.startswith("net_")}
     return {name: part for name, part in params.items() if name not in readout}, readout
 
 
 def to_bundle(out: Path, chosen: Plan, *, size: tuple[int, int] = WanVae.size) -> None:
-    """Everything is checked before anything is written, and then one tensor is in memory at a time."""
+    """Fetches the `chosen` files, and converts them to a bundle in `out` for video frames of `size` pixels.
+
+    Everything is checked before anything is written, and then one tensor is in memory at a time.
+    """
     if any(side % 32 for side in size):
         raise InputError(f"--size: {size[0]} x {size[1]} is not whole tokens; use multiples of 32")
     hub.require_space(out, sum(file.size for file in chosen.files))
@@ -166,7 +177,8 @@ def to_bundle(out: Path, chosen: Plan, *, size: tuple[int, int] = WanVae.size) -
             state_bundle.save(draft / state_bundle.WITHIN, state)
 
 
-def _head_files(state: StateBundle) -> list[Mapping]:
+def _state_files(state: StateBundle) -> list[Mapping]:
+    """Returns the tensors of the authors' three files for a state bundle, with the constants that they store."""
     spec = state.spec
     maps = jnp.arange(len(state.spec.game.maps))
     constants = {
@@ -184,6 +196,10 @@ def _head_files(state: StateBundle) -> list[Mapping]:
 
 
 def to_authors(out: Path, source: str, *, state_model: str | None = None) -> None:
+    """Writes the bundle `source` into `out` as the files that the authors' PyTorch code loads.
+
+    The state model and the depth head are those of `state_model`, or else the bundle's own if it has them.
+    """
     model = bundle.load(source)
     spec = model.spec
     state_model = state_model or state_bundle.beside(source)
@@ -194,10 +210,10 @@ def to_authors(out: Path, source: str, *, state_model: str | None = None) -> Non
     named = torch_names.export(model.params, spec.generator.patch)
     if spec.distilled:
         named = {name: tensors.cast(tensor, jnp.bfloat16) for name, tensor in named.items()}
-    heads = _head_files(state_bundle.load(state_model, model)) if state_model else []
+    state_files = _state_files(state_bundle.load(state_model, model)) if state_model else []
     with atomic_folder(out) as draft:
         name = "worldcast_4step_bf16" if spec.distilled else f"worldcast_stage{spec.stage}"
         tensors.write(draft / f"{name}.safetensors", named, {"format": "pt"})
         tensors.write(draft / _PROMPT, {_PROMPT_TENSOR: tensors.cast(model.prompt, jnp.bfloat16)}, {"format": "pt"})
-        for (file, module), head in zip(_HEADS.items(), heads, strict=False):
-            tensors.write(draft / file, head, {"format": "pt", "module": module})
+        for (file, module), content in zip(_STATE_FILES.items(), state_files, strict=False):
+            tensors.write(draft / file, content, {"format": "pt", "module": module})

@@ -1,4 +1,7 @@
-"""Published files, in a folder or on the Hugging Face Hub. A repository is pinned to the commit of its first use."""
+"""Lists and fetches published files, from a folder or the Hugging Face Hub.
+
+A repository is pinned to the commit that it had when it was first used.
+"""
 
 import contextlib
 import dataclasses
@@ -21,11 +24,11 @@ WAN = "Wan-AI/Wan2.2-TI2V-5B"
 WAN_DIFFUSERS = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
 
 _ADDRESS = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)(?:@([\w.-]+))?(?:/(.+))?")
-_REVISIONS = {WAN: "921dbaf3f1674a56f47e83fb80a34bac8a8f203e"}  # The authors'.
+_REVISIONS = {WAN: "921dbaf3f1674a56f47e83fb80a34bac8a8f203e"}  # The revision that the authors used.
 PUBLISHED_HASHES = {
     (RELEASE, "worldcast_4step_bf16.safetensors"): (
         "7cfd85b59de04968814a5d560cf6258c91ede0d3a850bd759fe5cc91c5c35b31",
-        "8737c86b94659ba08469778fc20a5e309d9b96b6e9b4bfb3cb816d538db21f17",  # With the earlier names.
+        "8737c86b94659ba08469778fc20a5e309d9b96b6e9b4bfb3cb816d538db21f17",  # The same file with earlier tensor names.
     ),
     (RELEASE, "state_model.safetensors"): ("86fbf7e11418c568c2a33c8163774b52d1392dde9619e0dc5d9b277251547b23",),
     (RELEASE, "depth_head.safetensors"): ("ab599fcd68115142cf3b946e147f3cb89465d0b389371cc3501e1eb3101f6e76",),
@@ -40,9 +43,10 @@ def is_address(name: str) -> bool:
 
 @contextlib.contextmanager
 def reaching(what: str) -> Iterator[None]:
+    """Turns any error in this context into an `InputError` that says that `what` cannot be fetched."""
     try:
         yield
-    except Exception as error:  # The library passes on those of whichever HTTP client it has.
+    except Exception as error:  # huggingface_hub passes on the errors of whichever HTTP client it uses.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(
             f"{what}: cannot be fetched ({cause}); check its name and the network, and run again"
@@ -51,6 +55,8 @@ def reaching(what: str) -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True)
 class File:
+    """A published file, which is either `local` or in a `repo` on the Hub at a `commit`."""
+
     name: str
     size: int
     local: Path | None = None
@@ -63,13 +69,16 @@ class File:
 
     @property
     def path(self) -> Path | None:
-        """Where it is, if that is on this machine."""
+        """The file's path on this machine, or None if it has yet to be downloaded."""
         found = self.local or hf.try_to_load_from_cache(self.repo, self.name, revision=self.commit)
         return Path(found) if isinstance(found, str | Path) else None
 
 
 def listing(address: str) -> dict[str, File]:
-    """The files of a folder or of `hf://OWNER/NAME[@REVISION]`, by name. A longer address is one file or folder."""
+    """Returns the files of a folder or of `hf://OWNER/NAME[@REVISION]`, by name.
+
+    The address may also be that of one file, or of a folder within a repository.
+    """
     if not address.startswith(SCHEME):
         root = local_path(address)
         if not root.exists():
@@ -95,13 +104,14 @@ def listing(address: str) -> dict[str, File]:
 
 
 def require_space(folder: Path, needed: int) -> None:
+    """Raises an error unless the disk of `folder`, which need not exist yet, has `needed` bytes free."""
     existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
         raise InputError(f"{folder}: has {free / 1e9:.1f} GB free and needs {needed / 1e9:.1f}; free some, or move it")
 
 
 def fetch(files: Sequence[File]) -> list[Path]:
-    """Says how much is to be downloaded, downloads it, and checks every file from the Hub against its hash."""
+    """Downloads the missing `files`, checks those with a hash on the Hub against it, and returns all their paths."""
     for file in files:
         if file.sha256 not in PUBLISHED_HASHES.get((file.repo, file.name), (file.sha256,)):
             raise InputError(

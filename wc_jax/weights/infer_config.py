@@ -1,4 +1,4 @@
-"""Which model a set of published tensors is. Its sizes are read from the tensors' shapes."""
+"""Infers the config of a published model from the names and shapes of its tensors."""
 
 import dataclasses
 import re
@@ -43,6 +43,7 @@ _DIFFUSERS_TRANSFORMER: Renames = (
 
 
 def _diffusers_vae(blocks: int) -> Renames:
+    """Returns the renames from Diffusers' VAE to Wan's, given the encoder's residual `blocks` at each resolution."""
     return (
         (r"(resnets\.\d+)\.norm([12])", lambda m: f"{m[1]}.residual.{3 * int(m[2]) - 3}"),
         (r"(resnets\.\d+)\.conv([12])", lambda m: f"{m[1]}.residual.{4 * int(m[2]) - 2}"),
@@ -62,6 +63,8 @@ def _diffusers_vae(blocks: int) -> Renames:
 
 @dataclasses.dataclass(frozen=True)
 class _Sizes:
+    """Reads sizes off the tensors that were `found`. `source` names their file in errors."""
+
     found: Tensors
     source: object
 
@@ -72,16 +75,20 @@ class _Sizes:
         return self.found[name].shape[axis]
 
     def optional(self, module: str, name: str) -> int:
-        """The width of a module that is either there as a whole, or absent."""
+        """Returns the width of a `module` from its tensor `name`, or 0 if the whole module is absent."""
         return self.of(f"{module}.{name}") if any(key.startswith(f"{module}.") for key in self.found) else 0
 
     def count(self, prefix: str) -> int:
+        """Returns the number of modules that are named `prefix`.0, `prefix`.1 and so on."""
         numbers = (re.match(rf"{re.escape(prefix)}\.(\d{{1,3}})\.", name) for name in self.found)
         return 1 + max((int(match[1]) for match in numbers if match), default=-1)
 
 
 def generator(found: Tensors, source: object) -> tuple[Tensors, GeneratorConfig]:
-    """Either naming of the authors' files, or the Wan2.2 backbone in either layout; under the current names."""
+    """Returns a generator's tensors under the authors' current names, and its config.
+
+    `found` may have the authors' current or earlier names, or be the Wan2.2 backbone as Wan or Diffusers names it.
+    """
     found = {torch_names.rename(name, _EARLIER + _DIFFUSERS_TRANSFORMER): value for name, value in found.items()}
     size = _Sizes(found, source)
     dim = size.of("patch_embedding.weight")
@@ -105,7 +112,10 @@ def generator(found: Tensors, source: object) -> tuple[Tensors, GeneratorConfig]
 
 
 def autoencoder(found: Tensors, source: object, size: tuple[int, int]) -> Autoencoder:
-    """The Wan2.2 VAE in either layout, or taew2_2."""
+    """Returns the autoencoder in `found`, for video frames of `size` pixels.
+
+    It is taew2_2, or the Wan2.2 VAE as Wan or Diffusers names it.
+    """
     config: WanVae | TinyVae
     if "decoder.1.weight" in found:
         config = TinyVae(size=size)
@@ -115,7 +125,7 @@ def autoencoder(found: Tensors, source: object, size: tuple[int, int]) -> Autoen
             ("decoder.13.conv.weight", 256),
             ("decoder.19.conv.weight", 128),
         ):
-            if name in found:  # Some copies have rows for more frames, of which the last count.
+            if name in found:  # Some copies have rows for more frames, and only the last rows are used.
                 found[name] = np.asarray(found[name])[-rows:]
     else:
         renames = _diffusers_vae(_Sizes(found, source).count("encoder.down_blocks.0.resnets"))
@@ -128,7 +138,11 @@ def autoencoder(found: Tensors, source: object, size: tuple[int, int]) -> Autoen
 
 
 def heads(state: Tensors, depth: Tensors, source: object, game: Game, latent_shape: tuple[int, int, int]) -> StateSpec:
-    """From the state model, whose constants hold the cell table, and the depth head with its read-out."""
+    """Returns the spec of the authors' state model and depth head.
+
+    `state` has the state model's tensors, whose constants hold the cell table. `depth` has those of the depth head and
+    its read-out.
+    """
     size = _Sizes(state, source)
     depth_size = _Sizes(depth, source)
     place = ("cell_origin", "cell_mask", "offset_bound")

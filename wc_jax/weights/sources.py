@@ -1,4 +1,4 @@
-"""Names on the command line to folders on this machine. What is on the Hub is downloaded and converted once."""
+"""Resolves the names of models to files on this machine. A model on the Hub is downloaded and converted once."""
 
 import hashlib
 
@@ -15,11 +15,14 @@ from wc_jax.parallel.mesh import client_mesh
 from wc_jax.weights import bundle, convert, hub, infer_config, tensors
 
 _CLIENT_BYTES = 0.5
-"""What a client needs for its cache, its activations and its decoder, as a share of the generator's bytes."""
+"""The memory of a client's KV cache, activations and decoder, as a fraction of the generator's bytes."""
 
 
 def require_memory(generator_bytes: int, other_bytes: int, clients: int) -> None:
-    """An estimate, so that nobody downloads a model that cannot run."""
+    """Raises an error if, by an estimate, the devices cannot hold these weights and that many `clients`.
+
+    It is called before a download, so that nobody fetches a model that cannot run.
+    """
     local = clients // client_mesh(clients).size
     weights = generator_bytes + other_bytes
     each = _CLIENT_BYTES * generator_bytes
@@ -33,7 +36,10 @@ def require_memory(generator_bytes: int, other_bytes: int, clients: int) -> None
 
 
 def model(name: str, *, stage: int | None = None, clients: int = 0) -> str:
-    """A bundle's name. One from the Hub is of `stage`, and is only fetched if that many `clients` can run it."""
+    """Returns the name of a local bundle: `name` itself, or the cached conversion of an address on the Hub.
+
+    A model from the Hub is that of `stage`, and is fetched only if this machine can run that many `clients` of it.
+    """
     if not hub.is_address(name):
         return name
     chosen = convert.plan(name, stage=stage)
@@ -50,7 +56,7 @@ def model(name: str, *, stage: int | None = None, clients: int = 0) -> str:
 
 
 def autoencoder(name: str, size: tuple[int, int] = WanVae.size) -> Autoencoder:
-    """That of a bundle, or published weights of the Wan2.2 VAE or taew2_2."""
+    """Returns the autoencoder of the bundle `name`, or loads published weights of the Wan2.2 VAE or taew2_2."""
     if bundle.is_bundle(name):
         return bundle.load(name).autoencoder
     (path,) = hub.fetch([convert.autoencoder_file(name)])

@@ -1,4 +1,4 @@
-"""A state bundle: the state model and the depth head. It serves any generator of the same game and autoencoder."""
+"""Saves and loads state bundles, which hold the state model and the depth head."""
 
 import dataclasses
 from pathlib import Path
@@ -27,6 +27,8 @@ class _Manifest:
 
 @dataclasses.dataclass(frozen=True)
 class StateBundle:
+    """The state model and the depth head, which serve any generator of the same game and autoencoder."""
+
     spec: StateSpec
     params: Params
     autoencoder_hash: str
@@ -34,6 +36,7 @@ class StateBundle:
 
 
 def save(folder: Path, made: StateBundle) -> None:
+    """Writes a state bundle as a new folder, whole or not at all."""
     with atomic_write(folder) as draft:
         manifest = _Manifest(made.spec, made.autoencoder_hash, made.provenance)
         formats.write(draft / _MANIFEST, manifest)
@@ -41,12 +44,13 @@ def save(folder: Path, made: StateBundle) -> None:
 
 
 def beside(model: str | Path) -> str | None:
+    """Returns the state bundle inside the bundle `model`, or None if it has none."""
     folder = locate(model) / WITHIN
     return str(folder) if folder.is_dir() else None
 
 
 def load(name: str | Path, generator: Bundle) -> StateBundle:
-    """Loads a state bundle that can read what `generator` makes."""
+    """Loads a state bundle, or raises an error if its game or its autoencoder is not that of `generator`."""
     folder = locate(name)
     if not (folder / _MANIFEST).is_file():
         raise InputError(

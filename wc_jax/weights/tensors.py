@@ -1,4 +1,7 @@
-"""Parameter trees as safetensors files. Tensors are mapped when read and written one by one, so none is held twice."""
+"""Reads and writes parameter trees as safetensors files.
+
+Tensors are memory-mapped when read and are written one by one, so none is held twice.
+"""
 
 import dataclasses
 import functools
@@ -34,11 +37,12 @@ class Lazy:
 
 
 def cast(tensor: Any, dtype: Any) -> Lazy:
+    """Returns a `Lazy` copy of `tensor` in another `dtype`."""
     return Lazy(tuple(tensor.shape), np.dtype(dtype), lambda: np.asarray(tensor))
 
 
 def mismatch(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:
-    """The first way in which named arrays differ from the expected names and shapes, in words."""
+    """Describes the first way in which `found` differs from the `expected` names and shapes, or returns None."""
     for name in sorted(found.keys() | expected.keys()):
         if name not in found or name not in expected:
             return f"tensor {name} is {'missing' if name in expected else 'unexpected'}"
@@ -48,6 +52,7 @@ def mismatch(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | Non
 
 
 def flat(params: Params) -> dict[str, Any]:
+    """Returns the leaves of `params` by their paths, which are joined with slashes."""
     return flatten_dict(params, sep="/")
 
 
@@ -56,12 +61,12 @@ def _bytes(tensor: Any) -> int:
 
 
 def in_file_order(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """The order that keeps every tensor aligned."""
+    """Returns `tensors` in the order in which they are written, which keeps each as aligned as its size allows."""
     return dict(sorted(tensors.items(), key=lambda item: (-math.gcd(_bytes(item[1]), _ALIGNMENT), item[0])))
 
 
 def write(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
-    """The library's writer needs all tensors in memory at once, twice over."""
+    """Writes a safetensors file one tensor at a time. The library's own writer holds all of them in memory, twice."""
     codes = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
     tensors = in_file_order(tensors)
     end = 0
@@ -79,6 +84,7 @@ def write(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | 
 
 
 def read(path: Path) -> dict[str, Lazy]:
+    """Returns the tensors of a safetensors file by name. Each is memory-mapped only when it is used."""
     require_content(path)
     try:
         safetensors.safe_open(path, "np")  # Checks the header against the file's length.
@@ -100,11 +106,12 @@ def read(path: Path) -> dict[str, Lazy]:
 
 
 def save(path: Path, params: Params) -> None:
+    """Writes a parameter tree as a safetensors file."""
     write(path, flat(params))
 
 
 def load(path: Path, expected: Params) -> Params:
-    """Reads the tree on the host. bfloat16 stays as it is, and all else becomes float32."""
+    """Reads a tree with the `expected` shapes on the host. bfloat16 stays as it is, and all else becomes float32."""
     found = read(path)
     if problem := mismatch(found, flat(expected)):
         raise InputError(f"{path}: {problem}; restore the file, and the settings that were saved with it")

@@ -1,4 +1,4 @@
-"""Between our parameter trees and published tensors, which are named and laid out as PyTorch has them."""
+"""Converts between Flax parameter trees and published tensors, which have PyTorch's names and axis orders."""
 
 import functools
 import re
@@ -17,7 +17,7 @@ Tensors = Mapping[str, Any]
 Renames = tuple[tuple[str, Any], ...]
 """Patterns and their replacements, applied in order."""
 
-# From our paths to their names. Their MLPs number the layers, activations included.
+# These map Flax paths to the authors' PyTorch names, in which an MLP's layers are numbered, activations included.
 GENERATOR: Renames = (
     (r"controls/norm", "controls/net/0"),
     (r"(controls/net|control_adaln)/hidden", r"\1/1"),
@@ -48,20 +48,21 @@ _PROBE = "visibility_probe."  # A training aid behind a stop-gradient, which aff
 
 
 def rename(name: str, renames: Renames) -> str:
+    """Returns `name` after each of the `renames` has been applied in turn."""
     for pattern, replacement in renames:
         name = re.sub(pattern, replacement, name)
     return name
 
 
 def _names(path: str, layers: int, renames: Renames) -> list[str]:
-    """Their name for one of our leaves. For a leaf stacked over layers, one name for each."""
+    """Returns the PyTorch name of the leaf at `path`, or one for each layer if the leaf is stacked over layers."""
     name = rename(path, renames)
     return [name.replace(".", f".{n}.", 1) for n in range(layers)] if path.startswith("blocks/") else [name]
 
 
 def _layout(path: str, shape: tuple[int, ...], patch: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Their shape for one layer's part of a leaf, and the transpose that brings its values into our order."""
-    shape = tuple(map(int, shape[path.startswith("blocks/") :]))
+    """Returns the PyTorch shape of one layer's part of a leaf, and the transpose from there to Flax's axis order."""
+    shape = tuple(map(int, shape[1:] if path.startswith("blocks/") else shape))
     if path == "patch_embedding/kernel":
         return (shape[1], shape[0] // patch**2, 1, patch, patch), (2, 3, 4, 1, 0)
     if path == "state_injector/proj/kernel":
@@ -76,7 +77,7 @@ def _layout(path: str, shape: tuple[int, ...], patch: int) -> tuple[tuple[int, .
 
 
 def export(params: Params, patch: int = 1, renames: Renames = GENERATOR) -> dict[str, Lazy]:
-    """Their tensors for our tree, or for a tree of its shapes."""
+    """Returns a parameter tree, or a tree of its shapes, as `Lazy` tensors with PyTorch's names and axis orders."""
 
     def theirs(leaf: Any, layer: Any, shape: tuple[int, ...], order: tuple[int, ...]) -> np.ndarray:
         return np.asarray(leaf)[layer].reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
@@ -91,7 +92,10 @@ def export(params: Params, patch: int = 1, renames: Renames = GENERATOR) -> dict
 
 
 def import_tree(found: Tensors, expected: Params, source: object, renames: Renames, patch: int = 1) -> Params:
-    """Our tree, of `Lazy` leaves in their types. A missing, extra or misshapen tensor is an error."""
+    """Returns the tensors `found` as a tree like `expected`, whose leaves are `Lazy` and keep their dtypes.
+
+    A missing, extra or misshapen tensor raises an error that names `source`.
+    """
     if problem := tensors.mismatch(found, export(expected, patch, renames)):
         raise InputError(f"{source}: {problem}; check that the file is whole, and is the model that you mean")
 
@@ -111,11 +115,12 @@ def import_tree(found: Tensors, expected: Params, source: object, renames: Renam
 
 
 def import_generator(found: Tensors, expected: Params, patch: int, source: object) -> Params:
+    """Returns the generator's tree from the authors' tensors, without their visibility probe."""
     kept = {name: value for name, value in found.items() if not name.startswith(_PROBE)}
     return import_tree(kept, expected, source, GENERATOR, patch)
 
 
 def import_head(found: Tensors, expected: Params, source: object) -> Params:
-    """For the state model, the depth head or its read-out. Constants are derived anew."""
+    """Returns the tree of the state model, the depth head or its read-out, without the constants that are derived."""
     kept = {name: value for name, value in found.items() if not _CONSTANTS.fullmatch(name)}
     return import_tree(kept, expected, source, HEADS)
