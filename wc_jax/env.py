@@ -22,8 +22,8 @@ class WorldEnv(ParallelEnv):
     """The agents are `player_0`, `player_1` and so on. None of them ever terminates.
 
     An observation has the block's `frames` [T, height, width, 3] and the agent's own `pose` [5] at their end. After a
-    reset, all frames are frame 0. An action has `buttons`, which is 0 or 1 for each of `model.game.buttons`, and `turn`,
-    which is the block's degrees of yaw and pitch. An `Action`, or a list of them, serves too.
+    reset, all frames are frame 0. An action has `buttons`, which is 0 or 1 for each of `model.game.buttons`, and
+    `turn`, which is the block's degrees of yaw and pitch. An `Action`, or a list of them, serves too.
 
     Attributes:
         session: The episode's session, whose `snapshot` and `restore` branch it.
@@ -145,10 +145,8 @@ class WorldEnv(ParallelEnv):
         if not isinstance(action, Mapping):
             return action
         names = self.model.game.buttons
-        if set(action) != {"buttons", "turn"} or (np.shape(action["buttons"]), np.shape(action["turn"])) != (
-            (len(names),),
-            (2,),
-        ):
+        shapes = {"buttons": (len(names),), "turn": (2,)}
+        if set(action) != set(shapes) or any(np.shape(action[key]) != shape for key, shape in shapes.items()):
             raise InputError(
                 f"actions: {action!r:.60} is not in the action space; give {len(names)} buttons and 2 turns"
             )

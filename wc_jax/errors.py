@@ -2,7 +2,7 @@
 
 
 class InputError(ValueError):
-    """Input that the user can fix. The message names the file or key, the cause and the remedy."""
+    """An error in input that the user can fix. The message names the file or key, the cause and the remedy."""
 
 
 class Preempted(Exception):

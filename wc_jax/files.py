@@ -1,4 +1,4 @@
-"""Atomic outputs, output folders that belong to one job, and typed JSON."""
+"""Atomic writes, output folders that are locked for one job, and typed JSON."""
 
 import contextlib
 import hashlib
@@ -34,7 +34,10 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Like `atomic_write`, for a folder that may exist and be empty. That one stays in place, as it may be a mount."""
+    """Yields a scratch folder whose contents move to `folder` if the block ends without an error.
+
+    `folder` may exist and be empty. It then stays in place, as it may be a mount point.
+    """
     if not folder.is_dir():
         with atomic_write(folder) as draft:
             draft.mkdir()
@@ -47,17 +50,18 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
 
 
 def cache_folder() -> Path:
+    """Returns this package's folder in the user's cache."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wc_jax"
 
 
 def numbered_folder(name: str) -> Path:
-    """The first of runs/NAME, runs/NAME-2, ... that does not exist."""
+    """Returns the first of runs/NAME, runs/NAME-2, ... that does not exist."""
     folders = (Path("runs") / (name if n == 1 else f"{name}-{n}") for n in itertools.count(1))
     return next(folder for folder in folders if not folder.exists())
 
 
 def require_content(path: Path) -> None:
-    """Refuses a file that is missing, empty, or only Git LFS's note of where the real one is."""
+    """Raises an error if a file is missing, empty, or only a Git LFS pointer."""
     if not path.is_file():
         raise InputError(f"{path}: is missing; copy or download it")
     with path.open("rb") as file:
@@ -69,7 +73,7 @@ def require_content(path: Path) -> None:
 
 
 def require_new(folder: Path) -> None:
-    """Refuses an output folder that already holds something."""
+    """Raises an error unless the output `folder` is missing or empty."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: already holds other files; choose a new folder, or remove this one")
 
@@ -86,9 +90,9 @@ def lock_workdir(
 ) -> Iterator[None]:
     """Locks `folder` for a resumable job, whose settings are kept in the file `name`.
 
-    The folder must be new, empty, or hold the same job. Only the keys in `free` may differ, and nested ones are written
-    with dots. `read` reads the stored settings, if they may need an upgrade. With `wait`, it waits for another process
-    to let go.
+    The folder must be new, empty, or hold the same `job`. Only the keys in `free` may differ, and nested ones are
+    written with dots. `read` replaces the plain JSON reader, for stored settings that may need an upgrade. If another
+    process holds the lock, this raises an error unless it may `wait`.
     """
     record = folder / name
     if not record.exists() and not (folder / ".lock").exists():
@@ -116,7 +120,7 @@ def lock_workdir(
 
 
 def differences(there: Mapping[str, Any], here: Mapping[str, Any], free: tuple[str, ...] = ()) -> str:
-    """The first few keys in which two nested dicts differ, in words. The keys in `free` are not compared."""
+    """Describes the first few keys in which two nested dicts differ, or returns "". It skips the keys in `free`."""
     old = dict(_leaves(there))
     new = dict(_leaves(here))
     skipped = tuple(f"{key}." for key in free)
@@ -164,10 +168,12 @@ def read_json(path: Path, kind: type[T], version: int | None = None) -> T:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes `value` atomically as indented JSON."""
     with atomic_write(path) as draft:
         draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
 def sha256(path: Path) -> str:
+    """Returns a file's SHA-256 digest in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -24,11 +24,11 @@ Record = dict[str, Any]
 Kind = Literal["recordings", "preparation", "training_set", "run", "bundle", "ablation"]
 """What a record describes. A state bundle counts as a bundle."""
 
-_WITHOUT_A_NUMBER = ("preparation", "ablation")  # In version 1.
+_WITHOUT_A_NUMBER = ("preparation", "ablation")  # In version 1, these records had no version number.
 
 
 def _game_from_1(game: Any) -> Any:
-    """Other games get the default limits."""
+    """Adds Doom's turn limits to its record. Other games get the default limits."""
     if not isinstance(game, dict) or game.get("name") != "doom":
         return game
     return {"max_yaw_per_frame": 10.0, "max_pitch_per_frame": 0.0} | game

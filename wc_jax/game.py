@@ -22,10 +22,10 @@ TURN_UNIT = 5.0
 """Degrees in one unit of a tick's turn, as the networks take it."""
 
 MAX_PLAYERS = 64
-"""Slots in a round."""
+"""The most player slots that a round may have."""
 
 MAX_CLIENTS = 16
-"""Players in a session who run a client."""
+"""The most players in a session who may run a client."""
 
 _WALK_KEYS = ("forward", "back", "move_left", "move_right")
 _MAY_BE_ZERO = ("ticks_after_round", "max_yaw_per_frame", "max_pitch_per_frame")
@@ -33,18 +33,24 @@ _MAY_BE_ZERO = ("ticks_after_round", "max_yaw_per_frame", "max_pitch_per_frame")
 
 @dataclasses.dataclass(frozen=True)
 class Map:
+    """One of a game's maps."""
+
     name: str
     centre: tuple[float, float, float] = (0.0, 0.0, 0.0)  # Where map-anchored rays are measured from.
 
 
 @dataclasses.dataclass(frozen=True)
 class Team:
+    """One of a game's teams."""
+
     id: int  # As in the tick table's `team_num`.
-    suit: Literal["green", "red"] | None = None  # If its players can be found by that colour.
+    suit: Literal["green", "red"] | None = None  # The colour by which evaluation can find its players, if any.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Game:
+    """A game's players, clock, camera, body sizes and controls, and how its recordings are read."""
+
     name: str
     players: int  # Slots in a round.
     teams: tuple[Team, ...]
@@ -77,11 +83,11 @@ class Game:
 
     weapons: tuple[str, ...] = ("<none>", "<unk>")
     weapon_aliases: tuple[tuple[str, str], ...] = ()
-    zooms: tuple[tuple[str, float, float], ...] = ()  # Weapon, and its field of view at zoom levels 1 and 2.
+    zooms: tuple[tuple[str, float, float], ...] = ()  # A weapon, and its field of view at zoom levels 1 and 2.
     zoom_button: str | None = None
 
     screen_effects: bool = False  # Whether a HUD, flashes or scopes can hide the map, and must be found in the video.
-    ticks_after_round: int = 0  # By which a survivor's recording runs past the round's end.
+    ticks_after_round: int = 0  # How far a survivor's recording runs past the round's end.
     held_out: tuple[int, ...] = ()  # Matches. By default 1, 9, 17, ..., so that more recordings move no match.
 
     def __post_init__(self) -> None:
@@ -101,10 +107,12 @@ class Game:
             raise ValueError(f"a game needs a team, a map and at most {MAX_PLAYERS} players")
 
     def is_held_out(self, match: int) -> bool:
+        """Returns whether a match is kept out of training."""
         return match in self.held_out if self.held_out else match % 8 == 1
 
     @property
     def tan_half_fov(self) -> tuple[float, float]:
+        """The tangents of half the horizontal and half the vertical field of view."""
         return self.tan_h, self.tan_v
 
     @property
@@ -114,28 +122,31 @@ class Game:
 
     @property
     def substeps(self) -> int:
-        """Q, the ticks in a video frame."""
+        """The number of ticks in a video frame, Q."""
         return self.ticks_per_source_frame * self.frame_stride
 
     @property
     def fps(self) -> float:
+        """The number of the model's video frames in a second."""
         return self.tick_rate / self.substeps
 
     @property
     def block_seconds(self) -> float:
+        """The game time that one block covers."""
         return BLOCK_VIDEO_FRAMES / self.fps
 
     @property
     def speed_limit(self) -> float:
-        """u/s that nobody reaches: twice the movement rule's top speed, which leaves room for being pushed."""
+        """A speed in u/s that nobody reaches: twice the movement rule's top speed, to leave room for being pushed."""
         return 2 * self.movement.top_speed(self.tick_rate) if self.movement else 32 * self.body_width
 
     def blocks(self, seconds: float) -> int:
-        """The fewest blocks that last `seconds`."""
+        """Returns the fewest blocks that last at least `seconds`."""
         return math.ceil(round(seconds / self.block_seconds, 6))
 
 
 def video_frames(latent_frames: int) -> int:
+    """Returns the number of video frames in that many latent frames, the first of which is frame 0."""
     return VIDEO_PER_LATENT * (latent_frames - 1) + 1
 
 

@@ -47,7 +47,9 @@ def camera(feet: Array, yaw: Array, pitch: Array, eye_height: float) -> jax.Arra
 
 
 def rotate(rotation: Array, vectors: Array) -> Array:
-    """Applies `rotation` [..., 3, 3] to `vectors` [..., 3]. An accelerator would round a matrix product."""
+    """Applies `rotation` [..., 3, 3] to `vectors` [..., 3], without a matmul, which an accelerator would round."""
+    chex.assert_shape([rotation], (..., 3, 3))
+    chex.assert_shape([vectors], (..., 3))
     return sum((rotation[..., i] * vectors[..., i, None] for i in (1, 2)), rotation[..., 0] * vectors[..., :1])
 
 
@@ -57,7 +59,7 @@ def to_camera(cameras: Array, points: Array) -> Array:
 
 
 class ImagePoint(NamedTuple):
-    """Where points fall in a picture, whose edges are at -1 and 1 on both axes."""
+    """Where points fall in an image whose edges are at -1 and 1 on both axes."""
 
     x: Array  # To the right.
     y: Array  # Down.
@@ -70,11 +72,11 @@ class ImagePoint(NamedTuple):
 
     @property
     def in_view(self) -> Array:
-        """Whether each point is in front of the camera and within the picture."""
+        """Whether each point is in front of the camera and within the image."""
         return self.in_front & (abs(self.x) < 1) & (abs(self.y) < 1)
 
     def pixel(self, size: tuple[int, ...]) -> tuple[Array, Array]:
-        """Returns the column and the row in a picture of `size`. Pixel (i, j) has its centre at i + 0.5, j + 0.5."""
+        """Returns the column and the row in an image of `size`. Pixel (i, j) has its centre at i + 0.5, j + 0.5."""
         return size[1] / 2 * (1 + self.x), size[0] / 2 * (1 + self.y)
 
 

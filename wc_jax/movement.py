@@ -8,12 +8,13 @@ import math
 class Thrust:
     """Doom's rule. In each of the engine's steps the keys add to the velocity, the player moves, and friction acts."""
 
-    forward: float  # u in a step, gained in each step
+    forward: float  # The velocity, in u per step, that the key adds in each step.
     sideways: float
     friction: float  # The share of the velocity that is kept.
     steps_per_tick: int
 
     def top_speed(self, tick_rate: float) -> float:
+        """Returns the speed in u/s at which friction balances the forward and sideways thrust together."""
         return math.hypot(self.forward, self.sideways) / max(1 - self.friction, 1e-3) * self.steps_per_tick * tick_rate
 
 
@@ -22,15 +23,16 @@ class Gaits:
     """The paper's fit to Counter-Strike. The velocity relaxes towards a speed that depends on gait and time."""
 
     speeds: tuple[tuple[float, ...], ...]  # u/s, by gait (2 x walk + crouch) and by ticks since the keys went down
-    rate_up: float
-    rate_down: float
+    rate_up: float  # The fraction of the gap to that speed that closes in a tick, when speeding up.
+    rate_down: float  # The same when slowing down.
     walk_button: str
     jump_button: str
-    jump_speed: float
-    jump_ticks: int
-    gravity: float
+    jump_speed: float  # u/s
+    jump_ticks: int  # How long a jump lasts.
+    gravity: float  # u/s^2
 
     def top_speed(self, tick_rate: float) -> float:
+        """Returns the highest speed of any gait, in u/s."""
         return max(map(max, self.speeds))
 
 

@@ -1,4 +1,4 @@
-"""Paths as people write them."""
+"""Resolves the paths that users give, `~` and Cloud Storage URLs included, to local ones."""
 
 import re
 from pathlib import Path
@@ -9,13 +9,14 @@ _MOUNTS = Path("/proc/mounts")
 
 
 def is_bucket(text: str) -> bool:
+    """Returns whether `text` is a Cloud Storage URL."""
     return text.startswith("gs://")
 
 
 def local_path(text: str | Path) -> Path:
     """Expands `~`, and finds `gs://BUCKET/PATH` under that bucket's Cloud Storage FUSE mount.
 
-    Runs and training sets rename folders and map files, which a mount can do and the bucket's own interface cannot.
+    Runs and training sets rename folders and memory-map files, which a mount can do and the bucket's own API cannot.
     """
     if not (match := re.fullmatch(r"gs://([^/]+)/*(.*)", str(text))):
         return Path(text).expanduser()

@@ -48,7 +48,7 @@ DOOM = ModelConfig(
         remat=False,
         unroll=True,
     ),
-    # A model this small cannot tell where it is from the picture, so its rays say so.
+    # A model this small cannot tell where it is from the image, so its rays say so.
     conditioning=ConditioningConfig(
         field=FieldConfig(absolute_teams=True),
         ray_anchor="map",

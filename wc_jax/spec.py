@@ -24,9 +24,9 @@ class SamplingConfig:
 
     recent: int = 12  # Latent frames of context, besides frame 0.
     opening_blocks: int = 6  # These see the whole round so far, with rays anchored at frame 0.
-    bank: int = 64  # Own entries that a client keeps. A model without scene state has 0.
+    bank: int = 64  # Entries in a client's local bank. A model without scene state has 0.
     context_level: float = 16.0  # The timestep to which context is noised.
-    solver_steps: int = 20  # Of UniPC, until the model is distilled.
+    solver_steps: int = 20  # UniPC's steps, which are used until the model is distilled.
 
     def __post_init__(self) -> None:
         if (
@@ -50,6 +50,8 @@ class ModelConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSpec(ModelConfig):
+    """A model's config together with its training stage, its game and its latent shape [H, W, C]."""
+
     stage: Literal[1, 2, 3, 4]
     game: Game
     latent_shape: tuple[int, int, int]
@@ -62,18 +64,22 @@ class ModelSpec(ModelConfig):
 
     @property
     def block_causal(self) -> bool:
+        """Whether the model generates block by block with a KV cache, and not bidirectionally."""
         return self.stage >= 3
 
     @property
     def distilled(self) -> bool:
+        """Whether DMD has distilled the model to a few denoising steps."""
         return self.stage == 4
 
     @property
     def denoising_steps(self) -> int:
+        """The number of steps that its sampler takes."""
         return len(self.schedule.steps) if self.distilled else self.sampling.solver_steps
 
     @property
     def token_grid(self) -> tuple[int, int]:
+        """The rows and columns of a latent frame's tokens, h x w."""
         return self.latent_shape[0] // self.generator.patch, self.latent_shape[1] // self.generator.patch
 
     def init_params(self, key: jax.Array) -> Params:
@@ -95,4 +101,5 @@ class ModelSpec(ModelConfig):
         return generator.init_params(self.generator, len(self.game.weapons), key, latents, conditions)
 
     def param_shapes(self) -> Params:
+        """Returns the shapes and dtypes of the weights, without allocating them."""
         return jax.eval_shape(self.init_params, jax.random.key(0))

@@ -18,10 +18,10 @@ from wc_jax.models.state_model import Estimate, KVCaches, StateModel, StateModel
 class Tracking:
     """How a client turns estimates into its position. The defaults are the paper's."""
 
-    place_weight: float = 0.5  # In the complementary filter.
+    place_weight: float = 0.5  # The place head's weight in the complementary filter.
     anchor_at_start: bool = True  # The place head's error on frame 0 is subtracted from all later places.
     gain: float = 1.0  # How far each block's extrapolated end moves towards the filter's.
-    wall_cells: int = 0  # Along each side of the floor plan that it makes from its depth. With 0, no wall stops it.
+    wall_cells: int = 0  # Cells along each side of the floor plan that it makes from depth. With 0, no wall stops it.
     solid_players: bool = False  # Whether it also slides around where it expects the others to be.
 
 
@@ -36,6 +36,8 @@ class StateConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StateSpec(StateConfig):
+    """A state config together with its game, its latent shape [H, W, C] and the place head's cells of the maps."""
+
     game: Game
     latent_shape: tuple[int, int, int]
     cells: CellTable
@@ -44,22 +46,29 @@ class StateSpec(StateConfig):
         return StateModel(self.state_model, self.cells, len(self.game.maps)), DepthHead(self.depth_head)
 
     def read(self, params: Params, *inputs: object, **options: object) -> tuple[Estimate, KVCaches]:
-        """Calls the `StateModel`."""
+        """Calls the `StateModel` with `inputs` and `options`, and returns its estimate and its KV caches."""
         apply: Callable = self._modules()[0].apply
         return apply({"params": params["state_model"]}, *inputs, **options)
 
     def log_depth(self, params: Params, latents: jax.Array, triples: np.ndarray | None = None) -> jax.Array:
+        """Returns the log depth [n, 4, rows, columns] of the four video frames in each of n latent frames.
+
+        Those are the middle frames of `triples` [n, 3], which index `latents` [F, H, W, C]. By default they are all F.
+        """
         apply: Callable = self._modules()[1].apply
         return apply({"params": params["depth_head"]}, latents, triples)
 
     def depth(self, params: Params, latents: jax.Array, triples: np.ndarray | None = None) -> jax.Array:
+        """Returns the exponential of `log_depth`, in u."""
         return jnp.exp(self.log_depth(params, latents, triples))
 
     @property
     def depth_grid(self) -> tuple[int, int]:
+        """The rows and columns of a depth map."""
         return self.latent_shape[0] * self.depth_head.scale, self.latent_shape[1] * self.depth_head.scale
 
     def init_params(self, key: jax.Array) -> Params:
+        """Returns freshly initialised weights of the state model and the depth head."""
         game = self.game
         state_model, depth_head = self._modules()
         latents = jnp.zeros((1, *self.latent_shape))
@@ -70,4 +79,5 @@ class StateSpec(StateConfig):
         }
 
     def param_shapes(self) -> Params:
+        """Returns the shapes and dtypes of the weights, without allocating them."""
         return jax.eval_shape(self.init_params, jax.random.key(0))

@@ -1,4 +1,4 @@
-"""Clocks: for compiled functions, for compiling itself, and for the device's matrix products."""
+"""Measures the time of compiled functions and of compilation, the device's matmul rate, and peak memory."""
 
 import resource
 import sys
@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-_REPEATS = (3, 25)
+_MIN_REPEATS = 3
+_MAX_REPEATS = 25
 _ENOUGH_SECONDS = 1.5
 
 
 class CompileClock:
-    """Notes when JAX traces, lowers or compiles, from now on."""
+    """A record of when JAX traces, lowers or compiles, from the clock's creation on."""
 
     def __init__(self) -> None:
         self.spans: list[tuple[float, float]] = []
@@ -27,7 +28,7 @@ class CompileClock:
 
     @property
     def seconds(self) -> float:
-        """Spans nest, and count once."""
+        """The time spent compiling so far. Nested spans count once."""
         total = reached = 0.0
         for start, end in sorted(self.spans):
             total = total + max(end - max(start, reached), 0)
@@ -36,10 +37,10 @@ class CompileClock:
 
 
 def repeated_seconds(function: Callable, *arguments: Any) -> list[float]:
-    """After one call to warm up: three calls, and more of a quick function."""
+    """Returns the seconds of each of several calls, after one to warm up. A quick function is called more often."""
     jax.block_until_ready(function(*arguments))
     seconds: list[float] = []
-    while len(seconds) < _REPEATS[sum(seconds) < _ENOUGH_SECONDS]:
+    while len(seconds) < (_MAX_REPEATS if sum(seconds) < _ENOUGH_SECONDS else _MIN_REPEATS):
         clock = time.perf_counter()
         jax.block_until_ready(function(*arguments))
         seconds.append(time.perf_counter() - clock)
@@ -47,21 +48,23 @@ def repeated_seconds(function: Callable, *arguments: Any) -> list[float]:
 
 
 def median_seconds(function: Callable, *arguments: Any) -> float:
+    """Returns the median time of a call, after one to warm up."""
     return float(np.median(repeated_seconds(function, *arguments)))
 
 
 def jitted_seconds(function: Callable, *arguments: Any) -> float:
+    """Returns the median time of a call of the jitted `function`, with its `arguments` already on the device."""
     return median_seconds(jax.jit(function), *jax.device_put(arguments))
 
 
 def matmul_ceiling(dtype: str) -> float:
-    """FLOP/s of the fastest of several large square products."""
+    """Returns the FLOP/s of the fastest of several large square matmuls."""
     side = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = jax.random.normal(jax.random.key(0), (side, side), dtype)
     return 2 * side**3 / min(repeated_seconds(jax.jit(jnp.matmul), matrix, matrix))
 
 
 def peak_bytes() -> int:
-    """So far: of an accelerator, or else of the process."""
+    """Returns the peak memory so far of the first accelerator, or of the process if there is none."""
     process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use") or process

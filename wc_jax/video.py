@@ -47,7 +47,7 @@ def _caption(text: str, width: int) -> np.ndarray:
 
 
 def write_rows(path: Path, fps: float, rows: Mapping[str, Sequence[np.ndarray] | np.ndarray]) -> None:
-    """Writes rows of videos [T, height, width, 3] as one, each row under its caption. Small pictures are enlarged."""
+    """Writes rows of videos [T, height, width, 3] as one, each row under its caption. Small frames are enlarged."""
     first = next(iter(rows.values()))
     frames, height, width, _ = first[0].shape
     zoom = max(1, _VIEW_HEIGHT // height)
@@ -74,12 +74,15 @@ def _opened(path: Path) -> Iterator[av.container.InputContainer]:
 
 
 class Description(NamedTuple):
+    """A video's number of frames, its frames in a second, and its height and width."""
+
     frames: int
     rate: float
     size: tuple[int, int]
 
 
 def describe(path: Path) -> Description:
+    """Returns the length, rate and size of a video, without decoding it."""
     with _opened(path) as container:
         stream = container.streams.video[0]
         frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
@@ -87,12 +90,13 @@ def describe(path: Path) -> Description:
 
 
 def decode(path: Path) -> Iterator[av.VideoFrame]:
+    """Yields a video's frames in order."""
     with _opened(path) as container:
         yield from container.decode(video=0)
 
 
 def resize_bilinear(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Without antialiasing and without rounding, as the paper's latents were made."""
+    """Resizes `frame` [height, width, 3] without antialiasing or rounding, as the paper's latents were made."""
     for axis, length in enumerate(size):
         place = ((np.arange(length) + 0.5) * frame.shape[axis] / length - 0.5).clip(0, frame.shape[axis] - 1)
         before, after = (frame.take(edge(place).astype(int), axis).astype(np.float32) for edge in (np.floor, np.ceil))
@@ -101,12 +105,14 @@ def resize_bilinear(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def _averager(size: tuple[int, int]) -> Callable[[av.VideoFrame], np.ndarray]:
+    """Returns a function that scales a decoded frame to `size` by area averaging, as uint8 RGB."""
     # Scaled in 4:4:4, because the direct route to RGB halves the colour resolution.
     resize = av.video.reformatter.VideoReformatter().reformat
     return lambda frame: resize(frame, size[1], size[0], "yuv444p", interpolation="AREA").to_ndarray(format="rgb24")
 
 
 def _frames(path: Path, numbers: Collection[int]) -> Iterator[av.VideoFrame]:
+    """Yields the frames with these `numbers` in order, and raises an error if the video ends before the last."""
     read = 0
     needed = max(numbers) + 1
     for read, frame in enumerate(itertools.islice(decode(path), needed), 1):
@@ -119,7 +125,10 @@ def _frames(path: Path, numbers: Collection[int]) -> Iterator[av.VideoFrame]:
 def pictures(
     path: Path, size: tuple[int, int], count: int, *, start: int = 0, stride: int = 1, bilinear: bool = False
 ) -> Iterator[np.ndarray]:
-    """`count` frames from `start` on, `stride` apart: averaged down to `size` as uint8, or else as float32."""
+    """Yields `count` frames [height, width, 3] of `size`, from `start` on and `stride` apart.
+
+    They are area-averaged and uint8, or with `bilinear` interpolated and float32.
+    """
     frames = _frames(path, range(start, start + count * stride, stride))
     if bilinear:
         return (resize_bilinear(frame.to_ndarray(format="rgb24"), size) for frame in frames)
@@ -127,9 +136,10 @@ def pictures(
 
 
 def pictures_at(path: Path, size: tuple[int, int], numbers: set[int]) -> dict[int, np.ndarray]:
+    """Returns the frames with these `numbers`, area-averaged to `size` as uint8, by number."""
     return dict(zip(sorted(numbers), map(_averager(size), _frames(path, numbers)), strict=True))
 
 
 def read_video(path: Path, size: tuple[int, int], count: int, *, start: int = 0, stride: int = 1) -> np.ndarray:
-    """uint8 [count, height, width, 3]"""
+    """Returns the frames of `pictures` as one uint8 array [count, height, width, 3]."""
     return np.stack(list(pictures(path, size, count, start=start, stride=stride)))

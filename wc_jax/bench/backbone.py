@@ -1,6 +1,6 @@
-"""A window through our generator and through Diffusers' Wan transformer of the same size, in PyTorch.
+"""Times a window through our DiT and through Diffusers' Wan transformer of the same size, in PyTorch.
 
-Ours also has the controls, the rays and the field. Neither rematerialises, and neither runs an optimizer.
+Ours also has the controls, the rays and the player state field. Neither rematerialises, and neither runs an optimizer.
 """
 
 import dataclasses
@@ -21,11 +21,14 @@ from wc_jax.models.random_weights import random_params
 from wc_jax.spec import ModelSpec
 from wc_jax.world.frames import Window
 
-FRAMES = 21
+FRAMES = 21  # Latent frames in the timed window.
 
 
 def comparable(spec: ModelSpec) -> bool:
-    """Diffusers' model always has cross-attention, and must run on the same device."""
+    """Returns whether Diffusers is installed and can run a model like `spec` on the same device.
+
+    Its model always has cross-attention, so `spec` must take a prompt.
+    """
     if not (spec.generator.text_dim and importlib.util.find_spec("torch") and importlib.util.find_spec("diffusers")):
         return False
     import torch
@@ -34,7 +37,7 @@ def comparable(spec: ModelSpec) -> bool:
 
 
 def ours(work: Workload, layers: int) -> tuple[float, float]:
-    """Seconds forward, and forward with backward."""
+    """Returns the seconds of a forward pass through that many `layers` of our DiT, and of forward with backward."""
     sizes = dataclasses.replace(work.spec.generator, layers=layers, remat=False)
     spec = dataclasses.replace(work.spec, generator=sizes, stage=2)
 
@@ -48,7 +51,10 @@ def ours(work: Workload, layers: int) -> tuple[float, float]:
 
 
 def each_player(work: Workload, players: int, jointly: bool) -> float:
-    """Seconds a player, for one pass over a window of one block: alone with a field, or jointly with tokens."""
+    """Returns the seconds per player of one forward pass over frame 0 and one block.
+
+    Each view is denoised alone with a player state field, or all views are denoised `jointly` with state tokens.
+    """
     c = work.spec.generator
     game = dataclasses.replace(work.spec.game, players=players)
     joint = dataclasses.replace(c, views=players, injector_hidden=0, state_hidden=min(c.dim, 1024))
@@ -64,6 +70,7 @@ def each_player(work: Workload, players: int, jointly: bool) -> float:
 
 
 def theirs(work: Workload, layers: int) -> tuple[float, float]:
+    """Returns the two times of `ours` for Diffusers' model."""
     import diffusers
     import torch
 
@@ -74,9 +81,8 @@ def theirs(work: Workload, layers: int) -> tuple[float, float]:
     model: Any = diffusers.WanTransformer3DModel(
         (1, c.patch, c.patch), c.heads, c.dim // c.heads, channels, channels, c.text_dim, c.freq_dim, c.ffn_dim, layers
     )
-    torch.nn.Module.to(
-        model, device, dtype
-    )  # Its own method warns about norms, whose precision does not change the time.
+    # The model's own `to` warns about its norms, whose precision does not change the time.
+    torch.nn.Module.to(model, device, dtype)
     latents = torch.randn(1, channels, FRAMES, height, width, device=device, dtype=dtype)
     prompt = torch.zeros(1, c.text_len, c.text_dim, device=device, dtype=dtype)
     prompt[:, : work.weights.prompt.shape[1]] = torch.tensor(np.asarray(work.weights.prompt, np.float32))

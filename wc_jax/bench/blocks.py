@@ -23,11 +23,12 @@ from wc_jax.world.frames import Window, take
 
 
 def window_frames(work: Workload) -> int:
+    """Returns the latent frames in a client's window: frame 0, any memory block, the recent ones and the new block."""
     return 1 + (BLOCK if work.client.shares_scene else 0) + work.spec.sampling.recent + BLOCK
 
 
 def closed_loop(work: Workload, clients: int) -> dict[str, float]:
-    """Times a whole block with full banks, up to pictures on the host, and then its parts besides the generator."""
+    """Times a whole block with full banks, up to decoded frames on the host, and then its parts but the generator."""
     spec = work.spec
     state_spec = work.client.state_spec
     assert state_spec is not None
@@ -69,7 +70,10 @@ def closed_loop(work: Workload, clients: int) -> dict[str, float]:
 
 
 def generator_block(work: Workload, clients: int) -> tuple[Any, tuple]:
-    """Returns the generator's block with memory and recorded labels, and its arguments after the weights."""
+    """Returns a jitted function that generates a block, and the arguments that follow its weights.
+
+    The block has recorded states and, if the client shares scene state, a memory block.
+    """
     spec = work.spec
     source = made_up.replay(spec.game, spec.latent_shape, clients=clients, frames=1 + BLOCK)
     start = functools.partial(block.start, spec, table=take(source.players, slice(1)), seed=0)
@@ -87,6 +91,7 @@ def generator_block(work: Workload, clients: int) -> tuple[Any, tuple]:
 
 
 def generator_parts(work: Workload, clients: int) -> dict[str, float]:
+    """Times the generator's block, and then its conditioning, its KV cache prefill and its denoising steps."""
     spec = work.spec
     weights = work.weights
     batch = windows(spec.game, spec.latent_shape, size=clients, frames=window_frames(work))

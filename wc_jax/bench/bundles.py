@@ -22,7 +22,7 @@ from wc_jax.rollout.inputs import replay_of
 
 
 def api_step_seconds(model: WorldModel, clients: int) -> float:
-    """Times `Session.step`, after as many blocks as fill the banks."""
+    """Returns the seconds of a `Session.step`, after enough blocks to fill the banks."""
     blank = np.zeros((*model.frame_size, 3), np.uint8)
     places = made_up.walks(clients, 1, seed=0)[:, 0].pose()
     starts = model.starts(clients) if model.name == "doom" else [Start(blank, pose) for pose in places]
@@ -34,7 +34,10 @@ def api_step_seconds(model: WorldModel, clients: int) -> float:
 
 
 def by_minute(game: Game, steps: Iterator[Step]) -> Iterator[dict[str, float]]:
-    """Yields a row for each minute of game time. Sharpness is the mean difference of neighbouring pixels, out of 255."""
+    """Yields a row for each minute of game time.
+
+    Its sharpness is the mean difference of neighbouring pixels, out of 255.
+    """
     compiling = timing.CompileClock()
     rows = []
     before = time.perf_counter()

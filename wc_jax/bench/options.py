@@ -1,4 +1,4 @@
-"""The options of both of the benchmark's command lines. They use argparse, so that one needs little but JAX."""
+"""The options of both of the benchmark's command lines. They use argparse, so that they need no other package."""
 
 import argparse
 

@@ -26,6 +26,7 @@ def _ms(seconds: dict[str, float]) -> Figures:
 
 
 def _setting(work: Workload, clients: int) -> Figures:
+    """Returns the hardware and the sizes to which the figures apply."""
     c = work.spec.generator
     device = jax.local_devices()[0]
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
@@ -41,7 +42,7 @@ def _setting(work: Workload, clients: int) -> Figures:
 
 
 def _fp8_error(exact: Workload, rounded: Workload, clients: int) -> float:
-    """Of a block's latents, relative to their norm."""
+    """Returns the error that FP8 weights cause in a block's latents, relative to the latents' norm."""
     step, arguments = blocks.generator_block(exact, clients)
     want, got = (np.asarray(step(work.weights, *arguments)) for work in (exact, rounded))
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
@@ -98,6 +99,7 @@ def measure(exact: Workload, parts: Sequence[str], *, clients: int, fp8: bool) -
 
 
 def _rounded(value: Any) -> Any:
+    """Rounds a positive float to four significant digits, and returns anything else as it is."""
     return round(value, 3 - math.floor(math.log10(value))) if isinstance(value, float) and value > 0 else value
 
 
@@ -112,7 +114,12 @@ def main(
     given: Workload | None = None,
     time_api: Callable[[int], float] | None = None,
 ) -> None:
-    """With `as_json`, the table goes to standard error, as progress."""
+    """Runs the benchmark's `parts`, and prints a table of their figures.
+
+    `given` replaces the preset's random weights. `time_api` returns the seconds of a `Session.step` for a number of
+    clients. With `as_json`, the figures are printed as one JSON object, and the table goes to standard error as
+    progress.
+    """
     clients = clients or (2 if preset == "doom" else 1)
     figures = {"preset": preset}
     work = (given or workload.of_preset(preset, precision)).changed(clients, precision)

@@ -1,4 +1,4 @@
-"""Retrieval from sixteen full banks at the paper's size, against the paper's rule written plainly in NumPy."""
+"""Times retrieval from sixteen full banks at the paper's size, against the paper's rule written plainly in NumPy."""
 
 import time
 
@@ -19,13 +19,14 @@ _QUERIES = 7
 
 
 def points_of(game: Game, cameras: np.ndarray, depth: np.ndarray) -> np.ndarray:
-    """The world points [n, 3] of frames [F, ...], in float64."""
+    """Returns the world points [n, 3] that `cameras` [F, 4, 4] see at `depth` [F, rows, columns], in float64."""
     y, x = (2 * np.indices(depth.shape[1:]) + 1) / np.reshape(depth.shape[1:], (2, 1, 1)) - 1
     rays = np.einsum("fij,jrc->frci", cameras[:, :3, :3], [x * game.tan_h, y * game.tan_v, np.ones_like(x)])
     return (cameras[:, None, None, :3, 3] + depth[..., None] * rays)[(depth > 0) & (depth < 0.95 * game.far)]
 
 
 def _z_buffer(game: Game, points: np.ndarray, camera: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
+    """Returns the depth of the nearest point in each cell of a camera's flattened `grid`, or infinity."""
     x, y, z = camera[:3, :3].T.astype(float) @ (points - camera[:3, 3]).T
     lands = (z > 1) & (np.abs(x) <= z * game.tan_h) & (np.abs(y) <= z * game.tan_v)
     row, column = (
@@ -40,7 +41,10 @@ def _z_buffer(game: Game, points: np.ndarray, camera: np.ndarray, grid: tuple[in
 def plain_scores(
     game: Game, entries: list[np.ndarray], recent: np.ndarray, cameras: np.ndarray, grid: tuple[int, ...]
 ) -> np.ndarray:
-    """The score of each of the `entries`, which like `recent` are points."""
+    """Returns each entry's score: how many cells in `cameras` it fills that the `recent` frames leave empty.
+
+    It fills a cell only if no other entry is much nearer there. `recent` and each of the `entries` are points [n, 3].
+    """
     missing = np.isinf([_z_buffer(game, recent, camera, grid) for camera in cameras])
     buffers = np.array([[_z_buffer(game, points, camera, grid) for camera in cameras] for points in entries])
     nearest = buffers.min(0)
@@ -49,7 +53,10 @@ def plain_scores(
 
 
 def compare() -> dict[str, float | bool]:
-    """Mean seconds over several places on the map. The plain version is given its entries' points for free."""
+    """Returns the mean seconds of both versions over several places on the map, and whether they always agree.
+
+    The plain version is given its entries' points for free.
+    """
     game = COUNTER_STRIKE
     bank = full_bank(COUNTER_STRIKE, _OWNERS, _PLACES, _GRID)
     held, order = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), (bank.entries, bank.order))

@@ -18,16 +18,20 @@ from wc_jax.training.config import DistillConfig, EmaConfig, FlowConfig, LossCon
 from wc_jax.training.optimizer import TrainState, make_optimizer
 from wc_jax.training.plan import Plan
 
-_USABLE = 0.7  # Of the memory that the benchmark's other weights leave.
+_USABLE = 0.7  # The fraction to use of the device memory that the benchmark's other weights leave.
 
 
 def _settings(work: Workload, stage: Any, layers: int) -> tuple[Any, ModelSpec]:
-    """The paper's windows on an accelerator. A CPU gets those that take it seconds."""
+    """Returns a stage's config and spec with that many `layers`.
+
+    An accelerator gets the paper's windows. A CPU gets shorter ones, which take it seconds.
+    """
     spec = dataclasses.replace(
         work.spec, generator=dataclasses.replace(work.spec.generator, layers=layers), stage=stage
     )
     model = ModelConfig(spec.generator, spec.conditioning, spec.schedule, spec.sampling)
-    size, frames = (8, 9) if spec.generator.from_scratch else (1, 41)
+    size = 8 if spec.generator.from_scratch else 1
+    frames = 9 if spec.generator.from_scratch else 41
     if jax.default_backend() == "cpu" and size == 1:
         frames = 21 if stage == 2 else 5
     common: dict = {"data": "", "steps": 1000, "batch_size": size, "frames": frames, "ema": EmaConfig(0.99)}
@@ -37,7 +41,7 @@ def _settings(work: Workload, stage: Any, layers: int) -> tuple[Any, ModelSpec]:
 
 
 def fitting(work: Workload, stage: Any) -> tuple[StageConfig, ModelSpec]:
-    """A stage, cut to the layers that fit on the device."""
+    """Returns a stage's config and spec, cut to the most layers that fit on the device."""
     room = _USABLE * (memory_bytes() - sum(x.nbytes for x in jax.tree.leaves(work.weights)))
     least = work.spec.generator.injector_block + 1
     for layers in range(work.spec.generator.layers, least - 1, -1):
@@ -48,7 +52,10 @@ def fitting(work: Workload, stage: Any) -> tuple[StageConfig, ModelSpec]:
 
 
 def step_seconds(config: StageConfig, spec: ModelSpec, prompt: jax.Array | None) -> float:
-    """Times a gradient and the optimizer's update. For stage 4 that is the critic's, and its share of the student's."""
+    """Returns the seconds of a gradient and the optimizer's update.
+
+    For stage 4 (DMD) that is one critic update, plus the generator's divided by `config.generator_every`.
+    """
     batch = windows(spec.game, spec.latent_shape, size=config.batch_size, frames=config.frames)
     optimizer = make_optimizer(config.optimizer, config.steps)
 
@@ -70,7 +77,7 @@ def step_seconds(config: StageConfig, spec: ModelSpec, prompt: jax.Array | None)
         objective = flow.objective(spec, config.loss, prompt)
         return timed(lambda *inputs: objective.gradients(config, *inputs))
     assert isinstance(config, DistillConfig)
-    judge = dataclasses.replace(spec, stage=2)
-    dmd = distill.Distillation.of_generators(config, spec, judge, judge, prompt)
+    bidirectional = dataclasses.replace(spec, stage=2)
+    dmd = distill.Distillation.of_generators(config, spec, bidirectional, bidirectional, prompt)
     others = random_params(spec.param_shapes())
     return timed(dmd.generator_gradients, others, others) / config.generator_every + timed(dmd.critic_gradients, others)

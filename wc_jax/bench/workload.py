@@ -1,4 +1,4 @@
-"""What is timed: a model of some size, and a made-up round for it."""
+"""What the benchmark times: a client with its weights, and synthetic views and memory banks for it."""
 
 import dataclasses
 import functools
@@ -25,20 +25,23 @@ from wc_jax.training.stand_ins import PROMPT_ROWS
 from wc_jax.world.bank import Entry, MemoryBank
 from wc_jax.world.players import PlayerState
 
-_CELLS = 1860  # As released.
+_CELLS = 1860  # The place head's cells in the released state model.
 
 
 class Workload(flax.struct.PyTreeNode):
+    """A client with its weights and its autoencoder."""
+
     client: Client = flax.struct.field(pytree_node=False)
     weights: Weights
     autoencoder: Autoencoder
 
     @property
     def spec(self) -> ModelSpec:
+        """The generator's spec."""
         return self.client.spec
 
     def changed(self, clients: int, precision: str | None) -> "Workload":
-        """With room for `clients`, and past the opening blocks."""
+        """Returns a copy with slots for that many `clients`, no opening blocks, and any other `precision`."""
         spec = self.spec
         state_spec = self.client.state_spec
         game = dataclasses.replace(spec.game, players=max(spec.game.players, clients))
@@ -52,7 +55,7 @@ class Workload(flax.struct.PyTreeNode):
 
 
 def of_preset(name: str, precision: str | None) -> Workload:
-    """With random weights. `mid` is `paper` with a smaller generator and 6 x 10 tokens."""
+    """Returns a preset's workload with random weights. `mid` is `paper` with a smaller generator and 6 x 10 tokens."""
     autoencoder: Any
     if name == "doom":
         model = presets.DOOM
@@ -85,7 +88,7 @@ def of_preset(name: str, precision: str | None) -> Workload:
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def room_views(game: Game, states: PlayerState, grid: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
-    """The cameras and the depth of state rows [..., 6]."""
+    """Returns the cameras [..., 4, 4] and the depth [..., rows, columns] of `states` [...] in a grid of box rooms."""
     cameras = states.camera(game)
     pose = cameras[..., None, None, :3, :]
     rays = geometry.rotate(pose[..., :3], geometry.cell_rays(grid, np.array(game.tan_half_fov, np.float32)))
@@ -93,7 +96,7 @@ def room_views(game: Game, states: PlayerState, grid: tuple[int, int]) -> tuple[
 
 
 def full_bank(game: Game, owners: int, places: int, grid: tuple[int, int]) -> MemoryBank:
-    """Of views from all over the map."""
+    """Returns a memory bank with room for `places` entries of each owner, filled with views from all over the map."""
     bank = MemoryBank.empty(owners, places, grid)
     admit = jax.jit(MemoryBank.admit, static_argnums=1, donate_argnums=0)
     for block in range(places):

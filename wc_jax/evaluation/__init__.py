@@ -1,1 +1,1 @@
-"""Scores and pictures of generated rounds."""
+"""Scores, reports and comparison videos of generated rounds."""

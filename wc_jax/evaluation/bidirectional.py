@@ -1,4 +1,4 @@
-"""A stretch of play from a bidirectional model, which no client can run. It denoises whole windows."""
+"""Generates a segment with a bidirectional model, which no client can run, by denoising whole windows."""
 
 import functools
 
@@ -27,7 +27,10 @@ def _denoised(
 def generate_windows(
     spec: ModelSpec, weights: Weights, replay: Replay, *, field: FieldMode, span: int, seed: int
 ) -> np.ndarray:
-    """Latents [N, F, ...]. Each window is frame 0 and the next `span` frames, and sees no other window."""
+    """Returns the latents [N, F, H, W, C] of every view in `replay`.
+
+    Each window is frame 0 and a run of `span` later frames, and sees no other window.
+    """
     slots = replay.infos.slot
     total = len(replay.players.weapons)
     table = (

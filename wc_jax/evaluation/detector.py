@@ -1,7 +1,7 @@
 """Finds players by the colour of their suits, and matches them to where their states put them.
 
-A match says "the right colour in the right place". It is not comparable with the paper's person detector. Its sizes
-are stated for 64 x 48 pictures, and grow with the picture, so the same players are scored at any size.
+A match says "the right colour in the right place". It is not comparable with the paper's person detector. Its sizes are
+stated for 64 x 48 frames, and grow with the frame, so the same players are scored at any size.
 """
 
 import functools
@@ -19,12 +19,15 @@ _SUITS = {
     "green": lambda r, g, b: g - np.maximum(r, b) > 0.035,
     "red": lambda r, g, b: r - g - 2 * np.abs(g - b) > 0.06,
 }
-_SIZE, _SMOOTHING, _MIN_BLOB = (48, 64), (3, 2), 2  # Pixels.
-_MIN_HEIGHT, _MIN_FILL = 8, 0.3  # A player is scored if it is this many pixels tall, and fills this much of its box.
+_SIZE = (48, 64)  # The frame size for which the sizes in pixels below are stated.
+_SMOOTHING = (3, 2)  # The box filter's height and width.
+_MIN_BLOB = 2  # The area of the smallest blob.
+_MIN_HEIGHT = 8  # The height of the smallest player that is scored.
+_MIN_FILL = 0.3  # The fraction of its box that a scored player must fill.
 
 
 class Counts(NamedTuple):
-    """For each frame of a view."""
+    """The players and the detections (blobs) in each frame of a view."""
 
     scored: np.ndarray  # [T, P]
     rendered: np.ndarray  # [T, P]: scored players that a blob matches
@@ -41,12 +44,12 @@ def _boxes(game: Game, states: PlayerState, slot: int, size: tuple[int, int]) ->
 
 
 def body_boxes(game: Game, states: PlayerState, slot: int, size: tuple[int, int]) -> np.ndarray:
-    """Left, top, right and bottom [T, P, 4] of each player in the pictures of `slot`, given `states` [T, P]."""
+    """Returns left, top, right and bottom [T, P, 4] of each player in the view of `slot`, given `states` [T, P]."""
     return np.asarray(_boxes(game, states, slot, size))
 
 
 def _blob_centres(mask: np.ndarray) -> np.ndarray:
-    """Column and row [n, 2] of each blob."""
+    """Returns the column and the row [n, 2] of the centre of each large enough blob in `mask`."""
     labels, count = ndimage.label(mask)
     sizes, rows, columns = (
         np.bincount(labels.ravel(), w, count + 1)[1:] for w in (None, *np.indices(mask.shape).reshape(2, -1))
@@ -57,7 +60,10 @@ def _blob_centres(mask: np.ndarray) -> np.ndarray:
 def count_players(
     game: Game, video: np.ndarray, states: PlayerState, *, teams: np.ndarray, slot: int, share: np.ndarray
 ) -> Counts:
-    """Scores uint8 `video` [T, height, width, 3]. `share` [T, P] is the part of the real frame that each fills."""
+    """Counts the players in uint8 `video` [T, height, width, 3], the view of `slot`.
+
+    `share` [T, P] is the fraction of the real frame that each player fills.
+    """
     size = video.shape[1], video.shape[2]
     boxes = body_boxes(game, states, slot, size)
     centres = (boxes[..., :2] + boxes[..., 2:]) / 2

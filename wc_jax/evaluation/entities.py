@@ -11,9 +11,9 @@ from wc_jax.evaluation.detector import Counts
 from wc_jax.game import Game
 from wc_jax.world.players import PlayerState
 
-_ASPECT = 0.45
-_MARGIN = 0.15
-_FORBIDDEN = 1e6
+_ASPECT = 0.45  # A box's width over its height.
+_MARGIN = 0.15  # How far outside the frame a box may lie, as a fraction of the frame's side.
+_FORBIDDEN = 1e6  # The cost of a pair that may not be matched.
 
 Detections = list[np.ndarray]
 """For each frame, [n, 5]: left, top, right, bottom and confidence."""
@@ -21,18 +21,22 @@ Detections = list[np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class Criterion:
-    size: tuple[int, int]  # Of a frame.
+    """The thresholds at which a detection counts and matches a player."""
+
+    size: tuple[int, int]  # A frame's height and width.
     confidence: float = 0.05
-    radius: float = 1.0  # In box widths.
-    min_side: float = 24.0  # Pixels.
+    radius: float = 1.0  # How far a detection may be from its player, in box widths.
+    min_side: float = 24.0  # In pixels. Smaller boxes are not scored.
 
 
 class Judged(NamedTuple):
+    """The counts of one view, and the intermediate results behind them."""
+
     counts: Counts
     boxes: np.ndarray  # [T, P, 4], from the given states; NaN where there is none
     confirmed: np.ndarray  # [T, P]: something is detected at the recorded box
-    recording_hits: np.ndarray
-    crowding: np.ndarray  # [T]
+    recording_hits: np.ndarray  # [T, P]: a detection in the recording is assigned to the player
+    crowding: np.ndarray  # [T]: how many visible players are large enough to score
 
 
 def player_boxes(game: Game, states: PlayerState, slot: int, size: tuple[int, int]) -> np.ndarray:
@@ -52,14 +56,17 @@ def player_boxes(game: Game, states: PlayerState, slot: int, size: tuple[int, in
 
 
 def _extent(boxes: np.ndarray) -> np.ndarray:
+    """Returns the width and the height [..., 2] of boxes."""
     return np.maximum(boxes[..., 2:4] - boxes[..., :2], 0)
 
 
 def _distances(boxes: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """Returns the distances [m, n] between the centres of m `boxes` and n detections."""
     return np.linalg.norm((boxes[:, None, :2] + boxes[:, None, 2:4] - found[:, :2] - found[:, 2:4]) / 2, axis=-1)
 
 
 def _confirmed(boxes: np.ndarray, found: Detections) -> np.ndarray:
+    """Returns which `boxes` [T, P, 4] a detection overlaps enough, as a mask [T, P]."""
     rows = []
     for own, others in zip(boxes, found, strict=True):
         corners = np.maximum(own[:, None, :2], others[:, :2]), np.minimum(own[:, None, 2:], others[:, 2:4])
@@ -75,7 +82,7 @@ def _confirmed(boxes: np.ndarray, found: Detections) -> np.ndarray:
 
 
 def _matched(boxes: np.ndarray, chosen: np.ndarray, found: Detections, radius: float) -> np.ndarray:
-    """Which of the `chosen` [T, P] get a detection, one to one."""
+    """Returns which of the `chosen` players [T, P] get a detection in a one-to-one assignment."""
     hits = np.zeros_like(chosen)
     extent = _extent(boxes)
     for frame, others in enumerate(found):
@@ -95,7 +102,11 @@ def judge(
     recorded: tuple[PlayerState, Detections],
     generated: tuple[PlayerState, Detections],
 ) -> Judged:
-    """One view. A video is its states [T, P] and its detections. `gate` [T, P] is who was labelled visible."""
+    """Counts the scored, rendered and unmatched players in the view of `slot`.
+
+    `recorded` and `generated` each hold a video's states [T, P] and its detections. `gate` [T, P] says who was labelled
+    visible. A player is scored only if the detector also finds it in the recording.
+    """
     true_boxes, boxes = (player_boxes(game, states, slot, rule.size) for states, _ in (recorded, generated))
     in_recording, in_video = (
         [

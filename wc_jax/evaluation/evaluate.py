@@ -27,7 +27,7 @@ from wc_jax.video import video_writer, write_rows
 from wc_jax.weights.state_bundle import StateBundle
 
 METRICS = "metrics.json"
-_PAPER_FRAMES = 41  # In a window of weights that do not say.
+_PAPER_FRAMES = 41  # Latent frames in a window, if the bundle does not record its own.
 _SHOWN = 4  # Views in the comparison video.
 
 VideoMaker = Callable[[EvalExample, Replay, int], Video]
@@ -35,11 +35,11 @@ VideoMaker = Callable[[EvalExample, Replay, int], Video]
 
 
 class _Result(NamedTuple):
-    """What one segment gives."""
+    """The measurements of one segment."""
 
     rows: dict[str, scores.Scored]  # Of the model and of each baseline.
     track: scores.Tracked | None
-    views: np.ndarray | None  # If they are to be written as clips.
+    views: np.ndarray | None  # The generated video, if it is to be written as clips.
 
 
 def _state_model(model: WorldModel) -> StateBundle | None:
@@ -62,13 +62,14 @@ def _decoded(autoencoder: Autoencoder, latents: np.ndarray) -> Video:
 
 
 def _by_clients(model: WorldModel, *, states: States, scene: SceneMode, field: FieldMode) -> VideoMaker:
+    """Returns a video maker that runs a client for each view, for a block-causal model."""
     model.client(states=states, scene=scene, field=field)  # Any error comes before the work.
 
     def generate(example: EvalExample, replay: Replay, seed: int) -> Video:
         if scene == "recorded":
             replay = dataclasses.replace(replay, inputs=replay.inputs.replace(recorded=example.latents))
         steps = list(model.replay(replay, seed=seed, states=states, scene=scene, field=field, local=True).play_back())
-        _require_finite(not steps[-1].restarts.any())  # A client hides such a block behind its last picture.
+        _require_finite(not steps[-1].restarts.any())  # A client hides such a block behind its last frame.
         published = jax.tree.map(lambda *parts: np.concatenate(parts), *(step.states for step in steps))
         return Video(
             np.concatenate([step.frames for step in steps], 1),
@@ -80,7 +81,7 @@ def _by_clients(model: WorldModel, *, states: States, scene: SceneMode, field: F
 
 
 def _by_windows(model: WorldModel, *, states: States, field: FieldMode) -> VideoMaker:
-    """No client runs a bidirectional model, so it denoises whole windows."""
+    """Returns a video maker that denoises whole windows, for a bidirectional model, which no client can run."""
     if states == "predicted":
         raise InputError(f"--states: no client runs a model from stage {model.spec.stage}; use recorded states")
     weights = jax.device_put(model.generator_weights)
@@ -95,6 +96,8 @@ def _by_windows(model: WorldModel, *, states: States, field: FieldMode) -> Video
 
 
 def _baselines(example: EvalExample, autoencoder: Autoencoder) -> dict[str, Video]:
+    """Returns the recording, its autoencoded copy, and its first frame held still."""
+
     def still(views: np.ndarray) -> np.ndarray:
         return np.broadcast_to(views[:, :1], views.shape)
 
@@ -121,6 +124,7 @@ def _write_comparison(path: Path, model: WorldModel, example: EvalExample, video
 
 
 def _summaries(scored: dict[str, list[scores.Scored]], fps: float) -> dict[str, dict[str, Any]]:
+    """Returns the scores of the model and of each baseline, with the FVD if there are features of several clips."""
     rows = {name: scores.summarise(segments, fps) for name, segments in scored.items()}
     features = {
         name: [row for s in some if s.features is not None for row in s.features] for name, some in scored.items()

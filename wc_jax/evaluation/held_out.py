@@ -1,4 +1,4 @@
-"""Stretches of held-out rounds with their pictures, one at a time: from videos, or from the authors' cached latents."""
+"""Segments of held-out rounds, read one at a time from videos or from the authors' cached latents."""
 
 import collections
 import itertools
@@ -17,15 +17,19 @@ from wc_jax.models.autoencoders.autoencoder import Autoencoder
 
 
 class SegmentId(NamedTuple):
+    """Where a segment starts, and which players have a view of it."""
+
     round: RoundId
     start: int  # A source frame.
-    slots: tuple[int, ...]  # Of those who have a view of it all.
+    slots: tuple[int, ...]  # The players whose views cover the whole segment.
 
     def __str__(self) -> str:
         return f"{self.round}:{self.start}"
 
 
 class EvalExample(NamedTuple):
+    """A segment of a round, with the recorded video and the latents of the N views in `slots`."""
+
     game_round: Round
     slots: list[int]
     segment: Segment
@@ -34,6 +38,7 @@ class EvalExample(NamedTuple):
 
 
 def _starts(game_round: Round, slot: int, length: int) -> Iterator[int]:
+    """Yields the source frames at which a player's segments start: back to back in a video, or as they were cached."""
     step = VIDEO_PER_LATENT * game_round.game.frame_stride
     if game_round.file(slot, "video.mp4").exists():
         yield from range(0, step * (game_round.latent_frames(slot) - length), step * length)
@@ -44,6 +49,7 @@ def _starts(game_round: Round, slot: int, length: int) -> Iterator[int]:
 
 
 def _whole(game_round: Round, start: int, length: int) -> bool:
+    """Returns whether the round's tick tables can be read for the whole segment."""
     try:
         return bool(game_round.segment(start, 1 + length))
     except MisalignedError:
@@ -51,9 +57,9 @@ def _whole(game_round: Round, start: int, length: int) -> bool:
 
 
 def segment_ids(recordings: Recordings, length: int, *, views: int = 1, limit: int | None = None) -> list[SegmentId]:
-    """Stretches of frame 0 and `length` latent frames, each with a multiple of `views` views.
+    """Returns the held-out segments of frame 0 and `length` latent frames, each with a multiple of `views` views.
 
-    With a `limit`, the rounds take turns.
+    With a `limit`, it takes one segment from each round in turn until it has that many.
     """
     by_round = []
     for game_round in map(recordings.round, recordings.split(held_out=True)):
@@ -71,7 +77,7 @@ def segment_ids(recordings: Recordings, length: int, *, views: int = 1, limit: i
 
 
 def _views(game_round: Round, slot: int, starts: list[int], length: int, autoencoder: Autoencoder) -> Iterator[tuple]:
-    """The pictures and the latents of each of a player's stretches. A video is decoded once."""
+    """Yields the video and the latents of each of a player's segments. Its video file is decoded only once."""
     view = game_round.views[slot]
     count = video_frames(1 + length)
     if not game_round.file(slot, "video.mp4").exists():
@@ -88,6 +94,7 @@ def _views(game_round: Round, slot: int, starts: list[int], length: int, autoenc
 def examples(
     recordings: Recordings, chosen: list[SegmentId], length: int, autoencoder: Autoencoder
 ) -> Iterator[EvalExample]:
+    """Yields an example for each of the `chosen` segments, which are sorted as `segment_ids` returns them."""
     for round_id, group in itertools.groupby(chosen, lambda segment_id: segment_id.round):
         game_round = recordings.round(round_id)
         here = list(group)

@@ -1,4 +1,4 @@
-"""95% bootstrap intervals, drawn as the paper draws them."""
+"""95% bootstrap intervals, resampled as in the paper."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,14 +10,15 @@ _DRAWS = 10_000
 _SEED = 20260922
 
 Interval = dict[str, float] | None
-"""`value`, `low` and `high`; None if there is nothing to count."""
+"""An estimate's `value`, `low` and `high`, or None if there is nothing to count."""
 
 Terms = Sequence[tuple[Any, Any]]
-"""A numerator and a denominator for each unit, such as a stretch of play."""
+"""A numerator and a denominator for each unit, such as a segment."""
 
 
 @functools.cache
 def _picks(units: int, draws: int, seed: int) -> np.ndarray:
+    """Returns the indices [draws, units] of each bootstrap sample."""
     rng = np.random.default_rng(seed)
     return np.stack([rng.integers(0, units, units) for _ in range(draws)])
 
@@ -28,7 +29,7 @@ def _interval(value: float, resampled: Any) -> Interval:
 
 
 def _of_rates(terms: np.ndarray, signs: list[int], draws: int, seed: int) -> Interval:
-    """A signed sum of the ratios of `terms` [units, ratios, 2]."""
+    """Returns the interval of a signed sum of the ratios of `terms` [units, ratios, 2]."""
     if not terms[..., 1].sum(0).all():
         return None
     sums = np.concatenate([terms.sum(0)[None], terms[_picks(len(terms), draws, seed)].sum(1)])
@@ -38,24 +39,27 @@ def _of_rates(terms: np.ndarray, signs: list[int], draws: int, seed: int) -> Int
 
 
 def ratio(terms: Terms, draws: int = _DRAWS, seed: int = _SEED) -> Interval:
-    """The ratio of two sums."""
+    """Returns the interval of the numerators' sum divided by the denominators' sum."""
     return _of_rates(np.array(terms, float).reshape(-1, 1, 2), [1], draws, seed)
 
 
 def difference(terms: Terms, others: Terms) -> Interval:
-    """One ratio minus another over the same units, which are resampled in pairs."""
+    """Returns the interval of one ratio minus another over the same units, which are resampled in pairs."""
     return _of_rates(np.stack([terms, others], 1).astype(float), [1, -1], _DRAWS, _SEED)
 
 
 def mean_terms(values: Any) -> tuple[float, int]:
-    """The terms of a mean that skips NaN."""
+    """Returns the numerator and the denominator of a mean that skips NaN."""
     return float(np.nansum(values)), int(np.sum(~np.isnan(values)))
 
 
 def pooled(
     clusters: Sequence[Any], statistic: Callable = np.median, draws: int = _DRAWS, seed: int = _SEED
 ) -> Interval:
-    """A statistic of the values in all `clusters`, such as the views of each window. NaN is left out."""
+    """Returns the interval of a `statistic` of the values in all `clusters`, such as the views of each window.
+
+    Whole clusters are resampled, and NaN is left out.
+    """
     kept = [values[~np.isnan(values)] for values in map(np.asarray, clusters) if not np.isnan(values).all()]
     if not kept:
         return None

@@ -1,4 +1,4 @@
-"""The picture of a session: every client's view, enlarged and tiled, beside a map of the players."""
+"""The video of a session: every client's view, enlarged and tiled, beside a map of the players."""
 
 import math
 from pathlib import Path
@@ -23,22 +23,29 @@ _OTHER_COLOURS = (235, 170, 50), (80, 150, 240)
 
 
 def team_colours(game: Game, teams: np.ndarray) -> list[tuple[int, int, int]]:
-    """Of each slot."""
+    """Returns an RGB colour for each slot, given the slots' `teams` [P]."""
     colours = {t.id: _SUITS.get(t.suit or "", _OTHER_COLOURS[i % 2]) for i, t in enumerate(game.teams)}
     return [colours.get(team, _WALL) for team in teams.tolist()]
 
 
 class FloorPlan(NamedTuple):
+    """A map as it is seen from above."""
+
     walls: np.ndarray  # [n, 2, 2]: line segments
     reach: np.ndarray  # [m, 2]: other points that it covers
 
     def square(self, game: Game) -> tuple[np.ndarray, float]:
-        """The centre and the side of one that holds it all."""
+        """Returns the centre and the side of a square that holds the whole plan."""
         points = np.concatenate([self.walls.reshape(-1, 2), self.reach])
         return (points.min(0) + points.max(0)) / 2, float(max(np.ptp(points, axis=0).max(), game.body_width))
 
 
 class Mosaic:
+    """The views of the clients in `slots`, each of `size`, tiled beside the floor `plan`.
+
+    Its own `size` is the height and width of the frames that it draws.
+    """
+
     def __init__(
         self, game: Game, slots: list[int], teams: np.ndarray, *, size: tuple[int, int], plan: FloorPlan
     ) -> None:
@@ -78,7 +85,7 @@ class Mosaic:
         return plan.reduce(_SMOOTH)
 
     def draw(self, views: np.ndarray, states: PlayerState) -> np.ndarray:
-        """One frame, from the clients' `views` [N, height, width, 3] and all players' `states` [P]."""
+        """Returns one uint8 frame, from the clients' `views` [N, height, width, 3] and all players' `states` [P]."""
         canvas = Image.new("RGB", self.size[::-1], _BACKGROUND)
         pen = ImageDraw.Draw(canvas)
         for index, (slot, view) in enumerate(zip(self._slots, views, strict=True)):
@@ -93,7 +100,7 @@ class Mosaic:
 
 
 class MosaicWithReference:
-    """A mosaic with another video of the same round below it, frame for frame. That one's last frame stays."""
+    """A mosaic above another video of the same round, frame for frame. If that video ends, its last frame stays."""
 
     def __init__(self, mosaic: Mosaic, path: Path, title: str) -> None:
         height, width = mosaic.size
@@ -107,6 +114,7 @@ class MosaicWithReference:
         self._frame = np.zeros((*size, 3), np.uint8)
 
     def draw(self, views: np.ndarray, states: PlayerState) -> np.ndarray:
+        """Returns the frame of `Mosaic.draw` above the reference video's next frame."""
         canvas = Image.new("RGB", self.size[::-1], _BACKGROUND)
         top = self._mosaic.size[0]
         self._frame = next(self._frames, self._frame)

@@ -1,4 +1,4 @@
-"""Scene state's own test: does a client draw the right paint on a panel that only a peer has seen?"""
+"""A test of scene state: whether a client draws the right paint on a wall panel that only a peer has seen."""
 
 import dataclasses
 from pathlib import Path
@@ -17,12 +17,14 @@ PAINTS = {"blue": (83, 83, 255), "yellow": (215, 187, 67), "white": (219, 219, 2
 
 PANEL_HEIGHT = 128
 _GRID = np.stack(np.meshgrid(*[np.linspace(0, 1, 7)] * 2), -1).reshape(-1, 2)
-_INNER = (np.abs(_GRID - 0.5) < 0.2).all(-1)  # Well inside the panel, where a blurred picture still has its colour.
+_INNER = (np.abs(_GRID - 0.5) < 0.2).all(-1)  # Well inside the panel, where a blurred frame still has its colour.
 _MIN_WIDTH = 5  # Pixels.
 
 
 @dataclasses.dataclass(frozen=True)
 class Panel:
+    """A painted part of a wall, between two points of the floor plan."""
+
     start: tuple[float, float]
     end: tuple[float, float]
     surface: str
@@ -30,14 +32,18 @@ class Panel:
 
 
 def read_panels(folder: Path) -> list[Panel]:
-    """Those of the round in `folder`. Other games have none."""
+    """Returns the panels of the round in `folder`. Only Doom's rounds have any."""
     return read_json(folder / "paint.json", list[Panel]) if (folder / "paint.json").exists() else []
 
 
 def _look(
     game: Game, mesh: raycast.Mesh, panel: Panel, states: PlayerState, slot: int, video: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each frame [T]: whether any of the panel is in view, whether its middle is in plain view, and its colour."""
+    """Returns what the view of `slot` shows of a panel in each frame.
+
+    That is whether any of it is in view [T], whether its middle is in plain view [T], and that middle's summed colour
+    [T, 3].
+    """
     start = np.array(panel.start)
     end = np.array(panel.end)
     points = np.column_stack([start + _GRID[:, :1] * (end - start), _GRID[:, 1] * PANEL_HEIGHT])
@@ -58,17 +64,17 @@ def _look(
 
 
 def _name(colour: np.ndarray) -> str:
-    """By hue alone, because Doom darkens with distance."""
+    """Returns the paint that is nearest to `colour`. It goes by hue alone, because Doom darkens with distance."""
     return max(PAINTS, key=lambda name: colour @ PAINTS[name] / np.linalg.norm(PAINTS[name]))
 
 
 def first_sights(
     game: Game, mesh: raycast.Mesh, panels: list[Panel], states: PlayerState, videos: np.ndarray
 ) -> tuple[int, int]:
-    """How many first sights of a panel have the right paint, and how many there are, in `videos` [P, T, ...].
+    """Returns how many first sights of a panel in `videos` [P, T, ...] have the right paint, and how many there are.
 
-    A sight counts if a peer's recorded first picture shows the panel, and none of it was in the client's own view
-    until after the first block. Its paint is the mean of the first 16 frames that show it plainly.
+    A sight counts if a peer's recorded first frame shows the panel, and none of it was in the client's own view until
+    after the first block. Its paint is the mean of the first 16 frames that show it plainly.
     """
     right = []
     for panel in panels:

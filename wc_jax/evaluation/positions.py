@@ -1,4 +1,4 @@
-"""What a closed loop's positions are compared with, and whether they stay in the world."""
+"""The baselines for a closed loop's positions, and a test of whether they stay within the walls."""
 
 import functools
 
@@ -16,20 +16,25 @@ from wc_jax.world.table import PlayerTable, video_angles
 
 @functools.partial(jax.jit, static_argnums=0)
 def dead_reckoning(game: Game, own: PlayerTable) -> jax.Array:
-    """A player's path [T - 1, 3] after frame 0 from its start and its controls alone, given its column [F, ...]."""
+    """Returns a player's path [T - 1, 3] after frame 0, from its start and its controls alone.
+
+    `own` has the player's rows [F, ...] of the player table.
+    """
     start = own.states[0]
     yaw, _ = video_angles(game, start.yaw, start.pitch, jax.lax.collapse(own.turns[1:], 0, 2))
     body = extrapolation.initial_kinematics(game, start, take(own.ticks, 0))
-    return extrapolation.extrapolate(game, body, jax.tree.map(lambda x: jax.lax.collapse(x[1:], 0, 2), own.ticks), yaw)[
-        1
-    ]
+    ticks = jax.tree.map(lambda x: jax.lax.collapse(x[1:], 0, 2), own.ticks)
+    return extrapolation.extrapolate(game, body, ticks, yaw)[1]
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def read_video(
     spec: StateSpec, params: Params, map_id: jax.Array, latents: jax.Array, ticks: jax.Array, start: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The filtered positions [F - 1, 3] and the depth [T - 1, rows, columns] of a whole video's latents [F, ...]."""
+    """Returns the filtered positions [F - 1, 3] and the depth [T - 1, rows, columns] of a video's `latents` [F, ...].
+
+    The state model reads them block by block, as in a client whose player begins at the position `start`.
+    """
 
     def advance(carry: tuple, block: tuple) -> tuple[tuple, tuple[jax.Array, jax.Array]]:
         reader, estimate = tracker.read(spec, params, carry[0], *block)
@@ -44,12 +49,15 @@ def read_video(
 
 
 def at_latent_frames(path: np.ndarray) -> np.ndarray:
-    """The rows of `path` [..., T - 1, 3] at which latent frames end."""
+    """Returns the rows of `path` [..., T - 1, 3] at which latent frames end."""
     return path[..., VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT, :]
 
 
 def on_floor(walls: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Whether `points` [..., 2] are inside the outer wall and outside any pillar, for closed `walls` [n, 2, 2]."""
+    """Returns whether `points` [..., 2] are inside the outer wall and outside any pillar.
+
+    The `walls` [n, 2, 2] must be closed.
+    """
     (x0, y0), (x1, y1) = np.moveaxis(walls - points[..., None, None, :], (-2, -1), (0, 1))
     crosses = ((y0 > 0) != (y1 > 0)) & ((x0 * y1 - x1 * y0) * (y1 - y0) > 0)  # The ray from the point towards +x.
     return crosses.sum(-1) % 2 == 1

@@ -1,4 +1,7 @@
-"""Measures that need a pretrained network, from the Hub or a folder. They use the `torch` extra, and safetensors."""
+"""Measures that need a pretrained network, from the Hugging Face Hub or a folder.
+
+They need the `torch` extra, and load only safetensors.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +12,13 @@ from wc_jax.errors import InputError
 from wc_jax.evaluation.entities import Detections
 
 _BATCH = 16
-_MEAN, _SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # ImageNet's.
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 class _Network:
+    """The Transformers model `name`, loaded by the auto class `kind`. Errors name the command line's `option`."""
+
     def __init__(self, option: str, kind: str, name: str) -> None:
         try:
             import torch
@@ -35,12 +41,11 @@ class _Network:
             raise InputError(f"{option}: {name} cannot be loaded ({cause}); name a Transformers model") from None
 
     def _batches(self, frames: np.ndarray, size: tuple[int, int] | None = None, batch: int = _BATCH) -> Iterator[Any]:
+        """Yields uint8 `frames` in batches [batch, 3, height, width], normalised, and resized if a `size` is given."""
         torch = self._torch
         for start in range(0, len(frames), batch):
-            x = torch.tensor(
-                (frames[start : start + batch] / 255 - _MEAN) / _SPREAD, dtype=torch.float32, device=self._device
-            )
-            x = x.permute(0, 3, 1, 2)
+            normalised = (frames[start : start + batch] / 255 - _IMAGENET_MEAN) / _IMAGENET_STD
+            x = torch.tensor(normalised, dtype=torch.float32, device=self._device).permute(0, 3, 1, 2)
             yield torch.nn.functional.interpolate(x, size, mode="bilinear") if size else x
 
     def _run(self, x: Any, **options: Any) -> Any:
@@ -49,13 +54,13 @@ class _Network:
 
 
 class Perceptual(_Network):
-    """LPIPS without its learnt channel weights, which are published only as pickles; on any convolutional network."""
+    """LPIPS on any convolutional network, without the learnt channel weights, which are published only as pickles."""
 
     def __init__(self, name: str) -> None:
         super().__init__("--lpips", "AutoModel", name)
 
     def __call__(self, video: np.ndarray, recorded: np.ndarray) -> np.ndarray:
-        """For each uint8 frame [T, height, width, 3]."""
+        """Returns the distance [T] between each pair of uint8 frames [T, height, width, 3]."""
         unit = self._torch.nn.functional.normalize
         distances = []
         for pair in zip(self._batches(video), self._batches(recorded), strict=True):
@@ -68,12 +73,16 @@ class Perceptual(_Network):
 
 
 class ClipFeatures(_Network):
-    """For a Fréchet distance. A video network sees evenly spaced frames; an image network's features are averaged."""
+    """The features of clips, for a Fréchet distance.
+
+    A video network sees evenly spaced frames together. An image network's features are averaged over such frames.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__("--fvd", "AutoModel", name)
 
     def __call__(self, clip: np.ndarray) -> np.ndarray:
+        """Returns the feature vector of a uint8 `clip` [T, height, width, 3]."""
         frames = getattr(self._model.config, "num_frames", None)
         side = getattr(self._model.config, "image_size", None)
         chosen = clip[np.linspace(0, len(clip) - 1, frames or _BATCH).round().astype(int)]
@@ -93,6 +102,7 @@ class PersonDetector(_Network):
             raise InputError(f"--detector: {name} has no class called person or player; name one that has")
 
     def __call__(self, video: np.ndarray) -> Detections:
+        """Returns the detections in each frame of uint8 `video` [T, height, width, 3], whatever their confidence."""
         found = []
         size = np.array(video.shape[2:0:-1])
         for x in self._batches(video, batch=4):

@@ -1,4 +1,4 @@
-"""An evaluation's tables: as text, and as one page that needs no other file."""
+"""An evaluation's tables, as text and as a self-contained HTML page."""
 
 import base64
 import html
@@ -38,6 +38,7 @@ Table = list[list[str]]
 
 
 def cell(interval: Interval) -> str:
+    """Formats an interval as "value [low, high]", or as a dash if nothing was measured."""
     if not interval:
         return "-"
     digits = 3 if abs(interval["value"]) < 2 else 1
@@ -46,7 +47,7 @@ def cell(interval: Interval) -> str:
 
 
 def table(rows: Mapping[str, dict | None], measures: Iterable[str] = MEASURES) -> Table:
-    """With a column for each of `measures` that any row has."""
+    """Returns a table of the named `rows`, with a header and a column for each of `measures` that any row has."""
     filled = {name: row for name, row in rows.items() if row}
     keys = [key for key in measures if any(row.get(key) for row in filled.values())]
     return [["", *map(MEASURES.__getitem__, keys)]] + [
@@ -55,6 +56,7 @@ def table(rows: Mapping[str, dict | None], measures: Iterable[str] = MEASURES) -
 
 
 def as_text(rows: Sequence[Sequence[str]]) -> str:
+    """Formats a table as aligned columns of text."""
     widths = np.char.str_len(rows).max(0)
     return "\n".join(
         "  ".join(text.ljust(width) for text, width in zip(row, widths, strict=True)).rstrip() for row in rows
@@ -75,6 +77,7 @@ def _data_url(kind: str, data: bytes) -> str:
 
 
 def _over_time(videos: dict[str, dict]) -> str:
+    """Returns an HTML section that plots each score by second, with a line for the model and each baseline."""
     keys = [
         key for key in ("rendered", "unmatched", "psnr", "ssim", "lpips", "depth_agreement") if videos["model"][key]
     ]
@@ -99,11 +102,12 @@ def _over_time(videos: dict[str, dict]) -> str:
 
 
 def videos_of(metrics: dict[str, Any]) -> dict[str, dict]:
+    """Returns the scores of the model and of each baseline, by name."""
     return {"model": metrics, **metrics["baselines"]}
 
 
 def details(metrics: dict[str, Any]) -> Table:
-    """The scores that only the model has."""
+    """Returns a table of the model's scores that are not among `MEASURES`."""
     names = [
         key for key, value in metrics.items() if isinstance(value, dict) and "value" in value and key not in MEASURES
     ]
@@ -111,6 +115,7 @@ def details(metrics: dict[str, Any]) -> Table:
 
 
 def write(path: Path, metrics: dict[str, Any], video: Path) -> None:
+    """Writes the HTML report of `metrics`, with the comparison `video` embedded."""
     videos = videos_of(metrics)
     count = len(metrics["stretches"])
     parts = [

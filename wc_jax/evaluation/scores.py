@@ -1,4 +1,4 @@
-"""From what was measured on each stretch of play to scores with intervals. It is stretches that are resampled."""
+"""Turns the measurements of each segment into scores with bootstrap intervals, for which segments are resampled."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,16 +11,16 @@ from wc_jax.evaluation.intervals import Terms, mean_terms
 from wc_jax.game import VIDEO_PER_LATENT
 
 SPLIT_SECONDS = 30
-_MIN_COUNT = 8  # Of scored players or detections, for one view to have a rate.
+_MIN_COUNT = 8  # The scored players or detections that a view needs to have a rate.
 
 
 class Scored(NamedTuple):
-    """One video of a stretch, for N views and the T frames after frame 0. NaN is not measured."""
+    """The measurements of one video of a segment, for N views and the T frames after frame 0. NaN is not measured."""
 
-    errors: np.ndarray  # [N, T]
+    errors: np.ndarray  # [N, T]: mean squared errors
     ssim: np.ndarray
     lpips: np.ndarray
-    players: Counts  # With N in front.
+    players: Counts  # With a leading axis N.
     depth: np.ndarray  # [kinds, latent frames, 2], from `agreement.by_frame`
     position_errors: np.ndarray  # [N, latent frames]
     paint: tuple[int, int] = (0, 0)  # Right first sights of a repainted panel, and all of them.
@@ -28,16 +28,16 @@ class Scored(NamedTuple):
 
 
 class Tracked(NamedTuple):
-    """One stretch of a closed loop, for each client. Errors are distances [N, F - 1] from the recorded position."""
+    """How each client of a closed loop fares in one segment. Errors [N, F - 1] are distances from the recording."""
 
     error: np.ndarray
-    extrapolation_error: np.ndarray  # With controls alone.
+    extrapolation_error: np.ndarray  # Of dead reckoning from the controls alone.
     on_floor: np.ndarray  # [N, T - 1]
     recorded_video_depth: np.ndarray  # [N, T - 1]: `depth_accuracy`, when the depth head reads the recording.
 
 
 def depth_accuracy(depth: np.ndarray, truth: np.ndarray) -> np.ndarray:
-    """The share of each picture's cells that are within a factor of 1.25."""
+    """Returns the fraction of each depth map's cells that are within a factor of 1.25 of the `truth`."""
     return (np.abs(np.log(depth / truth)) < np.log(1.25)).mean((-2, -1))
 
 
@@ -46,7 +46,7 @@ def _pairs(counts: np.ndarray) -> int:
 
 
 def _terms(s: Scored, frames: np.ndarray) -> dict[str, tuple[Any, Any]]:
-    """Over a mask of the stretch's frames."""
+    """Returns each measure's numerator and denominator over a mask of the segment's `frames` [T]."""
     scored, rendered, blobs, unmatched = (x[:, frames] for x in s.players)
     depth = s.depth[:, frames[VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT]].sum(1)
     between, chance = (mean_terms(a / b if b else np.nan) for a, b in depth[[agreement.BETWEEN, agreement.CHANCE]])
@@ -63,14 +63,14 @@ def _terms(s: Scored, frames: np.ndarray) -> dict[str, tuple[Any, Any]]:
 
 
 def by_segment(segments: Sequence[Scored], frames: np.ndarray | None = None) -> dict[str, Terms]:
-    """Over all frames, or a mask of them."""
+    """Returns each measure's numerator and denominator for each segment, over all frames or a mask of them."""
     rows = [_terms(s, np.ones(s.errors.shape[1], bool) if frames is None else frames) for s in segments]
     paint: dict = {"right_paint": [s.paint for s in segments]} if frames is None else {}
     return {name: [row[name] for row in rows] for name in rows[0]} | paint
 
 
 def view_rates(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
-    """Rendered and Unmatched [N] of each view, or NaN where it has too little to count."""
+    """Returns the Rendered and Unmatched rates [N] of each view, or NaN where it has too little to count."""
     scored, rendered, blobs, unmatched = (x.reshape(len(x), -1).sum(1) for x in counts)
     top = np.array([rendered, unmatched])
     bottom = np.array([scored, blobs])
@@ -82,9 +82,10 @@ def _over(segments: Sequence[Scored], frames: np.ndarray) -> dict[str, Any]:
 
 
 def summarise(segments: Sequence[Scored], fps: float) -> dict[str, Any]:
+    """Returns every score with its interval: over all frames, before and after 30 s, and for each second."""
     terms = by_segment(segments)
     count = segments[0].errors.shape[1]
-    times = np.arange(count) / fps  # At which each frame's interval starts.
+    times = np.arange(count) / fps  # When each frame's interval starts, in seconds.
     scores: dict[str, Any] = {name: intervals.ratio(rows) for name, rows in terms.items()}
     for name, rates in zip(
         ("rendered", "unmatched"), zip(*(view_rates(s.players) for s in segments), strict=True), strict=True
@@ -102,7 +103,7 @@ def summarise(segments: Sequence[Scored], fps: float) -> dict[str, Any]:
 
 
 def summarise_tracking(segments: Sequence[Tracked], fps: float) -> dict[str, intervals.Interval]:
-    """Errors are medians, in u. `_at_end` covers the last ten seconds."""
+    """Returns the closed loop's scores. Errors are medians in u, and `_at_end` means the last ten seconds."""
     end = np.s_[:, -round(10 * fps / VIDEO_PER_LATENT) :]
     return {
         "position_error_at_end": intervals.pooled([s.error[end] for s in segments]),

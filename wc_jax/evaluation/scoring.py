@@ -1,4 +1,4 @@
-"""Measures videos of a held-out stretch against its recording, its labels and its map."""
+"""Measures videos of a held-out segment against its recording, its labels and its map."""
 
 import dataclasses
 import functools
@@ -19,11 +19,11 @@ from wc_jax.world.table import by_latent_frame
 
 _CLIP_SECONDS = 10
 _PERSON_CONFIDENCE = 0.5
-_LPIPS_EVERY = 5  # Frames, so that it meets every phase of a latent frame.
+_LPIPS_EVERY = 5  # In video frames. This stride meets every position within a latent frame.
 
 
 class Video(NamedTuple):
-    """Of every view of a case, frame 0 included."""
+    """The frames and the latents of every view of an example, frame 0 included."""
 
     pictures: np.ndarray  # [N, T, height, width, 3]
     latents: np.ndarray  # [N, F, H, W, C]
@@ -32,7 +32,7 @@ class Video(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MetricModels:
-    """What is missing here is not measured."""
+    """The networks that some measures need. Without a network, its measure is left out."""
 
     state_model: StateBundle | None = None
     lpips: Perceptual | None = None
@@ -41,12 +41,14 @@ class MetricModels:
 
 
 def ten_second_clips(game: Game, video: np.ndarray) -> list[np.ndarray]:
-    """Of one view, without frame 0. A shorter video is one clip."""
+    """Splits one view after frame 0 into clips of ten seconds, and drops the rest. A shorter video is one clip."""
     length = min(round(_CLIP_SECONDS * game.fps), len(video) - 1)
     return [video[start : start + length] for start in range(1, len(video) - length + 1, length)]
 
 
 class Scorer:
+    """A scorer of one example's videos, which measures the recording only once. `replay` has the example's inputs."""
+
     def __init__(self, example: EvalExample, models: MetricModels) -> None:
         self._example = example
         self._models = models
@@ -61,6 +63,7 @@ class Scorer:
         return list(map(self._models.detector, self._example.recorded))
 
     def _players(self, view: int, video: Video) -> Counts:
+        """Counts the players in one view of `video`, with the person detector or else by their suits."""
         game_round, slots, segment, recorded, _ = self._example
         game = self._game
         states = self._given(video)
@@ -83,10 +86,11 @@ class Scorer:
         return take(judged.counts, slice(1, None))
 
     def _given(self, video: Video) -> PlayerState:
+        """Returns the states [T, P] on which `video` was conditioned."""
         return self._states if video.published is None else video.published
 
     def _read(self, latents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The state model's positions [N, F - 1, 3], and the depth [N, T - 1, rows, columns]."""
+        """Returns the state model's positions [N, F - 1, 3] and the depth head's depth [N, T - 1, rows, columns]."""
         state_model = self._models.state_model
         replay = self.replay
         assert state_model
@@ -98,7 +102,7 @@ class Scorer:
         return np.stack(read), np.stack(depth).clip(1, self._game.far)
 
     def _cameras(self, feet: np.ndarray) -> np.ndarray:
-        """[N, F, 4, 4] at `feet` [T, P, 3], with the recorded angles, and lower while a player ducks."""
+        """Returns cameras [N, F, 4, 4] at `feet` [T, P, 3], with the recorded angles. Crouching lowers them."""
         game = self._game
         table = self.replay.players
         states = self._states.replace(position=feet.copy())[::VIDEO_PER_LATENT]
@@ -109,7 +113,10 @@ class Scorer:
 
     @staticmethod
     def _by_latent(depth: np.ndarray) -> np.ndarray:
-        return np.insert(depth[:, VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT], 0, np.nan, 1)  # No row has frame 0.
+        """Returns the depth [N, F, rows, columns] at each latent frame's last video frame."""
+        return np.insert(
+            depth[:, VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT], 0, np.nan, 1
+        )  # No comparison uses frame 0.
 
     @functools.cached_property
     def _recorded_reading(self) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +124,7 @@ class Scorer:
 
     @functools.cached_property
     def _rows(self) -> tuple[agreement.Rows, np.ndarray]:
-        """The comparisons, and which of them count. As in the paper, all do in a window of ten seconds."""
+        """The depth comparisons, and a mask of those that count. As in the paper, all do in a ten-second window."""
         game = self._game
         cameras = self._cameras(self._states.position)
         depth = self._by_latent(self._recorded_reading[1])
@@ -129,7 +136,10 @@ class Scorer:
         return rows, agreement.covisible(rows, agreement.counts_of(game, rows, cameras, depth)) | (not is_round)
 
     def _geometry(self, video: Video) -> tuple[np.ndarray, np.ndarray]:
-        """Depth agreement; and the error of the published positions, or else of those that the state model reads."""
+        """Returns the depth agreement [kinds, F - 1, 2] and the position errors [N, F - 1].
+
+        The errors are those of the published positions, or else of those that the state model reads from `video`.
+        """
         views, frames = video.latents.shape[:2]
         if self._models.state_model is None:
             return np.zeros((3, frames - 1, 2)), np.full((views, frames - 1), np.nan)
@@ -146,7 +156,7 @@ class Scorer:
         return agreement.by_frame(rows, counts, kept, frames)[:, 1:], np.where(true.alive.T, errors, np.nan)
 
     def score(self, video: Video) -> scores.Scored:
-        """Frame 0 is given, so it is left out. The recording is not compared with itself."""
+        """Returns all measures of `video` after frame 0, which is given. The recording is not compared with itself."""
         game = self._game
         models = self._models
         recorded = self._example.recorded
@@ -169,7 +179,10 @@ class Scorer:
         return scores.Scored(likeness[0], likeness[1], likeness[2], players, *self._geometry(video), sights, features)
 
     def track(self, published: PlayerState) -> scores.Tracked:
-        """How a closed loop keeps to the map, which the round must have."""
+        """Measures how a closed loop's `published` states [T, P] keep to the recording and the map.
+
+        The round must have a mesh.
+        """
         game = self._game
         mesh = self._example.game_round.mesh
         rows = []

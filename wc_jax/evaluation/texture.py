@@ -1,7 +1,7 @@
 """A fixed feature space for comparing videos as distributions. It has no weights, so it needs no download.
 
 Each feature is the logarithm of a region's contrast at one scale and in one direction. Blur lowers the fine scales,
-noise raises them, and a frozen or flickering picture changes the contrast over time.
+noise raises them, and a frozen or flickering video changes the contrast over time.
 """
 
 import math

@@ -15,9 +15,10 @@ from wc_jax.world.table import History, PlayerTable
 
 @functools.partial(jax.jit, static_argnums=0)
 def extrapolate_peer(game: Game, last: PlayerTable, holding: bool) -> PlayerTable:
-    """Returns the block after a player's `last`, by the movement rule: without turning, and `holding` its keys or none.
+    """Returns the block after a player's `last` one, by the game's movement rule and without turning.
 
-    Only keys that were down for the whole block count. Holding on to a tap would be worse than letting go.
+    With `holding`, it keeps the keys that were down for the whole last block, and otherwise none. Holding on to a tap
+    would be worse than letting go.
     """
     tick = TickInput(last.ticks.buttons.min((0, 1)) * holding, jnp.zeros(2), jnp.array(True))
     end = last.states[-1]

@@ -1,4 +1,4 @@
-"""What a peer has heard from the others and what it can serve them, in bounded room; and their block clock."""
+"""What a peer has heard from the others and what it can serve them, in bounded memory, and their block clock."""
 
 import dataclasses
 import math
@@ -14,47 +14,61 @@ from wc_jax.net.messages import MAX_BLOCK, Kind, Message, MessageCodec, Payload,
 from wc_jax.net.session_config import SessionConfig
 from wc_jax.world.bank import NOTHING
 
-SILENT_BLOCKS = 4  # After which a peer counts as gone.
-_KEPT, _CACHED = 4, 64  # Of each peer: its newest columns and notices, and the entries fetched from it.
-_LISTEN_BLOCKS = 1.5  # For a clock, before starting one.
+SILENT_BLOCKS = 4  # A peer that is silent for this many blocks counts as gone.
+_KEPT = 4  # The newest blocks of each peer whose states and bank updates are kept.
+_CACHED = 64  # The entries fetched from each peer that are kept.
+_LISTEN_BLOCKS = 1.5  # How long a new peer listens for the others' clock before it starts its own.
 _CLOCK_SLACK = 0.05  # Seconds by which a peer's clock must lead to be followed, or jitter would push both forward.
 
 
 @dataclasses.dataclass
 class PeerState:
-    """From one epoch of one peer."""
+    """What has been heard from one peer since it last started."""
 
     epoch: int = 0
     time: float = -math.inf  # Of its last message.
-    round_trip: float = math.inf  # The shortest.
+    round_trip: float = math.inf  # The shortest so far, in seconds.
     states: dict[int, Payload] = dataclasses.field(default_factory=dict)
-    updates: dict[int, Payload] = dataclasses.field(default_factory=dict)  # Those not yet taken.
-    last_update: int = NOTHING  # The newest notice's block, and its list.
-    held: np.ndarray | None = None
+    updates: dict[int, Payload] = dataclasses.field(default_factory=dict)  # Bank updates not yet applied.
+    last_update: int = NOTHING  # The block of its newest bank update.
+    held: np.ndarray | None = None  # The blocks in its local bank, by that update.
     fetched: dict[int, Payload | None] = dataclasses.field(default_factory=dict)  # None until it has come.
     gone: int = NOTHING  # The last block that it could not serve.
 
 
 def _add(newest: dict[int, Payload], block: int, payload: Payload) -> None:
+    """Stores a block's payload, and drops the oldest if there are too many."""
     newest[block] = payload
     if len(newest) > _KEPT:
         del newest[min(newest)]
 
 
 class Inbox:
+    """The state that a peer's socket thread and its generating thread share.
+
+    Attributes:
+        changed: Guards all other state, and is notified of every message.
+        peers: What has been heard from each other peer, by slot.
+        own: The blocks that this peer serves, by number.
+        zero: The monotonic time at which block 0 began.
+        remarks: Why a peer's messages were last refused, by slot.
+        counts: The counts of fetches and delays, for a session's summary.
+    """
+
     def __init__(self, config: SessionConfig, slot: int, codec: MessageCodec) -> None:
         self._config = config
         self._codec = codec
         self._opened = time.monotonic()
-        self.changed = threading.Condition()  # Guards all else.
+        self.changed = threading.Condition()
         self.peers = {other: PeerState() for other in config.slots if other != slot}
         self.own: dict[int, Payload] = {}
         self._held = np.zeros(0)
-        self.zero = math.inf  # When block 0 began.
+        self.zero = math.inf
         self.remarks: dict[int, str] = {}
         self.counts = dict.fromkeys(("fetches", "cached", "missed_fetches", "guessed_columns", "late_blocks"), 0)
 
     def deliver(self, message: Message) -> tuple[Kind, Payload] | None:
+        """Takes in a checked message, and returns the kind and the payload of any answer. It may raise `Refused`."""
         kind, slot, epoch, _, block, payload = message
         now = time.monotonic()
         with self.changed:
@@ -85,9 +99,10 @@ class Inbox:
         return None
 
     def _take_state(self, peer: PeerState, block: int, payload: Payload, now: float) -> None:
+        """Stores a peer's states for a block, unless it has jumped too far, and follows its clock if that leads."""
         game = self._codec.game
         if self._config.mode == "latest" and peer.states:
-            # Between blocks a client corrects its position, so this allows it a whole block's run more.
+            # Between blocks a client corrects its position, so it may jump by one more block's run.
             last = max(peer.states)
             jump = np.linalg.norm(payload["path"][0, 0, :2] - peer.states[last]["path"][0, 0, :2])
             if jump > (1 + abs(block - last)) * game.block_seconds * game.speed_limit:
@@ -99,6 +114,7 @@ class Inbox:
             self.zero = zero
 
     def complain(self, slot: int, remark: str) -> None:
+        """Notes why a peer's messages are refused. In "latest" mode, the first reason for each peer is printed."""
         with self.changed:
             if slot not in self.remarks and self._config.mode == "latest":
                 print(f"Refusing messages: the peer in slot {slot} {remark}", file=sys.stderr, flush=True)
@@ -106,7 +122,7 @@ class Inbox:
             self.changed.notify_all()
 
     def next_block(self, last: int) -> tuple[int, float]:
-        """Sleeps until the next block on the clock. Returns its number, and when it began."""
+        """Sleeps until the block after `last` is due. Returns the current block's number, and when it began."""
         seconds = self._codec.game.block_seconds
         if last == NOTHING:
             time.sleep(_LISTEN_BLOCKS * seconds if self.peers else 0)
@@ -115,18 +131,18 @@ class Inbox:
                 last = math.ceil((time.monotonic() - self.zero) / seconds - 0.01) - 1
         while (early := self.zero + (last + 1) * seconds - time.monotonic()) > 0:
             time.sleep(min(early, 0.1))  # The clock may move forward meanwhile.
-        number = max(last + 1, int((time.monotonic() - self.zero) / seconds))  # One that is too slow skips numbers.
+        number = max(last + 1, int((time.monotonic() - self.zero) / seconds))  # A slow peer skips blocks.
         self.counts["late_blocks"] += number - last - 1
         return min(number, MAX_BLOCK), self.zero + number * seconds
 
     def present(self) -> dict[int, PeerState]:
-        """Those that are playing, and have been heard lately."""
+        """Returns the peers that are playing and have been heard lately, by slot."""
         since = time.monotonic() - SILENT_BLOCKS * self._codec.game.block_seconds
         with self.changed:
             return {slot: peer for slot, peer in self.peers.items() if peer.states and peer.time > since}
 
     def want(self, slot: int, block: int) -> bool:
-        """Notes that an entry is wanted. Returns whether it has to be asked for."""
+        """Notes that a peer's bank entry is wanted. Returns whether it has to be fetched, as it is not cached."""
         with self.changed:
             fetched = self.peers[slot].fetched
             fetched[block] = fetched.pop(block, None)
@@ -136,7 +152,10 @@ class Inbox:
             return fetched[block] is None
 
     def keep(self, block: int, payload: Payload, held: np.ndarray) -> None:
-        """Serves a new entry. One that was just evicted stays for a block, as a peer may be about to ask for it."""
+        """Stores a new block to serve, and drops those that the local bank no longer lists as `held`.
+
+        One that was just evicted stays for one more block, as a peer may be about to ask for it.
+        """
         with self.changed:
             self.own = {n: kept for n, kept in self.own.items() if n in held or n in self._held} | {block: payload}
             self._held = held
@@ -147,7 +166,7 @@ class Inbox:
             self.changed.wait_for(lambda: all(has(*row) for row in self.present().items()), deadline - time.monotonic())
 
     def wait_for_all(self, has: Callable[[int, PeerState], bool]) -> None:
-        """For lockstep, which a peer's silence or refusal ends."""
+        """Waits until every peer `has` sent what is wanted, for lockstep. Raises if one is silent or refused."""
         with self.changed:
             while late := [slot for slot, peer in self.peers.items() if not has(slot, peer)]:
                 for slot in late:

@@ -1,4 +1,4 @@
-"""A peer's ZeroMQ sockets, on a thread of their own. What it hands on is well formed, fresh and from whom it says."""
+"""A peer's ZeroMQ sockets, on a thread of their own. They pass on only well-formed, fresh and authentic messages."""
 
 import collections
 import contextlib
@@ -31,45 +31,51 @@ _FAILED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL 
 
 
 class Receiver(Protocol):
-    """Is called on the sockets' thread."""
+    """What `Links` hands its messages to. Its methods are called on the sockets' thread."""
 
     def deliver(self, message: Message) -> tuple[Kind, Payload] | None:
-        """Returns any answer. It may raise `Refused`."""
+        """Takes in a message, and returns the kind and the payload of any answer. It may raise `Refused`."""
 
-    def complain(self, slot: int, remark: str) -> None: ...
+    def complain(self, slot: int, remark: str) -> None:
+        """Notes why a message from the peer in `slot` was refused."""
 
 
 class TokenBucket:
-    """Allows `rate` in a second, and as much at once."""
+    """A rate limiter that allows a cost of `rate` in a second, and as much in a burst."""
 
     def __init__(self, rate: float) -> None:
         self._rate = rate
-        self._level = rate
+        self._tokens = rate
         self._time = time.monotonic()
 
     def take(self, cost: float = 1) -> bool:
+        """Spends `cost` tokens if there are enough, and returns whether it did."""
         now = time.monotonic()
-        self._level = min(self._level + self._rate * (now - self._time), self._rate)
+        self._tokens = min(self._tokens + self._rate * (now - self._time), self._rate)
         self._time = now
-        allowed = self._level >= cost
+        allowed = self._tokens >= cost
         if allowed:
-            self._level -= cost
+            self._tokens -= cost
         return allowed
 
 
 class _Link:
-    """To one other peer."""
+    """The connection to one other peer, with its send queue and its rate limits."""
 
     def __init__(self, member: Member) -> None:
-        self.member, self.route = member, b""  # The latter if the other dials.
-        self.dealer: zmq.Socket | None = None
+        self.member = member
+        self.route = b""  # Its routing id at this peer's router, if the other peer dials.
+        self.dealer: zmq.Socket | None = None  # The socket, if this peer dials.
         self.waiting: collections.deque[tuple[Kind, int, Payload]] = collections.deque(maxlen=_QUEUE)
-        self.sent, self.seen = itertools.count(), (0, 0)  # The latter is an epoch and a sequence number.
+        self.sent = itertools.count()  # Numbers the outgoing messages.
+        self.seen = (0, 0)  # The epoch and the sequence number of the last accepted message.
         self.inward = TokenBucket(RATE)
         self.outward = TokenBucket(RATE / 2)
 
 
 class _KnownKeys:
+    """The callback by which ZeroMQ admits only the session's public keys."""
+
     def __init__(self, config: SessionConfig) -> None:
         self._keys = {str(peer.key).encode() for peer in config.peers}
 
@@ -78,12 +84,15 @@ class _KnownKeys:
 
 
 def _key_of(frame: Any) -> str:
-    """The public key with which its connection was admitted."""
+    """Returns the public key with which a frame's connection was admitted."""
     return frame.get("User-Id")
 
 
 class Links:
-    """`dropped` counts messages by reason, and `received` counts bytes by kind."""
+    """One peer's connections to all others.
+
+    `dropped` counts the dropped messages by reason, and `received` counts the accepted bytes by kind.
+    """
 
     def __init__(
         self, config: SessionConfig, slot: int, keys: Keys | None, codec: MessageCodec, receiver: Receiver
@@ -105,18 +114,22 @@ class Links:
         self.received: collections.Counter[Kind] = collections.Counter()
 
     def send(self, slot: int, kind: Kind, block: int, payload: Payload) -> None:
-        """From any thread. It never blocks."""
+        """Queues a message for the peer in `slot`. Any thread may call it, and it never blocks."""
         self._outbox.put((slot, kind, block, payload))
         with contextlib.suppress(BlockingIOError):
             self._bell.send(b".")
 
     def broadcast(self, kind: Kind, block: int, payload: Payload) -> None:
+        """Queues a message for every other peer."""
         for slot in self._links:
             self.send(slot, kind, block, payload)
 
     @contextlib.contextmanager
     def open(self, listen: str | None = None) -> Iterator[None]:
-        """Listens at the member's own address, or at `listen` if that is another on this machine."""
+        """Opens the sockets and runs their thread, for the length of a `with` block.
+
+        It listens at the member's own address, or at `listen` if that is another on this machine.
+        """
         with contextlib.ExitStack() as stack:
             context = zmq.Context()
             stack.callback(context.term)
@@ -221,6 +234,7 @@ class Links:
         )
 
     def _transmit(self, link: _Link, kind: Kind, block: int, payload: Payload) -> bool:
+        """Sends a message if the connection and its rate limit allow it, and returns whether it did."""
         ready = link.dealer.poll(0, zmq.POLLOUT) if link.dealer else link.route
         if not (ready and link.outward.take(1 + _FETCH_COST if kind == Kind.FETCH else 1)):
             return False
@@ -234,7 +248,10 @@ class Links:
         return True
 
     def _receive(self, frames: list[zmq.Frame], link: _Link | None) -> None:
-        """`link` is that of a connection which this peer made, to a server whose key it knew."""
+        """Checks a message and delivers it, or counts it as dropped.
+
+        `link` is given if this peer dialled the connection, and so already knew the other's key.
+        """
         route = b"" if link else frames.pop(0).bytes
         link = link or self._links.get(route[0] - 1)
         try:
@@ -252,6 +269,7 @@ class Links:
                 self._receiver.complain(link.member.slot, refusal.remark)
 
     def _accept(self, link: _Link, frames: list[zmq.Frame], route: bytes) -> Message:
+        """Decodes a message, and refuses it if it names another sender, is a replay, or is one fetch too many."""
         if len(frames) != 1:
             raise Refused("malformed")
         message = self._codec.decode(frames[0].bytes)

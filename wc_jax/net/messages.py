@@ -1,4 +1,4 @@
-"""Messages as bytes: a header, then arrays whose shapes and ranges the model fixes. Nothing else is ever parsed."""
+"""The wire format: a header, then arrays whose shapes and ranges the model fixes. Nothing else is ever parsed."""
 
 import dataclasses
 import enum
@@ -30,15 +30,19 @@ Payload = dict[str, Array]
 
 
 class Kind(enum.IntEnum):
+    """The kinds of message."""
+
     HELLO = 0  # Names the game and the autoencoder, and measures the round trip.
     PLAYER_STATE = 1  # A player's states and controls for a block, before it is generated.
     BANK_UPDATE = 2  # The block's cameras and depth, and the entries that are held.
-    FETCH = 3
+    FETCH = 3  # Asks for the block of a bank entry.
     BLOCK = 4  # The answer: latents, and what their player did.
     GONE = 5  # The answer if that entry is no longer held.
 
 
 class Message(NamedTuple):
+    """A decoded message from the peer in `slot`, about the block with the number `block`."""
+
     kind: Kind
     slot: int
     epoch: int  # When the sender started. One that comes back has a later one.
@@ -48,7 +52,7 @@ class Message(NamedTuple):
 
 
 class Refused(Exception):
-    """A message that is dropped. `reason` is what it is counted under, and `remark` is for a person."""
+    """The error that drops a message. It is counted under `reason`, and `remark` explains it to the user."""
 
     def __init__(self, reason: str, remark: str = "") -> None:
         self.reason = reason
@@ -56,6 +60,8 @@ class Refused(Exception):
 
 
 class _Field(NamedTuple):
+    """The dtype, the shape and the allowed range of one array in a payload."""
+
     dtype: str
     shape: tuple[int, ...]
     low: float
@@ -71,6 +77,7 @@ def _digest(value: object) -> bytes:
 
 
 def _layouts(client: Client) -> dict[Kind, dict[str, _Field]]:
+    """Returns the fields of each kind of message that `client` uses, in their order on the wire."""
     game = client.spec.game
     place = (-_WORLD_SIZE, _WORLD_SIZE)
     video = (BLOCK, VIDEO_PER_LATENT)
@@ -111,7 +118,11 @@ def _layouts(client: Client) -> dict[Kind, dict[str, _Field]]:
 
 
 class MessageCodec:
-    """The messages of one world: a game, an autoencoder, the model's sizes and any other `settings` that must agree."""
+    """The encoder and decoder of one world's messages.
+
+    A world is a game, the `autoencoder`'s fingerprint, the model's sizes and any other `settings` that must agree.
+    Every header has a digest of these.
+    """
 
     def __init__(self, client: Client, autoencoder: str, settings: object = None) -> None:
         self.game = client.spec.game
@@ -126,15 +137,17 @@ class MessageCodec:
         self._world = _digest((self._names, self.layouts, settings))
 
     def hello(self, sent: float, echo: float = 0.0) -> Payload:
-        """An answer has the time that it answers as its `echo`."""
+        """Returns a greeting with the time `sent`. An answer has the time of the greeting it answers as `echo`."""
         return {key: np.frombuffer(value, np.uint8) for key, value in self._names.items()} | {
             "times": np.array([sent, echo])
         }
 
     def blank(self, kind: Kind) -> Payload:
+        """Returns a payload of zeros, or of the nearest value that a field allows."""
         return {name: np.full(f.shape, np.clip(0, f.low, f.high), f.dtype) for name, f in self.layouts[kind].items()}
 
     def encode(self, message: Message) -> bytes:
+        """Returns a message's bytes, with its arrays cast to the wire's dtypes."""
         kind, slot, *numbers, payload = message
         arrays = (
             np.asarray(payload[name], f.dtype).reshape(f.shape).tobytes() for name, f in self.layouts[kind].items()
@@ -142,7 +155,7 @@ class MessageCodec:
         return b"".join([_HEADER.pack(_MARK, VERSION, kind, slot, self._world, *numbers), *arrays])
 
     def decode(self, data: bytes) -> Message:
-        """Raises only `Refused`."""
+        """Parses and checks untrusted bytes. It raises `Refused` for any bad message, and no other error."""
         if len(data) > self.largest:
             raise Refused("oversized")
         if len(data) < _HEADER.size or not data.startswith(_MARK):
@@ -181,6 +194,7 @@ class MessageCodec:
         return bool((states.position == path[:, -1]).all() and (steps <= self.game.speed_limit / self.game.fps).all())
 
     def _difference(self, hello: Payload) -> str:
+        """Explains how the world of the peer who sent `hello` differs from this one."""
         name = hello["name"].tobytes().decode(errors="replace").strip()
         if hello["game"].tobytes() != self._names["game"]:
             return f"plays the game {name!r}, which is not this {self.game.name!r}; use a model of the same game"
@@ -190,7 +204,7 @@ class MessageCodec:
 
 
 def player_payload(own: PlayerTable) -> Payload:
-    """Returns one player's part of the table for a block, as a message has it."""
+    """Returns one player's rows of the player table for a block, as a payload."""
     return {
         "states": own.states.columns(),
         "path": own.path,
@@ -202,14 +216,14 @@ def player_payload(own: PlayerTable) -> Payload:
 
 
 def player_table(payload: Payload) -> PlayerTable:
-    """Reads what `player_payload` has made."""
+    """Returns the player's rows from a payload that `player_payload` has made."""
     ticks = TickInput(payload["tick_buttons"].astype(np.float32), payload["tick_turns"], payload["tick_valid"] > 0)
     states = PlayerState.from_columns(payload["states"])
     return PlayerTable(states, ticks, payload["weapons"].astype(np.int32), path=payload["path"])
 
 
 def block_payload(block: MemoryBlock) -> Payload:
-    """Returns a memory block as a message has it. That lacks what only its owner's state model reads."""
+    """Returns a memory block as a payload, without the input that only its owner's state model reads."""
     controls = block.controls
     return player_payload(block.own) | {
         "latents": block.latents,
@@ -223,7 +237,7 @@ def block_payload(block: MemoryBlock) -> Payload:
 
 
 def memory_from_payload(payload: Payload, like: Controls) -> MemoryBlock:
-    """Reads what `block_payload` has made. Its input for the state model is zeros, of the shape in `like`."""
+    """Returns the memory block in a `block_payload`. Its state model input is zeros, shaped as in `like`."""
     controls = Controls(
         buttons=payload["buttons"].astype(np.float32),
         turns=payload["turns"],

@@ -1,4 +1,4 @@
-"""One client on a network. It runs the same program as a mesh session, and carries the messages over `Links`."""
+"""One client on a network. It runs the same `Client` as a mesh session, and carries its messages over `Links`."""
 
 import functools
 import itertools
@@ -28,14 +28,14 @@ from wc_jax.world.table import PlayerTable, absent
 
 
 class PeerOutput(NamedTuple):
-    """One block, on the host."""
+    """One generated block, on the host."""
 
     number: int  # On the session's clock.
     latents: np.ndarray  # [4, H, W, C]
     players: PlayerTable  # [4, P, ...], as this client drew them
     retrieved: tuple[int, int]  # The slot of the memory's owner and its block number, or NOTHING.
     memory: np.ndarray | None  # Its latents.
-    restarts: int  # So far.
+    restarts: int  # How many of its blocks so far were not finite.
 
 
 @functools.partial(jax.jit, static_argnames=("client", "opening"), donate_argnames="state")
@@ -84,9 +84,10 @@ class Peer:
         keys: Keys | None,
         latent_space: str,
     ) -> None:
-        """`start` has this one client. Its frame 0 is the round's for everyone, also for a peer that joins late.
+        """Starts the client at frame 0 of `start`, which has this one client.
 
-        `latent_space` is the autoencoder's fingerprint, which all peers must share.
+        That frame is the round's first for everyone, also for a peer that joins late. `latent_space` is the
+        autoencoder's fingerprint, which all peers must share.
         """
         self.config = config
         self.client = client
@@ -99,7 +100,7 @@ class Peer:
         self.links = Links(config, self.slot, keys, self.codec, self.inbox)
         self.lag = 0.0  # The fraction of each block for which it leaves the processor to others before generating.
         self.state = self._started()
-        self._own_updates = PeerState()  # As if it had heard itself.
+        self._own_updates = PeerState()  # Its own bank updates, which are applied like a peer's.
 
     def _started(self) -> ClientState:
         start = self._start
@@ -136,7 +137,7 @@ class Peer:
         return _generate(self.client, self.weights, state, inputs, table, **options)
 
     def _received(self, state: ClientState, peers: dict[int, PeerState], before: float = math.inf) -> ClientState:
-        """Takes in the notices of blocks `before` a number. The entries of those who are not among `peers` go."""
+        """Applies the bank updates of blocks `before` a number, and drops the entries of all who are not `peers`."""
         blank = self.codec.blank(Kind.BANK_UPDATE)
         blank |= {"entry": blank["entry"] + NOTHING, "held": blank["held"] + NOTHING}
         rows = [peers.get(slot, PeerState()) for slot in self.config.slots]
@@ -152,7 +153,10 @@ class Peer:
         return state
 
     def _states_of(self, peer: PeerState | None, number: int, like: PlayerTable) -> PlayerTable:
-        """A peer's column for a block: as it sent it, carried on from an earlier one, or else out of sight."""
+        """Returns a peer's rows of the player table for block `number`.
+
+        They are as it sent them, or extrapolated from an earlier block. A peer that is silent for too long is absent.
+        """
         game = self.client.spec.game
         with self.inbox.changed:
             sent = dict(peer.states) if peer else {}
@@ -160,20 +164,24 @@ class Peer:
         if number - last > SILENT_BLOCKS:
             return absent(game, like)
         states = messages.player_table(sent[int(last)])
-        self.inbox.counts["guessed_columns"] += last < number
+        if last < number:
+            self.inbox.counts["guessed_columns"] += 1
         for gap in range(number - int(last)):
             states = dead_reckoning.extrapolate_peer(game, states, gap == 0)
         return states
 
     def fetch(self, slot: int, block: int) -> None:
-        """Asks for an entry, unless it is at hand. It will be in `inbox`."""
+        """Asks a peer for a bank entry, unless it is cached. The answer arrives in `inbox`."""
         if self.inbox.want(slot, block):
             self.links.send(slot, Kind.FETCH, block, {})
 
     def _exchange(
         self, number: int, opening: bool, own: PlayerTable, deadline: float
     ) -> tuple[int, int, Payload | None]:
-        """Publishes the client's column and asks for a memory. Returns its owner, its block number and what came."""
+        """Publishes the client's `own` states, asks for a memory block, and waits for the peers.
+
+        Returns the memory's owner, its block number and its payload, or NOTHING twice and None if there is none.
+        """
         self.links.broadcast(Kind.PLAYER_STATE, number, messages.player_payload(own))
         owner = block = NOTHING
         if self.state.scene and not opening:
@@ -191,10 +199,12 @@ class Peer:
         else:
             self.inbox.wait_until(deadline, has)
         found = (self.inbox.peers[owner].fetched if owner in self.inbox.peers else self.inbox.own).get(block)
-        self.inbox.counts["missed_fetches"] += owner != NOTHING and found is None
+        if owner != NOTHING and found is None:
+            self.inbox.counts["missed_fetches"] += 1
         return (owner, block, found) if found else (NOTHING, NOTHING, None)
 
     def _share(self, number: int, update: scene.BankUpdate, block: Any) -> None:
+        """Keeps a generated block to serve, and broadcasts its bank update."""
         payload = {
             "entry": update.entry.block,
             "cameras": update.entry.cameras,
@@ -211,6 +221,7 @@ class Peer:
         return self.inbox.peers if self._lockstep else self.inbox.present()
 
     def _table(self, number: int, own: PlayerTable, bystanders: PlayerTable) -> PlayerTable:
+        """Returns the player table of block `number`: the `bystanders`, with every client's rows filled in."""
         table = jax.tree.map(np.array, bystanders)
         peers = self._peers()
         for slot in self.config.slots:
@@ -220,7 +231,7 @@ class Peer:
         return table
 
     def play(self, blocks: Iterator[BlockInputs]) -> Iterator[PeerOutput]:
-        """Yields a block for each of `blocks`, which is asked as the block begins. The links must be open."""
+        """Generates and yields a block for each of `blocks`, read as that block begins. The links must be open."""
         number = NOTHING
         seconds = self.client.spec.game.block_seconds
         for count in itertools.count():
@@ -245,7 +256,7 @@ class Peer:
             )
 
     def traffic(self, seconds: float) -> dict[str, Any]:
-        """What it has received in a session of `seconds`."""
+        """Returns the Mbit/s received in a session of `seconds`, and the counts of fetches, delays and drops."""
         rates = {kind: 8e-6 * size / seconds for kind, size in dict(self.links.received).items()}
         fetched = rates.pop(Kind.BLOCK, 0.0)
         totals = {"pushed_mbps": round(sum(rates.values()), 4), "fetched_mbps": round(fetched, 4)}

@@ -1,4 +1,4 @@
-"""The session file, which says who plays, where and what; and the CURVE keys by which peers know each other."""
+"""The session file, which says who plays, where and what, and the CURVE keys by which peers know each other."""
 
 import contextlib
 import dataclasses
@@ -20,6 +20,7 @@ _KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")  # Z85.
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Returns the host and the port of "HOST:PORT", or raises a `ValueError`."""
     match = re.fullmatch(r"([\w.-]+):(\d{1,5})", address, re.ASCII)
     if not match or not 0 < int(match[2]) < 1 << 16:
         raise ValueError(f"address must be HOST:PORT, not {address!r:.60}")
@@ -27,6 +28,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def is_loopback(host: str) -> bool:
+    """Returns whether `host` is a loopback address or "localhost". No name is resolved."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -34,6 +36,7 @@ def is_loopback(host: str) -> bool:
 
 
 def free_addresses(count: int) -> list[str]:
+    """Returns `count` loopback addresses whose ports are free at this moment."""
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
@@ -41,9 +44,11 @@ def free_addresses(count: int) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class Member:
+    """One peer's entry in the session file."""
+
     slot: int
     address: str | None = None  # Where the others reach it. One member may have none, and then dials them all.
-    key: str | None = None  # Public.
+    key: str | None = None  # Its public CURVE key.
 
     def __post_init__(self) -> None:
         if self.address is not None:
@@ -54,7 +59,10 @@ class Member:
             raise ValueError("key must be the 40 characters that `wc-jax keys` printed")
 
     def dials(self, other: "Member") -> bool:
-        """Two members have one connection, which the one without an address makes, or else the higher slot."""
+        """Returns whether this member makes the one connection between it and `other`.
+
+        The member without an address makes it, or else the one in the higher slot.
+        """
         return other.address is not None and (self.address is None or self.slot > other.slot)
 
 
@@ -73,6 +81,12 @@ class NetworkSimulation:
 
 @dataclasses.dataclass(frozen=True)
 class SessionConfig:
+    """The settings that all peers of a session share.
+
+    In "latest" mode, peers follow a common clock and extrapolate the states of those that are late. In "lockstep" mode,
+    they wait for every message.
+    """
+
     peers: tuple[Member, ...]
     mode: Literal["latest", "lockstep"] = "latest"
     round: str | None = None
@@ -103,17 +117,22 @@ class SessionConfig:
 
     @property
     def slots(self) -> list[int]:
+        """The members' slots, in ascending order."""
         return sorted({peer.slot for peer in self.peers})
 
     def member(self, slot: int) -> Member:
+        """Returns the member in `slot`."""
         return next(peer for peer in self.peers if peer.slot == slot)
 
     def write(self, path: Path) -> None:
+        """Writes the session file."""
         write_json(path, {"format": FORMAT, **dataclasses.asdict(self)})
 
 
 @dataclasses.dataclass(frozen=True)
 class Keys:
+    """A peer's CURVE key pair, in Z85."""
+
     public: str
     secret: str = dataclasses.field(repr=False)
 
@@ -125,13 +144,14 @@ class Keys:
 
     @classmethod
     def new(cls) -> "Keys":
+        """Generates a key pair."""
         return cls(*(key.decode() for key in zmq.curve_keypair()))
 
 
 def with_new_keys(
     slots: Sequence[int], addresses: Sequence[str | None] | None = None, **settings: Any
 ) -> tuple[SessionConfig, dict[int, Keys]]:
-    """A session, on free loopback ports unless it is given `addresses`, and each slot's keys."""
+    """Returns a session and each slot's new keys. Without `addresses`, the peers get free loopback ports."""
     keys = {slot: Keys.new() for slot in slots}
     places = addresses or free_addresses(len(slots))
     members = (Member(slot, at, keys[slot].public) for slot, at in zip(slots, places, strict=True))
@@ -151,11 +171,12 @@ class Invitation:
 
     @property
     def slot(self) -> int:
+        """The slot to which the keys belong."""
         return next(peer.slot for peer in self.session.peers if peer.key == self.keys.public)
 
 
 def write_secret(path: Path, value: Keys | Invitation) -> None:
-    """A new file that only its owner can read."""
+    """Writes keys or an invitation to a new file that only its owner can read."""
     if path.exists():
         raise InputError(f"{path}: already exists; choose another name, or remove it")
     with atomic_write(path) as draft:

@@ -1,4 +1,4 @@
-"""What a full session's messages weigh, measured on loopback with no model running."""
+"""The bandwidth of a full session's messages, measured on loopback with no model running."""
 
 import contextlib
 import time
@@ -12,9 +12,10 @@ from wc_jax.net.session_config import with_new_keys
 
 
 def received_mbps(client: Client, blocks: int) -> tuple[float, float]:
-    """By the busiest of 16 peers who fetch a new entry for every block: what is pushed, and that with the entries.
+    """Returns the Mbit/s that the busiest of 16 peers receives, first without and then with the fetched blocks.
 
-    Greetings count as they come in real time, and the rest as it would at the game's pace.
+    Every peer fetches a new bank entry for each of `blocks`. Greetings count as they come in real time, and the rest as
+    it would at the game's pace.
     """
     codec = MessageCodec(client, "00" * 32)
     seconds = client.spec.game.block_seconds

@@ -1,1 +1,1 @@
-"""Play in a browser: seats that people or scripts control, and the server of the page."""
+"""Play in a browser: seats that people or bots control, and the server of the page."""

@@ -13,7 +13,7 @@ from wc_jax.world.table import in_play
 
 _TURN_KEYS = {"turn_left": 1, "turn_right": -1}
 _KEY_TURN = 4.0  # Degrees in a video frame.
-_TAP_FRAMES = 4  # For which a key counts that is already up again when the block begins.
+_TAP_FRAMES = 4  # Video frames for which a key is held if it is already up again when the block begins.
 _USUAL_KEYS = {
     "jump": "Space",
     "duck": "KeyC",
@@ -25,7 +25,7 @@ _USUAL_KEYS = {
 
 
 def key_map(game: Game) -> dict[str, str]:
-    """From a browser's key codes to the game's buttons. Those without a usual key get the digits."""
+    """Maps a browser's key codes to the game's buttons. Buttons without a usual key get the digits."""
     forward, back, left, right = game.walk_buttons
     keys = {"KeyW": forward, "KeyS": back, "KeyA": left, "KeyD": right, "ArrowUp": forward, "ArrowDown": back}
     keys |= {"ArrowLeft": "turn_left", "ArrowRight": "turn_right"}
@@ -84,7 +84,7 @@ class KeyboardInput:
 
 
 class Bot:
-    """Keeps some other player in sight, a few steps away, and now and then circles it."""
+    """A controller that keeps some other player in sight, a few steps away, and now and then circles it."""
 
     def __init__(self, game: Game, slot: int) -> None:
         self._game = game

@@ -38,7 +38,10 @@ _PEER_PORT = 8610
 def _hosted(
     slots: list[int], guests: list[str | None], address: str | None, **settings: Any
 ) -> tuple[SessionConfig, dict[int, Keys]]:
-    """The guests get the last seats. The others listen at `address` and the ports after it."""
+    """Returns a session that this machine hosts, and each slot's keys.
+
+    The `guests` get the last seats. The others listen at `address` and the ports after it, or else on loopback.
+    """
     if (own := len(slots) - len(guests)) < 1:
         raise InputError(f"--invite: {len(slots)} seats leave none for this machine; raise --players")
     try:
@@ -66,7 +69,7 @@ def _runners(config: SessionConfig, keys: dict[int, Keys], model: WorldModel, re
 
 
 def _world(model: WorldModel, game_round: Round, replay: Replay, *, slots: list[int], local: Collection[int]) -> dict:
-    """Returns what the page needs to know at first."""
+    """Returns what the page needs before the first block: the frame rate and size, the keys, the seats and the map."""
     game = model.game
     plan = outputs.floor_plan(game_round, replay)
     centre, extent = plan.square(game)

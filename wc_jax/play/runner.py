@@ -20,12 +20,15 @@ from wc_jax.play.controllers import Bot, KeyboardInput
 from wc_jax.world import field
 from wc_jax.world.table import in_play, video_states
 
-_BOT_LAG = 0.4  # Of a block. People's views are generated first.
+_BOT_LAG = 0.4  # The fraction of a block that a bot waits, so that people's views are generated first.
 _inspect = jax.jit(Client.inspect, static_argnums=0)
 
 
 class PlayerRunner:
-    """Runs one seat. `start` has its client alone, and `device` holds the weights of `peer` and `autoencoder`."""
+    """The loop of one seat.
+
+    `start` has its client alone, and `device` holds the weights of `peer` and `autoencoder`.
+    """
 
     def __init__(self, peer: Peer, autoencoder: Autoencoder, start: Replay, *, device: Any) -> None:
         self.peer = peer

@@ -1,4 +1,4 @@
-"""The page's server. It admits only its own origin, and beyond loopback only who has the token."""
+"""The page's server. It admits only requests from its own origin, and beyond loopback only those with the token."""
 
 import asyncio
 import contextlib
@@ -23,12 +23,15 @@ from wc_jax.play.runner import PlayerRunner
 _STATIC = Path(__file__).with_name("static")
 _FILES = {"/": "index.html", "/play.js": "play.js", "/play.css": "play.css"}
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
-_MAX_BYTES, _RATE, _MAX_TABS, _BACKLOG = 1024, 250, 32, 32  # Of a tab's message, in a second; and of those sent to it.
+_MAX_BYTES = 1024  # The size of a message from a tab.
+_RATE = 250  # The messages that a tab may send in a second.
+_MAX_TABS = 32
+_BACKLOG = 32  # The messages that may wait to be sent to a tab.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Request:
-    """All that a tab says: where it wants to sit, and what its person's hands do."""
+    """A message from a browser tab: the seat that it wants, and its keyboard and mouse input."""
 
     seat: int | None = None
     spectate: bool = False
@@ -43,6 +46,8 @@ class _Request:
 
 @dataclasses.dataclass(eq=False)
 class _Tab:
+    """A connected browser tab, with a queue that drops its oldest message when it is full."""
+
     seat: PlayerRunner | None = None
     spectating: bool = False
     outbox: asyncio.Queue[str] = dataclasses.field(default_factory=lambda: asyncio.Queue(_BACKLOG))
@@ -54,7 +59,10 @@ class _Tab:
 
 
 class Server:
-    """`world` is what the page needs to know at first. Its `seats` include those on other machines."""
+    """The HTTP and WebSocket server that connects browser tabs to the `seats` on this machine.
+
+    `world` is what the page needs before the first block. Its "seats" include those on other machines.
+    """
 
     def __init__(self, seats: list[PlayerRunner], world: dict[str, Any], host: str) -> None:
         self._seats = {seat.slot: seat for seat in seats}
@@ -64,7 +72,7 @@ class Server:
         self._tabs: set[_Tab] = set()
 
     def show(self, block: dict[str, Any]) -> None:
-        """From a seat's thread."""
+        """Sends a block to the tab in its seat and to all spectators. A seat's thread may call it."""
         text = json.dumps({"block": block})
 
         def send() -> None:
@@ -76,7 +84,10 @@ class Server:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Callable[[web.Request], Awaitable]) -> web.StreamResponse:
-        """The name in `Host` is checked too, because another site can point a name of its own at loopback."""
+        """Refuses a request from another origin, or without the token where that is needed.
+
+        The name in `Host` is checked too, because another site can point a name of its own at loopback.
+        """
         try:
             host = request.url.host or ""
             origin = urlsplit(request.headers.get("Origin", f"//{request.host}")).netloc
@@ -116,6 +127,7 @@ class Server:
             other.send(json.dumps({"seating": {"taken": taken, "own": other.seat and other.seat.slot}}))
 
     async def _socket(self, request: web.Request) -> web.StreamResponse:
+        """Serves one tab's WebSocket, until the tab leaves or sends too much or anything invalid."""
         if len(self._tabs) >= _MAX_TABS:
             raise web.HTTPServiceUnavailable(text=f"{_MAX_TABS} tabs are open; close one.")
         socket = web.WebSocketResponse(max_msg_size=_MAX_BYTES, heartbeat=10, compress=False)
@@ -155,7 +167,7 @@ class Server:
 
     @contextlib.asynccontextmanager
     async def listening(self, port: int) -> Any:
-        """Yields the page's link."""
+        """Serves on `port` for the length of an `async with` block, and yields the page's link."""
         app = web.Application(middlewares=[self._guard])
         self._loop = asyncio.get_running_loop()
         app.add_routes([web.get("/socket", self._socket), *(web.get(path, self._file) for path in _FILES)])

@@ -1,4 +1,4 @@
-"""How much of a recorded round a session plays, and with which clients."""
+"""Chooses how much of a recorded round a session plays, and with which clients."""
 
 from wc_jax.client.replay import Replay
 from wc_jax.data import published

@@ -24,7 +24,7 @@ from wc_jax.world.table import video_states
 
 
 def play_back(peer: Peer, autoencoder: Autoencoder, replay: Replay, *, blocks: int) -> Iterator[Step]:
-    """Yields frame 0 and then each block of one peer. It compiles at once, so that no block is late for that."""
+    """Returns an iterator over frame 0 and then each block of one peer. It compiles first, so no block is late."""
     frames, first_decoder_state = autoencoder.decode(replay.first_latents)
     first = Step.at_frame_0(replay, frames)
     autoencoder.decode(replay.first_latents.repeat(BLOCK, 1), first_decoder_state)

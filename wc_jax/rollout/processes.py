@@ -26,6 +26,7 @@ from wc_jax.world.players import PlayerState
 
 
 def _wait(processes: dict[int, subprocess.Popen], scratch: Path) -> None:
+    """Waits for all clients to end. If one fails, it raises an error with the last line of that one's log."""
     while True:
         statuses = {slot: process.poll() for slot, process in processes.items()}
         if failed := [slot for slot, status in statuses.items() if status]:
@@ -37,7 +38,10 @@ def _wait(processes: dict[int, subprocess.Popen], scratch: Path) -> None:
 
 
 def run_clients(folders: dict[int, Path], model: WorldModel, *, data: Path, summary: dict[str, Any]) -> dict[str, Any]:
-    """Has each client play what `summary` says into its folder. Returns the worst times, and the mean traffic."""
+    """Runs a process for each slot in `folders`, with the settings in `summary`, and waits for them.
+
+    Each writes into its folder. Returns the worst compile time and frame rate, and the mean traffic.
+    """
     if jax.default_backend() == "tpu":
         raise InputError("--transport: one process owns a host's TPU chips; use the mesh")
     devices = jax.local_device_count() if jax.default_backend() == "gpu" else 1
