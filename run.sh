@@ -33,6 +33,10 @@ find_python() {
   fail "no Python 3.11 or later was found; install one, or name it in PYTHON"
 }
 
+pip_install() {
+  .venv/bin/python -m pip install --disable-pip-version-check --quiet --prefer-binary --constraint constraints.txt "$@"
+}
+
 setup() {
   local build="${WC_JAX_BUILD:-$(accelerator)}" extras=dev python stamp
   case "$build" in
@@ -40,15 +44,25 @@ setup() {
     cpu) ;;
     *) fail "WC_JAX_BUILD is $build; set it to cpu, cuda12 or tpu" ;;
   esac
-  stamp="$build $PWD $(cksum <pyproject.toml)"
+  stamp="$build $PWD $(cat pyproject.toml constraints.txt | cksum)"
   [ "$(cat .venv/installed 2>/dev/null)" != "$stamp" ] || return 0
   echo "Installing the $build build into .venv ..."
   if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
     python="$(find_python)"
     "$python" -m venv .venv || fail "$python cannot make a virtual environment; install its venv package"
   fi
-  .venv/bin/python -m pip install --disable-pip-version-check --quiet --editable ".[$extras]"
+  pip_install --editable ".[$extras]"
+  if [ "$(uname)" = Darwin ] && ! pip_install --only-binary vizdoom vizdoom 2>/dev/null; then
+    echo "ViZDoom has no wheel for this macOS, and is left out. Only recording needs it."
+  fi
   echo "$stamp" >.venv/installed
+}
+
+# The suite runs on a mesh of CPU devices. Where there is an accelerator, its own tests come first.
+run_tests() {
+  setup
+  [ "${WC_JAX_BUILD:-$(accelerator)}" = cpu ] || .venv/bin/python -m pytest --noconftest --quiet tests/accelerator
+  exec .venv/bin/python -m pytest --dist=worksteal --numprocesses=auto --maxprocesses=4 "$@"
 }
 
 stage() {
@@ -92,7 +106,7 @@ command="${1:-demo}"
 case "$command" in
   demo) setup; exec .venv/bin/wc-jax demo "$@" ;;
   setup) setup ;;
-  test) setup; exec .venv/bin/python -m pytest --dist=worksteal --numprocesses=auto --maxprocesses=4 "$@" ;;
+  test) run_tests "$@" ;;
   train) train "$@" ;;
   -h | --help) sed -n '2,6s/^# //p' run.sh ;;
   *) fail "there is no command $command; see ./run.sh --help" ;;
