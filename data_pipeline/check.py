@@ -12,7 +12,7 @@ from data_pipeline.prepare import Sources
 from wc_jax import video
 from wc_jax.data import layout, published, tables
 from wc_jax.data.rounds import Round
-from wc_jax.data.ticks import LOOSE, Ticks
+from wc_jax.data.ticks import MAX_GAP_LOOSE, Ticks
 from wc_jax.errors import InputError
 from wc_jax.evaluation.detector import body_boxes
 from wc_jax.files import atomic_write, require_new
@@ -35,7 +35,7 @@ def _tick_problems(game: Game, ticks: Ticks) -> Iterator[str]:
     """Yields a message for each sign of unknown buttons, missing ticks, or wrong units or axes in a tick table."""
     if unknown := ticks.unknown_buttons(game):
         yield f"active holds the unknown button {', '.join(map(repr, unknown))}; list it in the game's buttons"
-    if (gaps := np.diff(ticks.offsets) > LOOSE).sum() > 0.01 * len(gaps):
+    if (gaps := np.diff(ticks.offsets) > MAX_GAP_LOOSE).sum() > 0.01 * len(gaps):
         yield f"tick skips ahead in {gaps.sum()} rows, whose clips are left out; number the rows 0, 1, 2, ..."
     if (
         2 < np.ptp(ticks.states.yaw) <= 2 * np.pi + 0.01

@@ -74,7 +74,7 @@ class Candidates(NamedTuple):
 
     places: np.ndarray  # [n, 2]: the index of the clip's view, and the block's first latent frame in it
     ends: np.ndarray  # [n]: the source frame at which the block ends
-    shots: LatentFrames  # [4n]: the blocks' frames, in order
+    frames: LatentFrames  # [4n]: the blocks' frames, in order
 
 
 def _latent_frames(view: ClipView) -> LatentFrames:
@@ -216,7 +216,7 @@ def _choose_for(
     images = view.images(start)
     tokens, hits = _new_hits(game, mesh, view, targets, grid)
     wanted = _measurable(images, hits.points, hits.frame == np.arange(BLOCK)[:, None]).any(0)
-    sources = candidates.shots.take((BLOCK * earlier[:, None] + np.arange(BLOCK)).ravel())
+    sources = candidates.frames.take((BLOCK * earlier[:, None] + np.arange(BLOCK)).ravel())
     places = candidates.places[earlier]
     in_sight = _unobstructed(mesh, sources.eyes, hits.points, shows(game, sources, targets, hits) & wanted)
     in_sight = in_sight.reshape(len(earlier), BLOCK, len(tokens))

@@ -15,7 +15,7 @@ from wc_jax.data import layout
 from wc_jax.errors import InputError
 from wc_jax.files import lock_workdir, read_json, write_json
 from wc_jax.game import COUNTER_STRIKE
-from wc_jax.weights.hub import reaching, require_space
+from wc_jax.weights.hub import fetch_errors, require_space
 
 REPO = "blanchon/opencs2_dataset"
 _PIN = "opencs2.json"
@@ -42,7 +42,7 @@ class Subset:
 
 
 def _download(out: Path, commit: str, name: str) -> None:
-    with reaching(f"{REPO}/{name}"):
+    with fetch_errors(f"{REPO}/{name}"):
         hf.HfApi().hf_hub_download(REPO, name, repo_type="dataset", revision=commit, local_dir=out)
 
 
@@ -52,7 +52,7 @@ def choose(out: Path, maps: list[str], matches: int, held_out: int) -> Subset:
     The first call pins the repository's commit in `out`, so that later calls see the same data.
     """
     if not (out / _PIN).exists():
-        with reaching(REPO):
+        with fetch_errors(REPO):
             commit = hf.HfApi().dataset_info(REPO, expand=["sha"]).sha
         write_json(out / _PIN, commit)
     commit = read_json(out / _PIN, str)

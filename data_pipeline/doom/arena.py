@@ -58,7 +58,7 @@ def free_point(rng: np.random.Generator) -> np.ndarray:
             return point
 
 
-def draw_starts(rng: np.random.Generator, players: int) -> np.ndarray:
+def sample_starts(rng: np.random.Generator, players: int) -> np.ndarray:
     """Returns random starts [P, 3] as x, y and yaw, at which no two players touch."""
     points: list[np.ndarray] = []
     while len(points) < players:
@@ -68,7 +68,7 @@ def draw_starts(rng: np.random.Generator, players: int) -> np.ndarray:
     return np.column_stack([points, rng.integers(0, 8, players) * 45]).round()
 
 
-def draw_paints(rng: np.random.Generator) -> dict[str, str]:
+def sample_paints(rng: np.random.Generator) -> dict[str, str]:
     """Returns a random paint for each panel. A model can memorise the rest of the map, but has to see these."""
     return {panel: str(rng.choice(list(PAINTS))) for panel in PANELS}
 

@@ -56,9 +56,9 @@ def play(folder: Path, seed: int, match: int, frames: int) -> None:
     The engines leave their own files in the working directory.
     """
     rng = np.random.default_rng([seed, match])
-    paints = arena.draw_paints(rng)
+    paints = arena.sample_paints(rng)
     wad = Path("arena.wad").resolve()
-    wad.write_bytes(arena.wad(arena.draw_starts(rng, DOOM.players), paints))
+    wad.write_bytes(arena.wad(arena.sample_starts(rng, DOOM.players), paints))
     bots = [Bot(slot, DOOM.players, rng) for slot in range(DOOM.players)]
     players = [folder / f"player={slot:02d}" for slot in range(DOOM.players)]
     for player in players:

@@ -34,7 +34,7 @@ def scored(errors, players=None):
     views, frames = errors.shape
     players = players or Counts(*np.zeros((2, views, frames, 4), bool), *np.zeros((2, views, frames), int))
     unknown = np.nan * errors
-    return scores.Scored(errors, unknown, unknown, players, np.zeros((3, frames // 4, 2)), unknown[:, ::4])
+    return scores.SegmentMeasures(errors, unknown, unknown, players, np.zeros((3, frames // 4, 2)), unknown[:, ::4])
 
 
 def test_each_second_and_each_side_of_30_s_is_scored_on_its_own_frames():

@@ -90,7 +90,9 @@ def test_another_game_or_autoencoder_is_refused_by_name():
 
 def test_carrying_a_player_on_beats_leaving_it_where_it_was():
     pairs = [(column(block, slot), column(block + 1, slot)) for block in range(9) for slot in range(4)]
-    carried = [np.linalg.norm(dead_reckoning.extrapolate_peer(DOOM, a, True).path - b.path, axis=-1) for a, b in pairs]
+    carried = [
+        np.linalg.norm(dead_reckoning.extrapolate_peer(DOOM, a, holding=True).path - b.path, axis=-1) for a, b in pairs
+    ]
     frozen = [np.linalg.norm(a.path[-1, -1] - b.path, axis=-1) for a, b in pairs]
     assert np.mean(carried) < 0.8 * np.mean(frozen)
 

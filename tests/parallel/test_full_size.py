@@ -12,7 +12,7 @@ from tests import paper
 from wc_jax.cli.main import main
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.client import Client, Weights
-from wc_jax.client.mesh_driver import BlockInputs, programs_for
+from wc_jax.client.mesh_driver import BlockInputs, jitted_functions
 from wc_jax.models.cells import CellTable
 from wc_jax.parallel import attention
 from wc_jax.parallel.absent import without_cudnn
@@ -56,7 +56,7 @@ def test_a_closed_loop_block_is_built_with_two_clients_on_each_device(platform):
         return BlockInputs(PlayerInputs(frames.controls, frames.visible), take(table, np.s_[:, :, 0]), take(table, 0))
 
     first = paper.windows(64, 1)
-    start, steps, _ = programs_for(Client(spec, heads, predicts_states=True, shares_scene=True), mesh)
+    start, steps, _ = jitted_functions(Client(spec, heads, predicts_states=True, shares_scene=True), mesh)
     with jax.sharding.use_abstract_mesh(mesh), without_cudnn(), jax.default_matmul_precision("default"):
         state = jax.eval_shape(start, weights, 0, first.info, first.frames.latents, jax.eval_shape(feed, first))
         inputs = placed(state, NamedSharding(mesh, P(CLIENT))), jax.eval_shape(feed, paper.windows(64, 4))

@@ -13,7 +13,7 @@ from wc_jax.models.cells import CellTable
 from wc_jax.models.depth_head import DepthConfig, neighbour_indices
 from wc_jax.models.state_model import MOVE_UNIT, StateModelConfig
 from wc_jax.state_spec import StateSpec
-from wc_jax.weights.torch_names import import_head
+from wc_jax.weights.torch_names import import_state_network
 from wc_jax.world import extrapolation, visibility
 from wc_jax.world.frames import take
 from wc_jax.world.table import by_latent_frame, video_angles, with_history
@@ -30,7 +30,9 @@ def state_model(case):
     names = "dim", "layers", "heads", "window", "action_dim", "action_layers", "action_heads"
     config = StateModelConfig(**{name: getattr(case.config, name) for name in names})
     spec = StateSpec(state_model=config, game=GAME, latent_shape=(24, 42, 48), cells=cell_table(case))
-    return spec, arrays({"state_model": import_head(case.weights(), spec.param_shapes()["state_model"], case.path)})
+    return spec, arrays(
+        {"state_model": import_state_network(case.weights(), spec.param_shapes()["state_model"], case.path)}
+    )
 
 
 @cases("state_address")
@@ -85,7 +87,7 @@ def test_depth_head(case):
     latents = case.latents("in_latents")
     config = DepthConfig(c.width, c.blocks, c.half_blocks, c.latent_channels, c.readout_width)
     spec = StateSpec(depth_head=config, game=GAME, latent_shape=latents.shape[1:], cells=ONE_CELL)
-    params = arrays({"depth_head": import_head(case.weights(), spec.param_shapes()["depth_head"], case.path)})
+    params = arrays({"depth_head": import_state_network(case.weights(), spec.param_shapes()["depth_head"], case.path)})
     case.check("out_log_depth", jax.jit(spec.log_depth)(params, latents))
 
 
@@ -204,12 +206,12 @@ def test_visibility(case):
     @functools.partial(jax.jit, static_argnums=2)
     def judge(depths, s, opening):
         block = s + jnp.arange(4)
-        depth = depths.of_recent(opening)
+        depth = depths.of_recent(opening=opening)
         ahead = take(views, block)
         seen = take(views, jnp.maximum(s + jnp.arange(-c.recent, 0), 0))
         after = depths.add(depth_of, block)
         return after, {
-            "first": view_geometry.visible(GAME, take(views, slice(1)), depths.of_first(opening)),
+            "first": view_geometry.visible(GAME, take(views, slice(1)), depths.of_first(opening=opening)),
             "recent": view_geometry.visible(GAME, seen, depth),
             "target": view_geometry.visible(GAME, ahead, view_geometry.reproject_depth(GAME, seen, depth, ahead)),
             "retest": view_geometry.visible(GAME, ahead, depth_of(block, neighbour_indices(4))),

@@ -3,7 +3,7 @@ import numpy as np
 from tests.parity.cases import cases
 from wc_jax.data import controls, jumps, labels, screen, sight_lines
 from wc_jax.data.raycast import Mesh
-from wc_jax.data.ticks import LOOSE, STRICT, Ticks, read_ticks, with_recalled_jumps
+from wc_jax.data.ticks import MAX_GAP_LOOSE, MAX_GAP_STRICT, Ticks, read_ticks, with_recalled_jumps
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.game import video_frames
 from wc_jax.world.controls import encode_turn
@@ -47,9 +47,9 @@ def test_tick_gate(case):
     latent_frames = case.config.latent_frames
     frames = video_frames(case.config.latent_frames)
     ends = [controls.frame_ends(GAME, start, frames, 4) for start in starts]
-    case.check("out_aligned", [ticks.aligned(e, 4, LOOSE) for e in ends])
-    case.check("out_aligned_strict", [ticks.aligned(e, 4, STRICT) for e in ends])
-    case.check("out_covered", [ticks.covered(e, 4, LOOSE) for e in ends])
+    case.check("out_aligned", [ticks.aligned(e, 4, MAX_GAP_LOOSE) for e in ends])
+    case.check("out_aligned_strict", [ticks.aligned(e, 4, MAX_GAP_STRICT) for e in ends])
+    case.check("out_covered", [ticks.covered(e, 4, MAX_GAP_LOOSE) for e in ends])
     case.check("out_player_ok", [succeeds(controls.player_frames, ticks, GAME, s, frames) for s in starts])
     case.check("out_state_ok", [succeeds(controls.state_model_input, ticks, GAME, s, latent_frames) for s in starts])
 

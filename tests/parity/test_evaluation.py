@@ -68,11 +68,11 @@ def test_depth_agreement(case):
         )
         for feet in (poses[..., :3], case["in_positions"])
     )
-    rows = agreement.rows_of(
+    rows = agreement.list_comparisons(
         GAME, recorded, case["in_alive"].astype(bool), c.lengths, depth.shape[2:], is_round=is_round
     )
     true, counts = (
-        agreement.counts_of(GAME, rows, *view) for view in ((recorded, depth), (given, depth * case["in_gain"]))
+        agreement.count_cells(GAME, rows, *view) for view in ((recorded, depth), (given, depth * case["in_gain"]))
     )
     case.check("out_keys", np.stack(rows[:4], 1))
     case.check("out_recorded_counts", true / depth[0, 0].size)

@@ -31,7 +31,7 @@ def test_geometry(case):
     depth = bank.surface(GAME, depth)
     tan_half_fov = (case["in_source_tans"], case["in_target_tans"][:, None])
     points = z_buffers.back_project(cameras, depth, tan_half_fov[0])
-    buffers = z_buffers.seen_from(GAME, cameras, depth, case["in_target_c2w"], tan_half_fov)
+    buffers = z_buffers.reproject(GAME, cameras, depth, case["in_target_c2w"], tan_half_fov)
     case.check("out_source_c2w", cameras)
     case.check("out_surface", bank.has_surface(GAME, depth))
     case.check("out_points", np.nan_to_num(points))
@@ -63,7 +63,7 @@ def test_session(case):
     )
     store, shares, admit, retrieve = (
         jax.jit(method, static_argnums=1)
-        for method in (LocalBank.store, LocalBank.shares, MemoryBank.admit, MemoryBank.retrieve)
+        for method in (LocalBank.store, LocalBank.covered_fractions, MemoryBank.admit, MemoryBank.retrieve)
     )
 
     held = np.zeros((clients, count, c.bound + 1), int)  # After each block.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests import jobs
-from wc_jax.diffusion.schedule import Schedule, like
+from wc_jax.diffusion.schedule import Schedule, broadcast_like
 from wc_jax.spec import ModelConfig, SamplingConfig
 from wc_jax.training import distill, self_forcing
 from wc_jax.training.config import DistillConfig, OptimizerConfig
@@ -30,7 +30,7 @@ class Gaussian:
     batch: object = None
 
     def flow(self, x, t, gain):
-        sigma = like(SCHEDULE.sigma(t), x)
+        sigma = broadcast_like(SCHEDULE.sigma(t), x)
         mean = self.params["mean"]
         std = jnp.exp(self.params["log_std"])
         spread = jnp.hypot((1 - sigma) * std, sigma)
@@ -96,7 +96,7 @@ class Counting(Gaussian):
     """Draws each block one higher than the last frame before it, so a wrong context shows in what it draws."""
 
     def towards(self, clean, x, t):
-        return (x - clean) / like(SCHEDULE.sigma(t), x)
+        return (x - clean) / broadcast_like(SCHEDULE.sigma(t), x)
 
     def prefill(self, x, t, spare=0):
         return x[:, -1:]

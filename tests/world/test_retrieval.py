@@ -36,7 +36,7 @@ def test_no_frame_is_culled_that_lands_on_a_wanted_cell():
     def test(cameras, depth):
         boxes = z_buffers.bounds(GAME, cameras, depth)
         kept = jax.vmap(lambda *view: z_buffers.may_land(GAME, boxes, *view), out_axes=1)(cameras[:40], wanted)
-        return kept, jax.vmap(lambda c, d: z_buffers.seen_from(GAME, c[None], d[None], cameras[:40]))(cameras, depth)
+        return kept, jax.vmap(lambda c, d: z_buffers.reproject(GAME, c[None], d[None], cameras[:40]))(cameras, depth)
 
     kept, buffers = jax.device_get(test(cameras, depth))
     lands = (np.isfinite(buffers) & wanted).any((2, 3))

@@ -205,7 +205,7 @@ class WorldModel:
         return self._weights_on_mesh[key]
 
     def require_causal(self) -> None:
-        """Raises an error unless the model is block-causal, which it is from stage 3 on. Only then can clients run it."""
+        """Raises an error unless the model is block-causal, as clients need. It is from stage 3 on."""
         if not self.spec.block_causal:
             raise InputError(
                 f"{self.name}: is from stage {self.spec.stage}, which is not causal; use one from stage 3 or 4"

@@ -36,7 +36,7 @@ def comparable(spec: ModelSpec) -> bool:
     return jax.default_backend() == "cpu" or torch.cuda.is_available()
 
 
-def ours(work: Workload, layers: int) -> tuple[float, float]:
+def time_dit(work: Workload, layers: int) -> tuple[float, float]:
     """Returns the seconds of a forward pass through that many `layers` of our DiT, and of forward with backward."""
     sizes = dataclasses.replace(work.spec.generator, layers=layers, remat=False)
     spec = dataclasses.replace(work.spec, generator=sizes, stage=2)
@@ -50,7 +50,7 @@ def ours(work: Workload, layers: int) -> tuple[float, float]:
     return timing.jitted_seconds(loss, *arguments), timing.jitted_seconds(jax.grad(loss), *arguments)
 
 
-def each_player(work: Workload, players: int, jointly: bool) -> float:
+def seconds_per_player(work: Workload, players: int, *, jointly: bool) -> float:
     """Returns the seconds per player of one forward pass over frame 0 and one block.
 
     Each view is denoised alone with a player state field, or all views are denoised `jointly` with state tokens.
@@ -69,7 +69,7 @@ def each_player(work: Workload, players: int, jointly: bool) -> float:
     return timing.jitted_seconds(flow, *arguments) / players
 
 
-def theirs(work: Workload, layers: int) -> tuple[float, float]:
+def time_diffusers(work: Workload, layers: int) -> tuple[float, float]:
     """Returns the two times of `ours` for Diffusers' model."""
     import diffusers
     import torch

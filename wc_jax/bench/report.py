@@ -76,7 +76,7 @@ def measure(exact: Workload, parts: Sequence[str], *, clients: int, fp8: bool) -
     if "diffusers" in parts and backbone.comparable(spec):
         # Without rematerialisation, and with both frameworks on the device, few of the paper's layers fit.
         layers = min(spec.generator.layers, 4)
-        pairs = zip(backbone.ours(exact, layers), backbone.theirs(exact, layers), strict=True)
+        pairs = zip(backbone.time_dit(exact, layers), backbone.time_diffusers(exact, layers), strict=True)
         for name, (ours, theirs) in zip(("forward", "train_step"), pairs, strict=True):
             yield _ms({name: ours, f"diffusers_{name}": theirs}) | {f"{name}_vs_diffusers": theirs / ours}
     elif "diffusers" in parts:
@@ -84,7 +84,7 @@ def measure(exact: Workload, parts: Sequence[str], *, clients: int, fp8: bool) -
     for players in (2, 4, 8, 16) if "crowd" in parts else ():
         yield _ms(
             {
-                f"{kind}_{players}_players": backbone.each_player(exact, players, kind == "joint")
+                f"{kind}_{players}_players": backbone.seconds_per_player(exact, players, jointly=kind == "joint")
                 for kind in ("client", "joint")
             }
         )

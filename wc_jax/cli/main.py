@@ -33,10 +33,8 @@ def main(argv: list[str] | None = None) -> None:
         try:
             command, arguments, _ = app.parse_args(argv, print_error=False, exit_on_error=False)
         except cyclopts.CycloptsError as error:
-            print(
-                f"error: {' '.join(str(error).split())} See `wc-jax {' '.join([*(error.command_chain or ()), '--help'])}`.",
-                file=sys.stderr,
-            )
+            help_command = " ".join(["wc-jax", *(error.command_chain or ()), "--help"])
+            print(f"error: {' '.join(str(error).split())} See `{help_command}`.", file=sys.stderr)
             sys.exit(2)
         if command.__module__.startswith("wc_jax") and command not in (training.record, running.bench):
             process.start_quickly()

@@ -151,7 +151,7 @@ class Client:
                 context,
                 loop,
                 generate=generate,
-                depth=depths.of_recent(opening),
+                depth=depths.of_recent(opening=opening),
                 inputs=inputs,
                 table=table,
             )

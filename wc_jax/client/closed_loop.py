@@ -85,7 +85,7 @@ def update_context(
 ) -> tuple[Context, ClosedLoopState]:
     """Updates the context before a block with the visibility, corrected cameras and walls that its frames show."""
     recent = context.recent
-    depth = depths.of_recent(opening)
+    depth = depths.of_recent(opening=opening)
     if opening:  # Only the newest block is judged, and it keeps those labels for the other opening blocks.
         visible = view_geometry.visible(game, *take((loop.recent, depths.recent), slice(-BLOCK, None)))
     else:
@@ -94,7 +94,7 @@ def update_context(
     recent = recent.replace(visible=recent.visible.at[-len(visible) :].set(visible))
     if loop.walls is not None:
         loop = loop.replace(walls=observe(game, loop.walls, loop.recent.cameras[-BLOCK:, -1], depth[-BLOCK:, -1]))
-    first = context.first.replace(visible=view_geometry.visible(game, loop.first, depths.of_first(opening)))
+    first = context.first.replace(visible=view_geometry.visible(game, loop.first, depths.of_first(opening=opening)))
     return context.replace(first=first, recent=recent), loop
 
 

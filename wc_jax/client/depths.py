@@ -57,14 +57,14 @@ class DepthCache(flax.struct.PyTreeNode):
         """Returns the depth of the last `frames` frames, which are whole blocks, as if no frame came before them."""
         return self.recent[-frames:].at[0].set(self.starts[-frames // BLOCK])
 
-    def of_first(self, opening: bool) -> jax.Array:
+    def of_first(self, *, opening: bool) -> jax.Array:
         """Returns the depth [1, 4, rows, columns] of frame 0, read alone in an opening block and else with frame 1.
 
         Frame 0 is a single video frame, so the first of its four depth maps is repeated.
         """
         return jnp.broadcast_to(self.first[0 if opening else 1, 0], self.first[:1].shape)
 
-    def of_recent(self, opening: bool) -> jax.Array:
+    def of_recent(self, *, opening: bool) -> jax.Array:
         """Returns the depth [F, 4, rows, columns] of the recent frames, against which visibility is judged."""
         depth = self.alone(len(self.recent)) if opening else self.recent
         is_first = jnp.arange(len(depth)) < len(depth) - self.count

@@ -46,7 +46,7 @@ class BlockOutput(NamedTuple):
     restarts: Array  # [N]: the number of blocks so far that were dropped because they were not finite
 
 
-class Programs(NamedTuple):
+class ClientFunctions(NamedTuple):
     """A client's functions, mapped over the clients of a mesh and jitted."""
 
     start: Callable
@@ -117,7 +117,7 @@ def _step(
 
 
 @functools.lru_cache(maxsize=8)
-def programs_for(client: Client, mesh: Mesh | AbstractMesh) -> Programs:
+def jitted_functions(client: Client, mesh: Mesh | AbstractMesh) -> ClientFunctions:
     """Returns the jitted functions of `client` on `mesh`. They are cached, so later sessions do not compile again."""
 
     def on_mesh(function: Callable, *layouts: object) -> Callable:
@@ -128,7 +128,7 @@ def programs_for(client: Client, mesh: Mesh | AbstractMesh) -> Programs:
         function = functools.partial(_step, client, opening=opening)
         return jax.jit(on_mesh(function, P(CLIENT), _INPUTS_LAYOUT), donate_argnums=1)
 
-    return Programs(
+    return ClientFunctions(
         start=jax.jit(on_mesh(functools.partial(_start, client), P(), P(CLIENT), P(CLIENT), _INPUTS_LAYOUT)),
         step={opening: step(opening) for opening in (False, True)},
         inspect=jax.jit(on_mesh(jax.vmap(client.inspect, (None, 0)), P(CLIENT))),
@@ -142,7 +142,7 @@ class MeshDriver:
         self.client = client
         self.mesh = mesh
         self._weights = hosts.place(weights, NamedSharding(mesh, P()))
-        self._programs = programs_for(client, mesh)
+        self._programs = jitted_functions(client, mesh)
 
     def start(self, infos: PlayerInfo, latents: Array, first: BlockInputs, *, seed: int) -> ClientState:
         """Returns the state at frame 0, whose `latents` are [N, 1, H, W, C]."""

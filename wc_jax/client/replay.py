@@ -67,5 +67,6 @@ class Replay:
 
     def by_block(self, blocks: int | None = None) -> Iterator[BlockInputs]:
         """Yields the inputs of each block. For more `blocks` than it has, the round is played again."""
-        starts = (1 + BLOCK * (block % self.blocks) for block in range(blocks or self.blocks))
+        count = self.blocks if blocks is None else blocks
+        starts = (1 + BLOCK * (block % self.blocks) for block in range(count))
         return (self.at(slice(start, start + BLOCK)) for start in starts)

@@ -39,5 +39,5 @@ def reproject_depth(game: Game, seen: ViewGeometry, depth: jax.Array, target: Vi
     The result is [F, 4, rows, columns], with NaN where no point lands.
     """
     cameras, depth, viewers = (jax.lax.collapse(x, 0, 2) for x in (seen.cameras, depth, target.cameras))
-    moved = z_buffers.seen_from(game, cameras, depth, viewers)
+    moved = z_buffers.reproject(game, cameras, depth, viewers)
     return jnp.where(jnp.isfinite(moved), moved, jnp.nan).reshape(*target.cameras.shape[:2], *depth.shape[1:])

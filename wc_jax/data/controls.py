@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from wc_jax.data.ticks import LOOSE, STRICT, Ticks
+from wc_jax.data.ticks import MAX_GAP_LOOSE, MAX_GAP_STRICT, Ticks
 from wc_jax.errors import InputError
 from wc_jax.game import TURN_UNIT, VIDEO_PER_LATENT, Game
 from wc_jax.world.controls import encode_turn
@@ -73,10 +73,12 @@ def absent_player(game: Game, frames: int) -> PlayerFrames:
     return PlayerFrames(PlayerState.from_columns(zeros(6)), zeros(buttons), zeros(2), zeros().astype(np.int32), ticks)
 
 
-def player_frames(ticks: Ticks, game: Game, start: int, frames: int, *, gap: float | None = LOOSE) -> PlayerFrames:
+def player_frames(
+    ticks: Ticks, game: Game, start: int, frames: int, *, gap: float | None = MAX_GAP_LOOSE
+) -> PlayerFrames:
     """Returns `frames` video frames from source frame `start` on. No break between ticks may be longer than `gap`."""
     ends = frame_ends(game, start, frames, game.substeps)
-    covered = ticks.covered(ends, game.substeps, gap or LOOSE)
+    covered = ticks.covered(ends, game.substeps, gap or MAX_GAP_LOOSE)
     rows, exists = owned_rows(ticks, game, ends[:covered], game.substeps, gap)
     inputs = _tick_input(ticks, game.buttons, rows, exists)
     turns = encode_turn((ticks.turns[rows] * exists[..., None]).sum(1))
@@ -87,7 +89,7 @@ def player_frames(ticks: Ticks, game: Game, start: int, frames: int, *, gap: flo
 
 
 def state_model_input(
-    ticks: Ticks, game: Game, start: int, latent_frames: int, *, gap: float | None = STRICT
+    ticks: Ticks, game: Game, start: int, latent_frames: int, *, gap: float | None = MAX_GAP_STRICT
 ) -> np.ndarray:
     """Returns `Controls.state_input`. A missing tick is a row of zeros, and an error if `gap` forbids it."""
     span = VIDEO_PER_LATENT * game.substeps

@@ -16,7 +16,7 @@ from wc_jax.client.block import PlayerInputs
 from wc_jax.client.replay import Replay
 from wc_jax.data import controls, labels, meshes, raycast, screen, sight_lines
 from wc_jax.data.layout import RoundId
-from wc_jax.data.ticks import LOOSE, Ticks, read_ticks, with_recalled_jumps
+from wc_jax.data.ticks import MAX_GAP_LOOSE, Ticks, read_ticks, with_recalled_jumps
 from wc_jax.errors import InputError
 from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game, video_frames
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
@@ -213,7 +213,7 @@ class Round:
         """Returns the length of a player's recording in latent frames, cut to frame 0 and whole blocks."""
         ticks = self.ticks[slot]
         span = self.game.substeps
-        frames = ticks.covered(np.arange(0, ticks.offsets[-1] + span, span), span, LOOSE)
+        frames = ticks.covered(np.arange(0, ticks.offsets[-1] + span, span), span, MAX_GAP_LOOSE)
         return 1 + (frames - 1) // (VIDEO_PER_LATENT * BLOCK) * BLOCK
 
     def info(self, slot: int) -> PlayerInfo:
@@ -222,7 +222,7 @@ class Round:
         map_id = [m.name for m in self.game.maps].index(self.id.map)
         return PlayerInfo(*(np.asarray(value, np.int32) for value in (slot, teams, map_id)))
 
-    def segment(self, start: int, latent_frames: int, *, gap: float | None = LOOSE) -> Segment:
+    def segment(self, start: int, latent_frames: int, *, gap: float | None = MAX_GAP_LOOSE) -> Segment:
         """Returns the video frames that make up `latent_frames` latent frames, from source frame `start` on.
 
         It raises `MisalignedError` if rows of a tick table are more than `gap` ticks apart there, unless `gap` is None.

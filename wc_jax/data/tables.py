@@ -70,7 +70,7 @@ def _read(path: Path) -> pa.Table:
 
 def _numbers(column: pa.ChunkedArray) -> np.ndarray:
     """Returns a column as float64. In text, "true" is 1, "false" is 0 and an empty cell is NaN."""
-    if pa.types.is_string(column.type):
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
         for text, number in ("true", "1"), ("false", "0"), ("", "nan"):
             column = pc.if_else(pc.equal(pc.utf8_lower(column), text), number, column)
     return column.cast(pa.float64(), safe=False).to_numpy()

@@ -13,8 +13,8 @@ from wc_jax.game import Game
 from wc_jax.world.players import PlayerState
 
 # Limits on the gap between consecutive rows, in ticks.
-LOOSE = 2.5  # It allows single missing ticks.
-STRICT = 1.5  # It allows no missing tick.
+MAX_GAP_LOOSE = 2.5  # It allows single missing ticks.
+MAX_GAP_STRICT = 1.5  # It allows no missing tick.
 
 _STATE = "x", "y", "z", "yaw", "pitch", "is_alive"
 

@@ -13,7 +13,7 @@ from wc_jax.geometry import round_bf16
 NUM_TRAIN_TIMESTEPS = 1000
 
 
-def like(values: jax.Array, x: jax.Array) -> jax.Array:
+def broadcast_like(values: jax.Array, x: jax.Array) -> jax.Array:
     """Reshapes `values`, which covers the leading axes of `x`, to broadcast against `x`."""
     return values.reshape(values.shape + (1,) * (x.ndim - values.ndim))
 
@@ -79,10 +79,10 @@ class Schedule:
     def add_noise(self, clean: jax.Array, noise: jax.Array, t: ArrayLike) -> jax.Array:
         """Returns `(1 - sigma) * clean + sigma * noise` for the sigma of timestep `t`."""
         chex.assert_equal_shape([clean, noise])
-        sigma = like(self.sigma(t), clean)
+        sigma = broadcast_like(self.sigma(t), clean)
         return (1 - sigma) * clean + sigma * noise
 
     def predict_x0(self, noisy: jax.Array, flow: jax.Array, t: ArrayLike) -> jax.Array:
         """Returns the clean latents that `flow` predicts from `noisy` latents at timestep `t`."""
         chex.assert_equal_shape([noisy, flow])
-        return noisy - like(self.sigma(self.model_timestep(t)), noisy) * flow
+        return noisy - broadcast_like(self.sigma(self.model_timestep(t)), noisy) * flow

@@ -24,7 +24,7 @@ _CHANCE_FRAMES = 40  # Latent frames by which the chance baseline's depth is out
 _BATCH = 256
 
 
-class Rows(NamedTuple):
+class Comparisons(NamedTuple):
     """Comparisons of view `a` at latent frame `frame` with view `b`, one to a row."""
 
     a: np.ndarray
@@ -38,9 +38,9 @@ class Rows(NamedTuple):
         """The latent frame of view `b`."""
         return self.frame + (self.kind == OWN_NEXT)
 
-    def take(self, index: np.ndarray | slice) -> "Rows":
+    def take(self, index: np.ndarray | slice) -> "Comparisons":
         """Returns the rows at `index`."""
-        return Rows(*(column[index] for column in self))
+        return Comparisons(*(column[index] for column in self))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -54,9 +54,9 @@ def _overlaps(game: Game, grid: tuple[int, ...], cameras: jax.Array, viewers: ja
 
 @functools.partial(jax.jit, static_argnums=0)
 def _compare(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, theirs: jax.Array) -> jax.Array:
-    """Reprojects `depth` from `cameras` into `viewers`, and returns the counts of `counts_of` against `theirs`."""
+    """Reprojects `depth` from `cameras` into `viewers`, and returns the counts of `count_cells` against `theirs`."""
     near = jnp.where(depth < game.far / 2, depth, jnp.nan)
-    reproject = jax.vmap(functools.partial(z_buffers.seen_from, game))
+    reproject = jax.vmap(functools.partial(z_buffers.reproject, game))
     moved = reproject(cameras[:, None], near[:, None], viewers[:, None])[:, 0]
     gap = jnp.where(jnp.isfinite(moved), theirs - moved, jnp.nan)
     tolerance = bank.tolerance(game, theirs)
@@ -65,7 +65,7 @@ def _compare(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Arra
     return jnp.stack(masks, -1).sum((1, 2))
 
 
-def _batches(rows: Rows) -> Iterator[Rows]:
+def _batches(rows: Comparisons) -> Iterator[Comparisons]:
     """Yields batches of one size, so that they compile once. The last is padded with rows from the start."""
     count = len(rows.a)
     return (rows.take(np.arange(start, start + _BATCH) % count) for start in range(0, count, _BATCH))
@@ -80,9 +80,9 @@ def _other_time(frame: int, length: int, is_round: bool) -> int:
     return length - 1 if length - 1 - frame >= frame - 1 else 1
 
 
-def rows_of(
+def list_comparisons(
     game: Game, cameras: np.ndarray, alive: np.ndarray, lengths: Sequence[int], grid: tuple[int, ...], *, is_round: bool
-) -> Rows:
+) -> Comparisons:
     """Returns the comparisons in which both players are alive and their views overlap.
 
     `cameras` [N, F, 4, 4] and `alive` [N, F] are the recorded ones, `lengths` has each view's number of latent frames,
@@ -94,12 +94,12 @@ def rows_of(
             listed += [(a, b, k, BETWEEN, k) for k in range(1, length)]
             listed += [(a, b, k, CHANCE, t) for k in range(1, length) if (t := _other_time(k, length, is_round)) >= 1]
         listed += [(a, a, k, OWN_NEXT, k) for k in range(1, own - 1)]
-    rows = Rows(*np.array(listed).T)
+    rows = Comparisons(*np.array(listed).T)
     gates = [_overlaps(game, grid, cameras[r.a, r.frame], cameras[r.b, r.target]) for r in _batches(rows)]
     return rows.take(np.concatenate(gates)[: len(listed)] & alive[rows.a, rows.frame] & alive[rows.b, rows.target])
 
 
-def counts_of(game: Game, rows: Rows, cameras: np.ndarray, depth: np.ndarray) -> np.ndarray:
+def count_cells(game: Game, rows: Comparisons, cameras: np.ndarray, depth: np.ndarray) -> np.ndarray:
     """Returns five counts of cells [rows, 5] for each comparison, given `depth` [N, F, rows, columns].
 
     The first counts the cells of view b that a's points reach. The others count those among them in which b's depth
@@ -112,14 +112,14 @@ def counts_of(game: Game, rows: Rows, cameras: np.ndarray, depth: np.ndarray) ->
     return np.concatenate([*parts, np.zeros((0, 5), int)])[: len(rows.a)]
 
 
-def covisible(rows: Rows, recorded_counts: np.ndarray) -> np.ndarray:
+def covisible(rows: Comparisons, recorded_counts: np.ndarray) -> np.ndarray:
     """Returns a mask of the rows between clients, chance included, at which the recorded views agree anywhere."""
     keys = list(zip(rows.a.tolist(), rows.b.tolist(), rows.frame.tolist(), strict=True))
     shared = {key for key, yes in zip(keys, (rows.kind == BETWEEN) & (recorded_counts[:, 1] > 0), strict=True) if yes}
     return np.array([key in shared for key in keys], bool)
 
 
-def by_frame(rows: Rows, counts: np.ndarray, kept: np.ndarray, frames: int) -> np.ndarray:
+def by_frame(rows: Comparisons, counts: np.ndarray, kept: np.ndarray, frames: int) -> np.ndarray:
     """Sums the agreeing and the reached cells [kinds, frames, 2] over the `kept` rows and all `OWN_NEXT` rows."""
     sums = np.zeros((3, frames, 2), int)
     kept = kept | (rows.kind == OWN_NEXT)

@@ -29,7 +29,7 @@ class Criterion:
     min_side: float = 24.0  # In pixels. Smaller boxes are not scored.
 
 
-class Judged(NamedTuple):
+class EntityResult(NamedTuple):
     """The counts of one view, and the intermediate results behind them."""
 
     counts: Counts
@@ -101,7 +101,7 @@ def judge(
     gate: np.ndarray,
     recorded: tuple[PlayerState, Detections],
     generated: tuple[PlayerState, Detections],
-) -> Judged:
+) -> EntityResult:
     """Counts the scored, rendered and unmatched players in the view of `slot`.
 
     `recorded` and `generated` each hold a video's states [T, P] and its detections. `gate` [T, P] says who was labelled
@@ -128,4 +128,4 @@ def judge(
         near = _distances(expected, drawn) <= rule.radius * np.maximum(_extent(expected)[:, :1], _extent(drawn)[:, 0])
         tallies.append((len(drawn), np.sum(~near.any(0))))
     rendered = scored & _matched(clipped, gate & confirmed, in_video, rule.radius)
-    return Judged(Counts(scored, rendered, *np.array(tallies).T), boxes, confirmed, recording_hits, large.sum(1))
+    return EntityResult(Counts(scored, rendered, *np.array(tallies).T), boxes, confirmed, recording_hits, large.sum(1))

@@ -37,8 +37,8 @@ VideoMaker = Callable[[EvalExample, Replay, int], Video]
 class _Result(NamedTuple):
     """The measurements of one segment."""
 
-    rows: dict[str, scores.Scored]  # Of the model and of each baseline.
-    track: scores.Tracked | None
+    rows: dict[str, scores.SegmentMeasures]  # Of the model and of each baseline.
+    track: scores.TrackingMeasures | None
     views: np.ndarray | None  # The generated video, if it is to be written as clips.
 
 
@@ -123,7 +123,7 @@ def _write_comparison(path: Path, model: WorldModel, example: EvalExample, video
     write_rows(path, model.game.fps, rows)
 
 
-def _summaries(scored: dict[str, list[scores.Scored]], fps: float) -> dict[str, dict[str, Any]]:
+def _summaries(scored: dict[str, list[scores.SegmentMeasures]], fps: float) -> dict[str, dict[str, Any]]:
     """Returns the scores of the model and of each baseline, with the FVD if there are features of several clips."""
     rows = {name: scores.summarise(segments, fps) for name, segments in scored.items()}
     features = {

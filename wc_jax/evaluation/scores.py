@@ -14,7 +14,7 @@ SPLIT_SECONDS = 30
 _MIN_COUNT = 8  # The scored players or detections that a view needs to have a rate.
 
 
-class Scored(NamedTuple):
+class SegmentMeasures(NamedTuple):
     """The measurements of one video of a segment, for N views and the T frames after frame 0. NaN is not measured."""
 
     errors: np.ndarray  # [N, T]: mean squared errors
@@ -27,7 +27,7 @@ class Scored(NamedTuple):
     features: np.ndarray | None = None  # [clips, width]
 
 
-class Tracked(NamedTuple):
+class TrackingMeasures(NamedTuple):
     """How each client of a closed loop fares in one segment. Errors [N, F - 1] are distances from the recording."""
 
     error: np.ndarray
@@ -45,7 +45,7 @@ def _pairs(counts: np.ndarray) -> int:
     return int((counts * (counts - 1) // 2).sum())
 
 
-def _terms(s: Scored, frames: np.ndarray) -> dict[str, tuple[Any, Any]]:
+def _terms(s: SegmentMeasures, frames: np.ndarray) -> dict[str, tuple[Any, Any]]:
     """Returns each measure's numerator and denominator over a mask of the segment's `frames` [T]."""
     scored, rendered, blobs, unmatched = (x[:, frames] for x in s.players)
     depth = s.depth[:, frames[VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT]].sum(1)
@@ -62,7 +62,7 @@ def _terms(s: Scored, frames: np.ndarray) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def by_segment(segments: Sequence[Scored], frames: np.ndarray | None = None) -> dict[str, Terms]:
+def by_segment(segments: Sequence[SegmentMeasures], frames: np.ndarray | None = None) -> dict[str, Terms]:
     """Returns each measure's numerator and denominator for each segment, over all frames or a mask of them."""
     rows = [_terms(s, np.ones(s.errors.shape[1], bool) if frames is None else frames) for s in segments]
     paint: dict = {"right_paint": [s.paint for s in segments]} if frames is None else {}
@@ -77,11 +77,11 @@ def view_rates(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
     return tuple(top / np.where(bottom >= _MIN_COUNT, bottom, np.nan))
 
 
-def _over(segments: Sequence[Scored], frames: np.ndarray) -> dict[str, Any]:
+def _over(segments: Sequence[SegmentMeasures], frames: np.ndarray) -> dict[str, Any]:
     return {name: intervals.ratio(terms) for name, terms in by_segment(segments, frames).items()}
 
 
-def summarise(segments: Sequence[Scored], fps: float) -> dict[str, Any]:
+def summarise(segments: Sequence[SegmentMeasures], fps: float) -> dict[str, Any]:
     """Returns every score with its interval: over all frames, before and after 30 s, and for each second."""
     terms = by_segment(segments)
     count = segments[0].errors.shape[1]
@@ -102,7 +102,7 @@ def summarise(segments: Sequence[Scored], fps: float) -> dict[str, Any]:
     }
 
 
-def summarise_tracking(segments: Sequence[Tracked], fps: float) -> dict[str, intervals.Interval]:
+def summarise_tracking(segments: Sequence[TrackingMeasures], fps: float) -> dict[str, intervals.Interval]:
     """Returns the closed loop's scores. Errors are medians in u, and `_at_end` means the last ten seconds."""
     end = np.s_[:, -round(10 * fps / VIDEO_PER_LATENT) :]
     return {

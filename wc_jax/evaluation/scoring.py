@@ -123,17 +123,17 @@ class Scorer:
         return self._read(self._example.latents)
 
     @functools.cached_property
-    def _rows(self) -> tuple[agreement.Rows, np.ndarray]:
+    def _rows(self) -> tuple[agreement.Comparisons, np.ndarray]:
         """The depth comparisons, and a mask of those that count. As in the paper, all do in a ten-second window."""
         game = self._game
         cameras = self._cameras(self._states.position)
         depth = self._by_latent(self._recorded_reading[1])
         is_round = len(self._states.alive) > 2 * _CLIP_SECONDS * game.fps
         alive = self.replay.players.states.alive[:, self._example.slots].T
-        rows = agreement.rows_of(
+        rows = agreement.list_comparisons(
             game, cameras, np.asarray(alive), [alive.shape[1]] * len(alive), depth.shape[2:], is_round=is_round
         )
-        return rows, agreement.covisible(rows, agreement.counts_of(game, rows, cameras, depth)) | (not is_round)
+        return rows, agreement.covisible(rows, agreement.count_cells(game, rows, cameras, depth)) | (not is_round)
 
     def _geometry(self, video: Video) -> tuple[np.ndarray, np.ndarray]:
         """Returns the depth agreement [kinds, F - 1, 2] and the position errors [N, F - 1].
@@ -145,7 +145,7 @@ class Scorer:
             return np.zeros((3, frames - 1, 2)), np.full((views, frames - 1), np.nan)
         read, depth = self._recorded_reading if video.latents is self._example.latents else self._read(video.latents)
         rows, kept = self._rows
-        counts = agreement.counts_of(
+        counts = agreement.count_cells(
             self._game, rows, self._cameras(self._given(video).position), self._by_latent(depth)
         )
         true, given = (
@@ -155,7 +155,7 @@ class Scorer:
         errors = np.linalg.norm(estimated - true.position.swapaxes(0, 1), axis=-1)
         return agreement.by_frame(rows, counts, kept, frames)[:, 1:], np.where(true.alive.T, errors, np.nan)
 
-    def score(self, video: Video) -> scores.Scored:
+    def score(self, video: Video) -> scores.SegmentMeasures:
         """Returns all measures of `video` after frame 0, which is given. The recording is not compared with itself."""
         game = self._game
         models = self._models
@@ -176,9 +176,11 @@ class Scorer:
         )
         clips = (clip for view in video.pictures for clip in ten_second_clips(game, view))
         features = np.stack(list(map(models.fvd, clips))) if models.fvd else None
-        return scores.Scored(likeness[0], likeness[1], likeness[2], players, *self._geometry(video), sights, features)
+        return scores.SegmentMeasures(
+            likeness[0], likeness[1], likeness[2], players, *self._geometry(video), sights, features
+        )
 
-    def track(self, published: PlayerState) -> scores.Tracked:
+    def track(self, published: PlayerState) -> scores.TrackingMeasures:
         """Measures how a closed loop's `published` states [T, P] keep to the recording and the map.
 
         The round must have a mesh.
@@ -196,4 +198,4 @@ class Scorer:
             truth, *tracks = map(positions.at_latent_frames, (states.position, path, alone))
             errors = np.linalg.norm(np.stack(tracks) - truth, axis=-1)
             rows.append((*errors, positions.on_floor(walls, path[:, :2]), scores.depth_accuracy(depth, true_depth)))
-        return scores.Tracked(*map(np.stack, zip(*rows, strict=True)))
+        return scores.TrackingMeasures(*map(np.stack, zip(*rows, strict=True)))

@@ -14,7 +14,7 @@ from wc_jax.models.gathering import gathered
 from wc_jax.models.inputs import Embeddings
 from wc_jax.models.layers import XAVIER, ZEROS, Linear, Mlp, RopeTable, apply_rope, frequencies, modulate, rope_table
 from wc_jax.models.quantization import from_bits
-from wc_jax.parallel.attention import FrameMask, attend, attend_frames, keeps_results
+from wc_jax.parallel.attention import FrameMask, attend, attend_frames, save_attention_policy
 from wc_jax.parallel.mesh import HEADS, TOKENS, constrain
 
 KeysValues = tuple[jax.Array, jax.Array]
@@ -22,9 +22,9 @@ KeysValues = tuple[jax.Array, jax.Array]
 
 _REMAT_POLICIES = {
     "nothing": None,
-    "attention": keeps_results,
+    "attention": save_attention_policy,
     "products": jax.checkpoint_policies.save_from_both_policies(
-        keeps_results, jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        save_attention_policy, jax.checkpoint_policies.dots_with_no_batch_dims_saveable
     ),
 }
 

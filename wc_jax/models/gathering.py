@@ -17,7 +17,7 @@ def gathered(params: Params, dtype: str) -> Params:
     return constrain(cast_matrices(params, dtype), P()) if is_distributed() else params
 
 
-def whole_copy(params: Params, dtype: str) -> Params:
+def gather_all(params: Params, dtype: str) -> Params:
     """Gathers all of a generator's weights at once, for many passes without gradient."""
     # Without the integer view and the barriers, the compiler gathers float32 and casts afterwards.
     shards = jax.lax.optimization_barrier(as_bits(cast_matrices(params, dtype)))

@@ -14,7 +14,7 @@ from wc_jax.world.table import History, PlayerTable
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def extrapolate_peer(game: Game, last: PlayerTable, holding: bool) -> PlayerTable:
+def extrapolate_peer(game: Game, last: PlayerTable, *, holding: bool) -> PlayerTable:
     """Returns the block after a player's `last` one, by the game's movement rule and without turning.
 
     With `holding`, it keeps the keys that were down for the whole last block, and otherwise none. Holding on to a tap

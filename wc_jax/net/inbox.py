@@ -64,7 +64,7 @@ class Inbox:
         self.own: dict[int, Payload] = {}
         self._held = np.zeros(0)
         self.zero = math.inf
-        self.remarks: dict[int, str] = {}
+        self.refusals: dict[int, str] = {}
         self.counts = dict.fromkeys(("fetches", "cached", "missed_fetches", "guessed_columns", "late_blocks"), 0)
 
     def deliver(self, message: Message) -> tuple[Kind, Payload] | None:
@@ -75,7 +75,7 @@ class Inbox:
             self.changed.notify_all()
             if self.peers[slot].epoch != epoch:
                 if self.peers[slot].epoch and self._config.mode == "lockstep":
-                    self.complain(slot, "has started again, which lockstep cannot follow; start all again")
+                    self.note_refusal(slot, "has started again, which lockstep cannot follow; start all again")
                 self.peers[slot] = PeerState(epoch)
             peer = self.peers[slot]
             peer.time = now
@@ -113,12 +113,12 @@ class Inbox:
         if zero < self.zero - _CLOCK_SLACK and block < MAX_BLOCK // 2:  # Nobody may run the clock out.
             self.zero = zero
 
-    def complain(self, slot: int, remark: str) -> None:
+    def note_refusal(self, slot: int, remark: str) -> None:
         """Notes why a peer's messages are refused. In "latest" mode, the first reason for each peer is printed."""
         with self.changed:
-            if slot not in self.remarks and self._config.mode == "latest":
+            if slot not in self.refusals and self._config.mode == "latest":
                 print(f"Refusing messages: the peer in slot {slot} {remark}", file=sys.stderr, flush=True)
-            self.remarks[slot] = remark
+            self.refusals[slot] = remark
             self.changed.notify_all()
 
     def next_block(self, last: int) -> tuple[int, float]:
@@ -170,8 +170,8 @@ class Inbox:
         with self.changed:
             while late := [slot for slot, peer in self.peers.items() if not has(slot, peer)]:
                 for slot in late:
-                    if slot in self.remarks:
-                        raise InputError(f"the peer in slot {slot} {self.remarks[slot]}")
+                    if slot in self.refusals:
+                        raise InputError(f"the peer in slot {slot} {self.refusals[slot]}")
                     if time.monotonic() - max(self.peers[slot].time, self._opened) > self._config.timeout:
                         raise InputError(
                             f"the peer in slot {slot} has been silent for {self._config.timeout:g} s; "

@@ -36,7 +36,7 @@ class Receiver(Protocol):
     def deliver(self, message: Message) -> tuple[Kind, Payload] | None:
         """Takes in a message, and returns the kind and the payload of any answer. It may raise `Refused`."""
 
-    def complain(self, slot: int, remark: str) -> None:
+    def note_refusal(self, slot: int, remark: str) -> None:
         """Notes why a message from the peer in `slot` was refused."""
 
 
@@ -266,7 +266,7 @@ class Links:
             self.dropped[refusal.reason] += 1
             if link and refusal.remark:
                 link.route = link.route or route  # So that it hears this peer's greeting, and can say what differs.
-                self._receiver.complain(link.member.slot, refusal.remark)
+                self._receiver.note_refusal(link.member.slot, refusal.remark)
 
     def _accept(self, link: _Link, frames: list[zmq.Frame], route: bytes) -> Message:
         """Decodes a message, and refuses it if it names another sender, is a replay, or is one fetch too many."""

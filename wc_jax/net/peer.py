@@ -122,7 +122,7 @@ class Peer:
         if state.scene:
             state = self._received(state, {})
         if not self._lockstep:
-            dead_reckoning.extrapolate_peer(self.client.spec.game, take(block.own, 0), True)
+            dead_reckoning.extrapolate_peer(self.client.spec.game, take(block.own, 0), holding=True)
         jax.block_until_ready(state)
 
     def _generated(
@@ -167,7 +167,7 @@ class Peer:
         if last < number:
             self.inbox.counts["guessed_columns"] += 1
         for gap in range(number - int(last)):
-            states = dead_reckoning.extrapolate_peer(game, states, gap == 0)
+            states = dead_reckoning.extrapolate_peer(game, states, holding=gap == 0)
         return states
 
     def fetch(self, slot: int, block: int) -> None:

@@ -48,7 +48,7 @@ def without_cudnn() -> Iterator[None]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Built:
+class ProgramCost:
     """The cost of one program of a run. The figures are for one call on one device, and exist only if it compiled."""
 
     name: str
@@ -74,7 +74,7 @@ class AbsentPod(Pod):
         """Lays out `topology` as a mesh. `trips` is the mean trip count of loops whose length depends on data."""
         self.topology = topology
         self.device = DEVICES[topology.kind]
-        self.built: list[Built] = []
+        self.built: list[ProgramCost] = []
         self._trips = trips
         # Compile-only devices do not say which node they are in, so the layout is checked on described devices.
         mesh: Mesh | AbstractMesh = training_mesh(shape, topology.described_devices())
@@ -107,11 +107,11 @@ class AbsentPod(Pod):
 
     def _compile(self, name: str, traced: jax.stages.Traced, layout: Any) -> Callable:
         lowered = traced.lower(lowering_platforms=("cuda" if self.device.platform == "gpu" else "tpu",))
-        self.built.append(Built(name) if self.topology.missing_compiler else self._measured(name, lowered))
+        self.built.append(ProgramCost(name) if self.topology.missing_compiler else self._measured(name, lowered))
         results = _placed(traced.out_info, layout)
         return lambda *_: results
 
-    def _measured(self, name: str, lowered: jax.stages.Lowered) -> Built:
+    def _measured(self, name: str, lowered: jax.stages.Lowered) -> ProgramCost:
         is_gpu = self.device.platform == "gpu"
         with warnings.catch_warnings(record=True) as found:
             warnings.simplefilter("ignore")
@@ -120,7 +120,7 @@ class AbsentPod(Pod):
         memory: Any = compiled.memory_analysis()
         new_results = memory.output_size_in_bytes - memory.alias_size_in_bytes
         module = hlo.Module.parse(compiled.as_text() or "", devices=self.mesh.size, unknown_trips=self._trips)
-        return Built(
+        return ProgramCost(
             name,
             memory.argument_size_in_bytes + new_results + memory.temp_size_in_bytes,
             tuple(module.transfers()),

@@ -48,7 +48,7 @@ def _kernel(q: jax.Array) -> Kernel:
     return _chosen.get() or ("splash" if platform == "tpu" and width % _LANES == 0 else "plain")
 
 
-def keeps_results(primitive: Any, *_: Any, **parameters: Any) -> bool:
+def save_attention_policy(primitive: Any, *_: Any, **parameters: Any) -> bool:
     """Returns whether remat should save a result. Under this policy no fused attention kernel runs forward twice."""
     return primitive.name.startswith("dot_product_attention_fwd") or parameters.get("name") == _SPLASH_RESIDUALS
 

@@ -81,7 +81,7 @@ class PlayerRunner:
         present = inbox.present()
         rows = []
         for slot, peer in inbox.peers.items():
-            state = "refused" if slot in inbox.remarks else "away"
+            state = "refused" if slot in inbox.refusals else "away"
             if slot in present:
                 state = "in time" if max(list(peer.states)) >= number else "late"
             ping = round(1e3 * peer.round_trip) if slot in present and math.isfinite(peer.round_trip) else None

@@ -95,7 +95,7 @@ def read_back(folders: dict[int, Path], *, size: tuple[int, int], blocks: int) -
             latents=np.stack([own[: 1 + BLOCK * block][-BLOCK:] for own in latents]),
             states=PlayerState.from_columns(players[start:end]),
             slots=np.array(list(folders)),
-            memory=Retrieved(*retrieved[block]),
+            memory=Retrieved(*retrieved[block].astype(int)),
             restarts=restarts if block == blocks else np.zeros_like(restarts),
         )
         start = end

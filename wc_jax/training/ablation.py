@@ -81,8 +81,9 @@ class Study:
         """
         config = self._read(name)
         control = config.scoring.control
-        if control and dataclasses.replace(self._read(control), scoring=config.scoring) == config:
-            name = control  # Only the scoring differs.
+        only_scored = control and dataclasses.replace(self._read(control), scoring=config.scoring) == config
+        if only_scored and name not in self.given:
+            name = control
         if name in self.given:
             return self.given[name]
         folder = self.out / name / ("train" if seed is None else f"seed{seed}")

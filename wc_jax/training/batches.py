@@ -67,7 +67,7 @@ def _in_parts(batches: Any, parts: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batches)
 
 
-def map_over_parts(function: Callable, parts: int, *batches: Any) -> jax.Array:
+def map_microbatches(function: Callable, parts: int, *batches: Any) -> jax.Array:
     """Returns `function(*batches)`, computed on `parts` equal microbatches, one after another."""
     if parts == 1:
         return function(*batches)
@@ -75,7 +75,7 @@ def map_over_parts(function: Callable, parts: int, *batches: Any) -> jax.Array:
     return jax.lax.collapse(results.swapaxes(0, 1), 0, 2)
 
 
-def mean_over_parts(function: Callable, parts: int, *batches: Any) -> Any:
+def mean_over_microbatches(function: Callable, parts: int, *batches: Any) -> Any:
     """Returns the mean of `function` over `parts` equal microbatches of `batches`, computed one after another."""
     if parts == 1:
         return function(*batches)

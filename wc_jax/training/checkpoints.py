@@ -131,7 +131,7 @@ class Checkpoints:
             self._manager.close()
 
 
-def stored_weights(run: str, step: int | None, live: bool) -> tuple[int, Params]:
+def stored_weights(run: str, step: int | None, *, live: bool) -> tuple[int, Params]:
     """Returns the step and the `Lazy` weights of a run's checkpoint, which is the newest unless `step` is given.
 
     The weights are the EMA, unless the run keeps none or `live` is set. In stage 4 they are the student's.
@@ -160,7 +160,7 @@ def stored_weights(run: str, step: int | None, live: bool) -> tuple[int, Params]
 
 def to_bundle(workdir: str, out: Path, *, step: int | None, live: bool) -> None:
     """Writes the `stored_weights` of the run in `workdir` as a bundle in `out`, using the run's template."""
-    step, params = stored_weights(workdir, step, live)
+    step, params = stored_weights(workdir, step, live=live)
     run = local_path(workdir)
     (manifest,) = (run / TEMPLATE).glob("*.json")
     description = read_json(manifest, dict)

@@ -14,12 +14,12 @@ import optax
 
 from wc_jax.client.conditions import bind
 from wc_jax.diffusion.samplers import Denoiser
-from wc_jax.models.gathering import whole_copy
+from wc_jax.models.gathering import gather_all
 from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import BATCH, constrain
 from wc_jax.spec import ModelSpec
 from wc_jax.training import losses, self_forcing
-from wc_jax.training.batches import as_trained, mean_over_parts
+from wc_jax.training.batches import as_trained, mean_over_microbatches
 from wc_jax.training.config import DistillConfig
 from wc_jax.training.optimizer import TrainState, make_optimizer
 from wc_jax.training.self_forcing import Noise
@@ -110,7 +110,7 @@ class Distillation:
         return self._gradients(loss, critic, batch, step, stream=1)
 
     def _frozen(self, student: Params) -> Params:
-        return whole_copy(student, self.config.model.generator.dtype) if self.gather_student else student
+        return gather_all(student, self.config.model.generator.dtype) if self.gather_student else student
 
     def _sample(self, frozen: Params, params: Params, batch: Window, sampled: Noise) -> jax.Array:
         """Rolls a window out with the student's `frozen` weights, and recomputes the exit step with `params`."""
@@ -134,4 +134,4 @@ class Distillation:
         shape = batch.frames.latents.shape
         sampled = self_forcing.draw(key, self.config.model.schedule, shape, random_exit=self.config.random_exit)
         gradient = functools.partial(jax.value_and_grad(loss), params)
-        return mean_over_parts(gradient, self.config.accumulate, batch, constrain(sampled, BATCH))
+        return mean_over_microbatches(gradient, self.config.accumulate, batch, constrain(sampled, BATCH))

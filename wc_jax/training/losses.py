@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, Schedule, like
+from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, Schedule, broadcast_like
 from wc_jax.game import BLOCK
 from wc_jax.models.generator import block_index
 
@@ -107,7 +107,7 @@ def dmd_gradient(schedule: Schedule, teacher: Score, critic: Score, sample: jax.
     real, fake = jax.lax.map(lambda first: jax.lax.cond(first, teacher, critic, x, t), jnp.array([True, False]))
     scale = jnp.abs(schedule.predict_x0(x, real, t) - sample).reshape(len(sample), -1).mean(1)
     # NaN is kept. The authors' code turns it into 0, which makes a broken teacher look like a converged student.
-    return (real - fake) * like(schedule.sigma(t) / jnp.maximum(scale, 1e-8)[:, None], sample)
+    return (real - fake) * broadcast_like(schedule.sigma(t) / jnp.maximum(scale, 1e-8)[:, None], sample)
 
 
 def dmd_loss(
@@ -126,7 +126,7 @@ def critic_loss(
 ) -> jax.Array:
     """Returns the critic's flow-matching loss on the generated frames of the student's `sample`."""
     x, t = noise_sample(schedule, sample, noise, timestep)
-    flow = critic(x, schedule.model_timestep(t)) * like(
+    flow = critic(x, schedule.model_timestep(t)) * broadcast_like(
         schedule.sigma(schedule.model_timestep(t)) / schedule.sigma(t), x
     )
     return jnp.square(flow - (noise - sample))[:, 1:].mean()

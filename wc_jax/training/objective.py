@@ -10,7 +10,7 @@ import numpy as np
 from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import BATCH, constrain
 from wc_jax.parallel.pod import Pod
-from wc_jax.training.batches import Batches, Metrics, mean_over_parts, validation_key
+from wc_jax.training.batches import Batches, Metrics, mean_over_microbatches, validation_key
 from wc_jax.training.config import RunConfig
 
 
@@ -24,7 +24,7 @@ class Objective(NamedTuple):
         """Returns the loss of `batch` with its parts, and its gradient. The noise depends on the seed and `step`."""
         sampled = constrain(self.draw(jax.random.fold_in(jax.random.key(config.seed), step), batch), BATCH)
         gradient = functools.partial(jax.value_and_grad(self.loss, has_aux=True), params)
-        (loss, parts), grads = mean_over_parts(gradient, config.accumulate, batch, sampled)
+        (loss, parts), grads = mean_over_microbatches(gradient, config.accumulate, batch, sampled)
         return {"loss": loss, **parts}, grads
 
     def validator(self, config: RunConfig, pod: Pod, held_out: Batches) -> Callable[[Params], Metrics]:
@@ -33,7 +33,7 @@ class Objective(NamedTuple):
         @pod.jit
         def validation_loss(params: Params, batch: Any, number: jax.Array) -> jax.Array:
             sampled = constrain(self.draw(validation_key(number), batch), BATCH)
-            return mean_over_parts(functools.partial(self.loss, params), config.accumulate, batch, sampled)[0]
+            return mean_over_microbatches(functools.partial(self.loss, params), config.accumulate, batch, sampled)[0]
 
         def validate(params: Params) -> Metrics:
             losses = [validation_loss(params, held_out[number], number) for number in range(config.val_batches)]

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from wc_jax.errors import InputError
-from wc_jax.parallel.absent import AbsentPod, Built
+from wc_jax.parallel.absent import AbsentPod, ProgramCost
 from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY
 from wc_jax.parallel.hlo import COLLECTIVES
 from wc_jax.parallel.mesh import MeshShape
@@ -49,7 +49,7 @@ def _weight_sizes(weights: Any) -> set[int]:
     return {math.prod(x.shape[start:]) for x in jax.tree.leaves(weights) for start in (0, 1)}
 
 
-def _row(built: Built, weight_sizes: set[int], sequence: int) -> list[str]:
+def _row(built: ProgramCost, weight_sizes: set[int], sequence: int) -> list[str]:
     """Returns a program's row of the table. A gather beyond one sample's devices is of samples, unless of a weight."""
     moved: dict[str, float] = collections.defaultdict(float)
     for transfer in built.transfers:
@@ -82,7 +82,7 @@ def rehearsal_lines(pod: AbsentPod, weights: Any, plan: Plan | None) -> Iterator
     exports = [built for built in pod.built if built.name == "export"]
     programs = [built for built in pod.built if built.name != "export"]
     programs += sorted(exports, key=lambda built: built.peak_bytes or 0)[-1:]
-    header = ["Client", "Peak", COLLECTIVES[0], "(of samples)", *COLLECTIVES[1:], "Roofline (s)", "Cached"]
+    header = ["Program", "Peak", COLLECTIVES[0], "(of samples)", *COLLECTIVES[1:], "Roofline (s)", "Cached"]
     rows = [header, *(_row(built, _weight_sizes(weights), pod.shape.sequence) for built in programs)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield f"Compiled for {layout_line(pod.shape, kind)}. GB held and received by each device in one call:"

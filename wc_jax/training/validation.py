@@ -14,12 +14,12 @@ from wc_jax.evaluation import pictures
 from wc_jax.evaluation.texture import texture_features
 from wc_jax.files import atomic_write
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
-from wc_jax.models.gathering import whole_copy
+from wc_jax.models.gathering import gather_all
 from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import BATCH, constrain, per_device
 from wc_jax.parallel.pod import Pod
 from wc_jax.spec import ModelSpec
-from wc_jax.training.batches import Batches, Metrics, as_trained, map_over_parts, validation_key
+from wc_jax.training.batches import Batches, Metrics, as_trained, map_microbatches, validation_key
 from wc_jax.training.config import StageConfig
 from wc_jax.training.run import Run
 from wc_jax.video import write_rows
@@ -95,9 +95,9 @@ class Rollouts:
         def rollout(params: Params, batch: Window, number: jax.Array) -> jax.Array:
             size, *shape = batch.frames.latents.shape
             noise = jax.random.normal(validation_key(number), (size, len(spec.schedule.steps) + 1, *shape))
-            weights = whole_copy(params, spec.generator.dtype) if gather_weights else params
+            weights = gather_all(params, spec.generator.dtype) if gather_weights else params
             sample = functools.partial(sample_windows, spec, weights, prompt)
-            return map_over_parts(sample, config.accumulate, batch, constrain(noise, BATCH))
+            return map_microbatches(sample, config.accumulate, batch, constrain(noise, BATCH))
 
         self._config = config
         self._spec = spec

@@ -124,13 +124,13 @@ def _read_shards(paths: list[Path]) -> dict[str, tensors.Lazy]:
 def _state_bundle(paths: list[Path], spec: ModelSpec, autoencoder: Autoencoder, provenance: dict) -> StateBundle:
     """Returns a state bundle from the authors' files of the state model, the depth head and its read-out."""
     state, depth, readout = map(tensors.read, paths)
-    state_spec = infer_config.heads(state, depth | readout, paths[0].parent, spec.game, spec.latent_shape)
+    state_spec = infer_config.state_spec(state, depth | readout, paths[0].parent, spec.game, spec.latent_shape)
     shapes = state_spec.param_shapes()
     head_shapes, readout_shapes = _split_readout(shapes["depth_head"])
     params = {
-        "state_model": torch_names.import_head(state, shapes["state_model"], paths[0]),
-        "depth_head": torch_names.import_head(depth, head_shapes, paths[1])
-        | torch_names.import_head(readout, readout_shapes, paths[2]),
+        "state_model": torch_names.import_state_network(state, shapes["state_model"], paths[0]),
+        "depth_head": torch_names.import_state_network(depth, head_shapes, paths[1])
+        | torch_names.import_state_network(readout, readout_shapes, paths[2]),
     }
     return StateBundle(state_spec, params, autoencoder.fingerprint, provenance)
 
@@ -191,7 +191,7 @@ def _state_files(state: StateBundle) -> list[Mapping]:
         length = len(state.params["state_model"][name]["pos"])
         constants[f"{name}.mask"] = np.triu(np.full((length, length), -np.inf, np.float32), 1)
     trees = state.params["state_model"], *_split_readout(state.params["depth_head"])
-    state_model, *depth = (torch_names.export(tree, renames=torch_names.HEADS) for tree in trees)
+    state_model, *depth = (torch_names.export(tree, renames=torch_names.STATE_NETWORKS) for tree in trees)
     return [state_model | constants, *depth]
 
 

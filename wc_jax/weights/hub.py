@@ -42,7 +42,7 @@ def is_address(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def reaching(what: str) -> Iterator[None]:
+def fetch_errors(what: str) -> Iterator[None]:
     """Turns any error in this context into an `InputError` that says that `what` cannot be fetched."""
     try:
         yield
@@ -93,7 +93,7 @@ def listing(address: str) -> dict[str, File]:
     inside = match[3]
     pin = cache_folder() / "pins" / f"{repo}@{revision}.json"
     if not pin.exists():
-        with reaching(address):
+        with fetch_errors(address):
             info = hf.HfApi().model_info(repo, revision=revision, files_metadata=True)
         write_json(pin, (info.sha, [(f.rfilename, f.size, f.lfs and f.lfs.sha256) for f in info.siblings or []]))
     commit, rows = read_json(pin, tuple[str, list[tuple[str, int, str | None]]])
@@ -124,7 +124,7 @@ def fetch(files: Sequence[File]) -> list[Path]:
         print(f"Downloading {len(missing)} file(s), {size / 1e9:.2f} GB, into {constants.HF_HUB_CACHE}", flush=True)
     paths = []
     for file in files:
-        with reaching(str(file)):
+        with fetch_errors(str(file)):
             paths.append(file.path or Path(hf.HfApi().hf_hub_download(file.repo, file.name, revision=file.commit)))
     hashed = [(file, path) for file, path in zip(files, paths, strict=True) if file.sha256]
     for file, path in tqdm(hashed, "Checking hashes", unit="file", delay=2):

@@ -137,7 +137,9 @@ def autoencoder(found: Tensors, source: object, size: tuple[int, int]) -> Autoen
     return Autoencoder(config, torch_names.import_tree(found, config.param_shapes(), source, torch_names.AUTOENCODER))
 
 
-def heads(state: Tensors, depth: Tensors, source: object, game: Game, latent_shape: tuple[int, int, int]) -> StateSpec:
+def state_spec(
+    state: Tensors, depth: Tensors, source: object, game: Game, latent_shape: tuple[int, int, int]
+) -> StateSpec:
     """Returns the spec of the authors' state model and depth head.
 
     `state` has the state model's tensors, whose constants hold the cell table. `depth` has those of the depth head and

@@ -29,7 +29,7 @@ GENERATOR: Renames = (
     (r"(weapon_embedding|_known)$", r"\1/weight"),
     (r"/", "."),
 )
-HEADS: Renames = (
+STATE_NETWORKS: Renames = (
     (r"(layers_\d+)_", r"transformer/\1/"),
     (r"ffn/hidden", "linear1"),
     (r"ffn/out", "linear2"),
@@ -120,7 +120,7 @@ def import_generator(found: Tensors, expected: Params, patch: int, source: objec
     return import_tree(kept, expected, source, GENERATOR, patch)
 
 
-def import_head(found: Tensors, expected: Params, source: object) -> Params:
+def import_state_network(found: Tensors, expected: Params, source: object) -> Params:
     """Returns the tree of the state model, the depth head or its read-out, without the constants that are derived."""
     kept = {name: value for name, value in found.items() if not _CONSTANTS.fullmatch(name)}
-    return import_tree(kept, expected, source, HEADS)
+    return import_tree(kept, expected, source, STATE_NETWORKS)

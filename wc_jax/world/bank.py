@@ -55,9 +55,9 @@ def covered(game: Game, depth: jax.Array, buffer: jax.Array) -> jax.Array:
     return has_surface(game, depth) & (jnp.abs(buffer - depth) <= tolerance(game, depth))
 
 
-def seen_from(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array) -> jax.Array:
+def reproject(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array) -> jax.Array:
     """Reprojects the surfaces of frames with `cameras` and `depth` into `viewers`, as z-buffers [4, rows, columns]."""
-    return z_buffers.seen_from(game, cameras, surface(game, depth), viewers)
+    return z_buffers.reproject(game, cameras, surface(game, depth), viewers)
 
 
 class LocalBank(flax.struct.PyTreeNode):
@@ -76,7 +76,7 @@ class LocalBank(flax.struct.PyTreeNode):
         """The index of an empty place. There is always one."""
         return self.entries.block.argmin()
 
-    def shares(self, game: Game) -> jax.Array:
+    def covered_fractions(self, game: Game) -> jax.Array:
         """Returns the fraction [E] of each entry's surface that the other entries cover, or 0 for an empty place."""
         held = self.entries.block != NOTHING
         depth = self.entries.depth
@@ -93,10 +93,10 @@ class LocalBank(flax.struct.PyTreeNode):
         place = self.free_place
         new = _if_surface(game, new)
         entries = jax.tree.map(lambda rows, row: rows.at[place].set(row), self.entries, new)
-        in_theirs = jax.vmap(lambda entry: seen_from(game, new.cameras, new.depth, entry.cameras))(entries)
-        in_its_own = jax.vmap(lambda entry: seen_from(game, entry.cameras, entry.depth, new.cameras))(entries)
+        in_theirs = jax.vmap(lambda entry: reproject(game, new.cameras, new.depth, entry.cameras))(entries)
+        in_its_own = jax.vmap(lambda entry: reproject(game, entry.cameras, entry.depth, new.cameras))(entries)
         local = LocalBank(entries, self.buffers.at[place].set(in_theirs).at[:, place].set(in_its_own))
-        evicted = jnp.lexsort((entries.block, -local.shares(game)))[0]
+        evicted = jnp.lexsort((entries.block, -local.covered_fractions(game)))[0]
         blocks = jnp.where((entries.block != NOTHING).all(), entries.block.at[evicted].set(NOTHING), entries.block)
         return local.replace(entries=entries.replace(block=blocks))
 
@@ -152,16 +152,16 @@ class MemoryBank(flax.struct.PyTreeNode):
         A hole is a cell on which no point of the recent frames lands when they are reprojected. An entry fills it if it
         has a point there that no other entry hides. `least` is an ablation that picks the entry that fills the fewest.
         """
-        missing = jnp.isinf(seen_from(game, recent_cameras, recent_depth, cameras))
+        missing = jnp.isinf(reproject(game, recent_cameras, recent_depth, cameras))
         entries, boxes = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (self.entries, self.boxes))
         held = entries.block != NOTHING
 
         def culled() -> jax.Array:
             pairs = jax.vmap(functools.partial(z_buffers.may_land, game, boxes), out_axes=-1)(cameras, missing)
-            return z_buffers.seen_where(game, entries.cameras, entries.depth, cameras, pairs & held[:, None, None])
+            return z_buffers.reproject_pairs(game, entries.cameras, entries.depth, cameras, pairs & held[:, None, None])
 
         def whole() -> jax.Array:
-            buffers = jax.vmap(lambda entry: seen_from(game, entry.cameras, entry.depth, cameras))(entries)
+            buffers = jax.vmap(lambda entry: reproject(game, entry.cameras, entry.depth, cameras))(entries)
             return jnp.where(held[:, None, None, None], buffers, jnp.inf)
 
         # The culled loop has a dynamic length, so a GPU would wait for its host in every iteration.

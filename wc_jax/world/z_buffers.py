@@ -57,7 +57,7 @@ def _draw(
     return buffers.ravel().at[cell].min(z, mode="promise_in_bounds", wrap_negative_indices=False).reshape(buffers.shape)
 
 
-def seen_from(
+def reproject(
     game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, tan_half_fov: tuple[ArrayLike, ...] = ()
 ) -> jax.Array:
     """Returns the z-buffers [m, rows, columns] in m `viewers` of frames with `cameras` and `depth` [F, rows, columns].
@@ -90,8 +90,10 @@ def may_land(game: Game, boxes: jax.Array, viewer: jax.Array, wanted: jax.Array)
     return (reach > -_SLACK).all(-1) & wanted.any()
 
 
-def seen_where(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, pairs: jax.Array) -> jax.Array:
-    """Returns `seen_from` for n groups of F frames at once, [n, m, rows, columns].
+def reproject_pairs(
+    game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array, pairs: jax.Array
+) -> jax.Array:
+    """Returns `reproject` for n groups of F frames at once, [n, m, rows, columns].
 
     Only the pairs of a frame and a viewer that are true in `pairs` [n, F, m] are drawn.
     """

@@ -83,7 +83,7 @@ def shapes(encoder: nn.Module, decoder: nn.Module, first: int) -> Params:
     )
 
 
-def fold(x: jax.Array, rows_first: bool) -> jax.Array:
+def fold(x: jax.Array, *, rows_first: bool) -> jax.Array:
     """Moves each 2 x 2 patch of [B, T, H, W, C] into the channels (pixel unshuffle).
 
     They are ordered as [C, row, column] if `rows_first`, and otherwise as [C, column, row].
@@ -93,7 +93,7 @@ def fold(x: jax.Array, rows_first: bool) -> jax.Array:
     return x.reshape(b, t, h // 2, w // 2, 4 * c)
 
 
-def unfold(x: jax.Array, rows_first: bool) -> jax.Array:
+def unfold(x: jax.Array, *, rows_first: bool) -> jax.Array:
     """Inverts `fold` (pixel shuffle)."""
     b, t, h, w, c = x.shape
     row, column = (5, 6) if rows_first else (6, 5)
