@@ -1,0 +1,22 @@
+"""The control of ablations that start from trained weights: a little more of stage 3, with nothing changed."""
+
+from ml_collections import ConfigDict
+
+from wc_jax.training import config_files
+
+PARENTS = {"paper": "hf://ZiyangYe/WorldCast", "doom": "shipped:stage3", "tiny": "ablation:parents/stage3"}
+
+
+def get_config(preset: str = "paper") -> ConfigDict:
+    config = config_files.load(__file__, "../stage3", preset)
+    config.update(init=PARENTS[preset], sample_every=0)
+    config.scoring.control = "fine_tune"
+    if preset == "paper":
+        config.steps = 1000
+        return config
+    # The rates are a tenth of stage 3's, so that a few rounds do not wipe out what the parent has learnt.
+    config.optimizer.update(lr=1.5e-4, muon_lr=4e-4)
+    config.update(steps=100, batch_size=4, log_every=20)
+    config.ema.update(decay=0.9, start=0)
+    config.model.sampling.solver_steps = 4
+    return config

@@ -1,0 +1,33 @@
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_paths_lead_somewhere(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        assert not anchor or anchor in anchors(file), f"{target}#{anchor}"
+    for path in re.findall(r"`((?:wc_jax|data_pipeline|experiments|tests)/[\w/.]*)`", text):
+        assert (ROOT / path).exists() or path.endswith("distance_channel.py"), path  # The reader writes that one.
+
+
+@pytest.mark.slow
+def test_the_api_pages_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.S)), names)
+    assert (tmp_path / "views.gif").stat().st_size > 10_000
+    assert (names["left"].poses[0, -1, 3] - names["right"].poses[0, -1, 3]) % 360 == pytest.approx(180, abs=0.1)
+    assert all(names["truncations"].values())
