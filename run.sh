@@ -73,7 +73,7 @@ stage() {
 }
 
 generate() {
-  [ -d "$run/$1" ] || .venv/bin/wc-jax "$1" --model "$run/stage4/model" --state-model "$run/state/model" \
+  [ -d "$run/$1" ] || .venv/bin/wc-jax "$1" --model "$run/model" --state-model "$run/state/model" \
     --data "$run/recordings" --out "$run/$1"
 }
 
@@ -81,14 +81,14 @@ train() {
   preset=doom
   case "$1" in "" | -*) ;; *) preset="$1" && shift ;; esac
   case "$preset" in
-    doom) matches=32 seconds=60 ;;
-    tiny) matches=3 seconds=20 ;;
+    doom) matches=32 seconds=30 fit=300 decoder="--steps=1500" ;;
+    tiny) matches=3 seconds=20 fit=10 decoder="--steps=10 --rounds=1" ;;
     *) fail "train knows the presets doom and tiny, not $preset; docs/training.md has the commands for others" ;;
   esac
   setup
   run="${WC_JAX_RUNS:-runs}/$preset"
   .venv/bin/wc-jax record --matches "$matches" --seconds "$seconds" --out "$run/recordings" "$@"
-  .venv/bin/wc-jax prepare "$run/recordings" --out "$run/data"
+  .venv/bin/wc-jax prepare "$run/recordings" --out "$run/data" --fit-autoencoder "$fit"
   stage 1 stage1_bidirectional
   stage 2 stage2_player_state --config.init="$run/stage1/model"
   stage 2s stage2_player_state --config.init="$run/stage2/model"
@@ -96,6 +96,8 @@ train() {
   stage 4 stage4_distill --config.init="$run/stage3/model" --config.teacher="$run/stage2s/model"
   .venv/bin/python experiments/train_state_model.py --config="experiments/configs/state_model.py:$preset" \
     --config.data="$run/data" --workdir="$run/state"
+  [ -d "$run/model" ] ||
+    .venv/bin/python experiments/train_decoder.py "$run/stage4/model" --data "$run/recordings" --out "$run/model" $decoder
   generate evaluate
   generate rollout
   echo "Done. Watch $run/rollout/views.mp4; the scores are in $run/evaluate/metrics.json."

@@ -10,13 +10,14 @@ from tqdm import tqdm
 
 from data_pipeline.prepare import Sources
 from wc_jax import video
+from wc_jax.clock import Clock
 from wc_jax.data import layout, published, tables
 from wc_jax.data.rounds import Round
 from wc_jax.data.ticks import MAX_GAP_LOOSE, Ticks
 from wc_jax.errors import InputError
 from wc_jax.evaluation.detector import body_boxes
 from wc_jax.files import atomic_write, require_new
-from wc_jax.game import Game, video_frames
+from wc_jax.game import Game
 
 _VIEW_HEIGHT = 240  # Pixels of a drawn frame.
 _FRAMES = 4  # Frames drawn for each player.
@@ -117,9 +118,10 @@ def draw_round(game_round: Round) -> Image.Image | None:
     for slot in [slot for slot in game_round.views if game_round.file(slot, "video.mp4").exists()][:_VIEWS]:
         path = game_round.file(slot, "video.mp4")
         found = video.describe(path)
-        length = game_round.latent_frames(slot)
+        clock = Clock(game_round.game.fps, video_per_latent=1, block=1)
+        length = game_round.latent_frames(slot, clock)
         size = _VIEW_HEIGHT, 2 * round(_VIEW_HEIGHT * found.size[1] / found.size[0] / 2)
-        segment = game_round.segment(0, length, gap=None)
+        segment = game_round.segment(0, length, clock, gap=None)
         boxes = body_boxes(game, segment.states, slot, size)
         visible = game_round.visible(slot, segment)
         # From each part of the recording, choose the frame whose players would best reveal a wrong field of view.
@@ -132,7 +134,7 @@ def draw_round(game_round: Round) -> Image.Image | None:
             * (np.abs(centres) < 0.8)
             * (0.5 + np.abs(centres))
         ).sum(1)
-        parts = np.array_split(np.arange(min(video_frames(length), found.frames // game.frame_stride)), _FRAMES)
+        parts = np.array_split(np.arange(min(length, found.frames // game.frame_stride)), _FRAMES)
         chosen = [int(part[score[part].argmax()]) for part in parts if len(part)]
         pictures = video.pictures_at(path, size, {game.frame_stride * frame for frame in chosen})
         rows.append([Image.fromarray(pictures[game.frame_stride * frame]) for frame in chosen])

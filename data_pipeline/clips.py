@@ -9,17 +9,17 @@ import numpy as np
 
 from data_pipeline import memory_search
 from wc_jax import video
+from wc_jax.clock import Clock
 from wc_jax.data import raycast
 from wc_jax.data.clips import CLIP_FRAMES, DEPTH_SCALE, Clip, MemorySearch
 from wc_jax.data.controls import MisalignedError
 from wc_jax.data.rounds import Round, Segment
 from wc_jax.errors import InputError
-from wc_jax.game import VIDEO_PER_LATENT, video_frames
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.world.controls import Controls
 from wc_jax.world.frames import Frames
 from wc_jax.world.players import PlayerState
-from wc_jax.world.table import PlayerTable, by_latent_frame, with_history
+from wc_jax.world.table import PlayerTable, with_history
 
 # Latent frames between the starts of clips. A window can start anywhere in a clip that has `Clip.stills`, but only at
 # the start of any other, so those clips lie closer together.
@@ -39,32 +39,37 @@ class Recipe:
     autoencoder: Autoencoder
     search: MemorySearch
     depth: bool  # Whether the clips store depth.
+    clock: Clock
 
 
 def _encoded(
-    game_round: Round, slot: int, autoencoder: Autoencoder, usable: Callable[[int], bool], skip: Skip
+    game_round: Round, slot: int, recipe: Recipe, usable: Callable[[int], bool], skip: Skip
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
     """Yields the first source frame, the latents and the `Clip.stills` of each of a player's `usable` clips.
 
     Cached latents are used if there are any. Otherwise the video is encoded, with one clip of it in memory at a time.
     """
     view = game_round.views[slot]
+    autoencoder = recipe.autoencoder
+    clock = recipe.clock
     config = autoencoder.config
     stride = game_round.game.frame_stride
     if view.file("latents.npz").exists():
         yield from ((start, x, None) for start, x in view.cached_latents(config, CLIP_FRAMES) if usable(start))
         return
-    recorded = (video.describe(view.file("video.mp4")).frames - 1) // (stride * VIDEO_PER_LATENT) + 1
-    length = min(game_round.latent_frames(slot), recorded)
+    recorded = (video.describe(view.file("video.mp4")).frames - 1) // (stride * clock.video_per_latent) + 1
+    length = min(game_round.latent_frames(slot, clock), recorded)
     if length < CLIP_FRAMES:
-        return skip(f"recordings shorter than {video_frames(CLIP_FRAMES)} frames", None)
+        return skip(f"recordings shorter than {clock.video_frames(CLIP_FRAMES)} frames", None)
     starts = [*range(0, length - CLIP_FRAMES, _STRIDE_WITH_STILLS if config.local else _STRIDE), length - CLIP_FRAMES]
-    firsts = [VIDEO_PER_LATENT * start for start in starts]
-    for first, pictures in zip(firsts, view.picture_windows(config, firsts, video_frames(CLIP_FRAMES)), strict=True):
+    firsts = [clock.video_per_latent * start for start in starts]
+    for first, pictures in zip(
+        firsts, view.picture_windows(config, firsts, clock.video_frames(CLIP_FRAMES)), strict=True
+    ):
         if usable(stride * first):
             stills = None
-            if config.local:
-                stills = np.asarray(autoencoder.encode(pictures[::VIDEO_PER_LATENT, None]), np.float16)[:, 0]
+            if config.local and clock.video_per_latent > 1:
+                stills = np.asarray(autoencoder.encode(pictures[:: clock.video_per_latent, None]), np.float16)[:, 0]
             yield stride * first, np.asarray(autoencoder.encode(pictures), np.float16), stills
 
 
@@ -81,24 +86,27 @@ def _clip(
 ) -> tuple[Clip, memory_search.ClipView]:
     """Returns a player's clip, still without stills and memory choices, and what the memory search needs of it."""
     game = game_round.game
+    clock = recipe.clock
     info = game_round.info(slot)
     controls = game_round.controls(slot, segment)
     cameras = np.asarray(_cameras(segment.players[slot].states, game))
     visible = game_round.visible(slot, segment)
-    frames = Frames(latents, controls, cameras[::VIDEO_PER_LATENT], players, by_latent_frame(visible).any(1))
+    frames = Frames(
+        latents, controls, cameras[:: clock.video_per_latent], players, segment.by_latent_frame(visible).any(1)
+    )
     clip = Clip(info, frames, np.int32(visible.sum()))
     grid = (DEPTH_SCALE * latents.shape[1], DEPTH_SCALE * latents.shape[2])
     if recipe.depth:
         if game_round.mesh is None:
             depth = game_round.views[slot].recorded_depth(segment.source_frames, grid)
         else:
-            tan_half_fov = controls.tan_half_fov.repeat(VIDEO_PER_LATENT, 0)[VIDEO_PER_LATENT - 1 :]
+            tan_half_fov = controls.tan_half_fov.repeat(clock.video_per_latent, 0)[clock.video_per_latent - 1 :]
             depth = raycast.map_depth(game, game_round.mesh, cameras, grid, tan_half_fov)
-        clip = clip.replace(depth=by_latent_frame(depth.astype(np.float16)))
-    times = segment.source_frames[::VIDEO_PER_LATENT]
+        clip = clip.replace(depth=segment.by_latent_frame(depth.astype(np.float16)))
+    times = segment.source_frames[:: clock.video_per_latent]
     clear = _clear_frames(game_round, controls)
     return clip, memory_search.ClipView(
-        slot, info.teams[slot], times, cameras, controls.tan_half_fov, players.states, clear
+        slot, info.teams[slot], times, cameras, controls.tan_half_fov, players.states, clear, clock
     )
 
 
@@ -118,7 +126,7 @@ def round_clips(game_round: Round, recipe: Recipe, skip: Skip) -> list[Clip]:
 
     @functools.cache  # All players' clips with the same start share the segment and the player table.
     def shared(start: int) -> tuple[Segment, PlayerTable]:
-        segment = game_round.segment(start, CLIP_FRAMES)
+        segment = game_round.segment(start, CLIP_FRAMES, recipe.clock)
         return segment, jax.device_get(with_history(game, segment.table.replace(path=None)))
 
     def usable(start: int) -> bool:
@@ -137,7 +145,7 @@ def round_clips(game_round: Round, recipe: Recipe, skip: Skip) -> list[Clip]:
         try:
             own = []
             seen = []
-            for start, latents, stills in _encoded(game_round, slot, recipe.autoencoder, usable, skip):
+            for start, latents, stills in _encoded(game_round, slot, recipe, usable, skip):
                 clip, view = _clip(game_round, slot, recipe, *shared(start), latents)
                 own.append(clip.replace(stills=stills))
                 seen.append(view)

@@ -12,9 +12,10 @@ import numpy as np
 
 from data_pipeline.appearance import PosedImage, token_matches
 from wc_jax.arrays import Array
+from wc_jax.clock import Clock
 from wc_jax.data.clips import AFTER_FRAME_0, AFTER_RECENT, MemoryChoices
 from wc_jax.data.raycast import Mesh, behind_player, in_frustum, view_rays
-from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
+from wc_jax.game import Game
 from wc_jax.world.frames import take
 from wc_jax.world.players import PlayerState
 
@@ -22,6 +23,7 @@ _MIN_SHARE = 20 / 1008  # The fraction of the target's tokens that a memory bloc
 _SLACK = 4.0  # A wall that is at most this many u in front of a point does not hide it.
 _MAX_DISTANCE = 420.0  # The farthest that a source frame may be from a point, in u.
 _MIN_INCIDENCE = 0.1  # The least cosine between a line of sight and the surface's normal.
+_CANDIDATE_FRAMES = 16  # The fewest video frames between two candidate blocks. Closer ones would be alike.
 _MIN_RESOLUTION = 0.25  # The fewest pixels that a source frame must have on a surface, relative to the target.
 
 
@@ -35,12 +37,14 @@ class ClipView(NamedTuple):
     tan_half_fov: np.ndarray  # [F, 2]
     states: PlayerState  # [F, P]
     clear: np.ndarray  # [F]: neither flashed nor in an unknown zoom
+    clock: Clock
     pictures: list[np.ndarray] | None = None  # One for each latent frame, if the video must confirm the mesh.
 
     def images(self, start: int) -> list[PosedImage]:
         """Returns the posed images of the block at latent frame `start`, or none if the view has no images."""
-        frames = range(start, start + BLOCK) if self.pictures else ()
-        return [PosedImage(self.cameras[VIDEO_PER_LATENT * f], self.tan_half_fov[f], self.pictures[f]) for f in frames]  # type: ignore[index]
+        frames = range(start, start + self.clock.block) if self.pictures else ()
+        cameras = self.cameras[:: self.clock.video_per_latent]
+        return [PosedImage(cameras[f], self.tan_half_fov[f], self.pictures[f]) for f in frames]  # type: ignore[index]
 
 
 class LatentFrames(NamedTuple):
@@ -74,13 +78,16 @@ class Candidates(NamedTuple):
 
     places: np.ndarray  # [n, 2]: the index of the clip's view, and the block's first latent frame in it
     ends: np.ndarray  # [n]: the source frame at which the block ends
-    frames: LatentFrames  # [4n]: the blocks' frames, in order
+    frames: LatentFrames  # [Kn]: the blocks' frames, in order
 
 
 def _latent_frames(view: ClipView) -> LatentFrames:
     """Returns the viewpoints of all latent frames of a clip."""
     return LatentFrames(
-        np.full(len(view.times), view.slot), view.cameras[::VIDEO_PER_LATENT], view.tan_half_fov, view.states
+        np.full(len(view.times), view.slot),
+        view.cameras[:: view.clock.video_per_latent],
+        view.tan_half_fov,
+        view.states,
     )
 
 
@@ -138,7 +145,7 @@ def _unobstructed(mesh: Mesh, eyes: np.ndarray, points: np.ndarray, chosen: np.n
 def _seen(mesh: Mesh, view: ClipView, video_frames: np.ndarray, points: np.ndarray) -> Array:
     """Returns whether any of these video frames of `view` has each of `points` in view, with no wall in the way."""
     cameras = view.cameras[video_frames]
-    tan_half_fov = view.tan_half_fov[-(-video_frames // VIDEO_PER_LATENT)]
+    tan_half_fov = view.tan_half_fov[-(-video_frames // view.clock.video_per_latent)]
     return _unobstructed(mesh, cameras[:, :3, 3], points, in_frustum(cameras, tan_half_fov, points)).any(0)
 
 
@@ -147,17 +154,19 @@ def _candidates(views: Sequence[ClipView], own: ClipView) -> Candidates | None:
 
     A block that several overlapping clips hold is listed once.
     """
+    block = own.clock.block
+    spacing = block * max(_CANDIDATE_FRAMES // own.clock.block_frames, 1)
     found: dict[tuple[int, int], tuple[int, int]] = {}
     for index, view in enumerate(views):
         if view.team == own.team and view.slot != own.slot:
             usable = view.clear & view.states.alive[:, view.slot]
             step = view.times[1] - view.times[0]
-            for start in range(1, len(usable), BLOCK):
-                if usable[start : start + BLOCK].all():
+            for start in range(1, len(usable) - block + 1, spacing):
+                if usable[start : start + block].all():
                     found.setdefault((view.slot, view.times[start] // step), (index, start))
     if not found:
         return None
-    blocks = [(views[index], slice(start, start + BLOCK)) for index, start in found.values()]
+    blocks = [(views[index], slice(start, start + block)) for index, start in found.values()]
     frames = jax.tree.map(lambda *x: np.concatenate(x), *(_latent_frames(view).take(at) for view, at in blocks))
     return Candidates(np.array(list(found.values())), np.array([view.times[at][-1] for view, at in blocks]), frames)
 
@@ -176,7 +185,7 @@ def _new_hits(
 
 
 def _measurable(images: list[PosedImage], points: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Returns `chosen` [4, points] without the points that have no texture in a block's `images`, if there are any."""
+    """Returns `chosen` [K, points] without the points that have no texture in a block's `images`, if there are any."""
     chosen = chosen.copy()
     for image, row in zip(images, chosen, strict=False):
         row[row] = image.measurable(points[row]) if row.any() else False
@@ -186,7 +195,7 @@ def _measurable(images: list[PosedImage], points: np.ndarray, chosen: np.ndarray
 def _looks_the_same(
     targets: list[PosedImage], sources: list[PosedImage], hits: Hits, covered: np.ndarray, grid: tuple[int, int]
 ) -> bool:
-    """Returns whether any pair in `covered` [4, hits] passes the appearance check. Without images, it is true."""
+    """Returns whether any pair in `covered` [K, hits] passes the appearance check. Without images, it is true."""
     return not (targets and sources) or any(
         token_matches(targets[hits.frame[hit]], sources[frame], hits.points[hit], hits.normals[hit], grid)
         for frame, hit in np.argwhere(covered)
@@ -209,28 +218,31 @@ def _choose_for(
     Each result is the kind, the block's row of `Candidates.places`, and the flat indices of the target's tokens that
     only this block shows.
     """
-    earlier = np.flatnonzero(candidates.ends <= view.times[start + BLOCK - 1])
-    if not len(earlier) or not view.clear[[0, *range(max(start - recent, 0), start + BLOCK)]].all():
+    block = view.clock.block
+    earlier = np.flatnonzero(candidates.ends <= view.times[start + block - 1])
+    if not len(earlier) or not view.clear[[0, *range(max(start - recent, 0), start + block)]].all():
         return
-    targets = _latent_frames(view).take(slice(start, start + BLOCK))
+    targets = _latent_frames(view).take(slice(start, start + block))
     images = view.images(start)
     tokens, hits = _new_hits(game, mesh, view, targets, grid)
-    wanted = _measurable(images, hits.points, hits.frame == np.arange(BLOCK)[:, None]).any(0)
-    sources = candidates.frames.take((BLOCK * earlier[:, None] + np.arange(BLOCK)).ravel())
+    wanted = _measurable(images, hits.points, hits.frame == np.arange(block)[:, None]).any(0)
+    sources = candidates.frames.take((block * earlier[:, None] + np.arange(block)).ravel())
     places = candidates.places[earlier]
     in_sight = _unobstructed(mesh, sources.eyes, hits.points, shows(game, sources, targets, hits) & wanted)
-    in_sight = in_sight.reshape(len(earlier), BLOCK, len(tokens))
+    in_sight = in_sight.reshape(len(earlier), block, len(tokens))
     source_images = [views[index].images(first) for index, first in places]
     covered = np.stack(
         [_measurable(some, hits.points, rows) for some, rows in zip(source_images, in_sight, strict=True)]
     )
 
-    last = VIDEO_PER_LATENT * (start - 1)
-    seen_recently = _seen(mesh, view, np.arange(max(last - VIDEO_PER_LATENT * recent, 0), last) + 1, hits.points)
+    last = view.clock.video_per_latent * (start - 1)
+    seen_recently = _seen(
+        mesh, view, np.arange(max(last - view.clock.video_per_latent * recent, 0), last) + 1, hits.points
+    )
     for kind, new in (AFTER_FRAME_0, wanted), (AFTER_RECENT, ~seen_recently):
         confirmed, seen = ((pairs.any(1) & new).sum(1) for pairs in (covered, in_sight))
         best = np.lexsort((-seen, -confirmed))[0]
-        enough = confirmed[best] >= _MIN_SHARE * BLOCK * grid[0] * grid[1] - 1e-6
+        enough = confirmed[best] >= _MIN_SHARE * block * grid[0] * grid[1] - 1e-6
         if enough and _looks_the_same(images, source_images[best], hits, covered[best] & new, grid):
             yield kind, places[best], tokens[covered[best].any(0) & new]
 
@@ -246,18 +258,19 @@ def choose(
     candidates = {slot: _candidates(views, view) for slot, view in {view.slot: view for view in views}.items()}
     chosen = []
     for index, view in enumerate(views):
-        shape = 2, len(view.times) // BLOCK
+        block = view.clock.block
+        shape = 2, (len(view.times) - 1) // block
         choices = MemoryChoices(
-            np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros((*shape, BLOCK, *grid), bool)
+            np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros((*shape, block, *grid), bool)
         )
         chosen.append(choices)
         if mesh is None or (found := candidates[view.slot]) is None:
             continue
-        for start in range(1 + BLOCK, len(view.times), BLOCK):
+        for start in range(1 + block, len(view.times) - block + 1, block):
             for kind, (source, first), tokens in _choose_for(
                 game, mesh, views, view, start, candidates=found, recent=recent, grid=grid
             ):
-                where = kind, start // BLOCK
+                where = kind, (start - 1) // block
                 choices.source[where] = source - index
                 choices.start[where] = first
                 choices.mask[where].flat[tokens] = True

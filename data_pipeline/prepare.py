@@ -14,17 +14,17 @@ import filelock
 from tqdm import tqdm
 
 from data_pipeline import builder, clips
-from data_pipeline.fitting import fit_autoencoder
+from data_pipeline.fitting import fit_autoencoder, suited_config
 from wc_jax import formats, presets
+from wc_jax.clock import Clock
 from wc_jax.data import dataset, meshes, published
-from wc_jax.data.clips import MemorySearch
+from wc_jax.data.clips import CLIP_FRAMES, MemorySearch
 from wc_jax.data.layout import RoundId
 from wc_jax.data.recordings import Recordings
 from wc_jax.errors import InputError
-from wc_jax.files import lock_workdir, parse, read_json, write_json
+from wc_jax.files import lock_workdir, read_json, write_json
 from wc_jax.game import COUNTER_STRIKE, DOOM
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
-from wc_jax.models.autoencoders.patches import PatchAutoencoder
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.weights import bundle, hub, sources
 
@@ -130,17 +130,24 @@ def prepare(
         raise InputError(
             f"--patch: {search.patch} does not divide the latents {encoder.config.latent_shape}; change it"
         )
+    if 2 * search.block >= CLIP_FRAMES:
+        raise InputError(
+            f"--block: two blocks of {search.block} do not fit in a clip of {CLIP_FRAMES} frames; lower it"
+        )
     has = Sources.of(recordings)
     digest = recordings.digest()
     settings = {"game": recordings.game, "memory": search, "has": has}
-    job = {"recordings": digest, "autoencoder": encoder.name}
+    job = {"recordings": digest, "autoencoder": encoder.name, "video_per_latent": encoder.config.video_per_latent}
     job = formats.numbered(job | {key: dataclasses.asdict(value) for key, value in settings.items()})  # type: ignore[call-overload]
     read = functools.partial(formats.read_record, kind="preparation")
     locked = functools.partial(lock_workdir, out, "prepare.json", job, wait=True, read=read)
     with locked():
         if not (out / bundle.AUTOENCODER).exists():
             bundle.save_autoencoder(out, encoder.make())
-    recipe = clips.Recipe(bundle.load_autoencoder(out, encoder.config).on_device(), search, has.mesh or has.depth)
+    clock = Clock(recordings.game.fps, encoder.config.video_per_latent, search.block)
+    recipe = clips.Recipe(
+        bundle.load_autoencoder(out, encoder.config).on_device(), search, has.mesh or has.depth, clock
+    )
 
     parts = list(_parts(recordings))
     own = parts[share[0] :: share[1]]
@@ -180,12 +187,14 @@ def prepare(
     return manifest
 
 
-def _encoder(recordings: Recordings, name: str | None, steps: int, size: tuple[int, int] | None) -> Encoder:
+def _encoder(
+    recordings: Recordings, name: str | None, steps: int, size: tuple[int, int] | None, stride: int | None
+) -> Encoder:
     """Returns the autoencoder that is named, a new one that is fitted in `steps`, or else the game's usual one."""
     if name and steps:
         raise InputError("--autoencoder and --fit-autoencoder exclude each other; pass one of them")
     if steps:
-        config = parse({"size": size or PatchAutoencoder.size}, PatchAutoencoder, "--size")
+        config = suited_config(recordings, size, stride or 1)
         fit = functools.partial(fit_autoencoder, recordings, config, steps)
         return Encoder(f"fitted at {config.size} in {steps} steps", config, fit)
     name = name or _USUAL_AUTOENCODERS.get(recordings.game.name)
@@ -195,6 +204,10 @@ def _encoder(recordings: Recordings, name: str | None, steps: int, size: tuple[i
     whole_tokens = autoencoder.config.local or not any(side % 32 for side in autoencoder.config.size)
     if size and (size != autoencoder.config.size or not whole_tokens):
         raise InputError(f"--size: does not suit {name}; leave it out, or use multiples of 32 with a Wan2.2 file")
+    if stride not in (None, autoencoder.config.video_per_latent):
+        raise InputError(
+            f"--video-per-latent: {name} has {autoencoder.config.video_per_latent}; pass --fit-autoencoder for another"
+        )
     return Encoder.of(autoencoder)
 
 
@@ -205,8 +218,10 @@ def prepare_named(
     autoencoder: str | None = None,
     fit_steps: int = 0,
     size: tuple[int, int] | None = None,
+    video_per_latent: int | None = None,
     recent: int | None = None,
     patch: int | None = None,
+    block: int | None = None,
     hosts: int = 1,
     host: int = 0,
 ) -> None:
@@ -218,9 +233,9 @@ def prepare_named(
         recordings = dataclasses.replace(recordings, holds_out=False)
     for line in Sources.of(recordings).left_out():
         print(line)
-    encoder = _encoder(recordings, autoencoder, fit_steps, size)
+    encoder = _encoder(recordings, autoencoder, fit_steps, size, video_per_latent)
     usual = MemorySearch.of(presets.DOOM if encoder.config.local else presets.PAPER)
-    search = MemorySearch(recent or usual.recent, patch or usual.patch)
+    search = MemorySearch(recent or usual.recent, patch or usual.patch, block or usual.block)
     if manifest := prepare(recordings, out, encoder, search, share=(host, hosts)):
         for reason, count in manifest.skipped.items():
             print(f"Skipped {count} {reason}")

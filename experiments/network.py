@@ -47,7 +47,7 @@ def play(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulat
     game = game_round.game
     members = tuple(Member(*row) for row in enumerate(free_addresses(len(game_round.views))))
     config = SessionConfig(members, round=str(game_round.id), simulate=simulation)
-    replay, blocks = replay_for_peers(game_round, model.autoencoder, config)
+    replay, blocks = replay_for_peers(game_round, model, config)
     starts = [replay.only(slot) for slot in config.slots]
     latent_space = model.bundle.autoencoder.fingerprint
     peers = [Peer(config, *model.client(), start, keys=None, latent_space=latent_space) for start in starts]
@@ -71,17 +71,19 @@ def play(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulat
             "disagreement": (gaps[heard].sum(), heard.sum()),
             "from_peers": (sum(step.memory.owner[0] not in (-1, slot) for step in steps), blocks),
         }
-        rows.append(terms | peers[slot].traffic(blocks * game.block_seconds))
+        rows.append(terms | peers[slot].traffic(blocks * model.clock.block_seconds))
     return rows
 
 
 def summarise(simulation: NetworkSimulation, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the means of a setting's rows, with intervals."""
     rates = {name: intervals.ratio([row[name] for row in rows]) for name in ("rendered", "disagreement", "from_peers")}
     means = {name: np.mean([row[name] for row in rows]).round(4) for name in ("pushed_mbps", "fetched_mbps")}
     return dataclasses.asdict(simulation) | rates | means | {"late_blocks": sum(row["late_blocks"] for row in rows)}
 
 
 def plot(path: Path, results: dict[NetworkSimulation, dict[str, Any]]) -> None:
+    """Draws Rendered and the disagreement against delay and against loss."""
     figure = Figure((8, 5), layout="constrained")
     sweeps = (
         ("Delay (ms), with a third of it as jitter", "delay", 1e3, DELAYS),
@@ -102,6 +104,7 @@ def plot(path: Path, results: dict[NetworkSimulation, dict[str, Any]]) -> None:
 
 
 def paper_client() -> Client:
+    """Returns a client of the paper's size, whose messages can be counted without weights."""
     world: dict = {"game": COUNTER_STRIKE, "latent_shape": WanVae().latent_shape}
     state_spec = StateSpec(**world, cells=CellTable((1, 1, 1), ()))
     return Client(
@@ -110,6 +113,7 @@ def paper_client() -> Client:
 
 
 def main(out: Path) -> None:
+    """Plays every setting, and writes the results into the new folder `out`."""
     require_new(out)
     model = wc_jax.load("doom")
     recordings = model.open_recordings()

@@ -18,6 +18,7 @@ _COLUMNS = 3
 
 
 def main(runs: list[Path], out: Path) -> None:
+    """Draws the logs of the runs as one figure."""
     if out.exists():
         raise InputError(f"--out: {out} already exists; remove it, or name a new file")
     logs = {run: read_rows(run) for run in runs}

@@ -15,6 +15,7 @@ from wc_jax.training.job import Job
 
 
 def train(job: Job[FlowConfig, ModelSpec]) -> None:
+    """Trains the bidirectional model with the player state field, and in stage 2s with memory."""
     minimise(flow.objective(job.spec, job.config.loss, job.prompt), job)
 
 

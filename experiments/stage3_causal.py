@@ -15,6 +15,7 @@ from wc_jax.training.job import Job
 
 
 def train(job: Job[FlowConfig, ModelSpec]) -> None:
+    """Trains the block-causal model by teacher forcing."""
     minimise(flow.objective(job.spec, job.config.loss, job.prompt), job)
 
 

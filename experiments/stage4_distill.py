@@ -17,6 +17,7 @@ from wc_jax.world.frames import Window
 
 
 def train(job: DistillJob) -> None:
+    """Updates the critic in every step, and the student in some."""
     config = job.config
     run = job.run
     dmd = job.distillation

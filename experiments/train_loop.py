@@ -12,6 +12,7 @@ from wc_jax.training.optimizer import TrainState, ema_rate, if_finite, make_opti
 
 
 def minimise(objective: Objective, job: Job) -> None:
+    """Minimises an objective, with one optax update for each step."""
     config = job.config
     run = job.run
     optimizer = make_optimizer(config.optimizer, config.steps)

@@ -13,6 +13,7 @@ from wc_jax.training.job import Job
 
 
 def train(job: Job[StateRunConfig, StateSpec]) -> None:
+    """Trains the state model and the depth head together."""
     minimise(state_model.objective(job.spec, job.config), job)
 
 

@@ -45,6 +45,7 @@ def quick_compilation(request):
         "test_generator",
         "test_attention",
         "test_peers",
+        "test_lockstep",
         "test_baselines",
     )
     jax.config.update("jax_disable_most_optimizations", small and name != "test_autoencoders")

@@ -5,38 +5,61 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 
 import wc_jax
 from wc_jax import presets
+from wc_jax.clock import Clock
 from wc_jax.data.recordings import Recordings
 from wc_jax.game import DOOM
 from wc_jax.models.cells import CellTable
 from wc_jax.models.depth_head import DepthConfig
+from wc_jax.models.extensions.hook import WindowView
 from wc_jax.models.state_model import StateModelConfig
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import StateSpec, Tracking
 from wc_jax.weights import bundle
-from wc_jax.world.frames import Frames, Window, take
+from wc_jax.world.frames import Frames, PlayerInfo, Window, take
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import with_history
 
 LATENT_SHAPE = (3, 4, 6)
+CLOCK = Clock(DOOM.fps, video_per_latent=4, block=4)
+SHIPPED_CLOCK = Clock(DOOM.fps, video_per_latent=1, block=4)
+OTHER_CLOCKS = [SHIPPED_CLOCK, Clock(DOOM.fps, video_per_latent=2, block=1)]
 
 
-def small_spec(stage, **changes):
+def for_clocks(*clocks):
+    return pytest.mark.parametrize(
+        "clock", clocks, ids=lambda clock: f"stride {clock.video_per_latent}, block {clock.block}"
+    )
+
+
+def small_spec(stage, clock=CLOCK, **changes):
     """`tiny`, with some of its parts' fields changed: small_spec(3, generator={"remat": True})."""
     parts = {name: dataclasses.replace(part, **changes.get(name, {})) for name, part in vars(presets.TINY).items()}
-    return ModelSpec(**parts, stage=stage, game=DOOM, latent_shape=LATENT_SHAPE)
+    parts["generator"] = dataclasses.replace(parts["generator"], frames_per_block=clock.block)
+    return ModelSpec(
+        **parts, stage=stage, game=DOOM, latent_shape=LATENT_SHAPE, video_per_latent=clock.video_per_latent
+    )
 
 
-def small_state_spec():
+def small_state_spec(clock=CLOCK):
     depth = DepthConfig(width=8, blocks=0, half_blocks=0, channels=8, readout_width=8, scale=2)
     sizes = {"dim": 8, "layers": 1, "heads": 1, "action_dim": 8, "action_layers": 1, "action_heads": 1}
     sizes |= {"grid_channels": (8, 8), "body": (8, 8), "embeddings": (2, 2, 2), "stage_hidden": 8}
     model = StateModelConfig(9, (8, 8), (1, 1), **sizes)
     cells = CellTable((128.0, 128.0, 64.0), ((0, 0, 0, 0),))
     tracking = Tracking(gain=0.1, wall_cells=8)
-    return StateSpec(model, depth, tracking, game=DOOM, latent_shape=LATENT_SHAPE, cells=cells)
+    return StateSpec(
+        model,
+        depth,
+        tracking,
+        game=DOOM,
+        latent_shape=LATENT_SHAPE,
+        video_per_latent=clock.video_per_latent,
+        cells=cells,
+    )
 
 
 def random_params(spec, seed=0):
@@ -70,26 +93,45 @@ def shipped_model():
 
 
 @functools.cache
-def replay(frames, slots=(0, 1, 2, 3)):
-    """With the shipped model's first latents."""
+def replay(frames, slots=(0, 1, 2, 3), clock=CLOCK, model=None):
+    """With the first latents of `model`, or of the shipped one."""
     game_round = shipped_round()
     slots = list(slots)
-    return game_round.replay(
-        slots, game_round.segment(0, frames), game_round.first_latents(slots, shipped_model().autoencoder)
-    )
+    latents = game_round.first_latents(slots, (model or shipped_model()).autoencoder)
+    return game_round.replay(slots, game_round.segment(0, frames, clock), latents)
 
 
-def windows(frames):
+def windows(frames, clock=CLOCK):
     """A batch of the four players' views, with random latents."""
-    source = replay(frames)
+    source = replay(frames, clock=clock)
     players = jax.tree.map(lambda x: np.stack([x] * 4), with_history(DOOM, source.players))
     cameras = np.asarray(source.players.states.camera(DOOM)).swapaxes(0, 1)
     latents = normal(4, frames, *LATENT_SHAPE)
     return Window(source.infos, Frames(latents, source.inputs.controls, cameras, players, source.inputs.visible))
 
 
-def first_window(frames):
-    return take(windows(frames), slice(1))
+def first_window(frames, clock=CLOCK):
+    return take(windows(frames, clock), slice(1))
+
+
+def standing(columns, grid=(24, 32), visible=(True,) * 4):
+    """One frame of four players, seen from slot 0."""
+    states = states_of([columns])
+    frames = take(first_window(5).frames, (0, slice(1)))
+    players = frames.players.replace(states=states, history=None)
+    return WindowView(
+        game=DOOM,
+        config=dataclasses.replace(presets.DOOM.conditioning, ray_unit=160.0),
+        clock=CLOCK,
+        grid=grid,
+        latent_channels=LATENT_SHAPE[-1],
+        extent=np.array([[-300, -300, 0], [300, 300, 0]], np.float32),
+        causal_block=4,
+        info=PlayerInfo(0, np.array([2, 2, 3, 3]), 0),
+        frames=frames.replace(players=players, visible=np.array([visible]), cameras=states[:, 0].camera(DOOM)),
+        anchor=np.eye(4, dtype=np.float32),
+        shows_players=True,
+    )
 
 
 def assert_close(got, want, tolerance=1e-4):

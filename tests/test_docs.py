@@ -29,5 +29,5 @@ def test_the_api_pages_examples_run(tmp_path, monkeypatch):
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.S)), names)
     assert (tmp_path / "views.gif").stat().st_size > 10_000
-    assert (names["left"].poses[0, -1, 3] - names["right"].poses[0, -1, 3]) % 360 == pytest.approx(180, abs=0.1)
+    assert (names["left"].poses[0, -1, 3] - names["right"].poses[0, -1, 3]) % 360 == pytest.approx(60, abs=0.1)
     assert all(names["truncations"].values())

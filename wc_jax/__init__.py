@@ -4,9 +4,10 @@
     session = model.session(players=2)
     step = session.step([wc_jax.Action(buttons=["forward"], yaw=10), wc_jax.Action()])
 
-Every docstring uses the same axis letters: B batch, N clients, P player slots, F latent frames, T video frames, Q ticks
-in a video frame, H x W the latent grid, h x w the token grid, S tokens in a frame, C latent channels and D the model's
-width. Lengths are in the game's units (u), and angles are in degrees.
+Every docstring uses the same axis letters: B batch, N clients, P player slots, F latent frames, T video frames, K
+latent frames in a block, V video frames in a latent frame, Q ticks in a video frame, H x W the latent grid, h x w the
+token grid, S tokens in a frame, C latent channels and D the model's width. Lengths are in the game's units (u), and
+angles are in degrees.
 """
 
 import importlib

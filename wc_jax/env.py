@@ -12,7 +12,6 @@ from wc_jax.api.actions import Action, BlockAction
 from wc_jax.api.model import WorldModel, load
 from wc_jax.api.session import Session, Step
 from wc_jax.errors import InputError
-from wc_jax.game import BLOCK_VIDEO_FRAMES
 
 Reward = Callable[[Step], Sequence[float] | np.ndarray]
 """Takes a step, and returns each player's reward."""
@@ -67,12 +66,14 @@ class WorldEnv(ParallelEnv):
         self.action_spaces = {agent: self._new_action_space() for agent in self.possible_agents}
 
     def _new_observation_space(self) -> spaces.Dict:
-        frames = spaces.Box(0, 255, (BLOCK_VIDEO_FRAMES, *self.model.frame_size, 3), np.uint8)
+        frames = spaces.Box(0, 255, (self.model.clock.block_frames, *self.model.frame_size, 3), np.uint8)
         return spaces.Dict(frames=frames, pose=spaces.Box(-np.inf, np.inf, (5,), np.float32))
 
     def _new_action_space(self) -> spaces.Dict:
         game = self.model.game
-        limits = BLOCK_VIDEO_FRAMES * np.array([game.max_yaw_per_frame, game.max_pitch_per_frame], np.float32)
+        limits = self.model.clock.block_frames * np.array(
+            [game.max_yaw_per_frame, game.max_pitch_per_frame], np.float32
+        )
         return spaces.Dict(buttons=spaces.MultiBinary(len(game.buttons)), turn=spaces.Box(0 - limits, limits))
 
     def observation_space(self, agent: str) -> spaces.Dict:
@@ -136,7 +137,7 @@ class WorldEnv(ParallelEnv):
         return dict(zip(self.possible_agents, values, strict=True))
 
     def _observations(self, step: Step) -> dict[str, Any]:
-        frames = step.frames.repeat(BLOCK_VIDEO_FRAMES // step.frames.shape[1], 1)
+        frames = step.frames.repeat(self.model.clock.block_frames // step.frames.shape[1], 1)
         return self._by_agent(
             [{"frames": own, "pose": poses[-1]} for own, poses in zip(frames, step.poses, strict=True)]
         )

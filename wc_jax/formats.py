@@ -5,6 +5,7 @@ Each stored thing has one JSON record. An older record is upgraded as it is read
 Version 2 differs from version 1 in these ways:
 
 - A game says how fast its players can turn.
+- The video frames in a latent frame and the latent frames in a block are settings. Both were 4, which is their default.
 - A run has no `strips` setting. One that had it goes on with whole windows.
 - An ablation's record has all of its scoring options, and not only those that were typed.
 """
@@ -40,6 +41,10 @@ def _with_game_from_1(record: Any) -> Any:
     return record | {"game": _game_from_1(record["game"])}
 
 
+def _preparation_from_1(record: Record) -> Record:
+    return _with_game_from_1(record) | {"video_per_latent": 4, "memory": record.get("memory", {}) | {"block": 4}}
+
+
 def _bundle_from_1(record: Record) -> Record:
     return record | {"model": _with_game_from_1(record.get("model"))}
 
@@ -55,7 +60,7 @@ def _ablation_from_1(record: Record) -> Record:
 _UPGRADES: dict[int, dict[Kind, Callable[[Record], Record]]] = {
     1: {
         "recordings": _game_from_1,
-        "preparation": _with_game_from_1,
+        "preparation": _preparation_from_1,
         "training_set": _with_game_from_1,
         "run": _run_from_1,
         "bundle": _bundle_from_1,

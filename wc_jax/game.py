@@ -6,15 +6,6 @@ from typing import Literal
 
 from wc_jax import movement as rules
 
-VIDEO_PER_LATENT = 4
-"""Video frames in a latent frame. Latent frame 0 is the exception: it is video frame 0 alone."""
-
-BLOCK = 4
-"""Latent frames in a block, the unit that a client generates."""
-
-BLOCK_VIDEO_FRAMES = BLOCK * VIDEO_PER_LATENT
-"""Video frames in a block."""
-
 FIELD_BUTTONS = 9
 """Channels of the player state field that show held buttons."""
 
@@ -131,23 +122,9 @@ class Game:
         return self.tick_rate / self.substeps
 
     @property
-    def block_seconds(self) -> float:
-        """The game time that one block covers."""
-        return BLOCK_VIDEO_FRAMES / self.fps
-
-    @property
     def speed_limit(self) -> float:
         """A speed in u/s that nobody reaches: twice the movement rule's top speed, to leave room for being pushed."""
         return 2 * self.movement.top_speed(self.tick_rate) if self.movement else 32 * self.body_width
-
-    def blocks(self, seconds: float) -> int:
-        """Returns the fewest blocks that last at least `seconds`."""
-        return math.ceil(round(seconds / self.block_seconds, 6))
-
-
-def video_frames(latent_frames: int) -> int:
-    """Returns the number of video frames in that many latent frames, the first of which is frame 0."""
-    return VIDEO_PER_LATENT * (latent_frames - 1) + 1
 
 
 # A tick is two of the engine's tics, so the table has one row for each frame. Doom's pixels are not square.

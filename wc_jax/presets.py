@@ -3,6 +3,7 @@
 import dataclasses
 
 from wc_jax.diffusion.schedule import Schedule
+from wc_jax.models.autoencoders.patches import PatchAutoencoder
 from wc_jax.models.depth_head import DepthConfig
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.inputs import ConditioningConfig
@@ -24,10 +25,10 @@ PAPER_NOSCENE = dataclasses.replace(
 
 DOOM = ModelConfig(
     generator=GeneratorConfig(
-        dim=128,
-        heads=4,
-        ffn_dim=384,
-        layers=4,
+        dim=96,
+        heads=3,
+        ffn_dim=256,
+        layers=3,
         patch=1,
         freq_dim=64,
         text_dim=0,
@@ -36,13 +37,13 @@ DOOM = ModelConfig(
         weapon_dim=1,
         adaln_rank=16,
         signal_hidden=0,
-        ray_hidden=256,
-        ray_features=64,
-        ray_details=True,
-        ray_plan=64,
-        body_hidden=192,
-        injector_hidden=64,
+        ray_hidden=64,
+        injector_hidden=16,
         injector_block=0,
+        map_cells=128,
+        body_image=True,
+        prior_skip=True,
+        spread_hidden=48,
         from_scratch=True,
         dtype="float32",
         remat=False,
@@ -51,8 +52,7 @@ DOOM = ModelConfig(
     # A model this small cannot tell where it is from the image, so its rays say so.
     conditioning=ConditioningConfig(
         field=FieldConfig(absolute_teams=True),
-        ray_anchor="map",
-        ray_unit=160.0,
+        ray_anchor="extent",
         round_inputs=False,
         field_on_context=True,
         rays_in_distillation=True,
@@ -61,6 +61,8 @@ DOOM = ModelConfig(
     # With less noise on the context, a player who stands still copies its own errors until they grow into stripes.
     sampling=SamplingConfig(recent=4, opening_blocks=0, context_level=500.0, solver_steps=8),
 )
+
+DOOM_AUTOENCODER = PatchAutoencoder(size=(120, 160), video_per_latent=1, patch=20, channels=96)
 
 DOOM_NOSCENE = dataclasses.replace(DOOM, sampling=dataclasses.replace(DOOM.sampling, bank=0))
 
@@ -72,10 +74,10 @@ TINY = dataclasses.replace(
         heads=2,
         ffn_dim=96,
         layers=2,
-        ray_hidden=48,
-        ray_plan=16,
-        body_hidden=16,
-        injector_hidden=16,
+        ray_hidden=16,
+        map_cells=32,
+        image_cells=4,
+        spread_hidden=8,
         unroll=False,
     ),
 )

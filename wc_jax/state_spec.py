@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.game import VIDEO_PER_LATENT, Game
+from wc_jax.game import Game
 from wc_jax.models.cells import CellTable
 from wc_jax.models.depth_head import DepthConfig, DepthHead
 from wc_jax.models.layers import Params
@@ -40,10 +40,12 @@ class StateSpec(StateConfig):
 
     game: Game
     latent_shape: tuple[int, int, int]
+    video_per_latent: int = 4
     cells: CellTable
 
     def _modules(self) -> tuple[StateModel, DepthHead]:
-        return StateModel(self.state_model, self.cells, len(self.game.maps)), DepthHead(self.depth_head)
+        state_model = StateModel(self.state_model, self.cells, len(self.game.maps))
+        return state_model, DepthHead(self.depth_head, self.video_per_latent)
 
     def read(self, params: Params, *inputs: object, **options: object) -> tuple[Estimate, KVCaches]:
         """Calls the `StateModel` with `inputs` and `options`, and returns its estimate and its KV caches."""
@@ -51,7 +53,7 @@ class StateSpec(StateConfig):
         return apply({"params": params["state_model"]}, *inputs, **options)
 
     def log_depth(self, params: Params, latents: jax.Array, triples: np.ndarray | None = None) -> jax.Array:
-        """Returns the log depth [n, 4, rows, columns] of the four video frames in each of n latent frames.
+        """Returns the log depth [n, V, rows, columns] of the video frames in each of n latent frames.
 
         Those are the middle frames of `triples` [n, 3], which index `latents` [F, H, W, C]. By default they are all F.
         """
@@ -72,7 +74,7 @@ class StateSpec(StateConfig):
         game = self.game
         state_model, depth_head = self._modules()
         latents = jnp.zeros((1, *self.latent_shape))
-        ticks = jnp.zeros((1, VIDEO_PER_LATENT * game.substeps, len(game.state_model_buttons) + 3))
+        ticks = jnp.zeros((1, self.video_per_latent * game.substeps, len(game.state_model_buttons) + 3))
         return {
             "state_model": state_model.init(key, latents, ticks, 0)["params"],
             "depth_head": depth_head.init(key, latents)["params"],

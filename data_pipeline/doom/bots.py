@@ -1,12 +1,25 @@
-"""The bots of recorded matches. They mostly keep each other in sight, but also roam, idle and bump into walls."""
+"""The bots of recorded matches. They mostly keep each other in sight, and also do what people try first."""
 
 import numpy as np
 
 from data_pipeline.doom import arena
+from wc_jax.game import DOOM
 from wc_jax.geometry import wrap_degrees
 
-# The probability of each behaviour. A bot that blunders walks straight ahead, whatever is in the way.
-_MOODS = {"face": 0.5, "circle": 0.17, "roam": 0.18, "idle": 0.09, "blunder": 0.06}
+_MOODS = {
+    "face": 0.4,  # Keeps its distance from a rival, and looks at it.
+    "circle": 0.14,  # The same, while it sidesteps.
+    "roam": 0.14,  # Walks to some point.
+    "idle": 0.08,  # Stands, and in half of the cases does not even turn.
+    "push": 0.08,  # Holds its keys whatever is in the way, and so ends against a wall.
+    "retreat": 0.04,  # Walks backwards, and looks at a rival.
+    "spin": 0.05,  # Turns on the spot, up to the game's limit.
+    "mash": 0.07,  # Changes its keys and its turn at random, twice a second.
+}
+"""The probability of each behaviour."""
+
+_LONG_MOODS = ("face", "circle", "push")
+_MASH_FRAMES = 8
 
 
 class Bot:
@@ -23,7 +36,7 @@ class Bot:
         """Draws the next behaviour, its duration and its settings."""
         rng = self.rng
         self.mood = rng.choice(list(_MOODS), p=list(_MOODS.values()))
-        self.frames_left = rng.integers(30, 90) if self.mood in ("face", "circle") else rng.integers(15, 45)
+        self.frames_left = rng.integers(30, 90) if self.mood in _LONG_MOODS else rng.integers(15, 45)
         self.rival = rng.choice(self.others)
         self.goal = arena.free_point(rng)
         self.range = rng.uniform(70, 150)
@@ -32,7 +45,15 @@ class Bot:
         self.top_turn = rng.choice([2.5, 4.0, 9.0], p=[0.45, 0.45, 0.1])  # In degrees per frame.
         # In u per frame. The bot releases its keys whenever it is this fast.
         self.top_speed = rng.choice([5.0, 9.0, 20.0], p=[0.4, 0.4, 0.2])
-        self.drift = rng.choice([0.0, -2.0, 2.0])
+        self.drift = rng.choice([0.0, 0.0, -2.0, 2.0])
+        self._change_whim()
+
+    def _change_whim(self) -> None:
+        """Draws the keys and the fast turn of the behaviours that ignore their surroundings."""
+        along = self.rng.choice(["forward", "back", ""], p=[0.5, 0.2, 0.3])
+        across = self.rng.choice(["move_left", "move_right", ""], p=[0.25, 0.25, 0.5])
+        self.whim_keys = {along, across} - {""}
+        self.whim_turn = self.rng.uniform(-1, 1) * DOOM.max_yaw_per_frame
 
     def act(self, poses: np.ndarray, speed: float) -> tuple[set[str], float]:
         """Returns the keys to hold and the degrees to turn left in the next frame.
@@ -51,9 +72,18 @@ class Bot:
         keys = set()
         if self.mood == "idle":
             wanted = self.drift
-        elif self.mood == "blunder":
-            wanted = 0.0
-            keys = {"forward"}
+        elif self.mood == "push":
+            wanted = self.drift / 2
+            keys = self.whim_keys or {"forward"}
+        elif self.mood == "retreat":
+            keys = {"back"}
+        elif self.mood == "spin":
+            wanted = self.whim_turn
+        elif self.mood == "mash":
+            if self.frames_left % _MASH_FRAMES == 0:
+                self._change_whim()
+            wanted = self.whim_turn
+            keys = self.whim_keys
         elif self.mood == "roam":
             keys = {"forward"} if distance > 40 and abs(bearing) < 70 else set()
         else:

@@ -13,10 +13,11 @@ from tqdm import tqdm
 
 from data_pipeline.doom import arena, isolation
 from wc_jax import formats
+from wc_jax.clock import Clock
 from wc_jax.data import layout
 from wc_jax.errors import InputError
 from wc_jax.files import atomic_write, lock_workdir
-from wc_jax.game import BLOCK, DOOM, video_frames
+from wc_jax.game import DOOM
 
 _ATTEMPTS = 3
 
@@ -82,7 +83,8 @@ def record_matches(out: Path, *, matches: int, seconds: float, seed: int, allow_
     private = isolation.available()
     if not all(folder.exists() for folder in folders.values()):  # A finished folder needs no engine.
         _require_engine(may_open_port=private or allow_open_port)
-    frames = video_frames(1 + BLOCK * DOOM.blocks(seconds))
+    clock = Clock(DOOM.fps, video_per_latent=4, block=4)  # Whole blocks of the paper's are whole for shorter ones too.
+    frames = 1 + clock.block_frames * clock.blocks(seconds)
     with lock_workdir(out, "recorder.json", {"frames": frames, "seed": seed}):
         formats.write(out / layout.GAME, DOOM)
         with atomic_write(layout.mesh_path(out, DOOM.maps[0].name)) as draft:

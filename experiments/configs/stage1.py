@@ -24,11 +24,11 @@ def get_config(preset: str = "paper") -> ConfigDict:
     else:
         optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20)
         config = config_files.base_config(
-            1, preset, data="shipped:rounds", steps=300, batch_size=8, frames=5, optimizer=optimizer
+            1, preset, data="shipped:rounds", steps=200, batch_size=8, frames=5, optimizer=optimizer
         )
         config.loss.timestep_weight = False
-        config.optimizer.module_lrs.ray_embedding = 6e-3
+        config.optimizer.module_lrs.priors = 5e-3
         if preset == "tiny":
             config.update(steps=100, batch_size=4)
-    config.model.generator.update(injector_hidden=0, body_hidden=0)
+    config.model.generator.update(injector_hidden=0, body_image=False, spread_hidden=0)
     return config

@@ -26,13 +26,14 @@ def get_config(preset: str = "paper") -> ConfigDict:
 
     optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.7)
     config = config_files.base_config(
-        2, preset, data="shipped:rounds", steps=5000, batch_size=8, frames=9, optimizer=optimizer
+        2, preset, data="shipped:rounds", steps=7000, batch_size=8, frames=9, optimizer=optimizer
     )
-    # Rays and the field explain most of a frame, so most steps can be spent on windows of one block.
-    config.update(init="shipped:stage2", short_share=0.97, detach_first=0.5, seed=2, log_every=50)
-    config.optimizer.module_lrs.ray_embedding = 6e-3
+    # The priors explain most of a frame, so every step can be spent on windows of one block.
+    config.update(init="shipped:stage2", short_share=1.0, detach_first=0.5, seed=2, log_every=50)
+    config.optimizer.module_lrs.priors = 4e-3
     config.ema.update(decay=0.99, start=100)
-    config.loss.update(timestep_weight=False, foreground_gain=5.0)
+    config.loss.update(timestep_weight=False, foreground_gain=3.0)
+    config.model.generator.spread_hidden = 0  # Stage 2s adds it, once the guess has settled.
     if preset == "tiny":
         config.update(init="", steps=400, batch_size=4, short_share=1.0)
     return config

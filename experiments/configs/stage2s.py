@@ -30,14 +30,14 @@ def get_config(preset: str = "paper") -> ConfigDict:
 
     optimizer = OptimizerConfig(lr=2e-3, muon_lr=6e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.8)
     config = config_files.base_config(
-        2, preset, data="shipped:rounds", steps=4000, batch_size=8, frames=9, optimizer=optimizer
+        2, preset, data="shipped:rounds", steps=2600, batch_size=8, frames=9, optimizer=optimizer
     )
     config.update(init="shipped:stage2", short_share=0.9, detach_first=0.5, seed=6, log_every=50, checkpoint_every=250)
-    config.optimizer.module_lrs.ray_embedding = 4e-3
+    config.optimizer.module_lrs.priors = 1e-3
     config.ema.update(decay=0.99, start=100)
-    config.loss.update(timestep_weight=False, foreground_gain=5.0)
+    config.loss.update(timestep_weight=False, foreground_gain=3.0)
     # Without recent frames, every repainted panel in the target must be read from the memory.
-    config.memory.update(share=0.3, recent=0)
+    config.memory.update(share=0.6, recent=0)
     if preset == "tiny":
         config.update(init="", steps=20, short_share=0.0, batch_size=4, log_every=10, sample_every=0)
         config.memory.share = 1.0

@@ -37,9 +37,10 @@ def get_config(preset: str = "paper") -> ConfigDict:
         3, preset, data="shipped:rounds", steps=1400, batch_size=8, frames=9, optimizer=optimizer
     )
     config.update(init="shipped:stage2s", detach_first=0.5, seed=3, log_every=50, checkpoint_every=250)
+    config.optimizer.module_lrs.priors = 5e-4
     config.ema.update(decay=0.99, start=100)
     # Context is noised far more than in the paper, because a small model's own frames are far from recorded ones.
-    config.loss.update(timestep_weight=False, foreground_gain=5.0, context_levels=(50.0, 500.0))
+    config.loss.update(timestep_weight=False, foreground_gain=3.0, context_levels=(50.0, 500.0))
     config.memory.update(share=0.0 if preset == "doom_noscene" else 0.6, recent=4)
     if preset == "tiny":
         config.update(init="", steps=100, batch_size=4)

@@ -25,7 +25,7 @@ def test_actions_are_encoded_as_a_recording_of_them_would_be(game, seed):
         actions.Action(list(names[down]), pitch=pitch, yaw=yaw, weapon=game.weapons[weapon])
         for down, (pitch, yaw), weapon in zip(held, turns, weapons, strict=True)
     ]
-    got, ticks = actions.encode(game, live[1:], Controls(None, None, None, None, None))
+    got, ticks = actions.encode(game, live[1:], Controls(None, None, None, None, None), 4)
 
     frame = -(-np.arange(1 + 16 * game.substeps) // game.substeps)  # Of each tick.
     states = states_of(np.ones((len(frame), 6)))
@@ -34,7 +34,9 @@ def test_actions_are_encoded_as_a_recording_of_them_would_be(game, seed):
         Path(), 0, 2, np.arange(len(frame)), states, turns[frame] / game.substeps, weapons[frame], None, buttons
     )
     want = controls.player_frames(table, game, 0, 17)
-    recorded = [by_latent_frame(rows)[1:] for rows in (want.buttons, want.turns, want.weapons)]
+    recorded = [by_latent_frame(rows, 4)[1:] for rows in (want.buttons, want.turns, want.weapons)]
     chex.assert_trees_all_equal([got.buttons, got.turns, got.weapon], recorded)
     np.testing.assert_array_equal(np.concatenate(ticks.columns()), np.concatenate(want.ticks.columns()[1:]))
-    np.testing.assert_array_equal(got.state_input, controls.state_model_input(table, game, 0, 5)[1:])
+    np.testing.assert_array_equal(
+        got.state_input, controls.state_model_input(table, game, 0, 5, video_per_latent=4)[1:]
+    )

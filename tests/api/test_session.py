@@ -10,48 +10,48 @@ from PIL import Image
 
 import wc_jax
 from tests.readme import EXAMPLE
-from tests.small import shipped_model, shipped_round
+from tests.small import SHIPPED_CLOCK, shipped_model, shipped_round
 from wc_jax import Action, InputError, Start
 from wc_jax.evaluation.pictures import frame_error, psnr
 from wc_jax.world.field import CHANNELS
 
-WALK = [Action(["forward"], yaw=10), Action()]
+WALK = [Action(["forward"], yaw=30), Action()]
 
 
 def face_to_face():
     """Two players who look at each other across the open middle of the arena. Their first pictures are grey."""
-    grey = np.full((72, 96, 3), 90, np.uint8)
+    grey = np.full((120, 160, 3), 90, np.uint8)
     return [Start(grey, (-70, 0, 0, 0, 0), 2), Start(grey, (70, 0, 0, 180, 0), 3)]
 
 
 def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(EXAMPLE, {})
-    assert "(2, 16, 72, 96, 3)" in capsys.readouterr().out
+    assert "(2, 4, 120, 160, 3)" in capsys.readouterr().out
 
 
 def test_a_session_starts_where_the_round_does():
     first = shipped_model().session(players=2).first
-    np.testing.assert_allclose(first.poses[:, 0], shipped_round().segment(0, 1).states[0, :2].pose())
-    assert psnr(frame_error(first.frames[1], shipped_round().video(1, (72, 96), 1))) > 24
+    np.testing.assert_allclose(first.poses[:, 0], shipped_round().segment(0, 1, SHIPPED_CLOCK).states[0, :2].pose())
+    assert psnr(frame_error(first.frames[1], shipped_round().video(1, (120, 160), 1))) > 24
 
 
 def test_each_player_does_what_its_own_action_says():
     session = shipped_model().session(starts=face_to_face())
-    turn_at_the_end = [Action()] * 15 + [Action(yaw=-8)]
+    turn_at_the_end = [Action()] * 3 + [Action(yaw=-8)]
     step = session.step([Action(["move_left"], yaw=10), turn_at_the_end])
-    assert step.poses.shape == (2, 16, 5)
-    np.testing.assert_allclose(step.poses[0, :, 3], np.arange(1, 17) * 10 / 16, atol=1e-3)
-    np.testing.assert_allclose(step.poses[1, :, 3] % 360, [180] * 15 + [172], atol=1e-3)
-    assert step.poses[0, -1, 1] > 100
-    np.testing.assert_allclose(step.poses[1, :, :2], [[70, 0]] * 16, atol=1e-3)
+    assert step.poses.shape == (2, 4, 5)
+    np.testing.assert_allclose(step.poses[0, :, 3], np.arange(1, 5) * 10 / 4, atol=1e-3)
+    np.testing.assert_allclose(step.poses[1, :, 3] % 360, [180] * 3 + [172], atol=1e-3)
+    assert step.poses[0, -1, 1] > 15
+    np.testing.assert_allclose(step.poses[1, :, :2], [[70, 0]] * 4, atol=1e-3)
 
 
 def test_players_who_start_from_any_picture_see_each_other_where_the_field_says():
     def redness(**options):
         session = shipped_model().session(starts=face_to_face(), **options)
         step = [session.step([Action()] * 2) for _ in range(2)][-1]
-        red, green, _ = np.moveaxis(step.frames[:, -1, 35:50, 44:52].mean((1, 2)), -1, 0)
+        red, green, _ = np.moveaxis(step.frames[:, -1, 62:80, 74:86].mean((1, 2)), -1, 0)
         return step, red - green
 
     step, colour = redness()
@@ -59,7 +59,7 @@ def test_players_who_start_from_any_picture_see_each_other_where_the_field_says(
     coverage = step.field[:, -1, ..., CHANNELS.index("coverage")]
     assert set(coverage.max(1).argmax(1)) <= {3, 4}
     assert coverage.max((1, 2)).min() > 0.2
-    assert step.depth.shape == (2, 16, 12, 16)
+    assert step.depth.shape == (2, 4, 12, 16)
     assert 200 < np.median(step.depth[:, -1, 5]) < 500
     assert step.memory.block.max() <= 0
 
@@ -89,13 +89,13 @@ def test_a_restored_snapshot_repeats_bit_for_bit_any_number_of_times():
     [
         ([Action(["jump"]), Action()], "doom has no 'jump'; choose from forward, back, move_left, move_right"),
         ([Action("forward"), Action()], r"write buttons=\['forward'\]"),
-        ([Action(yaw=200), Action()], "cannot turn 200 degrees in a block; keep it between -160 and 160"),
-        ([[Action(yaw=11)] * 16, Action()], "in a video frame; keep it between -10 and 10"),
+        ([Action(yaw=200), Action()], "cannot turn 200 degrees in a block; keep it between -40 and 40"),
+        ([[Action(yaw=11)] * 4, Action()], "in a video frame; keep it between -10 and 10"),
         ([Action(yaw=float("nan")), Action()], "cannot turn nan"),
         ([Action(yaw="left"), Action()], "not a number"),
         ([Action(pitch=1), Action()], "pitch: .* leave it at 0"),
         ([Action(weapon="bfg"), Action()], "doom has no 'bfg'"),
-        ([[Action()] * 3, Action()], "a list of 16"),
+        ([[Action()] * 3, Action()], "a list of 4"),
         (["forward", "back"], "give it an Action"),
         ([Action()], "has 2 player"),
         (Action(), "has 2 player"),
@@ -111,8 +111,8 @@ def test_an_impossible_action_says_what_is_allowed_and_changes_nothing(actions, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"frame": np.zeros((72, 96, 3))}, r"float64 \[72, 96, 3\]; pass uint8"),
-        ({"frame": np.zeros((90, 160, 3), np.uint8)}, "160 x 90, which is not the shape of the model's 96 x 72"),
+        ({"frame": np.zeros((120, 160, 3))}, r"float64 \[120, 160, 3\]; pass uint8"),
+        ({"frame": np.zeros((90, 160, 3), np.uint8)}, "160 x 90, which is not the shape of the model's 160 x 120"),
         ({"frame": "nowhere.png"}, "nowhere.png: cannot be read"),
         ({"frame": __file__}, "no picture"),
         ({"pose": (0, 0, 90)}, "five numbers"),
@@ -174,4 +174,4 @@ def test_the_environment_is_a_session_with_rewards():
     np.testing.assert_array_equal(infos["player_1"]["depth"], want.depth[1])
     assert list(rewards.values()) == want.poses[:, -1, 1].tolist()
     assert env.observation_space("player_0").contains(observations["player_0"])
-    assert (list(truncations.values()), env.agents, env.render().shape) == ([True, True], [], (72, 192, 3))
+    assert (list(truncations.values()), env.agents, env.render().shape) == ([True, True], [], (120, 320, 3))

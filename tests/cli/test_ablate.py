@@ -28,7 +28,7 @@ def test_every_row_differs_from_its_control_and_has_parents_that_exist(preset):
             parent = read(config.init.removeprefix("ablation:"), preset)
             assert parent.stage in (config.stage - 1, config.stage)
             config = parent
-        assert config.stage == 1 or config.init.startswith(("shipped:", "hf://")), name
+        assert config.init.startswith(("shipped:", "hf://")) or config.model.generator.from_scratch, name
 
 
 @pytest.mark.slow
@@ -37,10 +37,12 @@ def test_every_row_traces(preset):
     trained = {dataclasses.replace(read(name, preset), scoring=None) for name in NAMES}
     assert len(trained) >= 10
     for config in trained:
+        if preset == "paper" and config.synthetic_game == "doom":  # The priors' rows have no such preset.
+            continue
         spec = assumed_spec(config)
         key = jax.random.key(0)
         prompt = paper.PROMPT[:, :10] if preset == "paper" else None
-        batch = paper.windows(4, config.frames) if preset == "paper" else windows(config.frames)
+        batch = paper.windows(4, config.frames) if preset == "paper" else windows(config.frames, spec.clock)
         latents = jax.ShapeDtypeStruct((4, config.frames, *spec.latent_shape), np.float32)
         batch = batch.replace(frames=batch.frames.replace(latents=latents))
         if spec.distilled:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests import counter_strike as cs
-from tests.small import shipped_model, shipped_round
+from tests.small import SHIPPED_CLOCK, shipped_model, shipped_round
 from wc_jax import video
 from wc_jax.cli.main import main
 from wc_jax.data import layout
@@ -26,10 +26,10 @@ def evaluate(out, *options):
 
 def test_stretches_take_turns_by_round_and_have_their_own_pictures():
     recordings = Recordings.open(bundle.locate(bundle.ROUNDS))
-    segment_ids = held_out.segment_ids(recordings, 8, limit=3)
+    segment_ids = held_out.segment_ids(recordings, 32, SHIPPED_CLOCK, limit=3)
     assert [(place.round.match, place.start) for place in segment_ids] == [(1, 0), (1, 32), (9, 0)]
-    _, case, _ = held_out.examples(recordings, segment_ids, 8, shipped_model().autoencoder)
-    np.testing.assert_array_equal(case.recorded[2], shipped_round().video(2, (72, 96), 33, start=32))
+    _, case, _ = held_out.examples(recordings, segment_ids, 32, SHIPPED_CLOCK, shipped_model().autoencoder)
+    np.testing.assert_array_equal(case.recorded[2], shipped_round().video(2, (120, 160), 33, start=32))
 
 
 @pytest.mark.slow
@@ -41,10 +41,10 @@ def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp
         assert (on[name]["low"], on[name]["high"]) == pytest.approx((low, high))
         assert low < on[name]["value"] < high
     assert 0 < on["position_error"]["value"] < 64
-    assert on["rendered"]["value"] >= max(0.45, 5 * off["rendered"]["value"])
+    assert on["rendered"]["value"] >= max(0.85, 5 * off["rendered"]["value"])
     assert off["rendered_difference"]["high"] < 0
     still = on["baselines"]["first_frame"]
-    assert on["by_second"][9]["psnr"]["value"] >= max(19, still["by_second"][9]["psnr"]["value"] + 4)
+    assert on["by_second"][9]["psnr"]["value"] >= max(21, still["by_second"][9]["psnr"]["value"] + 4)
     assert on["ssim"]["value"] > still["ssim"]["value"]
     assert on["depth_agreement"]["value"] > on["depth_agreement_by_chance"]["value"] + 0.1
     assert [video.describe(path).frames for path in (first / "clips").iterdir()] == [175] * 8

@@ -25,7 +25,7 @@ def train(train, training_set):
         (4, {"model.schedule.steps": "(500,1000)"}, "timesteps that fall from 1000"),
         (4, {"sequence": 3}, "config.sequence: 3 devices to a sample must divide"),
         (4, {"preset": "quake"}, "no preset 'quake'"),
-        (3, {"model.conditioning.ray_anchor": "sun"}, "model.conditioning.ray_anchor: .*'window' or 'map'"),
+        (3, {"model.conditioning.ray_anchor": "sun"}, "model.conditioning.ray_anchor: .*'window', 'map' or 'extent'"),
         (3, {"batch_size": 6}, "4 devices cannot share 6; use a multiple of 4"),
         (3, {"accumulate": 4}, "4 does not divide a device's 2 samples"),
         (
@@ -33,7 +33,7 @@ def train(train, training_set):
             {"model.generator.field_channels": "('sped',)"},
             "field_channels has 'sped', but EXTRA_CHANNELS in .* lists only speed",
         ),
-        (2, {"model.generator.ray_details": False}, "ray_plan must .* go with ray_details"),
+        (2, {"model.generator.map_cells": 0}, "body_image and prior_skip need map_cells"),
         (3, {"memory.recent": 8}, "for 4 recent frames .* prepare it with --recent 8"),
         (3, {"data": "nowhere"}, "nowhere: not a finished training set"),
         (3, {"data": "", "preset": "paper"}, "config.data: no training set is named"),
@@ -41,7 +41,7 @@ def train(train, training_set):
         (3, {"init": "shipped:stage4"}, "config.init: shipped:stage4 is from stage 4; name a bundle from stage 2 or 3"),
         (4, {"teacher": "shipped:stage3"}, "config.teacher: shipped:stage3 is from stage 3"),
         (4, {"teacher": ""}, "config.teacher: no bundle is named"),
-        (3, {"preset": "tiny", "init": "shipped:stage2"}, "config.init: in shipped:stage2, dim is 128, not 48"),
+        (3, {"preset": "tiny", "init": "shipped:stage2"}, "config.init: in shipped:stage2, dim is 96, not 48"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(train, tmp_path, stage, settings, message):

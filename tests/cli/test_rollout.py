@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import wc_jax
-from tests.small import shipped_round
+from tests.small import SHIPPED_CLOCK, shipped_round
 from wc_jax.cli.main import main
 from wc_jax.errors import InputError
 from wc_jax.evaluation.pictures import frame_error, psnr
@@ -33,15 +33,15 @@ def test_a_rollout_writes_each_players_view(tmp_path):
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["clients"], summary["states"]) == (2, "recorded")
     with av.open(str(tmp_path / "views.mp4")) as tiled:
-        assert sum(1 for _ in tiled.decode()) == 49
-    recorded = np.stack([shipped_round().video(slot, (72, 96), 49) for slot in range(4)])
+        assert sum(1 for _ in tiled.decode()) == 37
+    recorded = np.stack([shipped_round().video(slot, (120, 160), 37) for slot in range(4)])
     for slot in range(2):
         folder = tmp_path / f"client_{slot}"
-        likeness = psnr(frame_error(read_video(folder / "video.mp4", (72, 96), 49), recorded))
+        likeness = psnr(frame_error(read_video(folder / "video.mp4", (120, 160), 37), recorded))
         assert likeness.argmax() == slot
-        assert likeness[slot] > 19
+        assert likeness[slot] > 21
         assert np.load(folder / "latents.npy").std((1, 2, 3)).min() > 0.1
-        states = shipped_round().segment(0, 13).states[:, slot].columns()
+        states = shipped_round().segment(0, 37, SHIPPED_CLOCK).states[:, slot].columns()
         np.testing.assert_allclose(np.load(folder / "states.npy"), states, atol=1e-3)
 
 
@@ -49,8 +49,8 @@ def test_steps_choose_the_sampler_that_suits_the_model():
     def spec(stage, steps):
         return wc_jax.load(f"shipped:stage{stage}", steps=steps).spec
 
-    assert spec(4, None) == spec(4, 4) == bundle.load("shipped:stage4").spec
-    assert spec(4, 2).schedule.steps == (1000, 500)
+    assert spec(4, None) == spec(4, 2) == bundle.load("shipped:stage4").spec
+    assert spec(4, 4).schedule.steps == (1000, 750, 500, 250)
     assert (spec(3, 3).distilled, spec(3, 3).denoising_steps) == (False, 3)
     assert (spec(3, 1).distilled, spec(3, 1).denoising_steps) == (True, 1)
     with pytest.raises(InputError, match="stage 2 takes 2 or more"):

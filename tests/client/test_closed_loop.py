@@ -1,14 +1,19 @@
 """The shipped model, as the demo runs it."""
 
 import dataclasses
+import functools
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
 
 import wc_jax
-from tests.small import replay, shipped_model
-from wc_jax.weights import bundle
+from tests import small
+from tests.small import CLOCK, SHIPPED_CLOCK, shipped_model
+
+OLD_WEIGHTS = Path(__file__).parents[1] / "formats" / "shipped"
+replay = functools.partial(small.replay, clock=SHIPPED_CLOCK)
 
 
 def play(source, seed=0, model=None):
@@ -35,27 +40,24 @@ def test_the_seed_decides_the_latents():
 
 
 def test_clients_follow_their_controls():
-    states = play(replay(17))[1]
-    recorded = replay(17).players.states
-    assert np.abs((states[::4, :, 3] - recorded.yaw + 180) % 360 - 180).max() < 0.01
-    missed, moved = (np.linalg.norm(x - recorded.position, axis=-1) for x in (states[::4, :, :3], recorded.position[0]))
+    states = play(replay(65))[1]
+    recorded = replay(65).players.states
+    assert np.abs((states[:, :, 3] - recorded.yaw + 180) % 360 - 180).max() < 0.01
+    missed, moved = (np.linalg.norm(x - recorded.position, axis=-1) for x in (states[:, :, :3], recorded.position[0]))
     assert missed.mean() < 0.5 * moved.mean()
 
 
 def test_no_stripes_grow_while_the_players_stand_still():
     session = shipped_model().session()
-    first, *_, last = (session.step([wc_jax.Action()] * 4) for _ in range(20))
+    first, *_, last = (session.step([wc_jax.Action()] * 4) for _ in range(80))
     before, after = (np.abs(np.diff(step.frames.astype(int), axis=3)).mean() for step in (first, last))
     assert after < 1.3 * before
 
 
 def test_the_bundles_that_version_1_shipped_give_the_first_block_that_they_gave(version_1):
-    """Its weights are the ones that still ship, so the archive has only its JSON files."""
-    for name in ("stage4", "state"):
-        for weights in bundle.locate(f"shipped:{name}").glob("*.safetensors"):
-            shutil.copy(weights, version_1 / "shipped" / name)
+    shutil.copytree(OLD_WEIGHTS, version_1 / "shipped", dirs_exist_ok=True)
     model = wc_jax.load(version_1 / "shipped/stage4", state_model=version_1 / "shipped/state")
-    latents, states = play(replay(5), model=model)
+    latents, states = play(replay(5, clock=CLOCK, model=model), model=model)
     want = np.load(version_1 / "expected/shipped.npz")
     np.testing.assert_allclose(latents, want["latents"], atol=1e-3)
     np.testing.assert_allclose(states.swapaxes(0, 1), want["states"], atol=1e-3)

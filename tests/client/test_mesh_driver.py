@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from tests.small import LATENT_SHAPE, assert_close, normal, random_params, replay, small_spec, windows
+from tests.small import (
+    CLOCK,
+    LATENT_SHAPE,
+    OTHER_CLOCKS,
+    assert_close,
+    normal,
+    random_params,
+    replay,
+    small_spec,
+    windows,
+)
 from wc_jax.client.client import Client, Weights
 from wc_jax.client.conditions import bind
 from wc_jax.client.mesh_driver import MeshDriver
@@ -53,21 +63,23 @@ def test_clients_see_what_their_peers_publish():
     assert np.abs(play(driver(4), moved)[0] - play(driver(4), source)[0]).max() > 0.01
 
 
+PADDED = {"sampling": {"recent": 12, "context_level": 0.0}}
+OPENING = {"sampling": {"opening_blocks": 3, "context_level": 0.0}, "conditioning": {"ray_anchor": "window"}}
+
+
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {"sampling": {"recent": 12, "context_level": 0.0}},
-        {"sampling": {"opening_blocks": 3, "context_level": 0.0}, "conditioning": {"ray_anchor": "window"}},
-    ],
-    ids=["padded window", "opening blocks"],
+    ("settings", "clock"),
+    [(PADDED, CLOCK), (OPENING, CLOCK), (PADDED, OTHER_CLOCKS[0]), (OPENING, OTHER_CLOCKS[1])],
+    ids=["padded window", "opening blocks", "stride 1", "stride 2 and blocks of 1"],
 )
-def test_the_start_of_a_round_equals_a_growing_cache(settings):
-    spec = small_spec(4, **settings)
+def test_the_start_of_a_round_equals_a_growing_cache(settings, clock):
+    spec = small_spec(4, clock, **settings)
+    frames = 1 + 3 * clock.block
 
     @jax.jit
     def on_one_cache(params, batch):
         keys = [jax.random.split(jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 1), b))[1] for b in range(3)]
-        noise = jnp.concatenate([jax.random.normal(key, (4, 1, 4, *LATENT_SHAPE)) for key in keys], 2)
+        noise = jnp.concatenate([jax.random.normal(key, (4, 1, clock.block, *LATENT_SHAPE)) for key in keys], 2)
         solve = functools.partial(samplers.sample_distilled, spec.schedule)
         first = (FIRST[1:2], jnp.zeros((1, 1)))
         return samplers.sample_autoregressive(
@@ -80,8 +92,8 @@ def test_the_start_of_a_round_equals_a_growing_cache(settings):
             context_timestep=0,
         )[0]
 
-    want = on_one_cache(random_params(spec), take(windows(13), slice(1, 2)))
-    assert_close(play(driver(1, spec), replay(13, slots=(1,))), want, 1e-3)
+    want = on_one_cache(random_params(spec), take(windows(frames, clock), slice(1, 2)))
+    assert_close(play(driver(1, spec), replay(frames, slots=(1,), clock=clock)), want, 1e-3)
 
 
 @pytest.mark.parametrize(("clients", "devices"), [(1, 1), (3, 3), (4, 4), (10, 2), (16, 4)])

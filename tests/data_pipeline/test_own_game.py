@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from tests import own_game
-from tests.small import shipped_round
+from tests.small import CLOCK, shipped_round
 from wc_jax.cli.main import main
 from wc_jax.data import dataset, raycast
 from wc_jax.data.dataset import TrainingSet
@@ -30,7 +30,8 @@ def exported(tmp_path_factory):
 
 def test_an_export_gives_the_states_and_controls_of_the_original(exported):
     own, original = (
-        game_round.segment(0, 41).players[1] for game_round in (Recordings.open(exported).find(None), shipped_round())
+        game_round.segment(0, 41, CLOCK).players[1]
+        for game_round in (Recordings.open(exported).find(None), shipped_round())
     )
     np.testing.assert_allclose(own.states.position, original.states.position, atol=1e-3)
     np.testing.assert_array_equal(own.buttons, original.buttons)
@@ -40,11 +41,11 @@ def test_an_export_gives_the_states_and_controls_of_the_original(exported):
 def test_the_frustum_finds_the_visible_players_and_recorded_depth_removes_hidden_ones(exported, tmp_path):
     original = shipped_round()
     root = shutil.copytree(exported, tmp_path / "game")
-    segment = original.segment(0, 97)
+    segment = original.segment(0, 97, CLOCK)
 
     def labels():
         game_round = Recordings.open(root).find(None)
-        return np.stack([game_round.visible(slot, game_round.segment(0, 97)) for slot in range(4)])
+        return np.stack([game_round.visible(slot, game_round.segment(0, 97, CLOCK)) for slot in range(4)])
 
     truth = np.stack([original.screen_share(slot, segment) for slot in range(4)])
     by_frustum = labels()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from data_pipeline.doom import arena, isolation
-from tests.small import shipped_round, states_of
+from tests.small import CLOCK, shipped_round, states_of
 from wc_jax.cli.main import main
 from wc_jax.data import raycast
 from wc_jax.data.recordings import Recordings
@@ -19,7 +19,7 @@ from wc_jax.world.table import with_history
 
 def check_round(game_round):
     """Checks the tables, and counts the players that the pictures show where the tables and labels put them."""
-    segment = game_round.segment(0, game_round.latent_frames(0))
+    segment = game_round.segment(0, game_round.latent_frames(0, CLOCK), CLOCK)
     table = with_history(DOOM, segment.table)
     assert np.abs((table.history.yaw - table.states.yaw + 180) % 360 - 180).max() < 0.01
     assert np.ptp(segment.states.position[..., :2], axis=0).max() > 64
@@ -100,7 +100,7 @@ def test_no_ray_leaves_the_arena():
 
 def test_ray_cast_shares_pick_the_players_that_the_engines_labels_do():
     game_round = shipped_round()
-    segment = game_round.segment(0, 97)
+    segment = game_round.segment(0, 97, CLOCK)
     mesh = game_round.mesh
     cast = np.stack([raycast.screen_share(DOOM, mesh, segment.states, slot) for slot in range(4)]) > 0.005
     labelled = np.stack([game_round.screen_share(slot, segment) for slot in range(4)]) > 0.005
@@ -112,7 +112,7 @@ def test_the_recording_has_the_right_paint_and_another_matchs_paint_is_wrong():
     mesh = game_round.mesh
     panels = paint.read_panels(game_round.id.folder(game_round.root))
     repainted = [dataclasses.replace(panel, paint="white" if panel.paint == "blue" else "blue") for panel in panels]
-    states = game_round.segment(0, 97).states
+    states = game_round.segment(0, 97, CLOCK).states
     videos = np.stack([game_round.video(slot, (48, 64), 385) for slot in range(4)])
     right, wrong = (
         np.sum([paint.first_sights(DOOM, mesh, some, states[t:], videos[:, t:]) for t in range(0, 300, 60)], 0)

@@ -6,6 +6,7 @@ import chex
 import numpy as np
 import pytest
 
+from tests.small import SHIPPED_CLOCK
 from wc_jax.cli.main import main
 from wc_jax.data import dataset, loader, raycast
 from wc_jax.data.clips import AFTER_RECENT
@@ -25,20 +26,20 @@ def test_a_window_holds_what_a_client_starting_there_would_be_given(training_set
     id = RECORDINGS.split(held_out=True)[0]
     game_round = RECORDINGS.round(id)
     clips = list(data.split(dataset.HELD_OUT).clips)
-    opening = game_round.segment(0, 41).table.states.position
+    opening = game_round.segment(0, 41, SHIPPED_CLOCK).table.states.position
     (clip,) = [
         clip for clip in clips if clip.info.slot == 2 and np.array_equal(clip.frames.players.states.position, opening)
     ]
     window = loader.cut_window(clip, first=7, start=8, frames=9).frames
 
-    replay = game_round.replay([2], game_round.segment(4 * 7, 9), window.latents[None, :1])
+    replay = game_round.replay([2], game_round.segment(7, 9, SHIPPED_CLOCK), window.latents[None, :1])
     chex.assert_trees_all_equal(
         window.controls.replace(state_input=None), take(replay.inputs.controls, 0).replace(state_input=None)
     )
     np.testing.assert_array_equal(window.controls.state_input, replay.inputs.controls.state_input[0])
     chex.assert_trees_all_equal(window.players.replace(history=None), replay.players.replace(path=None))
     np.testing.assert_array_equal(window.visible[1:], replay.inputs.visible[0, 1:])
-    latents = data.autoencoder.encode(game_round.video(2, (72, 96), 33, start=4 * 7))
+    latents = data.autoencoder.encode(game_round.video(2, (120, 160), 9, start=7))
     np.testing.assert_allclose(window.latents, latents, rtol=2e-3, atol=1e-3)
 
 

@@ -10,7 +10,7 @@ from wc_jax.weights import bundle
 
 @pytest.fixture(scope="module")
 def video():
-    return shipped_round().video(0, (72, 96), 161)
+    return shipped_round().video(0, (120, 160), 161)
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def round_trip(autoencoder, video):
 
 
 def test_a_streamed_decode_equals_a_whole_one(shipped, video):
-    latents = shipped.encode(video[None, :49])
+    latents = shipped.encode(video[None, :13])
     state = None
     parts = []
     for block in np.split(latents, [1, 5, 9], axis=1):
@@ -39,10 +39,11 @@ def test_frame_0_is_encoded_alone(shipped, video):
 
 
 def test_the_shipped_autoencoder_keeps_the_picture(shipped, video):
-    assert round_trip(shipped, video) > 25
+    assert round_trip(shipped, video) > 27
 
 
-def test_fitting_gives_unit_latents_that_keep_another_view(video):
+def test_fitting_gives_unit_latents_that_keep_another_view():
+    video = shipped_round().video(0, (72, 96), 161)
     frames = shipped_round().video(1, (72, 96), 401)
     clips = frames[4 * np.arange(100)[:, None] + np.arange(5)]
     fitted = fit(PatchAutoencoder(hidden=8), clips, np.zeros((100, 4, 72, 96), bool), steps=20)

@@ -5,30 +5,36 @@ import jax
 import numpy as np
 import pytest
 
-from tests.small import assert_close, first_window, random_params, shipped_round, small_spec, states_of, windows
+from tests.small import (
+    CLOCK,
+    OTHER_CLOCKS,
+    assert_close,
+    for_clocks,
+    random_params,
+    shipped_round,
+    small_spec,
+    standing,
+    states_of,
+    windows,
+)
 from wc_jax import geometry, presets
 from wc_jax.client.conditions import bind, window_conditions
 from wc_jax.evaluation.detector import body_boxes
 from wc_jax.game import DOOM
-from wc_jax.models.extensions import bodies, field_channels, map_prior
+from wc_jax.models.extensions import bodies, field_channels, ray_features
 from wc_jax.models.extensions.features import early_states
-from wc_jax.models.extensions.hook import NO_HOOK, WindowView
+from wc_jax.models.extensions.hook import NO_HOOK
 from wc_jax.models.extensions.select import hook_for
 from wc_jax.training import warm_start
 from wc_jax.world.field import CHANNELS
-from wc_jax.world.frames import PlayerInfo, take
+from wc_jax.world.frames import take
 
 GRID = (24, 32)
 
 
-def standing(columns, grid=GRID, visible=(True,) * 4):
-    """One frame of four players, seen from slot 0."""
-    states = states_of([columns])
-    frames = take(first_window(5).frames, (0, slice(1)))
-    players = frames.players.replace(states=states, history=None)
-    frames = frames.replace(players=players, visible=np.array([visible]), cameras=states[:, 0].camera(DOOM))
-    info = PlayerInfo(0, np.array([2, 2, 3, 3]), 0)
-    return WindowView(DOOM, presets.DOOM.conditioning, grid, True, info, frames, np.eye(4, dtype=np.float32), True)
+def view_of(table, clock=CLOCK):
+    view = standing(np.zeros((4, 6)))
+    return view._replace(clock=clock, frames=view.frames.replace(players=table))
 
 
 def test_the_papers_generator_has_no_extension():
@@ -37,8 +43,8 @@ def test_the_papers_generator_has_no_extension():
 
 
 def test_early_states_are_those_of_the_first_video_frames():
-    segment = shipped_round().segment(0, 41)
-    early = early_states(segment.table)
+    segment = shipped_round().segment(0, 41, CLOCK)
+    early = early_states(view_of(segment.table))
     late = segment.table.states
     true = segment.states[1::4]
     np.testing.assert_array_equal(early[0].columns(), late[0].columns())
@@ -48,9 +54,9 @@ def test_early_states_are_those_of_the_first_video_frames():
 
 
 def test_a_block_has_the_same_early_states_wherever_it_stands_in_a_window():
-    table = shipped_round().segment(0, 13).table
-    alone = early_states(take(table, np.array([0, 9, 10, 11, 12])))
-    np.testing.assert_array_equal(alone[1:].columns(), early_states(table)[9:].columns())
+    table = shipped_round().segment(0, 13, CLOCK).table
+    alone = early_states(view_of(take(table, np.array([0, 9, 10, 11, 12]))))
+    np.testing.assert_array_equal(alone[1:].columns(), early_states(view_of(table))[9:].columns())
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -83,21 +89,23 @@ def test_a_ray_reads_the_plan_along_its_own_track(seed):
     frames = view.frames
     rays = geometry.plucker_rays(frames.cameras, frames.controls.tan_half_fov, view.anchor, view.grid, 160)
     plan = np.stack(np.meshgrid(*[np.linspace(-3, 3, 7)] * 2, indexing="ij"), -1)
-    samples = map_prior.read_plan(plan, rays, map_prior.ray_details(view))
+    samples = ray_features.read_plan(plan, rays, ray_features.ray_details(view))
     points = np.asarray(samples).reshape(12, -1, 2)[:, :10] - frames.cameras[0, :2, 3] / 160
     distances = points / rays.reshape(12, 1, -1)[..., :2]
     np.testing.assert_allclose(distances, np.broadcast_to(np.median(distances, (0, 2))[:, None], distances.shape), 0.02)
     assert (np.diff(distances, axis=1) > 0).all()
 
 
-def test_speed_is_the_recorded_fraction_of_the_top_speed():
-    segment = shipped_round().segment(0, 41)
-    true = np.linalg.norm(np.diff(segment.states.position[::4], axis=0), axis=-1) / 4 * DOOM.fps / 404
-    np.testing.assert_allclose(field_channels.speed(DOOM, segment.table, 0)[2::4], true[1::4], atol=0.01)
+@for_clocks(CLOCK, *OTHER_CLOCKS)
+def test_speed_is_the_recorded_fraction_of_the_top_speed(clock):
+    segment = shipped_round().segment(0, 41, clock)
+    stride = clock.video_per_latent
+    true = np.linalg.norm(np.diff(segment.states.position[::stride], axis=0), axis=-1) / stride * DOOM.fps / 404
+    np.testing.assert_allclose(field_channels.speed(view_of(segment.table, clock))[2::4], true[1::4], atol=0.01)
 
 
 def test_an_added_channel_is_drawn_where_the_players_are(monkeypatch):
-    monkeypatch.setitem(field_channels.EXTRA_CHANNELS, "side", lambda game, players, slot: 0 * players.weapons + SIDES)
+    monkeypatch.setitem(field_channels.EXTRA_CHANNELS, "side", lambda view: 0 * view.players.weapons + SIDES)
     spec = small_spec(3, generator={"field_channels": ("speed", "side")})
     conditions = functools.partial(window_conditions, spec, random_params(spec), take(windows(9), 0), anchor=0)
     field = conditions(field="on").field

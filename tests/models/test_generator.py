@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.small import assert_close, first_window, normal, random_params, small_spec
+from tests.small import CLOCK, OTHER_CLOCKS, assert_close, first_window, for_clocks, normal, random_params, small_spec
 from wc_jax.client.conditions import bind
 from wc_jax.models.inputs import without_padding
 from wc_jax.models.quantization import quantize_fp8
@@ -28,20 +28,25 @@ def teacher_forced(spec, params, batch, x, t):
     return bind(spec, params, None, batch).teacher_forced(batch.frames.latents, t[0], x, t[1])
 
 
-def test_a_cached_pass_equals_an_uncached_one(inputs):
+@for_clocks(CLOCK, *OTHER_CLOCKS)
+def test_a_cached_pass_equals_an_uncached_one(inputs, clock):
+    spec = small_spec(3, clock)
+    frames = 1 + 3 * clock.block
+    inputs = random_params(spec), first_window(frames, clock), inputs[2][:, :frames], inputs[3][..., :frames]
+
     @jax.jit
     def block_by_block(params, batch, x, t):
-        generator = bind(SPEC, params, None, batch)
+        generator = bind(spec, params, None, batch)
         context = batch.frames.latents
-        cache = generator.prefill(context[:, :1], t[0, :, :1], spare=FRAMES - 1)
+        cache = generator.prefill(context[:, :1], t[0, :, :1], spare=frames - 1)
         flows = []
-        for block in (np.s_[:, start : start + 4] for start in range(1, FRAMES, 4)):
+        for block in (np.s_[:, start : start + clock.block] for start in range(1, frames, clock.block)):
             flows.append(generator.cached(cache, x[block], t[1][block]))
             cache = generator.write(cache, context[block], t[0][block])
         return jnp.concatenate(flows, 1), cache, generator.prefill(context, t[0])
 
     flow, written, prefilled = block_by_block(*inputs)
-    assert_close(flow, teacher_forced(SPEC, *inputs)[:, 1:])
+    assert_close(flow, teacher_forced(spec, *inputs)[:, 1:])
     assert_close(written, prefilled)
 
 

@@ -102,7 +102,7 @@ def test_a_lost_message_leaves_no_error_in_where_a_peer_looks():
     later = take(replay(41).players, slice(13, 17))
     naive, mended = (
         np.abs((with_history(DOOM, table, before).history.yaw - later.states.yaw + 180) % 360 - 180)[:, 1:].max()
-        for table in (later, dead_reckoning.with_missed_turns(jax.device_put(later), before.history, 0))
+        for table in (later, dead_reckoning.with_missed_turns(DOOM, jax.device_put(later), before.history, 0))
     )
     assert mended < 0.01
     assert naive > 5

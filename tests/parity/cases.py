@@ -80,4 +80,6 @@ def tick_input(substeps, valid):
 
 def player_table(states, substeps, valid, weapons):
     """From the release's rows for each video frame and player."""
-    return from_video_frames(PlayerState.from_columns(states.astype(np.float32)), tick_input(substeps, valid), weapons)
+    return from_video_frames(
+        PlayerState.from_columns(states.astype(np.float32)), tick_input(substeps, valid), weapons, 4
+    )

@@ -113,7 +113,7 @@ def table_and_angles(states, case):
     substeps = case["in_substeps"].swapaxes(0, 1)
     valid = case["in_substep_valid"].swapaxes(0, 1)
     table = player_table(states, substeps, valid, np.zeros(valid.shape[:2]))
-    turns = np.concatenate([np.zeros((1, states.shape[1], 2), np.float32), *table.turns[1:].swapaxes(1, 2)])
+    turns = np.concatenate([np.zeros((1, states.shape[1], 2), np.float32), *table.turns(GAME)[1:].swapaxes(1, 2)])
     return table, *video_angles(GAME, table.states.yaw[0], table.states.pitch[0], turns)
 
 
@@ -194,7 +194,7 @@ def test_visibility(case):
     c = case.config
     log_depth = case["in_log_depth"]
     table, yaw, pitch = table_and_angles(case["in_states"].swapaxes(0, 1), case)
-    angles = (by_latent_frame(np.asarray(angle[:, c.client_slot])) for angle in (yaw, pitch))
+    angles = (by_latent_frame(np.asarray(angle[:, c.client_slot]), 4) for angle in (yaw, pitch))
     views = view_geometry.from_table(GAME, c.client_slot, table, *angles)
 
     def depth_of(numbers, triples):
@@ -219,11 +219,11 @@ def test_visibility(case):
         }
 
     views = jax.tree.map(jnp.asarray, views)
-    depths = DepthCache.start(depth_of, jnp.zeros(1, int), c.recent)
+    depths = DepthCache.start(depth_of, jnp.zeros(1, int), recent=c.recent, block=4)
     for s in range(1, len(log_depth), 4):
         if s == c.block_start:
             _, late = judge(depths, s, False)
-            want = by_latent_frame(case["out_visible"].T).any(1)
+            want = by_latent_frame(case["out_visible"].T, 4).any(1)
             np.testing.assert_array_equal(late["first"], want[:1])
             np.testing.assert_array_equal(np.concatenate([late["recent"], late["target"]]), want[s - c.recent : s + 4])
             np.testing.assert_array_equal(late["retest"], case["out_retest_visible"].T.reshape(4, 4, -1).any(1))

@@ -1,11 +1,11 @@
 import numpy as np
 
 from tests.parity.cases import cases
+from tests.small import CLOCK
 from wc_jax.data import controls, jumps, labels, screen, sight_lines
 from wc_jax.data.raycast import Mesh
 from wc_jax.data.ticks import MAX_GAP_LOOSE, MAX_GAP_STRICT, Ticks, read_ticks, with_recalled_jumps
 from wc_jax.game import COUNTER_STRIKE as GAME
-from wc_jax.game import video_frames
 from wc_jax.world.controls import encode_turn
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import by_latent_frame
@@ -16,7 +16,7 @@ def test_ticks(case):
     c = case.config
     recorded = read_ticks(case.path.with_name(c.parquet), GAME)
     ticks = with_recalled_jumps(recorded, GAME) if c.jump_recall else recorded
-    frames = video_frames(c.latent_frames)
+    frames = CLOCK.video_frames(c.latent_frames)
     player = controls.player_frames(ticks, GAME, c.start_frame, frames, gap=c.max_gap_ticks)
     case.check("out_takeoffs", jumps.takeoffs(ticks.states.position[:, 2]))
     case.check("out_jump", ticks.held["jump"])
@@ -29,12 +29,15 @@ def test_ticks(case):
     case.check("out_substeps", player.ticks.columns()[..., :-1])
     case.check("out_substep_valid", player.ticks.valid)
     case.check("out_c2w", player.states[::4].camera(GAME))
-    case.check("out_state_controls", controls.state_model_input(recorded, GAME, c.start_frame, c.state_latent_frames))
+    case.check(
+        "out_state_controls",
+        controls.state_model_input(recorded, GAME, c.start_frame, c.state_latent_frames, video_per_latent=4),
+    )
 
 
-def succeeds(function, *arguments):
+def succeeds(function, *arguments, **options):
     try:
-        function(*arguments)
+        function(*arguments, **options)
     except controls.MisalignedError:
         return False
     return True
@@ -45,13 +48,16 @@ def test_tick_gate(case):
     ticks = read_ticks(case.path.with_name(case.config.parquet), GAME)
     starts = case["in_start_frames"]
     latent_frames = case.config.latent_frames
-    frames = video_frames(case.config.latent_frames)
+    frames = CLOCK.video_frames(case.config.latent_frames)
     ends = [controls.frame_ends(GAME, start, frames, 4) for start in starts]
     case.check("out_aligned", [ticks.aligned(e, 4, MAX_GAP_LOOSE) for e in ends])
     case.check("out_aligned_strict", [ticks.aligned(e, 4, MAX_GAP_STRICT) for e in ends])
     case.check("out_covered", [ticks.covered(e, 4, MAX_GAP_LOOSE) for e in ends])
     case.check("out_player_ok", [succeeds(controls.player_frames, ticks, GAME, s, frames) for s in starts])
-    case.check("out_state_ok", [succeeds(controls.state_model_input, ticks, GAME, s, latent_frames) for s in starts])
+    case.check(
+        "out_state_ok",
+        [succeeds(controls.state_model_input, ticks, GAME, s, latent_frames, video_per_latent=4) for s in starts],
+    )
 
 
 @cases("turn_encoding")
@@ -67,13 +73,13 @@ def test_labels(case):
         return {name.removeprefix(prefix): case[name] for name in case.names() if name.startswith(prefix)}
 
     c = case.config
-    frames = c.start_frame + 2 * np.arange(video_frames(c.latent_frames))
+    frames = c.start_frame + 2 * np.arange(CLOCK.video_frames(c.latent_frames))
     visible, valid = labels.visibility(file("in_vis_"), frames)
     case.check("out_visible", visible.T)
     case.check("out_valid", valid.T)
-    case.check("out_latent_visible", by_latent_frame(visible).any(1))
-    case.check("out_latent_valid", by_latent_frame(valid).all(1))
-    signals = labels.observer_signals(file("in_flash_"), file("in_scope_"), frames, c.source_frames)
+    case.check("out_latent_visible", by_latent_frame(visible, 4).any(1))
+    case.check("out_latent_valid", by_latent_frame(valid, 4).all(1))
+    signals = labels.observer_signals(file("in_flash_"), file("in_scope_"), frames, c.source_frames, video_per_latent=4)
     for name, values in zip(
         ("flash_flag", "flash_valid", "scope_on", "scope_level", "scope_valid"), signals.columns().T, strict=True
     ):

@@ -32,7 +32,7 @@ def test_entity_view(case):
     c = case.config
     visible = case["in_visible"].T.astype(bool)
     visible = np.pad(visible, ((0, (1 - len(visible)) % 4), (0, 0)))
-    gate = view_of(by_latent_frame(visible).any(1).repeat(4, 0)[3:].T, c)
+    gate = view_of(by_latent_frame(visible, 4).any(1).repeat(4, 0)[3:].T, c)
     recorded, generated = (
         (
             PlayerState.from_columns(view_of(case[f"in_{states}_states"], c)),

@@ -57,7 +57,7 @@ def rays(case, grid):
 
 def conditions(case):
     def folded(name):
-        return np.stack([by_latent_frame(rows) for rows in case[name]]) if name in case else None
+        return np.stack([by_latent_frame(rows, 4) for rows in case[name]]) if name in case else None
 
     height, width = case["in_latents" if "in_latents" in case else "in_noise"].shape[-2:]
     return Conditions(

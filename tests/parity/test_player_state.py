@@ -50,8 +50,8 @@ def test_table(case):
     case.check("out_table", columns(with_history(GAME, table)))
     case.check("out_controls", table.ticks.columns())
     case.check("out_weapons", table.weapons)
-    case.check("out_visible", by_latent_frame(case["in_visible"].T > 0.5).any(1))
-    case.check("out_visible_valid", by_latent_frame(case["in_visible_valid"].T > 0.5).all(1))
+    case.check("out_visible", by_latent_frame(case["in_visible"].T > 0.5, 4).any(1))
+    case.check("out_visible_valid", by_latent_frame(case["in_visible_valid"].T > 0.5, 4).all(1))
 
 
 @cases("player_field")
@@ -75,6 +75,6 @@ def test_field(case):
         PlayerInfo(c.client_slot, case["in_team_ids"], 0),
         weapon_embedding=case["state_injector.weapon_embedding.weight"],
         grid=tuple(c.grid),
-        block_causal=c.first_frame_alone,
+        causal_block=4 if c.first_frame_alone else None,
     )
     case.check_latents("out_field", CoarseField(c.downsample).field(field)[c.frame_offset :][: c.num_frames])

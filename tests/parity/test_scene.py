@@ -68,7 +68,7 @@ def test_session(case):
 
     held = np.zeros((clients, count, c.bound + 1), int)  # After each block.
     for owner in range(clients):
-        local = LocalBank.empty(c.bound, grid)
+        local = LocalBank.empty(c.bound, (4, *grid))
         before = np.zeros(count, bool)
         for block in range(count - 1):
             local = store(local, GAME, take(entries, (owner, block)))
@@ -83,7 +83,7 @@ def test_session(case):
 
     usable = alive[:, 1:].reshape(clients, count, 4).all(-1)
     for reader in range(clients):
-        copy = MemoryBank.empty(clients, count, grid)
+        copy = MemoryBank.empty(clients, count, (4, *grid))
         own = np.arange(clients) == reader
         next_block = np.zeros(clients, int)
         lag = np.maximum(c.lag[reader], 0) * ~own
@@ -125,11 +125,11 @@ def frames_of(case, prefix):
     columns = get("continuous")
     history = History(columns[..., 0], columns[..., 1], columns[..., 2], columns[..., 3], columns[..., 4:])
     controls = Controls(
-        *(by_latent_frame(get(name)) for name in ("buttons", "view_deltas", "weapon")),
+        *(by_latent_frame(get(name), 4) for name in ("buttons", "view_deltas", "weapon")),
         get("signal"),
         get("tans"),
     )
-    visible = by_latent_frame(get("visible").T > 0.5).any(1)
+    visible = by_latent_frame(get("visible").T > 0.5, 4).any(1)
     return jax.tree.map(
         jnp.asarray, Frames(get("latents"), controls, get("c2w"), table.replace(history=history), visible)
     )

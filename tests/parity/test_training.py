@@ -77,7 +77,7 @@ def test_flow_loss(case):
     pinned = case.config.pinned_frames
     clean = case.latents("in_clean")
     noise = case.latents("in_noise")
-    x, t = losses.noise_window(schedule, clean, noise, case["in_index"], pinned)
+    x, t = losses.noise_window(schedule, clean, noise, case["in_index"], pinned=pinned)
     weight = losses.flow_weight(
         schedule.weight(t).at[:, :pinned].set(0), case.get("in_alpha", np.ones(clean.shape[:-1]))
     )
@@ -207,6 +207,8 @@ class Toy:
     field: jax.Array
     signal: jax.Array | None
 
+    frames_per_block = 4
+
     def run(self, x, t, start, mask, past=None, conditioned=True):
         w = self.w
         frames = start + jnp.arange(x.shape[1])
@@ -228,7 +230,7 @@ class Toy:
         return (h @ w["out"]).reshape(x.shape), jnp.stack(own)
 
     def prefill(self, x, t, spare=0, conditioned=True):
-        blocks = block_index(x.shape[1])
+        blocks = block_index(x.shape[1], 4)
         layers = self.run(x, t, 0, blocks <= blocks[:, None], conditioned=conditioned)[1]
         return jnp.pad(layers, [(0, spare * (axis == 3)) for axis in range(6)]), jnp.array(x.shape[1])
 
@@ -243,7 +245,7 @@ class Toy:
         return jax.lax.dynamic_update_slice_in_dim(cache[0], self.after(cache, x, t)[1], cache[1], 3), cache[1] + 4
 
     def teacher_forced(self, context, context_t, x, t):
-        blocks = block_index(x.shape[1])
+        blocks = block_index(x.shape[1], 4)
         past, _ = self.prefill(context, context_t, conditioned=self.signal is None)
         return self.run(x, t, 0, np.concatenate([blocks < blocks[:, None], blocks == blocks[:, None]], 1), past)[0]
 

@@ -52,7 +52,7 @@ def test_a_seat_has_one_person_and_is_freed_when_that_tab_misbehaves():
         await seating(first, taken=[1], own=1)
         await second.send_json({"seat": 1, "held": ["back"]})
         await seating(first, taken=[1], own=1)
-        assert seats[1].keyboard.take()[0].frames_down == {"forward": 16}
+        assert seats[1].keyboard.take(16)[0].frames_down == {"forward": 16}
         await first.send_str('{"seat": 1, "turn": [NaN, 0]}')
         await seating(second, taken=[1], own=None)
         await seating(second, taken=[], own=None)
@@ -64,20 +64,20 @@ def test_a_tap_between_two_blocks_is_not_lost_and_counts_once():
     keyboard = KeyboardInput()
     keyboard.update({"back", "turn_left"}, (0, 3), 10.0)
     keyboard.update({"turn_left"}, (0, 0), 20.0)
-    first, stamp = keyboard.take()
-    second, no_stamp = keyboard.take()
+    first, stamp = keyboard.take(16)
+    second, no_stamp = keyboard.take(16)
     assert (first.frames_down["back"], first.yaw, stamp) == (4, 67, 10.0)
     assert ("back" in second.frames_down, second.yaw, no_stamp) == (False, 64, None)
 
 
 def test_a_plan_holds_keys_for_their_frames_and_turns_no_faster_than_allowed():
-    actions = BlockPlan({"forward": 6, "turn_left": 16}, yaw=32.0, pitch=30.0).actions(DOOM, max_yaw=9, max_pitch=0)
+    actions = BlockPlan({"forward": 6, "turn_left": 16}, yaw=32.0, pitch=30.0).actions(DOOM, 16, max_yaw=9, max_pitch=0)
     assert [list(action.buttons) for action in actions] == [["forward"]] * 6 + [[]] * 10
     assert {(action.yaw, action.pitch) for action in actions} == {(2, 0)}
 
 
 def test_a_bot_turns_to_the_only_player_who_is_there():
     states = states_of([[0, 0, 0, 0, 0, 1], [200, 200, 0, 0, 0, 1], [0, -9, -1e5, 0, 0, 1], [0, -9, 0, 0, 0, 0]])
-    plan = Bot(DOOM, 0).act(states)
+    plan = Bot(DOOM, 0).act(states, 16)
     assert plan.yaw == pytest.approx(45)
     assert plan.frames_down["forward"]

@@ -28,6 +28,7 @@ class Gaussian:
 
     params: dict
     batch: object = None
+    frames_per_block = 4
 
     def flow(self, x, t, gain):
         sigma = broadcast_like(SCHEDULE.sigma(t), x)

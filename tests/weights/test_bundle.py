@@ -11,7 +11,7 @@ from wc_jax.weights import bundle
 
 @pytest.fixture
 def saved(tmp_path):
-    spec = dataclasses.replace(small_spec(3, generator={"text_dim": 6, "text_len": 4}), latent_shape=(6, 8, 64))
+    spec = dataclasses.replace(small_spec(3, generator={"text_dim": 6, "text_len": 4}), latent_shape=(6, 8, 96))
     made = bundle.Bundle(
         spec, random_params(spec), bundle.load(bundle.DEFAULT).autoencoder, normal(1, 4, 6), {"steps": 1}
     )

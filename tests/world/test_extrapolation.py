@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from data_pipeline.doom import arena
-from tests.small import shipped_round, states_of
+from tests.small import CLOCK, shipped_round, states_of
 from wc_jax.data import raycast
 from wc_jax.evaluation.positions import on_floor
 from wc_jax.game import DOOM
@@ -39,7 +39,7 @@ def walls():
 
 
 def test_dooms_rule_follows_the_engine():
-    own = shipped_round().segment(0, 101).players[0]  # The host, whose input is never late.
+    own = shipped_round().segment(0, 101, CLOCK).players[0]  # The host, whose input is never late.
     table = pq.read_table(shipped_round().file(0, "ticks.parquet"))
     velocities = np.column_stack([table[f"velocity_{axis}"] for axis in "xyz"])
     starts = np.arange(390)

@@ -27,7 +27,7 @@ def field(states, visible=True, teams=(2, 2, 3, 3), **config):
             PlayerInfo(0, np.array(teams), 0),
             weapon_embedding=np.ones((2, 4)),
             grid=(6, 8),
-            block_causal=True,
+            causal_block=4,
         )
     )
 

@@ -14,7 +14,7 @@ GRID = 6, 10
 
 @pytest.mark.parametrize("seed", [0, 1, 3])
 def test_culled_retrieval_scores_as_the_plain_rule_does(seed):
-    bank = full_bank(GAME, 16, 4, GRID)
+    bank = full_bank(GAME, 16, 4, (4, *GRID))
     states = walks(16, 16, seed=seed)[seed]
     states[-4:, 3] += 60 + 30 * seed  # It turns in a room that has an entry.
     cameras, depth = jax.device_get(room_views(GAME, states, GRID))

@@ -10,7 +10,7 @@ from wc_jax.client.block import PlayerInputs
 from wc_jax.client.mesh_driver import BlockInputs
 from wc_jax.client.replay import Replay
 from wc_jax.errors import InputError
-from wc_jax.game import BLOCK, BLOCK_VIDEO_FRAMES, TURN_UNIT, VIDEO_PER_LATENT, Game
+from wc_jax.game import TURN_UNIT, Game
 from wc_jax.world.controls import Controls, encode_turn
 from wc_jax.world.frames import stack, take
 from wc_jax.world.players import TickInput
@@ -63,16 +63,16 @@ def _require_possible(game: Game, action: Action, frames: int) -> None:
             raise InputError(f"{name}: a player of {game.name} cannot turn {turn:g} degrees in {span}; {allowed}")
 
 
-def by_video_frame(game: Game, action: BlockAction) -> list[Action]:
-    """Checks a player's `action`, and returns one for each of the block's video frames."""
+def by_video_frame(game: Game, action: BlockAction, frames: int) -> list[Action]:
+    """Checks a player's `action`, and returns one for each of the block's `frames` video frames."""
     if isinstance(action, Action):
-        _require_possible(game, action, BLOCK_VIDEO_FRAMES)
-        part = dataclasses.replace(action, yaw=action.yaw / BLOCK_VIDEO_FRAMES, pitch=action.pitch / BLOCK_VIDEO_FRAMES)
-        return [part] * BLOCK_VIDEO_FRAMES
+        _require_possible(game, action, frames)
+        part = dataclasses.replace(action, yaw=action.yaw / frames, pitch=action.pitch / frames)
+        return [part] * frames
     is_list = isinstance(action, Sequence) and all(isinstance(part, Action) for part in action)
-    if not is_list or len(action) != BLOCK_VIDEO_FRAMES:
+    if not is_list or len(action) != frames:
         raise InputError(
-            f"actions: a player has {action!r:.60}; give it an Action, or a list of {BLOCK_VIDEO_FRAMES} of them, one "
+            f"actions: a player has {action!r:.60}; give it an Action, or a list of {frames} of them, one "
             "for each video frame"
         )
     for part in action:
@@ -80,12 +80,12 @@ def by_video_frame(game: Game, action: BlockAction) -> list[Action]:
     return list(action)
 
 
-def encode(game: Game, actions: Sequence[Action], usual: Controls) -> tuple[Controls, TickInput]:
+def encode(game: Game, actions: Sequence[Action], usual: Controls, video_per_latent: int) -> tuple[Controls, TickInput]:
     """Returns the controls and the ticks of one player's `actions`, of which there is one for each video frame.
 
     The signals and the field of view are those of `usual`, a single latent frame. So is the weapon, by default.
     """
-    frames = len(actions) // VIDEO_PER_LATENT
+    frames = len(actions) // video_per_latent
     degrees = np.array([(action.pitch, action.yaw) for action in actions], np.float32)
     weapons = [usual.weapon[-1] if a.weapon is None else weapon_id(game, a.weapon) for a in actions]
 
@@ -113,10 +113,12 @@ class ActionEncoder:
 
     def __init__(self, game: Game, start: Replay) -> None:
         self._game = game
+        self._clock = start.clock
+        block = start.clock.block
         self._usual = [take(start.inputs.controls, (client, 0)) for client in range(len(start.first_latents))]
         standing = start.at(slice(1))
-        self._own = take(standing.own, np.s_[:, np.zeros(BLOCK, int)])  # The closed loop fills in states and paths.
-        self._bystanders = absent(game, take(standing.bystanders, np.zeros(BLOCK, int)))
+        self._own = take(standing.own, np.s_[:, np.zeros(block, int)])  # The closed loop fills in states and paths.
+        self._bystanders = absent(game, take(standing.bystanders, np.zeros(block, int)))
 
     def __call__(self, actions: Sequence[BlockAction]) -> BlockInputs:
         """Returns the inputs of a block, given one action for each client."""
@@ -124,7 +126,13 @@ class ActionEncoder:
         if not isinstance(actions, Sequence) or len(actions) != count:
             raise InputError(f"actions: the session has {count} player(s); pass a list with an action for each")
         game = self._game
+        clock = self._clock
         pairs = zip(actions, self._usual, strict=True)
-        controls, ticks = stack(encode(game, by_video_frame(game, action), usual) for action, usual in pairs)
+        controls, ticks = stack(
+            encode(game, by_video_frame(game, action, clock.block_frames), usual, clock.video_per_latent)
+            for action, usual in pairs
+        )
         own: PlayerTable = self._own.replace(ticks=ticks, weapons=controls.weapon[..., -1])
-        return BlockInputs(PlayerInputs(controls, np.zeros((count, BLOCK, game.players), bool)), own, self._bystanders)
+        return BlockInputs(
+            PlayerInputs(controls, np.zeros((count, clock.block, game.players), bool)), own, self._bystanders
+        )

@@ -17,6 +17,7 @@ from wc_jax.client.conditions import FieldMode
 from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.client.replay import Replay
 from wc_jax.client.scene import MemoryRule
+from wc_jax.clock import Clock
 from wc_jax.data import published
 from wc_jax.data.recordings import Recordings
 from wc_jax.data.rounds import Round
@@ -88,6 +89,11 @@ class WorldModel:
         return self.bundle.spec.game
 
     @property
+    def clock(self) -> Clock:
+        """How the model divides time, with a step's `block_frames` and `block_seconds`."""
+        return self.bundle.spec.clock
+
+    @property
     def frame_size(self) -> tuple[int, int]:
         """The height and the width of a video frame."""
         return self.bundle.autoencoder.config.size
@@ -151,7 +157,7 @@ class WorldModel:
         _require_integer("players", len(starts), 1, MAX_CLIENTS)
         if scene == "recorded":
             raise InputError("scene: 'recorded' needs recorded frames, which a live session has not; choose another")
-        start = first_frame(self.game, self.autoencoder, starts, map_name=map or maps[0])
+        start = first_frame(self.game, self.clock, self.autoencoder, starts, map_name=map or maps[0])
         return self.replay(start, seed=seed, scene=scene, field=field)
 
     def starts(
@@ -163,7 +169,7 @@ class WorldModel:
     def _starts_of(self, game_round: Round, players: int | None) -> list[Start]:
         count = min(max(len(game_round.views), 1), MAX_CLIENTS) if players is None else players
         _require_integer("players", count, 1, MAX_CLIENTS)
-        return recorded_starts(game_round, self.autoencoder, count)
+        return recorded_starts(game_round, self.clock, self.autoencoder, count)
 
     def open_recordings(self, data: str | os.PathLike | None = None, *, round: str | None = None) -> Recordings:
         """Opens recordings of the model's game. From the Hub, only the `round` is fetched, if one is named."""
@@ -232,6 +238,12 @@ class WorldModel:
             client = dataclasses.replace(client, shares_scene=True, memory=scene)
         if not (client.predicts_states or client.shares_scene):
             return client, self.generator_weights
+        window = self.state_model.spec.state_model.window
+        if client.predicts_states and (window - 1) % self.spec.block:
+            raise InputError(
+                f"{self.state_model_name or state_bundle.DEFAULT}: its window of {window} frames is not 1 plus whole "
+                f"blocks of {self.spec.block}; train a state model with such a window, or use recorded states"
+            )
         client = dataclasses.replace(client, state_spec=dataclasses.replace(self.state_model.spec, game=game))
         return client, self.generator_weights._replace(state=self.state_model.params)
 

@@ -11,9 +11,10 @@ from PIL import Image, ImageOps
 from wc_jax.api import actions
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.replay import Replay
+from wc_jax.clock import Clock
 from wc_jax.data.rounds import Round
 from wc_jax.errors import InputError
-from wc_jax.game import VIDEO_PER_LATENT, Game
+from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.world.controls import Controls, ObserverSignals
 from wc_jax.world.frames import PlayerInfo, stack, take
@@ -99,7 +100,9 @@ def _team(game: Game, start: Start, slot: int) -> int:
     return ids[slot % len(ids)] if start.team is None else start.team
 
 
-def first_frame(game: Game, autoencoder: Autoencoder, starts: Sequence[Start], *, map_name: str) -> Replay:
+def first_frame(
+    game: Game, clock: Clock, autoencoder: Autoencoder, starts: Sequence[Start], *, map_name: str
+) -> Replay:
     """Returns frame 0 of a round in which each of `starts` is a client."""
     maps = [m.name for m in game.maps]
     if map_name not in maps:
@@ -112,18 +115,20 @@ def first_frame(game: Game, autoencoder: Autoencoder, starts: Sequence[Start], *
     known = np.int32(game.screen_effects)  # Where a view can be flashed or scoped, it is known to be neither.
     signals = ObserverSignals(np.int32(0), known, np.int32(0), np.int32(0), known)
     usual = Controls(None, None, np.zeros(1, np.int32), signals, np.array(game.tan_half_fov, np.float32))
-    at_rest = ([actions.Action(weapon=start.weapon)] * VIDEO_PER_LATENT for start in starts)
-    controls, ticks = zip(*(actions.encode(game, frame, usual) for frame in at_rest), strict=True)
+    at_rest = ([actions.Action(weapon=start.weapon)] * clock.video_per_latent for start in starts)
+    controls, ticks = zip(
+        *(actions.encode(game, frame, usual, clock.video_per_latent) for frame in at_rest), strict=True
+    )
 
     states = take(stack(_state(game, start) for start in starts), None)
     weapons = np.stack([own.weapon[:, -1] for own in controls], 1)
-    path = states.position[:, :, None].repeat(VIDEO_PER_LATENT, 2)
+    path = states.position[:, :, None].repeat(clock.video_per_latent, 2)
     inputs = PlayerInputs(stack(controls), np.zeros((count, 1, count), bool))
     latents = np.stack([_latent(autoencoder, start) for start in starts])
-    return Replay(infos, latents, inputs, PlayerTable(states, stack(ticks, 1), weapons, path=path))
+    return Replay(infos, latents, inputs, PlayerTable(states, stack(ticks, 1), weapons, path=path), clock)
 
 
-def recorded_starts(game_round: Round, autoencoder: Autoencoder, count: int) -> list[Start]:
+def recorded_starts(game_round: Round, clock: Clock, autoencoder: Autoencoder, count: int) -> list[Start]:
     """Returns where `count` players of a round began. Any beyond those that it has begin where one was later on."""
     game = game_round.game
     slots = list(game_round.views)
@@ -136,8 +141,8 @@ def recorded_starts(game_round: Round, autoencoder: Autoencoder, count: int) -> 
     for index in range(count):
         lap, place = divmod(index, len(slots))
         slot = slots[place]
-        time = game.frame_stride * VIDEO_PER_LATENT * (game_round.latent_frames(slot) * lap // (laps + 1))
-        own = game_round.segment(time, 1, gap=None).players[slot]
+        time = game.frame_stride * clock.video_per_latent * (game_round.latent_frames(slot, clock) * lap // (laps + 1))
+        own = game_round.segment(time, 1, clock, gap=None).players[slot]
         if game_round.file(slot, "video.mp4").exists():
             latent = None
             frame = game_round.video(slot, autoencoder.config.size, 1, start=time)[0]

@@ -15,7 +15,6 @@ from wc_jax import timing
 from wc_jax.bench.workload import Workload
 from wc_jax.client.conditions import bind
 from wc_jax.data.made_up import windows
-from wc_jax.game import BLOCK
 from wc_jax.models.layers import Params
 from wc_jax.models.random_weights import random_params
 from wc_jax.spec import ModelSpec
@@ -45,7 +44,7 @@ def time_dit(work: Workload, layers: int) -> tuple[float, float]:
         generator = bind(spec, params, prompt, batch)
         return jnp.square(generator.bidirectional(batch.frames.latents, jnp.full((1, FRAMES), 500.0))).mean()
 
-    batch = windows(spec.game, spec.latent_shape, size=1, frames=FRAMES)
+    batch = windows(spec.game, spec.clock, spec.latent_shape, size=1, frames=FRAMES)
     arguments = random_params(spec.param_shapes(), sizes.dtype), work.weights.prompt, batch
     return timing.jitted_seconds(loss, *arguments), timing.jitted_seconds(jax.grad(loss), *arguments)
 
@@ -64,13 +63,13 @@ def seconds_per_player(work: Workload, players: int, *, jointly: bool) -> float:
         latents = batch.frames.latents
         return bind(spec, params, prompt, batch).bidirectional(latents, jnp.full(latents.shape[:2], 500.0))
 
-    batch = windows(game, spec.latent_shape, size=players, frames=1 + BLOCK)
+    batch = windows(game, spec.clock, spec.latent_shape, size=players, frames=1 + spec.block)
     arguments = random_params(spec.param_shapes(), c.dtype), work.weights.prompt, batch
     return timing.jitted_seconds(flow, *arguments) / players
 
 
 def time_diffusers(work: Workload, layers: int) -> tuple[float, float]:
-    """Returns the two times of `ours` for Diffusers' model."""
+    """Returns the two times of `time_dit` for Diffusers' model."""
     import diffusers
     import torch
 

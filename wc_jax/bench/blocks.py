@@ -16,7 +16,6 @@ from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.data import made_up
 from wc_jax.data.made_up import windows
 from wc_jax.diffusion import samplers
-from wc_jax.game import BLOCK
 from wc_jax.models.generator import Generator, KVCache
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.world.frames import Window, take
@@ -24,7 +23,7 @@ from wc_jax.world.frames import Window, take
 
 def window_frames(work: Workload) -> int:
     """Returns the latent frames in a client's window: frame 0, any memory block, the recent ones and the new block."""
-    return 1 + (BLOCK if work.client.shares_scene else 0) + work.spec.sampling.recent + BLOCK
+    return 1 + work.spec.sampling.recent + (2 if work.client.shares_scene else 1) * work.spec.block
 
 
 def closed_loop(work: Workload, clients: int) -> dict[str, float]:
@@ -32,12 +31,14 @@ def closed_loop(work: Workload, clients: int) -> dict[str, float]:
     spec = work.spec
     state_spec = work.client.state_spec
     assert state_spec is not None
-    source = made_up.replay(spec.game, spec.latent_shape, clients=clients, frames=1 + BLOCK)
+    source = made_up.replay(spec.game, spec.clock, spec.latent_shape, clients=clients, frames=1 + spec.block)
     inputs = next(source.by_block())
     driver = MeshDriver(work.client, work.weights, client_mesh(1))
     state = driver.start(source.infos, source.first_latents, source.at(slice(1)), seed=0)
     _, decoder_state = work.autoencoder.decode(source.first_latents)
-    bank = full_bank(spec.game, clients, spec.sampling.bank, state_spec.depth_grid) if state.scene else None
+    bank = (
+        full_bank(spec.game, clients, spec.sampling.bank, (spec.block, *state_spec.depth_grid)) if state.scene else None
+    )
 
     @functools.partial(jax.jit, donate_argnums=0)
     def filled(state: ClientState, bank: Any) -> ClientState:
@@ -75,7 +76,7 @@ def generator_block(work: Workload, clients: int) -> tuple[Any, tuple]:
     The block has recorded states and, if the client shares scene state, a memory block.
     """
     spec = work.spec
-    source = made_up.replay(spec.game, spec.latent_shape, clients=clients, frames=1 + BLOCK)
+    source = made_up.replay(spec.game, spec.clock, spec.latent_shape, clients=clients, frames=1 + spec.block)
     start = functools.partial(block.start, spec, table=take(source.players, slice(1)), seed=0)
     started = jax.jit(jax.vmap(start))(source.infos, source.first_latents, source.at(slice(1)).inputs)
     started = started.replace(kept=started.kept + spec.sampling.recent)
@@ -94,7 +95,7 @@ def generator_parts(work: Workload, clients: int) -> dict[str, float]:
     """Times the generator's block, and then its conditioning, its KV cache prefill and its denoising steps."""
     spec = work.spec
     weights = work.weights
-    batch = windows(spec.game, spec.latent_shape, size=clients, frames=window_frames(work))
+    batch = windows(spec.game, spec.clock, spec.latent_shape, size=clients, frames=window_frames(work))
     step, arguments = generator_block(work, clients)
 
     def embed(weights: Weights, batch: Window) -> Any:
@@ -111,7 +112,7 @@ def generator_parts(work: Workload, clients: int) -> dict[str, float]:
             spec.schedule, samplers.block_flow(generator(weights, embeddings), cache), noise
         )[0]
 
-    context, target = jnp.split(batch.frames.latents, [window_frames(work) - BLOCK], 1)
+    context, target = jnp.split(batch.frames.latents, [window_frames(work) - spec.block], 1)
     embed = jax.jit(embed)
     prefill = jax.jit(prefill)
     embeddings = embed(weights, batch)

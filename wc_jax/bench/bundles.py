@@ -15,9 +15,9 @@ from wc_jax.api.session import Step
 from wc_jax.api.starts import Start
 from wc_jax.bench import report
 from wc_jax.bench.workload import Workload
+from wc_jax.clock import Clock
 from wc_jax.data import made_up
 from wc_jax.errors import InputError
-from wc_jax.game import Game
 from wc_jax.rollout.inputs import replay_of
 
 
@@ -27,13 +27,15 @@ def api_step_seconds(model: WorldModel, clients: int) -> float:
     places = made_up.walks(clients, 1, seed=0)[:, 0].pose()
     starts = model.starts(clients) if model.name == "doom" else [Start(blank, pose) for pose in places]
     session = model.session(starts=starts, map=model.game.maps[0].name)
-    actions = [Action(model.game.walk_buttons[:1], yaw=4 * model.game.max_yaw_per_frame)] * clients
+    actions = [
+        Action(model.game.walk_buttons[:1], yaw=model.clock.block_frames * model.game.max_yaw_per_frame / 4)
+    ] * clients
     for _ in range(max(model.spec.sampling.bank, model.spec.sampling.opening_blocks)):
         session.step(actions)
     return timing.median_seconds(lambda: session.step(actions).frames)
 
 
-def by_minute(game: Game, steps: Iterator[Step]) -> Iterator[dict[str, float]]:
+def by_minute(clock: Clock, steps: Iterator[Step]) -> Iterator[dict[str, float]]:
     """Yields a row for each minute of game time.
 
     Its sharpness is the mean difference of neighbouring pixels, out of 255.
@@ -46,10 +48,10 @@ def by_minute(game: Game, steps: Iterator[Step]) -> Iterator[dict[str, float]]:
         pixels = step.frames.astype(np.int16)
         rows.append((now - before, np.mean([np.abs(np.diff(pixels, axis=axis)).mean() for axis in (2, 3)])))
         before = now
-        if index and index % game.blocks(60) == 0:
+        if index and index % clock.blocks(60) == 0:
             seconds, sharpness = np.array(rows).T
             yield {
-                "minute": index // game.blocks(60),
+                "minute": index // clock.blocks(60),
                 "block_ms": round(1e3 * np.median(seconds), 1),
                 "peak_mb": round(timing.peak_bytes() / 1e6),
                 "compile_seconds": round(compiling.seconds, 1),
@@ -63,8 +65,8 @@ def by_minute(game: Game, steps: Iterator[Step]) -> Iterator[dict[str, float]]:
 def _long_session(minutes: int, clients: int = 1) -> None:
     model = load()
     seconds = 60.0 * minutes
-    replay, _ = replay_of(model.open_round(), model.autoencoder, clients=clients, seconds=seconds, states="predicted")
-    for row in by_minute(model.game, model.replay(replay).play_back(minutes * model.game.blocks(60))):
+    replay, _ = replay_of(model.open_round(), model, clients=clients, seconds=seconds, states="predicted")
+    for row in by_minute(model.clock, model.replay(replay).play_back(minutes * model.clock.blocks(60))):
         print(json.dumps(row), flush=True)
 
 

@@ -60,7 +60,7 @@ def measure(exact: Workload, parts: Sequence[str], *, clients: int, fp8: bool) -
         yield {"fp8_error": _fp8_error(exact, work, clients)}
     if "block" in parts:
         seconds = blocks.closed_loop(work, clients)
-        realtime = spec.game.block_seconds / seconds["block"]
+        realtime = spec.clock.block_seconds / seconds["block"]
         yield _ms(seconds) | {"realtime_factor": realtime, "peak_gib": timing.peak_bytes() / 2**30}
     ceiling = timing.matmul_ceiling(spec.generator.dtype)
     yield {"matmul_tflops": ceiling / 1e12}

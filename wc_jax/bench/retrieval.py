@@ -8,12 +8,13 @@ import numpy as np
 from wc_jax import timing
 from wc_jax.bench.workload import full_bank, room_views
 from wc_jax.data.made_up import walks
-from wc_jax.game import BLOCK, COUNTER_STRIKE, Game
+from wc_jax.game import COUNTER_STRIKE, Game
 from wc_jax.world.bank import NOTHING, MemoryBank
 
 _OWNERS = 16
 _PLACES = 64
 _GRID = (24, 42)
+_BLOCK = 4
 _RECENT = 12
 _QUERIES = 7
 
@@ -58,12 +59,12 @@ def compare() -> dict[str, float | bool]:
     The plain version is given its entries' points for free.
     """
     game = COUNTER_STRIKE
-    bank = full_bank(COUNTER_STRIKE, _OWNERS, _PLACES, _GRID)
+    bank = full_bank(COUNTER_STRIKE, _OWNERS, _PLACES, (_BLOCK, *_GRID))
     held, order = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), (bank.entries, bank.order))
     points = [points_of(game, *entry) for entry in zip(held.cameras, held.depth, strict=True)]
     retrieve = jax.jit(MemoryBank.retrieve, static_argnums=1)
     rows = []
-    views = jax.device_get(room_views(game, walks(_QUERIES, _RECENT + BLOCK, seed=_PLACES), _GRID))
+    views = jax.device_get(room_views(game, walks(_QUERIES, _RECENT + _BLOCK, seed=_PLACES), _GRID))
     for cameras, depth in zip(*views, strict=True):
         query = (cameras[:_RECENT], depth[:_RECENT], cameras[_RECENT:])
         clock = time.perf_counter()

@@ -56,7 +56,7 @@ def step_seconds(config: StageConfig, spec: ModelSpec, prompt: jax.Array | None)
 
     For stage 4 (DMD) that is one critic update, plus the generator's divided by `config.generator_every`.
     """
-    batch = windows(spec.game, spec.latent_shape, size=config.batch_size, frames=config.frames)
+    batch = windows(spec.game, spec.clock, spec.latent_shape, size=config.batch_size, frames=config.frames)
     optimizer = make_optimizer(config.optimizer, config.steps)
 
     def timed(gradients: Callable, *fixed: Any) -> float:

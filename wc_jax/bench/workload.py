@@ -12,9 +12,8 @@ import numpy as np
 from wc_jax import geometry, presets
 from wc_jax.client.client import Client, Weights
 from wc_jax.data.made_up import ROOM, walks
-from wc_jax.game import BLOCK, COUNTER_STRIKE, DOOM, Game
+from wc_jax.game import COUNTER_STRIKE, DOOM, Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
-from wc_jax.models.autoencoders.patches import PatchAutoencoder
 from wc_jax.models.autoencoders.tae import TinyVae
 from wc_jax.models.cells import CellTable
 from wc_jax.models.quantization import as_bits
@@ -22,7 +21,7 @@ from wc_jax.models.random_weights import random_params
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import StateConfig, StateSpec
 from wc_jax.training.stand_ins import PROMPT_ROWS
-from wc_jax.world.bank import Entry, MemoryBank
+from wc_jax.world.bank import DepthShape, Entry, MemoryBank
 from wc_jax.world.players import PlayerState
 
 _CELLS = 1860  # The place head's cells in the released state model.
@@ -61,7 +60,7 @@ def of_preset(name: str, precision: str | None) -> Workload:
         model = presets.DOOM
         state_spec = presets.DOOM_STATE
         game = DOOM
-        autoencoder = PatchAutoencoder()
+        autoencoder = presets.DOOM_AUTOENCODER
     else:
         model = presets.PAPER
         state_spec = StateConfig()
@@ -72,9 +71,14 @@ def of_preset(name: str, precision: str | None) -> Workload:
         sizes = dataclasses.replace(model.generator, dim=1536, heads=12, ffn_dim=7168, layers=4, dtype=dtype)
         model = dataclasses.replace(model, generator=sizes)
         autoencoder = TinyVae(size=(192, 320), dtype=dtype)
-    spec = ModelSpec(**vars(model), stage=4, game=game, latent_shape=autoencoder.latent_shape)
+    world: dict = {
+        "game": game,
+        "latent_shape": autoencoder.latent_shape,
+        "video_per_latent": autoencoder.video_per_latent,
+    }
+    spec = ModelSpec(**vars(model), stage=4, **world)
     cells = CellTable((256.0, 256.0, 64.0), tuple((0, *divmod(n, 43), 0) for n in range(_CELLS)))
-    state = StateSpec(**vars(state_spec), game=game, latent_shape=autoencoder.latent_shape, cells=cells)
+    state = StateSpec(**vars(state_spec), cells=cells, **world)
     text = spec.generator.text_dim
     generator = random_params(spec.param_shapes(), precision or spec.generator.dtype)
     prompt = jax.random.normal(jax.random.key(0), (1, PROMPT_ROWS, text)) if text else None
@@ -95,13 +99,15 @@ def room_views(game: Game, states: PlayerState, grid: tuple[int, int]) -> tuple[
     return cameras, (jnp.abs(ROOM * (rays > 0) - pose[..., 3] % ROOM) / jnp.abs(rays)).min(-1)
 
 
-def full_bank(game: Game, owners: int, places: int, grid: tuple[int, int]) -> MemoryBank:
+def full_bank(game: Game, owners: int, places: int, shape: DepthShape) -> MemoryBank:
     """Returns a memory bank with room for `places` entries of each owner, filled with views from all over the map."""
-    bank = MemoryBank.empty(owners, places, grid)
+    bank = MemoryBank.empty(owners, places, shape)
+    frames, rows, columns = shape
     admit = jax.jit(MemoryBank.admit, static_argnums=1, donate_argnums=0)
     for block in range(places):
         entries = Entry(
-            jnp.full(owners, block), *room_views(game, walks(owners, 4 * BLOCK, seed=block)[:, :BLOCK], grid)
+            jnp.full(owners, block),
+            *room_views(game, walks(owners, 4 * frames, seed=block)[:, :frames], (rows, columns)),
         )
         bank = admit(bank, game, entries, jnp.arange(owners))
     return bank

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from wc_jax.errors import InputError, Preempted
+from wc_jax.heap import reuse_freed_memory
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,6 +45,7 @@ def one_line_errors() -> Iterator[None]:
 def start_quickly() -> None:
     """Keeps compiled programs between runs, where JAX has not been given a folder of its own."""
     gc.set_threshold(50_000)  # Importing and tracing make many objects that last, and each collection visits them.
+    reuse_freed_memory()
     if not shutil.which("nvidia-smi"):  # The GPU compiler of a rehearsal would report that CUDA is missing.
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     import jax

@@ -73,6 +73,8 @@ def prepare(
     autoencoder: str | None = None,
     fit_autoencoder: Annotated[list[Count] | None, OptionalValue] = None,
     size: Size | None = None,
+    video_per_latent: Count | None = None,
+    block: Count | None = None,
     recent: Count | None = None,
     patch: Count | None = None,
     hosts: Count = 1,
@@ -84,7 +86,9 @@ def prepare(
         out: The folder of the training set.
         autoencoder: A bundle, or a Wan2.2 VAE file. By default it is the game's usual one.
         fit_autoencoder: Fit a new one instead, in 2000 steps or as many as are given.
-        size: The height and width of frames. By default they are 72 96, and for Wan2.2 384 672.
+        size: The height and width of frames. By default a fitted one has the videos' shape, and Wan2.2 384 672.
+        video_per_latent: Video frames in a latent frame, for a fitted autoencoder. By default it is 1.
+        block: Latent frames in a block, for which memory blocks are chosen. By default it is 4.
         recent: Context frames for which memory blocks are chosen. By default it is 4, and for Wan2.2 12.
         patch: Latent cells along a token's side, for their masks. By default it is 1, and for Wan2.2 2.
         hosts: How many hosts share the work, in one folder.
@@ -98,6 +102,8 @@ def prepare(
         out,
         autoencoder=autoencoder,
         fit_steps=steps,
+        video_per_latent=video_per_latent,
+        block=block,
         size=size,
         recent=recent,
         patch=patch,

@@ -13,7 +13,6 @@ from wc_jax.client import window
 from wc_jax.client.conditions import FieldMode, bind
 from wc_jax.diffusion import samplers
 from wc_jax.diffusion.unipc import Flow
-from wc_jax.game import BLOCK
 from wc_jax.models.generator import Generator, KVCache
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
@@ -52,7 +51,7 @@ def block_solver(spec: ModelSpec) -> samplers.BlockSolver:
 
 def _recent_frames(spec: ModelSpec, *, opening: bool) -> int:
     """Returns the room for recent frames in a window. An opening block needs enough for all blocks before it."""
-    whole_opening = BLOCK * (spec.sampling.opening_blocks - 1)
+    whole_opening = spec.block * (spec.sampling.opening_blocks - 1)
     return max(spec.sampling.recent, whole_opening) if opening else spec.sampling.recent
 
 
@@ -84,7 +83,7 @@ def start(
         restarts=jnp.zeros((), int),
         first=first,
         recent=take(first, jnp.zeros(_recent_frames(spec, opening=True), int)),
-        latest=take(first, jnp.zeros(BLOCK, int)),
+        latest=take(first, jnp.zeros(spec.block, int)),
     )
 
 
@@ -96,10 +95,12 @@ def _prefill(spec: ModelSpec, generator: Generator, latents: jax.Array, length: 
 
     # Most of an opening block's window is padding, so only the blocks that exist are written.
     def write(_: int, cache: KVCache) -> KVCache:
-        return generator.write(cache, jax.lax.dynamic_slice_in_dim(latents, cache.length, BLOCK, 1), t[:, :BLOCK])
+        return generator.write(
+            cache, jax.lax.dynamic_slice_in_dim(latents, cache.length, spec.block, 1), t[:, : spec.block]
+        )
 
     cache = generator.prefill(latents[:, :1], t[:, :1], spare=_recent_frames(spec, opening=True))
-    return jax.lax.fori_loop(0, length // BLOCK, write, cache)
+    return jax.lax.fori_loop(0, length // spec.block, write, cache)
 
 
 def step(
@@ -128,13 +129,13 @@ def step(
         opening: Whether the block attends to the whole round so far, in which each frame keeps the noise that it
             first had as context. That equals the growing KV cache on which the released model starts a round.
         field: Whether the player state field is drawn as usual, or as one of the ablations.
-        retest: Returns who is visible [4, P] in the first step's prediction, for the later steps of a distilled model.
+        retest: Returns who is visible [K, P] in the first step's prediction, for the later steps of a distilled model.
     """
-    chex.assert_tree_shape_prefix((inputs, table), (BLOCK,))
+    chex.assert_tree_shape_prefix((inputs, table), (spec.block,))
     info = context.info
     room = _recent_frames(spec, opening=opening)
     table = with_history(spec.game, table, context.latest.players)
-    target = _frames(spec, info, jnp.zeros((BLOCK, *spec.latent_shape)), inputs, table)
+    target = _frames(spec, info, jnp.zeros((spec.block, *spec.latent_shape)), inputs, table)
 
     # The context is noised before it is gathered, so that a memory block changes no other frame's noise.
     context_key, step_key = jax.random.split(jax.random.fold_in(context.key, context.blocks))
@@ -145,7 +146,7 @@ def step(
         block, has_memory = memory
         block = block.replace(latents=block.latents.astype(jnp.float32))
         memory_frames = _noised(spec, window.memory_frames(context.first, info.slot, block), memory_key)
-    held = jnp.minimum(BLOCK * context.kept, room)
+    held = jnp.minimum(spec.block * context.kept, room)
     first = _noised(spec, context.first, first_key)
     recent = _noised(spec, take(context.recent, slice(-room, None)), recent_key, shift=room - held if opening else 0)
     frames, position = window.gather(first, memory_frames, recent, target, has_memory=has_memory, held=held)
@@ -157,7 +158,7 @@ def step(
         return bind(spec, params, prompt, batch, anchor=0 if opening else position, field=field)
 
     generator = bound(frames)
-    cache = _prefill(spec, generator, frames.latents[None, :-BLOCK], position, opening=opening)
+    cache = _prefill(spec, generator, frames.latents[None, : -spec.block], position, opening=opening)
 
     def revise(estimate: jax.Array) -> Flow:
         assert retest is not None
@@ -165,10 +166,10 @@ def step(
         return samplers.block_flow(bound(frames.replace(visible=visible)), cache)
 
     solve: Callable = block_solver(spec)
-    noise = jax.random.normal(step_key, (len(spec.schedule.steps), 1, BLOCK, *spec.latent_shape))
+    noise = jax.random.normal(step_key, (len(spec.schedule.steps), 1, spec.block, *spec.latent_shape))
     options = {"revise": revise} if retest and spec.distilled else {}
     latents, _ = solve(samplers.block_flow(generator, cache), noise, **options)
 
     latest = target.replace(latents=latents[0])
-    recent = concatenate(take(context.recent, slice(BLOCK, None)), latest)
+    recent = concatenate(take(context.recent, slice(spec.block, None)), latest)
     return context.replace(blocks=context.blocks + 1, kept=context.kept + 1, recent=recent, latest=latest)

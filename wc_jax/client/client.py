@@ -22,7 +22,6 @@ from wc_jax.client.conditions import FieldMode, window_conditions
 from wc_jax.client.depths import DepthCache
 from wc_jax.client.scene import BankUpdate, SceneState
 from wc_jax.client.window import MemoryBlock
-from wc_jax.game import BLOCK
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import StateSpec
@@ -92,7 +91,7 @@ class Client:
         if self.state_spec is None:
             return state
         depth_of = functools.partial(self.state_spec.depth, weights.state)
-        state = state._replace(depths=DepthCache.start(depth_of, latent, sampling.recent))
+        state = state._replace(depths=DepthCache.start(depth_of, latent, recent=sampling.recent, block=self.spec.block))
         if self.predicts_states:
             loop = closed_loop.start(self.state_spec, weights.state, state.context, recent=sampling.recent)
             state = state._replace(loop=loop)
@@ -181,12 +180,12 @@ class Client:
         return state._replace(scene=scene.receive(self.spec.game, state.scene, state.context, slots, updates))
 
     def inspect(self, weights: Weights, state: ClientState) -> tuple[jax.Array | None, jax.Array | None]:
-        """Returns the last block's field [4, h, w, channels] and its predicted depth [16, rows, columns].
+        """Returns the last block's field [K, h, w, channels] and its predicted depth [KV, rows, columns].
 
         The field is the one that the first denoising step was given. Either is None if the client has none.
         """
         context = state.context
         window = Window(context.info, concatenate(context.first, context.latest))
         field = window_conditions(self.spec, weights.generator, window, anchor=None, field=self.field).field
-        depth = None if state.depths is None else jax.lax.collapse(state.depths.recent[-BLOCK:], 0, 2)
-        return None if field is None else field[-BLOCK:], depth
+        depth = None if state.depths is None else jax.lax.collapse(state.depths.recent[-self.spec.block :], 0, 2)
+        return None if field is None else field[-self.spec.block :], depth

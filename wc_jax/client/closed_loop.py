@@ -15,7 +15,7 @@ from wc_jax.client import tracker, view_geometry
 from wc_jax.client.block import Context, PlayerInputs
 from wc_jax.client.depths import DepthCache
 from wc_jax.client.view_geometry import ViewGeometry
-from wc_jax.game import BLOCK, BLOCK_VIDEO_FRAMES, VIDEO_PER_LATENT, Game
+from wc_jax.game import Game
 from wc_jax.models.layers import Params
 from wc_jax.state_spec import StateSpec
 from wc_jax.world import extrapolation
@@ -48,9 +48,9 @@ def _own_angles(context: Context) -> tuple[jax.Array, jax.Array]:
 
 
 def _block_angles(game: Game, angles: tuple[jax.Array, jax.Array], turns: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns yaw and pitch [4, 4] through a block of `turns` that starts at `angles`."""
+    """Returns yaw and pitch [K, V] through a block of `turns` that starts at `angles`."""
     yaw, pitch = video_angles(game, *angles, jax.lax.collapse(turns, 0, 2))
-    return yaw.reshape(BLOCK, -1), pitch.reshape(BLOCK, -1)
+    return yaw.reshape(len(turns), -1), pitch.reshape(len(turns), -1)
 
 
 def start(spec: StateSpec, params: Params, context: Context, *, recent: int) -> ClosedLoopState:
@@ -58,8 +58,8 @@ def start(spec: StateSpec, params: Params, context: Context, *, recent: int) -> 
     first = context.first
     own = take(first.players, (0, context.info.slot))
     position = own.states.position
-    yaw = jnp.full((1, VIDEO_PER_LATENT), own.states.yaw)
-    pitch = jnp.full((1, VIDEO_PER_LATENT), own.states.pitch)
+    yaw = jnp.full((1, spec.video_per_latent), own.states.yaw)
+    pitch = jnp.full((1, spec.video_per_latent), own.states.pitch)
     view = view_geometry.from_table(spec.game, context.info.slot, first.players, yaw, pitch)
     return ClosedLoopState(
         tracker=tracker.start(spec, params, first.latents, first.controls.state_input, context.info.map_id, position),
@@ -85,15 +85,16 @@ def update_context(
 ) -> tuple[Context, ClosedLoopState]:
     """Updates the context before a block with the visibility, corrected cameras and walls that its frames show."""
     recent = context.recent
+    block = len(context.latest.cameras)
     depth = depths.of_recent(opening=opening)
     if opening:  # Only the newest block is judged, and it keeps those labels for the other opening blocks.
-        visible = view_geometry.visible(game, *take((loop.recent, depths.recent), slice(-BLOCK, None)))
+        visible = view_geometry.visible(game, *take((loop.recent, depths.recent), slice(-block, None)))
     else:
         visible = view_geometry.visible(game, loop.recent, depth)
         recent = recent.replace(cameras=move_cameras(game, recent.cameras, loop.corrected))
     recent = recent.replace(visible=recent.visible.at[-len(visible) :].set(visible))
     if loop.walls is not None:
-        loop = loop.replace(walls=observe(game, loop.walls, loop.recent.cameras[-BLOCK:, -1], depth[-BLOCK:, -1]))
+        loop = loop.replace(walls=observe(game, loop.walls, loop.recent.cameras[-block:, -1], depth[-block:, -1]))
     first = context.first.replace(visible=view_geometry.visible(game, loop.first, depths.of_first(opening=opening)))
     return context.replace(first=first, recent=recent), loop
 
@@ -111,25 +112,25 @@ def extrapolate_block(
 
     Of `own`, only the ticks and whether the player is alive are read.
     """
-    yaw, pitch = _block_angles(game, angles, own.turns)
+    yaw, pitch = _block_angles(game, angles, own.turns(game))
     ticks = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), own.ticks)
     body, path = extrapolation.extrapolate(game, body, ticks, yaw.ravel(), walls=walls, others=others)
-    path = path.reshape(BLOCK, VIDEO_PER_LATENT, 3)
+    path = path.reshape(*yaw.shape, 3)
     return body, own.replace(states=PlayerState(path[:, -1], yaw[:, -1], pitch[:, -1], own.states.alive), path=path)
 
 
-def _coasting(recent: ViewGeometry) -> jax.Array:
-    """Returns where the others will be [16, P, 3] if they slow down. Their own plans for the block are not known."""
-    feet = recent.feet[-1]
-    travelled = jnp.cumsum(_COASTING ** jnp.arange(BLOCK_VIDEO_FRAMES))[:, None, None]
-    return jnp.where(recent.others[-1, :, None], feet[-1] + travelled * (feet[-1] - feet[-2]), jnp.inf)
+def _coasting(recent: ViewGeometry, frames: int) -> jax.Array:
+    """Returns where the others will be [frames, P, 3] if they slow down. Their plans for the block are not known."""
+    feet = jax.lax.collapse(recent.feet, 0, 2)[-2:]
+    travelled = jnp.cumsum(_COASTING ** jnp.arange(frames))[:, None, None]
+    return jnp.where(recent.others[-1, :, None], feet[-1] + travelled * (feet[-1] - feet[0]), jnp.inf)
 
 
 def publish(
     spec: StateSpec, context: Context, loop: ClosedLoopState, own: PlayerTable
 ) -> tuple[ClosedLoopState, PlayerTable]:
     """Returns the new state, and the client's rows of the player table with the path that it expects to take next."""
-    others = _coasting(loop.recent) if spec.tracking.solid_players else None
+    others = _coasting(loop.recent, len(own.weapons) * spec.video_per_latent) if spec.tracking.solid_players else None
     body, own = extrapolate_block(spec.game, loop.body, _own_angles(context), own, walls=loop.walls, others=others)
     return loop.replace(body=body, origin=loop.body.position), own
 
@@ -151,7 +152,8 @@ def step(
     """
     game = spec.game
     slot = context.info.slot
-    angles = _block_angles(game, _own_angles(context), table.turns[:, slot])
+    block = len(table.weapons)
+    angles = _block_angles(game, _own_angles(context), table.turns(game)[:, slot])
     ahead = view_geometry.from_table(game, slot, table, *angles)
     expected_depth = view_geometry.reproject_depth(game, loop.recent, depth, ahead)
     inputs = inputs.replace(visible=view_geometry.visible(game, ahead, expected_depth))
@@ -165,6 +167,6 @@ def step(
     return context, loop.replace(
         tracker=tracked,
         body=loop.body._replace(position=corrected[-1]),
-        recent=take(concatenate(loop.recent, ahead), slice(BLOCK, None)),
-        corrected=jnp.concatenate([loop.corrected[BLOCK:], corrected]),
+        recent=take(concatenate(loop.recent, ahead), slice(block, None)),
+        corrected=jnp.concatenate([loop.corrected[block:], corrected]),
     )

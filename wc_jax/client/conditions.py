@@ -41,13 +41,18 @@ def window_conditions(
     turns = jnp.clip(controls.turns, -1, 1) if config.clip_turns else controls.turns
     conditions = Conditions(controls.buttons, turns, controls.weapon, controls.signals, rays=None, field=None)
 
+    extent = jnp.asarray(spec.map_extents)[window.info.map_id]
     origin = None
+    unit: Any = config.ray_unit
     if anchor is not None:
-        if config.ray_anchor == "map":
+        if config.ray_anchor == "window":
+            origin = frames.cameras[anchor]
+        elif config.ray_anchor == "map":
             origin = jnp.eye(4).at[:3, 3].set(jnp.array([m.centre for m in spec.game.maps])[window.info.map_id])
         else:
-            origin = frames.cameras[anchor]
-        rays = geometry.plucker_rays(frames.cameras, controls.tan_half_fov, origin, spec.token_grid, config.ray_unit)
+            origin = jnp.eye(4).at[:3, 3].set(extent.mean(0)).at[2, 3].add(spec.game.eye_height)
+            unit = jnp.maximum((extent[1] - extent[0]).max() / 4, spec.game.body_width)
+        rays = geometry.plucker_rays(frames.cameras, controls.tan_half_fov, origin, spec.token_grid, unit)
         conditions = conditions.replace(rays=rays)
 
     shows_players = field in ("on", "ungated")
@@ -60,11 +65,23 @@ def window_conditions(
             window.info,
             weapon_embedding=StateInjector.weapon_embedding(params),
             grid=spec.token_grid,
-            block_causal=spec.block_causal,
+            causal_block=spec.causal_block,
         )
         conditions = conditions.replace(field=drawn if shows_players else jnp.zeros_like(drawn))
 
-    view = WindowView(spec.game, config, spec.token_grid, spec.block_causal, window.info, frames, origin, shows_players)
+    view = WindowView(
+        game=spec.game,
+        config=config,
+        clock=spec.clock,
+        grid=spec.token_grid,
+        latent_channels=spec.latent_shape[-1],
+        extent=extent,
+        causal_block=spec.causal_block,
+        info=window.info,
+        frames=frames,
+        anchor=origin,
+        shows_players=shows_players,
+    )
     return hook_for(spec.generator).inputs(conditions, view)
 
 

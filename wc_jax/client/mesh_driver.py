@@ -40,8 +40,8 @@ class Retrieved(NamedTuple):
 class BlockOutput(NamedTuple):
     """The results of one block of N clients."""
 
-    latents: Array  # [N, 4, H, W, C]
-    players: PlayerTable  # [N, 4, P], as published
+    latents: Array  # [N, K, H, W, C]
+    players: PlayerTable  # [N, K, P], as published
     retrieved: Retrieved  # [N]
     restarts: Array  # [N]: the number of blocks so far that were dropped because they were not finite
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.mesh_driver import BlockInputs
-from wc_jax.game import BLOCK
+from wc_jax.clock import Clock
 from wc_jax.world.frames import PlayerInfo, take
 from wc_jax.world.table import PlayerTable
 
@@ -21,11 +21,12 @@ class Replay:
     first_latents: np.ndarray  # [N, 1, H, W, C]: all that clients are given of the video
     inputs: PlayerInputs  # [N, F]
     players: PlayerTable  # [F, P]
+    clock: Clock
 
     @property
     def blocks(self) -> int:
         """The number of whole blocks after frame 0."""
-        return len(self.players.weapons) // BLOCK
+        return (len(self.players.weapons) - 1) // self.clock.block
 
     @property
     def teams(self) -> np.ndarray:
@@ -38,8 +39,8 @@ class Replay:
         The added players start where the others do, and play their controls from later in the round.
         """
         copy, source = np.divmod(np.arange(count), len(self.first_latents))
-        length = BLOCK * self.blocks
-        head_start = BLOCK * (copy[:, None] * self.blocks // (copy[-1] + 1))
+        length = self.clock.block * self.blocks
+        head_start = self.clock.block * (copy[:, None] * self.blocks // (copy[-1] + 1))
         frames = np.insert(1 + (np.arange(length) + head_start) % length, 0, 0, 1)
         slots = np.asarray(self.infos.slot)[source]
         teams = np.tile(self.teams[slots], (count, 1))
@@ -49,11 +50,13 @@ class Replay:
             self.first_latents[source],
             PlayerInputs(controls, np.zeros((*frames.shape, count), bool)),
             take(self.players, (frames.T, slots)),
+            self.clock,
         )
 
     def only(self, slot: int) -> "Replay":
         """Returns the same round with just the client in `slot`."""
-        return Replay(*take((self.infos, self.first_latents, self.inputs), self.infos.slot == slot), self.players)
+        own = take((self.infos, self.first_latents, self.inputs), self.infos.slot == slot)
+        return Replay(*own, self.players, self.clock)
 
     def at(self, frames: slice) -> BlockInputs:
         """Returns the inputs of some latent frames."""
@@ -68,5 +71,5 @@ class Replay:
     def by_block(self, blocks: int | None = None) -> Iterator[BlockInputs]:
         """Yields the inputs of each block. For more `blocks` than it has, the round is played again."""
         count = self.blocks if blocks is None else blocks
-        starts = (1 + BLOCK * (block % self.blocks) for block in range(count))
-        return (self.at(slice(start, start + BLOCK)) for start in starts)
+        starts = (1 + self.clock.block * (block % self.blocks) for block in range(count))
+        return (self.at(slice(start, start + self.clock.block)) for start in starts)

@@ -10,7 +10,7 @@ from wc_jax.arrays import Array
 from wc_jax.client.block import Context
 from wc_jax.client.depths import DepthCache
 from wc_jax.client.window import MemoryBlock, memory_block
-from wc_jax.game import BLOCK, Game
+from wc_jax.game import Game
 from wc_jax.geometry import round_float16
 from wc_jax.world import bank
 from wc_jax.world.bank import NOTHING, Entry, LocalBank, MemoryBank
@@ -47,7 +47,8 @@ def latest_block(context: Context) -> MemoryBlock:
 def start(context: Context, *, owners: int, bound: int, grid: tuple[int, int]) -> SceneState:
     """Returns an empty scene state for `owners` clients, who each keep `bound` entries with depth on `grid`."""
     blocks = jax.tree.map(lambda x: jnp.zeros((bound + 1, *x.shape), x.dtype), latest_block(context))
-    return SceneState(LocalBank.empty(bound, grid), blocks, MemoryBank.empty(owners, bound, grid))
+    shape = len(context.latest.cameras), *grid
+    return SceneState(LocalBank.empty(bound, shape), blocks, MemoryBank.empty(owners, bound, shape))
 
 
 def _stored_depth(game: Game, depth: jax.Array) -> jax.Array:
@@ -59,7 +60,7 @@ def _stored_depth(game: Game, depth: jax.Array) -> jax.Array:
 def retrieve(
     game: Game, scene: SceneState, context: Context, depths: DepthCache, cameras: jax.Array, *, least: bool
 ) -> bank.Retrieval:
-    """Picks the memory block to fetch, given the next block's `cameras` [4, 4, 4]."""
+    """Picks the memory block to fetch, given the next block's `cameras` [K, 4, 4]."""
     frames = len(depths.recent)
     depth = _stored_depth(game, depths.alone(frames))
     return scene.bank.retrieve(game, context.recent.cameras[-frames:], depth, cameras, least=least)
@@ -75,7 +76,8 @@ def store(
 ) -> tuple[SceneState, BankUpdate]:
     """Stores the client's latest block if it is `finite`. Returns the new scene state and the bank update to send."""
     number = jnp.where(finite, context.blocks - 1, NOTHING)
-    entry = Entry(number, context.latest.cameras, _stored_depth(game, depths.alone(BLOCK)))
+    cameras = context.latest.cameras
+    entry = Entry(number, cameras, _stored_depth(game, depths.alone(len(cameras))))
     place = scene.local.free_place
     blocks = jax.tree.map(lambda rows, row: rows.at[place].set(row), scene.blocks, latest_block(context))
     local = scene.local.store(game, entry)

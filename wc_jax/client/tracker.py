@@ -4,7 +4,6 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from wc_jax.game import BLOCK
 from wc_jax.geometry import round_float16
 from wc_jax.models.layers import Params
 from wc_jax.models.state_model import Estimate, KVCaches
@@ -44,11 +43,11 @@ def read(
     estimate, caches = spec.read(
         params, round_float16(seen[0]), seen[1], tracker.map_id, caches=tracker.caches, start=tracker.position
     )
-    position = (tracker.position + BLOCK) % (spec.state_model.window - 1)
+    position = (tracker.position + len(latents)) % (spec.state_model.window - 1)
     tracker = tracker.replace(caches=caches, position=position, last=take(seen, slice(-1, None)))
     return tracker, take(estimate, slice(1, None))
 
 
 def locate(spec: StateSpec, tracker: Tracker, estimate: Estimate, before: jax.Array) -> jax.Array:
-    """Returns the filtered positions [4, 3] of a block that started at the position `before`."""
+    """Returns the filtered positions [K, 3] of a block that started at the position `before`."""
     return complementary_filter(before, estimate.move, estimate.place + tracker.bias, spec.tracking.place_weight)

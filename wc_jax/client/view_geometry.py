@@ -15,20 +15,20 @@ from wc_jax.world.table import PlayerTable
 class ViewGeometry(NamedTuple):
     """Where a client looks, and where the others are, in each video frame of some latent frames."""
 
-    cameras: jax.Array  # [F, 4, 4, 4]
-    feet: jax.Array  # [F, 4, P, 3]
+    cameras: jax.Array  # [F, V, 4, 4]
+    feet: jax.Array  # [F, V, P, 3]
     others: jax.Array  # [F, P]: alive, and not the client
 
 
 def from_table(game: Game, slot: jax.Array, players: PlayerTable, yaw: jax.Array, pitch: jax.Array) -> ViewGeometry:
-    """Returns the geometry of the client in `slot`, from a table with paths and its `yaw` and `pitch` [F, 4]."""
+    """Returns the geometry of the client in `slot`, from a table with paths and its `yaw` and `pitch` [F, V]."""
     feet = players.path.swapaxes(1, 2)
     others = players.states.alive & (jnp.arange(game.players) != slot)
     return ViewGeometry(geometry.camera(feet[:, :, slot], yaw, pitch, game.eye_height), feet, others)
 
 
 def visible(game: Game, view: ViewGeometry, depth: jax.Array) -> jax.Array:
-    """Returns which players [F, P] are visible in any video frame, given `depth` [F, 4, rows, columns]."""
+    """Returns which players [F, P] are visible in any video frame, given `depth` [F, V, rows, columns]."""
     test = jax.vmap(jax.vmap(functools.partial(visibility.visible_players, game)))
     return test(view.cameras, depth, view.feet).any(1) & view.others
 
@@ -36,7 +36,7 @@ def visible(game: Game, view: ViewGeometry, depth: jax.Array) -> jax.Array:
 def reproject_depth(game: Game, seen: ViewGeometry, depth: jax.Array, target: ViewGeometry) -> jax.Array:
     """Reprojects the `depth` of the frames `seen` into the cameras of `target`, a block that is not generated yet.
 
-    The result is [F, 4, rows, columns], with NaN where no point lands.
+    The result is [F, V, rows, columns], with NaN where no point lands.
     """
     cameras, depth, viewers = (jax.lax.collapse(x, 0, 2) for x in (seen.cameras, depth, target.cameras))
     moved = z_buffers.reproject(game, cameras, depth, viewers)

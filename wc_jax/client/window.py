@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.arrays import Array
-from wc_jax.game import BLOCK
 from wc_jax.world.controls import Controls
 from wc_jax.world.frames import Frames, concatenate, take
 from wc_jax.world.table import History, PlayerTable
@@ -17,7 +16,7 @@ class MemoryBlock(flax.struct.PyTreeNode):
     latents: Array
     controls: Controls
     cameras: Array
-    own: PlayerTable  # [4]: that player's rows of the player table, without history
+    own: PlayerTable  # [K]: that player's rows of the player table, without history
 
 
 def memory_block(block: Frames, slot: Array) -> MemoryBlock:
@@ -28,10 +27,11 @@ def memory_block(block: Frames, slot: Array) -> MemoryBlock:
 
 def memory_frames(first: Frames, slot: Array, block: MemoryBlock) -> Frames:
     """Returns `block` as if the client in `slot` had played it, while the others stood unseen as in frame 0."""
-    idle = take(first.players, jnp.zeros(BLOCK, int))
+    count = len(block.cameras)
+    idle = take(first.players, jnp.zeros(count, int))
     idle = idle.replace(ticks=jax.tree.map(jnp.zeros_like, idle.ticks))
     states = block.own.states
-    history = History(states.yaw, states.pitch, jnp.zeros(BLOCK, bool), jnp.zeros(BLOCK), states.position)
+    history = History(states.yaw, states.pitch, jnp.zeros(count, bool), jnp.zeros(count), states.position)
     players = jax.tree.map(lambda rows, row: rows.at[:, slot].set(row), idle, block.own.replace(history=history))
     return Frames(block.latents, block.controls, block.cameras, players, jnp.zeros(players.weapons.shape, bool))
 
@@ -49,4 +49,4 @@ def gather(
     parts = [(first, True), (memory, has_memory), (recent, jnp.arange(room) >= room - held), (target, True)]
     valid = jnp.concatenate([jnp.full(len(part.cameras), exists) for part, exists in parts if part is not None])
     frames = concatenate(*(part for part, _ in parts if part is not None))
-    return take(frames, jnp.argsort(~valid, stable=True)), valid.sum() - BLOCK
+    return take(frames, jnp.argsort(~valid, stable=True)), valid.sum() - len(target.cameras)

@@ -29,11 +29,12 @@ class MemorySearch:
 
     recent: int  # Recent latent frames in the context.
     patch: int  # Latent cells along the side of a token.
+    block: int = 4  # Latent frames in a block.
 
     @classmethod
     def of(cls, model: ModelConfig) -> "MemorySearch":
         """Returns the settings that suit `model`."""
-        return cls(model.sampling.recent, model.generator.patch)
+        return cls(model.sampling.recent, model.generator.patch, model.block)
 
 
 class MemoryChoices(flax.struct.PyTreeNode):
@@ -44,7 +45,7 @@ class MemoryChoices(flax.struct.PyTreeNode):
 
     source: Array  # The clip that holds the memory block, counted in records from this one.
     start: Array  # The memory block's first latent frame in that clip.
-    mask: Array  # [2, blocks, 4, h, w]: the target's tokens that only the memory shows
+    mask: Array  # [2, blocks, K, h, w]: the target's tokens that only the memory shows
 
 
 class Clip(flax.struct.PyTreeNode):
@@ -54,7 +55,7 @@ class Clip(flax.struct.PyTreeNode):
     frames: Frames
     pairs: Array  # How many times another player is visible, summed over the video frames.
     stills: Array = None  # [F, H, W, C]: each frame's last video frame encoded alone, for a window that starts there
-    depth: Array = None  # [F, 4, rows, columns]
+    depth: Array = None  # [F, V, rows, columns]
     choices: MemoryChoices | None = None
 
     def to_record(self) -> dict[str, Any]:
@@ -108,7 +109,7 @@ class Clip(flax.struct.PyTreeNode):
             PlayerInfo(**record["seat"]),
             Frames(frames["latents"], controls, frames["cameras"], players, frames["visible"]),
             record["pairs"],
-            record.get("stills"),
+            frames["latents"] if controls.weapon.shape[1] == 1 else record.get("stills"),  # They would be equal.
             record.get("depth"),
             MemoryChoices(**record["choices"]),
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from wc_jax.data.ticks import MAX_GAP_LOOSE, MAX_GAP_STRICT, Ticks
 from wc_jax.errors import InputError
-from wc_jax.game import TURN_UNIT, VIDEO_PER_LATENT, Game
+from wc_jax.game import TURN_UNIT, Game
 from wc_jax.world.controls import encode_turn
 from wc_jax.world.players import PlayerState, TickInput
 
@@ -89,9 +89,15 @@ def player_frames(
 
 
 def state_model_input(
-    ticks: Ticks, game: Game, start: int, latent_frames: int, *, gap: float | None = MAX_GAP_STRICT
+    ticks: Ticks,
+    game: Game,
+    start: int,
+    latent_frames: int,
+    *,
+    video_per_latent: int,
+    gap: float | None = MAX_GAP_STRICT,
 ) -> np.ndarray:
     """Returns `Controls.state_input`. A missing tick is a row of zeros, and an error if `gap` forbids it."""
-    span = VIDEO_PER_LATENT * game.substeps
+    span = video_per_latent * game.substeps
     rows, exists = owned_rows(ticks, game, frame_ends(game, start, latent_frames, span), span, gap)
     return _tick_input(ticks, game.state_model_buttons, rows, exists).columns()

@@ -7,6 +7,7 @@ import grain
 import tensorflow_datasets as tfds
 
 from wc_jax import formats
+from wc_jax.clock import Clock
 from wc_jax.data.clips import Clip, MemorySearch
 from wc_jax.data.index import Index
 from wc_jax.errors import InputError
@@ -31,6 +32,11 @@ class Manifest:
     depth: bool  # Whether the clips store depth.
     parts: dict[str, tuple[str, ...]]  # Folder names, by split.
     skipped: dict[str, int]  # How many rounds, recordings or clips were left out, by reason.
+
+    @property
+    def clock(self) -> Clock:
+        """How the set's clips and memory blocks divide time."""
+        return Clock(self.game.fps, self.autoencoder.video_per_latent, self.memory.block)
 
 
 def has_clips(part: Path) -> bool:

@@ -12,11 +12,11 @@ class MemoryWindow(NamedTuple):
 
     window: Window  # Frame 0, the recent frames and the target.
     memory: MemoryBlock
-    mask: Array  # [4, h, w]: the target's tokens that only the memory shows
+    mask: Array  # [K, h, w]: the target's tokens that only the memory shows
 
 
 class DepthWindow(NamedTuple):
     """A window with the depth of its map, for the state model and the depth head."""
 
     window: Window
-    depth: Array  # [F, 4, rows, columns]
+    depth: Array  # [F, V, rows, columns]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wc_jax.data.clips import Clip
+from wc_jax.spec import Extent
 
 PLACE_UNIT = 16  # The spacing of the lattice of `Index.places`, in u.
 _FILE = "index.npz"
@@ -37,6 +38,16 @@ class Index(NamedTuple):
         """Concatenates indices, and drops repeated places."""
         joined = cls(*map(np.concatenate, zip(*parts, strict=True)))
         return joined._replace(places=np.unique(joined.places, axis=0))
+
+    def extents(self, maps: int) -> tuple[Extent, ...]:
+        """Returns the box around each map's places. A map that no clip shows gets that of all maps."""
+        boxes = []
+        for map_id in range(maps):
+            own = self.places[self.places[:, 0] == map_id]
+            cells = (own if len(own) else self.places)[:, 1:]
+            low, high = (tuple((PLACE_UNIT * (x + 0.5)).tolist()) for x in (cells.min(0), cells.max(0)))
+            boxes.append((low, high))
+        return tuple(boxes)
 
     @classmethod
     def load(cls, folder: Path) -> "Index":

@@ -10,7 +10,7 @@ import numpy as np
 
 from wc_jax.errors import InputError
 from wc_jax.files import require_content
-from wc_jax.game import VIDEO_PER_LATENT, Game
+from wc_jax.game import Game
 from wc_jax.world.controls import ObserverSignals
 from wc_jax.world.table import by_latent_frame
 
@@ -64,17 +64,21 @@ def _sample(curve: Labels, name: str, source_frames: np.ndarray, stride: int | N
     return np.where(valid, curve[name][np.where(valid, index, 0)], 0), valid
 
 
-def observer_signals(flash: Labels, scope: Labels, source_frames: np.ndarray, length: int) -> ObserverSignals:
+def observer_signals(
+    flash: Labels, scope: Labels, source_frames: np.ndarray, length: int, *, video_per_latent: int
+) -> ObserverSignals:
     """Returns the flash and scope signals [F] of the video frames at `source_frames` [T].
 
     `length` is that of the whole recording, in source frames. Empty labels make their signals unknown throughout.
     """
     brightness, known = _sample(flash, "lum", source_frames, None)
-    hot = by_latent_frame(brightness.astype(np.float32) > np.float32(flash.get("hot_threshold", 1))).any(1)
-    flash_valid = by_latent_frame(known).all(1)
+    hot = by_latent_frame(
+        brightness.astype(np.float32) > np.float32(flash.get("hot_threshold", 1)), video_per_latent
+    ).any(1)
+    flash_valid = by_latent_frame(known, video_per_latent).all(1)
     # The published scope files have no stride; a complete one has a sample for every frame.
     dense = {"ncov", "thresholds"} <= scope.keys() and all(len(scope.get(s, ())) == length for s in _SCOPE_SERIES)
-    ends = source_frames[::VIDEO_PER_LATENT]
+    ends = source_frames[::video_per_latent]
     scoped, scope_valid = _sample(scope, "scoped_vis", ends, 1 if dense else None)
     level, _ = _sample(scope, "level", ends, 1 if dense else None)
     signals = hot & flash_valid, flash_valid, scoped > 0, np.clip(level, 0, 2), scope_valid

@@ -13,7 +13,6 @@ from wc_jax.data.clips import CLIP_FRAMES, DEPTH_SCALE, Clip
 from wc_jax.data.dataset import Split
 from wc_jax.data.examples import DepthWindow, MemoryWindow
 from wc_jax.errors import InputError
-from wc_jax.game import BLOCK, VIDEO_PER_LATENT
 from wc_jax.world.frames import Window, stack, take
 
 _THREADS = 16  # Each reads and cuts one example at a time, so that slow storage is read in parallel.
@@ -35,8 +34,9 @@ def cut_window(clip: Clip, *, first: int, start: int, frames: int) -> Window:
         window.latents[0] = clip.stills[first]
     for rows in (window.controls.buttons, window.controls.turns, window.controls.weapon):
         rows[0] = rows[0, -1]
+    stride = window.controls.weapon.shape[1]
     for ticks in jax.tree.leaves(window.players.ticks):
-        ticks[0] = np.concatenate([ticks[0, :, -ticks.shape[2] // VIDEO_PER_LATENT :]] * VIDEO_PER_LATENT, 1)
+        ticks[0] = np.concatenate([ticks[0, :, -ticks.shape[2] // stride :]] * stride, 1)
     return Window(clip.info, window)
 
 
@@ -92,13 +92,15 @@ def joint_windows(split: Split, weights: np.ndarray, *, frames: int, detach: flo
     return draw
 
 
-def memory_windows(split: Split, weights: np.ndarray, *, kind: int, recent: int, first_target: int) -> Sampler:
+def memory_windows(
+    split: Split, weights: np.ndarray, *, kind: int, block: int, recent: int, first_target: int
+) -> Sampler:
     """Returns a sampler of windows that come with the memory block that `wc-jax prepare` chose for their target.
 
-    A window holds frame 0, `recent` latent frames and the target block, which starts at frame `first_target` of its
-    clip or later. `kind` is `AFTER_FRAME_0` or `AFTER_RECENT`.
+    A window holds frame 0, `recent` latent frames and the target of `block` frames, which starts at frame
+    `first_target` of its clip or later. `kind` is `AFTER_FRAME_0` or `AFTER_RECENT`.
     """
-    allowed = 1 + BLOCK * np.arange(split.index.has_memory.shape[2]) >= first_target
+    allowed = 1 + block * np.arange(split.index.has_memory.shape[2]) >= first_target
     usable = (split.index.has_memory[:, kind] & allowed).any(1)
     if not usable.any():
         raise InputError("config.memory.share: no clip has a teammate's block to remember; set it to 0, or add data")
@@ -107,12 +109,12 @@ def memory_windows(split: Split, weights: np.ndarray, *, kind: int, recent: int,
     def draw(rng: np.random.Generator, _: int) -> MemoryWindow:
         index = pick(rng)
         clip = split.clips[index]
-        block = _picker(clip.choices.mask[kind].sum((1, 2, 3)) * allowed)(rng)
-        choice = take(clip.choices, (kind, block))
+        target = _picker(clip.choices.mask[kind].sum((1, 2, 3)) * allowed)(rng)
+        choice = take(clip.choices, (kind, target))
         source = split.clips[index + int(choice.source)]
-        frames = take(source.frames, slice(choice.start, choice.start + BLOCK))
+        frames = take(source.frames, slice(choice.start, choice.start + block))
         memory = memory_block(frames.replace(latents=frames.latents.astype(np.float32)), source.info.slot)
-        window = cut_window(clip, first=0, start=1 + BLOCK * block - recent, frames=1 + recent + BLOCK)
+        window = cut_window(clip, first=0, start=1 + block * target - recent, frames=1 + recent + block)
         return MemoryWindow(window, memory, choice.mask)
 
     return draw

@@ -6,7 +6,8 @@ import numpy as np
 
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.replay import Replay
-from wc_jax.game import VIDEO_PER_LATENT, Game
+from wc_jax.clock import Clock
+from wc_jax.game import Game
 from wc_jax.world.controls import Controls, ObserverSignals
 from wc_jax.world.frames import Frames, PlayerInfo, Window, take
 from wc_jax.world.players import PlayerState, TickInput
@@ -29,15 +30,15 @@ def walks(count: int, frames: int, *, seed: int) -> PlayerState:
     return PlayerState(position, yaw, np.zeros_like(yaw), np.ones_like(yaw, bool))
 
 
-def replay(game: Game, latent_shape: tuple[int, int, int], *, clients: int, frames: int) -> Replay:
+def replay(game: Game, clock: Clock, latent_shape: tuple[int, int, int], *, clients: int, frames: int) -> Replay:
     """Returns a round in which everyone holds the first button, and is labelled as visible."""
-    ticks = VIDEO_PER_LATENT * game.substeps
+    ticks = clock.video_per_latent * game.substeps
     states = jax.tree.map(lambda x: x.swapaxes(0, 1), walks(game.players, frames, seed=0))
     valid = np.ones((frames, game.players, ticks), bool)
     buttons = np.eye(len(game.buttons), dtype=np.float32)[np.zeros(valid.shape, int)]
     inputs = TickInput(buttons, np.zeros((*valid.shape, 2), np.float32), valid)
-    path = states.position[:, :, None].repeat(VIDEO_PER_LATENT, 2)
-    video = clients, frames, VIDEO_PER_LATENT
+    path = states.position[:, :, None].repeat(clock.video_per_latent, 2)
+    video = clients, frames, clock.video_per_latent
     controls = Controls(
         buttons=np.zeros((*video, len(game.buttons)), np.float32),
         turns=np.zeros((*video, 2), np.float32),
@@ -52,12 +53,13 @@ def replay(game: Game, latent_shape: tuple[int, int, int], *, clients: int, fram
         np.random.default_rng(0).standard_normal((clients, 1, *latent_shape), np.float32),
         PlayerInputs(controls, np.ones((clients, frames, game.players), bool)),
         PlayerTable(states, inputs, np.zeros(states.shape, np.int32), path=path),
+        clock,
     )
 
 
-def windows(game: Game, latent_shape: tuple[int, int, int], *, size: int, frames: int) -> Window:
+def windows(game: Game, clock: Clock, latent_shape: tuple[int, int, int], *, size: int, frames: int) -> Window:
     """Returns a batch of `size` equal windows."""
-    source = replay(game, latent_shape, clients=1, frames=frames)
+    source = replay(game, clock, latent_shape, clients=1, frames=frames)
     info, inputs = take((source.infos, source.inputs), 0)
     players = with_history(game, source.players)
     latents = np.random.default_rng(0).standard_normal((frames, *latent_shape), np.float32)

@@ -14,11 +14,12 @@ import numpy as np
 from wc_jax import video
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.replay import Replay
+from wc_jax.clock import Clock
 from wc_jax.data import controls, labels, meshes, raycast, screen, sight_lines
 from wc_jax.data.layout import RoundId
 from wc_jax.data.ticks import MAX_GAP_LOOSE, Ticks, read_ticks, with_recalled_jumps
 from wc_jax.errors import InputError
-from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game, video_frames
+from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.world import table, visibility
 from wc_jax.world.controls import Controls
@@ -33,6 +34,7 @@ class Segment(NamedTuple):
 
     source_frames: np.ndarray  # [T]
     players: list[controls.PlayerFrames]  # By slot.
+    clock: Clock
 
     @property
     def states(self) -> PlayerState:
@@ -43,7 +45,11 @@ class Segment(NamedTuple):
     def table(self) -> table.PlayerTable:
         """The player table of the segment: every player's states and inputs, by latent frame."""
         everyone = stack(self.players, 1)
-        return table.from_video_frames(everyone.states, everyone.ticks, everyone.weapons)
+        return table.from_video_frames(everyone.states, everyone.ticks, everyone.weapons, self.clock.video_per_latent)
+
+    def by_latent_frame(self, rows: np.ndarray) -> np.ndarray:
+        """Groups a row [T, ...] for each of the segment's video frames as [F, V, ...]."""
+        return table.by_latent_frame(rows, self.clock.video_per_latent)
 
 
 class Recording:
@@ -209,12 +215,12 @@ class Round:
         """The solid mesh of the round's map, or None if the recordings have none."""
         return meshes.solid(self.root, self.id.map)
 
-    def latent_frames(self, slot: int) -> int:
+    def latent_frames(self, slot: int, clock: Clock) -> int:
         """Returns the length of a player's recording in latent frames, cut to frame 0 and whole blocks."""
         ticks = self.ticks[slot]
         span = self.game.substeps
         frames = ticks.covered(np.arange(0, ticks.offsets[-1] + span, span), span, MAX_GAP_LOOSE)
-        return 1 + (frames - 1) // (VIDEO_PER_LATENT * BLOCK) * BLOCK
+        return 1 + (frames - 1) // clock.block_frames * clock.block
 
     def info(self, slot: int) -> PlayerInfo:
         """Returns a player's slot, every player's team and the map's index. An empty slot has team 0."""
@@ -222,19 +228,19 @@ class Round:
         map_id = [m.name for m in self.game.maps].index(self.id.map)
         return PlayerInfo(*(np.asarray(value, np.int32) for value in (slot, teams, map_id)))
 
-    def segment(self, start: int, latent_frames: int, *, gap: float | None = MAX_GAP_LOOSE) -> Segment:
+    def segment(self, start: int, latent_frames: int, clock: Clock, *, gap: float | None = MAX_GAP_LOOSE) -> Segment:
         """Returns the video frames that make up `latent_frames` latent frames, from source frame `start` on.
 
         It raises `MisalignedError` if rows of a tick table are more than `gap` ticks apart there, unless `gap` is None.
         """
-        frames = video_frames(latent_frames)
+        frames = clock.video_frames(latent_frames)
         players = [
             controls.player_frames(self._recalled[slot], self.game, start, frames, gap=gap)
             if slot in self.ticks
             else controls.absent_player(self.game, frames)
             for slot in range(self.game.players)
         ]
-        return Segment(start + self.game.frame_stride * np.arange(frames), players)
+        return Segment(start + self.game.frame_stride * np.arange(frames), players, clock)
 
     def visible(self, slot: int, segment: Segment) -> np.ndarray:
         """Returns which players the one in `slot` sees in each video frame of `segment`, [T, P]."""
@@ -251,9 +257,12 @@ class Round:
         view = self.views[slot]
         own = segment.players[slot]
         length = view.visibility["_binary_visible"].shape[1]
-        signals = labels.observer_signals(*view.observer, segment.source_frames, length)
-        buttons, turns, weapon = map(table.by_latent_frame, (own.buttons, own.turns, own.weapons))
-        ticks = controls.state_model_input(self.ticks[slot], self.game, segment.source_frames[0], len(weapon), gap=None)
+        stride = segment.clock.video_per_latent
+        signals = labels.observer_signals(*view.observer, segment.source_frames, length, video_per_latent=stride)
+        buttons, turns, weapon = map(segment.by_latent_frame, (own.buttons, own.turns, own.weapons))
+        ticks = controls.state_model_input(
+            self.ticks[slot], self.game, segment.source_frames[0], len(weapon), video_per_latent=stride, gap=None
+        )
         return Controls(buttons, turns, weapon, signals, labels.tan_half_fov(self.game, signals, weapon[:, -1]), ticks)
 
     def video(self, slot: int, size: tuple[int, int], frames: int, *, start: int = 0) -> np.ndarray:
@@ -265,11 +274,11 @@ class Round:
         chex.assert_shape(first_latents, (len(slots), 1, None, None, None))
 
         def client(slot: int) -> tuple[PlayerInfo, PlayerInputs]:
-            visible = table.by_latent_frame(self.visible(slot, segment)).any(1)
+            visible = segment.by_latent_frame(self.visible(slot, segment)).any(1)
             return self.info(slot), PlayerInputs(self.controls(slot, segment), visible)
 
         infos, inputs = stack(map(client, slots))
-        return Replay(infos, np.asarray(first_latents), inputs, segment.table)
+        return Replay(infos, np.asarray(first_latents), inputs, segment.table, segment.clock)
 
     def first_latents(self, slots: list[int], autoencoder: Autoencoder) -> np.ndarray:
         """Returns latent frame 0 of the players in `slots`, [N, 1, H, W, C]."""

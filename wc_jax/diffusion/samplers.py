@@ -9,11 +9,14 @@ import jax.numpy as jnp
 from wc_jax.diffusion import unipc
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.diffusion.unipc import Flow
-from wc_jax.game import BLOCK
 
 
 class Denoiser(Protocol):
     """A flow model bound to one window's conditions, such as `wc_jax.models.generator.Generator`."""
+
+    @property
+    def frames_per_block(self) -> int:
+        """The number of latent frames in a block."""
 
     def bidirectional(self, x: jax.Array, t: jax.Array) -> jax.Array:
         """Returns the flow of a whole window, in which every frame attends to every other."""
@@ -32,7 +35,7 @@ class Denoiser(Protocol):
 
 
 BlockSolver = Callable[[Flow, jax.Array], tuple[jax.Array, jax.Array]]
-"""Takes a block's flow function and noise [steps, B, 4, ...]. Returns the clean latents and the last step's input."""
+"""Takes a block's flow function and noise [steps, B, K, ...]. Returns the clean latents and the last step's input."""
 
 
 def as_context(
@@ -99,7 +102,7 @@ def sample_autoregressive(
     `first` is frame 0 with its timestep. `noise` [steps, B, F - 1, ...] goes to `solve`, and `write_noise` [B, F - 1,
     ...] noises each finished block to `context_timestep` before it enters the cache.
     """
-    blocks = write_noise.shape[1] // BLOCK
+    blocks = write_noise.shape[1] // denoiser.frames_per_block
 
     def by_block(x: jax.Array, axis: int) -> jax.Array:
         return jnp.stack(jnp.split(x, blocks, axis))
@@ -112,7 +115,7 @@ def sample_autoregressive(
             cache = jax.lax.cond(is_last, lambda: cache, lambda: denoiser.write(cache, *context))
         return cache, (clean, last_input)
 
-    cache = denoiser.prefill(*first, spare=(blocks - 1) * BLOCK)
+    cache = denoiser.prefill(*first, spare=(blocks - 1) * denoiser.frames_per_block)
     inputs = jnp.arange(blocks) == blocks - 1, by_block(noise, 2), by_block(write_noise, 1)
     clean, last_inputs = (jnp.concatenate(list(x), 1) for x in jax.lax.scan(advance, cache, inputs)[1])
     return clean, last_inputs

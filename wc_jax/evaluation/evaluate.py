@@ -20,7 +20,7 @@ from wc_jax.evaluation.bidirectional import generate_windows
 from wc_jax.evaluation.held_out import EvalExample
 from wc_jax.evaluation.scoring import MetricModels, Scorer, Video, ten_second_clips
 from wc_jax.files import atomic_folder, read_json, write_json
-from wc_jax.game import BLOCK, Game
+from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.parallel import hosts
 from wc_jax.video import video_writer, write_rows
@@ -167,8 +167,9 @@ def evaluate(
     recordings = model.open_recordings(data)
     game = recordings.game
     cache = {} if baseline_cache is None else baseline_cache
-    length = BLOCK * game.blocks(seconds)
-    segments = held_out.segment_ids(recordings, length, views=model.spec.generator.views, limit=stretches)
+    clock = model.clock
+    length = clock.block * clock.blocks(seconds)
+    segments = held_out.segment_ids(recordings, length, clock, views=model.spec.generator.views, limit=stretches)
     names = [f"{segment}+{length}" for segment in segments]
     if not names:
         raise InputError(f"{data}: no held-out match has a view of {seconds} s; lower --seconds")
@@ -187,7 +188,7 @@ def evaluate(
     )
 
     def own_results(draft: Path | None) -> Iterator[_Result]:
-        examples = held_out.examples(recordings, list(hosts.share(segments)), length, model.autoencoder)
+        examples = held_out.examples(recordings, list(hosts.share(segments)), length, clock, model.autoencoder)
         for (index, segment), example in zip(hosts.share(list(enumerate(segments))), examples, strict=True):
             scorer = Scorer(example, metric_models)
             video = generate(example, scorer.replay, seed + index)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wc_jax.clock import Clock
 from wc_jax.data import labels
 from wc_jax.data.controls import MisalignedError
 from wc_jax.data.layout import RoundId
 from wc_jax.data.recordings import Recordings
 from wc_jax.data.rounds import Round, Segment
-from wc_jax.game import VIDEO_PER_LATENT, video_frames
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 
 
@@ -37,26 +37,28 @@ class EvalExample(NamedTuple):
     latents: np.ndarray  # [N, F, H, W, C]
 
 
-def _starts(game_round: Round, slot: int, length: int) -> Iterator[int]:
+def _starts(game_round: Round, slot: int, length: int, clock: Clock) -> Iterator[int]:
     """Yields the source frames at which a player's segments start: back to back in a video, or as they were cached."""
-    step = VIDEO_PER_LATENT * game_round.game.frame_stride
+    step = clock.video_per_latent * game_round.game.frame_stride
     if game_round.file(slot, "video.mp4").exists():
-        yield from range(0, step * (game_round.latent_frames(slot) - length), step * length)
+        yield from range(0, step * (game_round.latent_frames(slot, clock) - length), step * length)
         return
     with labels.open_archive(game_round.file(slot, "latents.npz")) as archive:
         starts = [int(name[4:]) for name in archive if name.removeprefix("win_").isdecimal()]
         yield from (n for n in starts if archive[f"win_{n:06d}"].shape[1] > length)
 
 
-def _whole(game_round: Round, start: int, length: int) -> bool:
+def _whole(game_round: Round, start: int, length: int, clock: Clock) -> bool:
     """Returns whether the round's tick tables can be read for the whole segment."""
     try:
-        return bool(game_round.segment(start, 1 + length))
+        return bool(game_round.segment(start, 1 + length, clock))
     except MisalignedError:
         return False
 
 
-def segment_ids(recordings: Recordings, length: int, *, views: int = 1, limit: int | None = None) -> list[SegmentId]:
+def segment_ids(
+    recordings: Recordings, length: int, clock: Clock, *, views: int = 1, limit: int | None = None
+) -> list[SegmentId]:
     """Returns the held-out segments of frame 0 and `length` latent frames, each with a multiple of `views` views.
 
     With a `limit`, it takes one segment from each round in turn until it has that many.
@@ -65,9 +67,11 @@ def segment_ids(recordings: Recordings, length: int, *, views: int = 1, limit: i
     for game_round in map(recordings.round, recordings.split(held_out=True)):
         found = collections.defaultdict(list)
         for slot in game_round.views:
-            for start in _starts(game_round, slot, length):
+            for start in _starts(game_round, slot, length, clock):
                 found[start].append(slot)
-        usable = (start for start in sorted(found) if len(found[start]) >= views and _whole(game_round, start, length))
+        usable = (
+            start for start in sorted(found) if len(found[start]) >= views and _whole(game_round, start, length, clock)
+        )
         by_round.append(
             [SegmentId(game_round.id, n, tuple(found[n][: len(found[n]) // views * views])) for n in usable]
         )
@@ -79,7 +83,7 @@ def segment_ids(recordings: Recordings, length: int, *, views: int = 1, limit: i
 def _views(game_round: Round, slot: int, starts: list[int], length: int, autoencoder: Autoencoder) -> Iterator[tuple]:
     """Yields the video and the latents of each of a player's segments. Its video file is decoded only once."""
     view = game_round.views[slot]
-    count = video_frames(1 + length)
+    count = 1 + autoencoder.config.video_per_latent * length
     if not game_round.file(slot, "video.mp4").exists():
         for start, latents in view.cached_latents(autoencoder.config, 1 + length):
             if start in starts:
@@ -92,7 +96,7 @@ def _views(game_round: Round, slot: int, starts: list[int], length: int, autoenc
 
 
 def examples(
-    recordings: Recordings, chosen: list[SegmentId], length: int, autoencoder: Autoencoder
+    recordings: Recordings, chosen: list[SegmentId], length: int, clock: Clock, autoencoder: Autoencoder
 ) -> Iterator[EvalExample]:
     """Yields an example for each of the `chosen` segments, which are sorted as `segment_ids` returns them."""
     for round_id, group in itertools.groupby(chosen, lambda segment_id: segment_id.round):
@@ -105,5 +109,9 @@ def examples(
         for segment_id in here:
             recorded, latents = map(np.stack, zip(*(next(views[slot]) for slot in segment_id.slots), strict=True))
             yield EvalExample(
-                game_round, list(segment_id.slots), game_round.segment(segment_id.start, 1 + length), recorded, latents
+                game_round,
+                list(segment_id.slots),
+                game_round.segment(segment_id.start, 1 + length, clock),
+                recorded,
+                latents,
             )

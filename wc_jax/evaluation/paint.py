@@ -9,13 +9,14 @@ import numpy as np
 from wc_jax import geometry
 from wc_jax.data import raycast
 from wc_jax.files import read_json
-from wc_jax.game import BLOCK_VIDEO_FRAMES, Game
+from wc_jax.game import Game
 from wc_jax.world.players import PlayerState
 
 PAINTS = {"blue": (83, 83, 255), "yellow": (215, 187, 67), "white": (219, 219, 219)}
 """The colours of the Doom arena's panels. Red and green belong to the players' suits, so no wall has them."""
 
 PANEL_HEIGHT = 128
+_SIGHT_FRAMES = 16
 _GRID = np.stack(np.meshgrid(*[np.linspace(0, 1, 7)] * 2), -1).reshape(-1, 2)
 _INNER = (np.abs(_GRID - 0.5) < 0.2).all(-1)  # Well inside the panel, where a blurred frame still has its colour.
 _MIN_WIDTH = 5  # Pixels.
@@ -74,15 +75,15 @@ def first_sights(
     """Returns how many first sights of a panel in `videos` [P, T, ...] have the right paint, and how many there are.
 
     A sight counts if a peer's recorded first frame shows the panel, and none of it was in the client's own view until
-    after the first block. Its paint is the mean of the first 16 frames that show it plainly.
+    after the first 16 frames. Its paint is the mean of the first 16 frames that show it plainly.
     """
     right = []
     for panel in panels:
         looks = [_look(game, mesh, panel, states, slot, video) for slot, video in enumerate(videos)]
         if any(plain[0] for _, plain, _ in looks):
             right += [
-                _name(colours[plain][:BLOCK_VIDEO_FRAMES].sum(0)) == panel.paint
+                _name(colours[plain][:_SIGHT_FRAMES].sum(0)) == panel.paint
                 for glimpsed, plain, colours in looks
-                if plain.any() and glimpsed.argmax() > BLOCK_VIDEO_FRAMES
+                if plain.any() and glimpsed.argmax() > _SIGHT_FRAMES
             ]
     return sum(right), len(right)

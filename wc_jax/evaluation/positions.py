@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from wc_jax.client import tracker
-from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
+from wc_jax.game import Game
 from wc_jax.models.layers import Params
 from wc_jax.state_spec import StateSpec
 from wc_jax.world import extrapolation
@@ -21,36 +21,38 @@ def dead_reckoning(game: Game, own: PlayerTable) -> jax.Array:
     `own` has the player's rows [F, ...] of the player table.
     """
     start = own.states[0]
-    yaw, _ = video_angles(game, start.yaw, start.pitch, jax.lax.collapse(own.turns[1:], 0, 2))
+    yaw, _ = video_angles(game, start.yaw, start.pitch, jax.lax.collapse(own.turns(game)[1:], 0, 2))
     body = extrapolation.initial_kinematics(game, start, take(own.ticks, 0))
     ticks = jax.tree.map(lambda x: jax.lax.collapse(x[1:], 0, 2), own.ticks)
     return extrapolation.extrapolate(game, body, ticks, yaw)[1]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnames=("spec", "block"))
 def read_video(
-    spec: StateSpec, params: Params, map_id: jax.Array, latents: jax.Array, ticks: jax.Array, start: jax.Array
+    spec: StateSpec,
+    params: Params,
+    map_id: jax.Array,
+    latents: jax.Array,
+    ticks: jax.Array,
+    start: jax.Array,
+    *,
+    block: int,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the filtered positions [F - 1, 3] and the depth [T - 1, rows, columns] of a video's `latents` [F, ...].
 
-    The state model reads them block by block, as in a client whose player begins at the position `start`.
+    The state model reads them `block` frames at a time, as in a client whose player begins at the position `start`.
     """
 
-    def advance(carry: tuple, block: tuple) -> tuple[tuple, tuple[jax.Array, jax.Array]]:
-        reader, estimate = tracker.read(spec, params, carry[0], *block)
+    def advance(carry: tuple, inputs: tuple) -> tuple[tuple, tuple[jax.Array, jax.Array]]:
+        reader, estimate = tracker.read(spec, params, carry[0], *inputs)
         track = tracker.locate(spec, reader, estimate, carry[1])
-        return (reader, track[-1]), (track, spec.depth(params, block[0]))
+        return (reader, track[-1]), (track, spec.depth(params, inputs[0]))
 
-    blocks = tuple(x[1:].reshape(-1, BLOCK, *x.shape[1:]) for x in (latents, ticks))
+    blocks = tuple(x[1:].reshape(-1, block, *x.shape[1:]) for x in (latents, ticks))
     track, depth = jax.lax.scan(
         advance, (tracker.start(spec, params, latents[:1], ticks[:1], map_id, start), start), blocks
     )[1]
     return track.reshape(-1, 3), jax.lax.collapse(depth, 0, 3)
-
-
-def at_latent_frames(path: np.ndarray) -> np.ndarray:
-    """Returns the rows of `path` [..., T - 1, 3] at which latent frames end."""
-    return path[..., VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT, :]
 
 
 def on_floor(walls: np.ndarray, points: np.ndarray) -> np.ndarray:

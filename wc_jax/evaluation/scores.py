@@ -8,7 +8,6 @@ import numpy as np
 from wc_jax.evaluation import agreement, intervals, pictures
 from wc_jax.evaluation.detector import Counts
 from wc_jax.evaluation.intervals import Terms, mean_terms
-from wc_jax.game import VIDEO_PER_LATENT
 
 SPLIT_SECONDS = 30
 _MIN_COUNT = 8  # The scored players or detections that a view needs to have a rate.
@@ -25,6 +24,10 @@ class SegmentMeasures(NamedTuple):
     position_errors: np.ndarray  # [N, latent frames]
     paint: tuple[int, int] = (0, 0)  # Right first sights of a repainted panel, and all of them.
     features: np.ndarray | None = None  # [clips, width]
+
+    def at_latent_frames(self, frames: np.ndarray) -> np.ndarray:
+        """Returns the values of `frames` [T] at which latent frames end."""
+        return frames.reshape(self.position_errors.shape[1], -1)[:, -1]
 
 
 class TrackingMeasures(NamedTuple):
@@ -48,7 +51,7 @@ def _pairs(counts: np.ndarray) -> int:
 def _terms(s: SegmentMeasures, frames: np.ndarray) -> dict[str, tuple[Any, Any]]:
     """Returns each measure's numerator and denominator over a mask of the segment's `frames` [T]."""
     scored, rendered, blobs, unmatched = (x[:, frames] for x in s.players)
-    depth = s.depth[:, frames[VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT]].sum(1)
+    depth = s.depth[:, s.at_latent_frames(frames)].sum(1)
     between, chance = (mean_terms(a / b if b else np.nan) for a, b in depth[[agreement.BETWEEN, agreement.CHANCE]])
     return {
         "rendered": (int(rendered.sum()), int(scored.sum())),
@@ -92,7 +95,7 @@ def summarise(segments: Sequence[SegmentMeasures], fps: float) -> dict[str, Any]
     ):
         scores[f"{name}_median"] = intervals.pooled(rates)
     for name, frames in ("before_30_s", times < SPLIT_SECONDS), ("after_30_s", times >= SPLIT_SECONDS):
-        errors = [s.position_errors[:, frames[VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT]] for s in segments]
+        errors = [s.position_errors[:, s.at_latent_frames(frames)] for s in segments]
         scores[name] = _over(segments, frames) | {"position_error": intervals.pooled(errors)} if frames.any() else None
     return scores | {
         "position_error": intervals.pooled([s.position_errors for s in segments]),
@@ -104,7 +107,8 @@ def summarise(segments: Sequence[SegmentMeasures], fps: float) -> dict[str, Any]
 
 def summarise_tracking(segments: Sequence[TrackingMeasures], fps: float) -> dict[str, intervals.Interval]:
     """Returns the closed loop's scores. Errors are medians in u, and `_at_end` means the last ten seconds."""
-    end = np.s_[:, -round(10 * fps / VIDEO_PER_LATENT) :]
+    video_per_latent = segments[0].on_floor.shape[1] // segments[0].error.shape[1]
+    end = np.s_[:, -round(10 * fps / video_per_latent) :]
     return {
         "position_error_at_end": intervals.pooled([s.error[end] for s in segments]),
         "extrapolation_error_at_end": intervals.pooled([s.extrapolation_error[end] for s in segments]),

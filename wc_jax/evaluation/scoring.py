@@ -11,11 +11,10 @@ from wc_jax.evaluation import agreement, entities, paint, pictures, positions, s
 from wc_jax.evaluation.detector import Counts, count_players
 from wc_jax.evaluation.held_out import EvalExample
 from wc_jax.evaluation.pretrained import ClipFeatures, Perceptual, PersonDetector
-from wc_jax.game import VIDEO_PER_LATENT, Game
+from wc_jax.game import Game
 from wc_jax.weights.state_bundle import StateBundle
 from wc_jax.world.frames import stack, take
 from wc_jax.world.players import PlayerState
-from wc_jax.world.table import by_latent_frame
 
 _CLIP_SECONDS = 10
 _PERSON_CONFIDENCE = 0.5
@@ -54,6 +53,7 @@ class Scorer:
         self._models = models
         self._game = example.game_round.game
         self._states = example.segment.states
+        self._stride = example.segment.clock.video_per_latent
         self.replay = example.game_round.replay(example.slots, example.segment, example.latents[:, :1])
         self._panels = paint.read_panels(example.game_round.id.folder(example.game_round.root))
 
@@ -77,7 +77,7 @@ class Scorer:
             return count_players(
                 game, video.pictures[view, 1:], states[1:], teams=self.replay.teams, slot=slot, share=share[1:]
             )
-        gate = by_latent_frame(share > 0).any(1).repeat(VIDEO_PER_LATENT, 0)[VIDEO_PER_LATENT - 1 :]
+        gate = segment.by_latent_frame(share > 0).any(1).repeat(self._stride, 0)[self._stride - 1 :]
         found = self._detected[view] if video.pictures is recorded else detector(video.pictures[view])
         rule = entities.Criterion(recorded.shape[2:4], _PERSON_CONFIDENCE, min_side=recorded.shape[2] / 16)
         judged = entities.judge(
@@ -97,7 +97,11 @@ class Scorer:
         starts = self._states.position[0, self._example.slots]
         views = zip(replay.infos.map_id, latents, replay.inputs.controls.state_input, starts, strict=True)
         read, depth = zip(
-            *(positions.read_video(state_model.spec, state_model.params, *view) for view in views), strict=True
+            *(
+                positions.read_video(state_model.spec, state_model.params, *view, block=replay.clock.block)
+                for view in views
+            ),
+            strict=True,
         )
         return np.stack(read), np.stack(depth).clip(1, self._game.far)
 
@@ -105,18 +109,15 @@ class Scorer:
         """Returns cameras [N, F, 4, 4] at `feet` [T, P, 3], with the recorded angles. Crouching lowers them."""
         game = self._game
         table = self.replay.players
-        states = self._states.replace(position=feet.copy())[::VIDEO_PER_LATENT]
+        states = self._states.replace(position=feet.copy())[:: self._stride]
         if game.crouch_button:
             ducking = table.ticks.buttons[:, :, -1, game.buttons.index(game.crouch_button)]
             states.position[..., 2] -= (game.body_height - game.crouch_height) * ducking
         return np.asarray(states[:, self._example.slots].camera(game)).swapaxes(0, 1)
 
-    @staticmethod
-    def _by_latent(depth: np.ndarray) -> np.ndarray:
+    def _by_latent(self, depth: np.ndarray) -> np.ndarray:
         """Returns the depth [N, F, rows, columns] at each latent frame's last video frame."""
-        return np.insert(
-            depth[:, VIDEO_PER_LATENT - 1 :: VIDEO_PER_LATENT], 0, np.nan, 1
-        )  # No comparison uses frame 0.
+        return np.insert(depth[:, self._stride - 1 :: self._stride], 0, np.nan, 1)  # No comparison uses frame 0.
 
     @functools.cached_property
     def _recorded_reading(self) -> tuple[np.ndarray, np.ndarray]:
@@ -148,9 +149,7 @@ class Scorer:
         counts = agreement.count_cells(
             self._game, rows, self._cameras(self._given(video).position), self._by_latent(depth)
         )
-        true, given = (
-            x[VIDEO_PER_LATENT::VIDEO_PER_LATENT, self._example.slots] for x in (self._states, self._given(video))
-        )
+        true, given = (x[self._stride :: self._stride, self._example.slots] for x in (self._states, self._given(video)))
         estimated = read if video.published is None else given.position.swapaxes(0, 1)
         errors = np.linalg.norm(estimated - true.position.swapaxes(0, 1), axis=-1)
         return agreement.by_frame(rows, counts, kept, frames)[:, 1:], np.where(true.alive.T, errors, np.nan)
@@ -195,7 +194,7 @@ class Scorer:
             path = published.position[1:, slot]
             true_depth = raycast.map_depth(game, mesh, np.asarray(states.camera(game)), depth.shape[1:])
             alone = positions.dead_reckoning(game, take(self.replay.players, np.s_[:, slot]))
-            truth, *tracks = map(positions.at_latent_frames, (states.position, path, alone))
+            truth, *tracks = (x[self._stride - 1 :: self._stride] for x in (states.position, path, alone))
             errors = np.linalg.norm(np.stack(tracks) - truth, axis=-1)
             rows.append((*errors, positions.on_floor(walls, path[:, :2]), scores.depth_accuracy(depth, true_depth)))
         return scores.TrackingMeasures(*map(np.stack, zip(*rows, strict=True)))

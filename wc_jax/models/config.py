@@ -13,6 +13,7 @@ class DiTConfig:
     ffn_dim: int = 14336
     layers: int = 30
     patch: int = 2
+    frames_per_block: int = 4  # The latent frames that a block-causal model denoises together. No weight depends on it.
     freq_dim: int = 256
     eps: float = 1e-6
     text_len: int = 512
@@ -35,8 +36,9 @@ class DiTConfig:
     unroll: bool = False  # Unrolls the scan over layers, which is faster on a CPU.
 
     def __post_init__(self) -> None:
-        if min(self.dim, self.heads, self.ffn_dim, self.layers, self.patch, self.freq_dim, self.control_history) < 1:
-            raise ValueError("dim, heads, ffn_dim, layers, patch, freq_dim and control_history must be positive")
+        for key in ("dim", "heads", "ffn_dim", "layers", "patch", "frames_per_block", "freq_dim", "control_history"):
+            if getattr(self, key) < 1:
+                raise ValueError(f"{key} must be positive, not {getattr(self, key)}")
         if self.dim % (2 * self.heads):
             raise ValueError(f"dim ({self.dim}) must be a multiple of twice heads ({self.heads})")
         if self.injector_hidden:

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.game import VIDEO_PER_LATENT
 from wc_jax.models.layers import conv3, group_norm
 
 _REFERENCE_DEPTH = 200.0
@@ -50,10 +49,11 @@ class DepthHead(nn.Module):
     """A convolutional network with a half-resolution branch, which reads a latent frame with its two neighbours."""
 
     config: DepthConfig
+    video_per_latent: int
 
     @nn.compact
     def __call__(self, latents: jax.Array, triples: np.ndarray | None = None) -> jax.Array:
-        """Returns the log depth [n, 4, rows, columns] of the four video frames of each triple's middle frame.
+        """Returns the log depth [n, V, rows, columns] of the video frames of each triple's middle frame.
 
         `triples` [n, 3] index `latents` [F, H, W, C]. By default they are the `neighbour_indices` of all F frames.
         """
@@ -73,6 +73,6 @@ class DepthHead(nn.Module):
         for index in (0, 3):
             x = nn.silu(group_norm(f"net_{index + 1}")(conv3(config.readout_width, f"net_{index}")(x)))
         scale = config.scale
-        x = conv3(VIDEO_PER_LATENT * scale**2, "net_6")(x).reshape(frames, height, width, -1, scale, scale)
-        x = x.transpose(0, 3, 1, 4, 2, 5).reshape(frames, VIDEO_PER_LATENT, height * scale, width * scale)
+        x = conv3(self.video_per_latent * scale**2, "net_6")(x).reshape(frames, height, width, -1, scale, scale)
+        x = x.transpose(0, 3, 1, 4, 2, 5).reshape(frames, self.video_per_latent, height * scale, width * scale)
         return x + math.log(_REFERENCE_DEPTH)

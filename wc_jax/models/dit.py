@@ -232,7 +232,9 @@ class DiT(nn.Module):
         patch = config.patch
         grid = height // patch, width // patch
 
-        x = latents.reshape(batch, frames, grid[0], patch, grid[1], patch, channels).swapaxes(3, 4)
+        sigma = timestep[..., None, None, None] / 1000
+        x = self.hook.latents(latents, sigma, cond)
+        x = x.reshape(batch, frames, grid[0], patch, grid[1], patch, channels).swapaxes(3, 4)
         x = x.reshape(batch, frames, grid[0] * grid[1], -1)
         x = nn.Dense(config.dim, dtype=config.dtype, kernel_init=XAVIER, name="patch_embedding")(x).astype(jnp.float32)
         if cond.signal is not None:
@@ -256,4 +258,4 @@ class DiT(nn.Module):
 
         flow = OutputHead(config, patch * patch * channels, name="head")(constrain(x, TOKENS), time, cond.control)
         flow = flow.reshape(batch, frames, *grid, patch, patch, channels).swapaxes(3, 4)
-        return flow.reshape(latents.shape), keys_values
+        return self.hook.flow(flow.reshape(latents.shape), latents, sigma, cond), keys_values

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.game import BLOCK
 from wc_jax.models.conditioning import Conditioner
 from wc_jax.models.dit import DiT, KeysValues
 from wc_jax.models.extensions.config import GeneratorConfig
@@ -29,9 +28,9 @@ class KVCache(flax.struct.PyTreeNode):
     length: jax.Array  # The number of frames written. The next call's frames follow them.
 
 
-def block_index(frames: int) -> np.ndarray:
-    """Returns the block of each of a window's frames. Frame 0 is a block by itself."""
-    return (np.arange(frames) + BLOCK - 1) // BLOCK
+def block_index(frames: int, block: int) -> np.ndarray:
+    """Returns the block of each of a window's frames, for blocks of `block` frames. Frame 0 is a block by itself."""
+    return (np.arange(frames) + block - 1) // block
 
 
 def init_params(
@@ -76,6 +75,11 @@ class Generator:
         embeddings: Any = Conditioner(config, weapons, hook_for(config)).apply({"params": params}, conditions)
         return cls(config, params, embeddings, field_on_context)
 
+    @property
+    def frames_per_block(self) -> int:
+        """The number of latent frames in a block."""
+        return self.config.frames_per_block
+
     def _run(
         self, x: jax.Array, t: jax.Array, allowed: np.ndarray, *, start: jax.Array | int = 0, **options: Any
     ) -> tuple[jax.Array, KeysValues]:
@@ -92,7 +96,7 @@ class Generator:
 
         `context` covers the whole window, and `x` may cover just its last blocks.
         """
-        blocks = block_index(context.shape[1])
+        blocks = block_index(context.shape[1], self.frames_per_block)
         own = blocks[-x.shape[1] :]
         earlier = blocks[blocks < blocks[-1]]  # Nothing reads the last context block.
         residual = self.embeddings.field_residual if self.field_on_context else None
@@ -103,7 +107,7 @@ class Generator:
 
     def prefill(self, x: jax.Array, t: jax.Array, *, spare: int = 0) -> KVCache:
         """Returns the KV cache of a window's first frames, from one block-causal pass, with room for `spare` more."""
-        blocks = block_index(x.shape[1])
+        blocks = block_index(x.shape[1], self.frames_per_block)
         _, layers = self._run(x, t, blocks <= blocks[:, None], keys_only=True)
         padding = [(0, spare if axis == _FRAME_AXIS else 0) for axis in range(layers[0].ndim)]
         return KVCache(jax.tree.map(lambda y: jnp.pad(y, padding), layers), jnp.array(x.shape[1]))

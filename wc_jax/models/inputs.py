@@ -17,7 +17,9 @@ class ConditioningConfig:
     """How a window becomes the generator's input. The defaults are the released model's, quirks included."""
 
     field: FieldConfig = dataclasses.field(default_factory=FieldConfig)
-    ray_anchor: Literal["window", "map"] = "window"  # Rays are relative to a camera of the window, or to the map.
+    # Rays are relative to a camera of the window, to the map's centre in `Game`, or to the middle of the map's extent
+    # in the training data. With the last, their unit is a quarter of that extent, and not `ray_unit`.
+    ray_anchor: Literal["window", "map", "extent"] = "window"
     ray_unit: float = 420.0
     clip_turns: bool = False  # Clips turns to 20 degrees in a video frame.
     round_inputs: bool = True  # Rounds positions, cameras and controls to bfloat16.
@@ -27,11 +29,11 @@ class ConditioningConfig:
 
 
 class Conditions(flax.struct.PyTreeNode):
-    """A batch's conditions, before they are embedded. Latent frame 0 repeats its one video frame four times."""
+    """A batch's conditions, before they are embedded. Latent frame 0 repeats its one video frame V times."""
 
-    buttons: jax.Array  # [B, F, 4, buttons]
-    turns: jax.Array  # [B, F, 4, 2]: pitch and yaw, mu-law encoded
-    weapon: jax.Array  # [B, F, 4]
+    buttons: jax.Array  # [B, F, V, buttons]
+    turns: jax.Array  # [B, F, V, 2]: pitch and yaw, mu-law encoded
+    weapon: jax.Array  # [B, F, V]
     signals: ObserverSignals  # [B, F]
     rays: jax.Array | None  # [B, F, h, w, 6]: Plücker coordinates. None drops the ray term, which zeros would not.
     field: jax.Array | None  # [B, F, h, w, 23]. None drops the injector.

@@ -10,7 +10,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from wc_jax.game import BLOCK
 from wc_jax.models.cells import CellTable
 from wc_jax.models.layers import ZEROS, Mlp, conv3, group_norm
 
@@ -21,7 +20,7 @@ MOVE_UNIT = 64.0  # The unit of the motion head's output, in u.
 class StateModelConfig:
     """The sizes of the state model. The defaults are the released model's."""
 
-    window: int = 41  # In latent frames. The next window starts afresh from this one's last frame.
+    window: int = 41  # Latent frames: 1 plus a client's whole blocks. The next window starts from the last of them.
     encoder_channels: tuple[int, ...] = (256, 384, 512, 512, 512)
     encoder_strides: tuple[int, ...] = (2, 1, 2, 1, 2)
     dim: int = 1280
@@ -36,8 +35,8 @@ class StateModelConfig:
     stage_hidden: int = 512
 
     def __post_init__(self) -> None:
-        if self.window <= BLOCK or self.window % BLOCK != 1:
-            raise ValueError(f"window must be 1 plus whole blocks of {BLOCK}, not {self.window}")
+        if self.window < 2:
+            raise ValueError(f"window must be at least 2, not {self.window}")
 
 
 class Estimate(NamedTuple):
@@ -141,7 +140,7 @@ class StateModel(nn.Module):
         start: jax.Array | int = 0,
         address: tuple[jax.Array, jax.Array] | None = None,
     ) -> tuple[Estimate, KVCaches]:
-        """Returns the estimates for `latents` [F, H, W, C] and their `ticks` [F, 4Q, n], and the updated KV caches.
+        """Returns the estimates for `latents` [F, H, W, C] and their `ticks` [F, VQ, n], and the updated KV caches.
 
         `start` is the position of the first frame in the window. In training, `address` holds each frame's true cell
         and sub-cell, on which the place head's later stages are then conditioned (teacher forcing).

@@ -26,14 +26,14 @@ def extrapolate_peer(game: Game, last: PlayerTable, *, holding: bool) -> PlayerT
     own = jax.tree.map(lambda row, rows: jnp.broadcast_to(row, rows.shape), still, last)
     if game.movement is None:
         return own
-    velocity = game.fps * (end.position - last.path[-1, -2])
+    velocity = game.fps * (end.position - jax.lax.collapse(last.path, 0, 2)[-2:][0])  # It is 0 after a single frame.
     body = Kinematics(end.position, velocity, held=jnp.array(int(game.tick_rate)), flight=jnp.array(0))
     return extrapolate_block(game, body, (end.yaw, end.pitch), own)[1]
 
 
-def with_missed_turns(table: PlayerTable, before: History, slot: jax.Array) -> PlayerTable:
+def with_missed_turns(game: Game, table: PlayerTable, before: History, slot: jax.Array) -> PlayerTable:
     """Adds the turns of lost messages to the other players' first tick, since a client sums turns to get angles."""
-    reached = jnp.stack([before.pitch[-1], before.yaw[-1]], -1) + table.turns[0].sum(-2)
+    reached = jnp.stack([before.pitch[-1], before.yaw[-1]], -1) + table.turns(game)[0].sum(-2)
     published = jnp.stack([table.states.pitch[0], table.states.yaw[0]], -1)
     missed = wrap_degrees(published - reached).at[slot].set(0)
     return table.replace(ticks=table.ticks.replace(turn=table.ticks.turn.at[0, :, 0].add(missed / TURN_UNIT)))

@@ -14,10 +14,12 @@ from wc_jax.net.messages import MAX_BLOCK, Kind, Message, MessageCodec, Payload,
 from wc_jax.net.session_config import SessionConfig
 from wc_jax.world.bank import NOTHING
 
-SILENT_BLOCKS = 4  # A peer that is silent for this many blocks counts as gone.
-_KEPT = 4  # The newest blocks of each peer whose states and bank updates are kept.
+# These spans are in video frames, so that a model with short blocks is no less patient.
+_SILENCE = 64  # A peer that is silent for this long counts as gone. Its messages of that span are kept.
+_LISTENING = 24  # How long a new peer listens for the others' clock before it starts its own.
+_CORRECTION = 16  # A client that corrects its position may jump as far as it could run in this time.
+
 _CACHED = 64  # The entries fetched from each peer that are kept.
-_LISTEN_BLOCKS = 1.5  # How long a new peer listens for the others' clock before it starts its own.
 _CLOCK_SLACK = 0.05  # Seconds by which a peer's clock must lead to be followed, or jitter would push both forward.
 
 
@@ -36,28 +38,24 @@ class PeerState:
     gone: int = NOTHING  # The last block that it could not serve.
 
 
-def _add(newest: dict[int, Payload], block: int, payload: Payload) -> None:
-    """Stores a block's payload, and drops the oldest if there are too many."""
-    newest[block] = payload
-    if len(newest) > _KEPT:
-        del newest[min(newest)]
-
-
 class Inbox:
     """The state that a peer's socket thread and its generating thread share.
 
     Attributes:
         changed: Guards all other state, and is notified of every message.
+        silent_blocks: The number of blocks after which a silent peer counts as gone.
         peers: What has been heard from each other peer, by slot.
         own: The blocks that this peer serves, by number.
         zero: The monotonic time at which block 0 began.
-        remarks: Why a peer's messages were last refused, by slot.
+        refusals: Why a peer's messages were last refused, by slot.
         counts: The counts of fetches and delays, for a session's summary.
     """
 
     def __init__(self, config: SessionConfig, slot: int, codec: MessageCodec) -> None:
         self._config = config
         self._codec = codec
+        self._clock = codec.clock
+        self.silent_blocks = max(_SILENCE // codec.clock.block_frames, 2)
         self._opened = time.monotonic()
         self.changed = threading.Condition()
         self.peers = {other: PeerState() for other in config.slots if other != slot}
@@ -88,7 +86,7 @@ class Inbox:
             elif kind == Kind.PLAYER_STATE:
                 self._take_state(peer, block, payload, now)
             elif kind == Kind.BANK_UPDATE:
-                _add(peer.updates, block, payload)
+                self._add(peer.updates, block, payload)
                 if block > peer.last_update:
                     peer.last_update = block
                     peer.held = payload["held"]
@@ -98,18 +96,23 @@ class Inbox:
                 peer.fetched[block] = payload
         return None
 
+    def _add(self, newest: dict[int, Payload], block: int, payload: Payload) -> None:
+        """Stores a block's payload, and drops the oldest if there are too many."""
+        newest[block] = payload
+        if len(newest) > self.silent_blocks:
+            del newest[min(newest)]
+
     def _take_state(self, peer: PeerState, block: int, payload: Payload, now: float) -> None:
         """Stores a peer's states for a block, unless it has jumped too far, and follows its clock if that leads."""
         game = self._codec.game
         if self._config.mode == "latest" and peer.states:
-            # Between blocks a client corrects its position, so it may jump by one more block's run.
             last = max(peer.states)
             jump = np.linalg.norm(payload["path"][0, 0, :2] - peer.states[last]["path"][0, 0, :2])
-            if jump > (1 + abs(block - last)) * game.block_seconds * game.speed_limit:
+            if jump > (_CORRECTION + abs(block - last) * self._clock.block_frames) / game.fps * game.speed_limit:
                 raise Refused("too_fast", "jumped farther than the game allows")
-        _add(peer.states, block, payload)
+        self._add(peer.states, block, payload)
         # No peer sends before its clock says so. All follow the clock that is farthest ahead.
-        zero = now - (peer.round_trip / 2 if peer.round_trip < 1 else 0) - block * game.block_seconds
+        zero = now - (peer.round_trip / 2 if peer.round_trip < 1 else 0) - block * self._clock.block_seconds
         if zero < self.zero - _CLOCK_SLACK and block < MAX_BLOCK // 2:  # Nobody may run the clock out.
             self.zero = zero
 
@@ -123,9 +126,9 @@ class Inbox:
 
     def next_block(self, last: int) -> tuple[int, float]:
         """Sleeps until the block after `last` is due. Returns the current block's number, and when it began."""
-        seconds = self._codec.game.block_seconds
+        seconds = self._clock.block_seconds
         if last == NOTHING:
-            time.sleep(_LISTEN_BLOCKS * seconds if self.peers else 0)
+            time.sleep(_LISTENING / self._clock.fps if self.peers else 0)
             with self.changed:
                 self.zero = min(self.zero, time.monotonic())
                 last = math.ceil((time.monotonic() - self.zero) / seconds - 0.01) - 1
@@ -137,7 +140,7 @@ class Inbox:
 
     def present(self) -> dict[int, PeerState]:
         """Returns the peers that are playing and have been heard lately, by slot."""
-        since = time.monotonic() - SILENT_BLOCKS * self._codec.game.block_seconds
+        since = time.monotonic() - self.silent_blocks * self._clock.block_seconds
         with self.changed:
             return {slot: peer for slot, peer in self.peers.items() if peer.states and peer.time > since}
 

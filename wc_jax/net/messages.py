@@ -12,7 +12,7 @@ import numpy as np
 from wc_jax.arrays import Array
 from wc_jax.client.client import Client
 from wc_jax.client.window import MemoryBlock
-from wc_jax.game import BLOCK, TURN_UNIT, VIDEO_PER_LATENT
+from wc_jax.game import TURN_UNIT
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.controls import Controls, ObserverSignals
 from wc_jax.world.players import PlayerState, TickInput
@@ -32,7 +32,7 @@ Payload = dict[str, Array]
 class Kind(enum.IntEnum):
     """The kinds of message."""
 
-    HELLO = 0  # Names the game and the autoencoder, and measures the round trip.
+    HELLO = 0  # Names the game, the autoencoder and the clock, and measures the round trip.
     PLAYER_STATE = 1  # A player's states and controls for a block, before it is generated.
     BANK_UPDATE = 2  # The block's cameras and depth, and the entries that are held.
     FETCH = 3  # Asks for the block of a bank entry.
@@ -79,22 +79,24 @@ def _digest(value: object) -> bytes:
 def _layouts(client: Client) -> dict[Kind, dict[str, _Field]]:
     """Returns the fields of each kind of message that `client` uses, in their order on the wire."""
     game = client.spec.game
+    clock = client.spec.clock
     place = (-_WORLD_SIZE, _WORLD_SIZE)
-    video = (BLOCK, VIDEO_PER_LATENT)
-    ticks = (BLOCK, VIDEO_PER_LATENT * game.substeps)
+    video = (clock.block, clock.video_per_latent)
+    ticks = (clock.block, clock.video_per_latent * game.substeps)
     buttons = len(game.buttons)
-    cameras = _Field("<f4", (BLOCK, 4, 4), *place)
+    cameras = _Field("<f4", (clock.block, 4, 4), *place)
     weapons = (0, len(game.weapons) - 1)
     player = {
-        "states": _Field("<f4", (BLOCK, 6), *place),
+        "states": _Field("<f4", (clock.block, 6), *place),
         "path": _Field("<f4", (*video, 3), *place),
-        "weapons": _Field("<u2", (BLOCK,), *weapons),
+        "weapons": _Field("<u2", (clock.block,), *weapons),
         "tick_buttons": _Field("u1", (*ticks, buttons), 0, 1),
         "tick_valid": _Field("u1", ticks, 0, 1),
         "tick_turns": _Field("<f4", (*ticks, 2), -360 / TURN_UNIT, 360 / TURN_UNIT),
     }
     hello = {name: _Field("u1", (_DIGEST_BYTES,), 0, 255) for name in ("game", "autoencoder")}
     hello |= {"name": _Field("u1", (_NAME_BYTES,), 0, 255), "times": _Field("<f8", (2,), 0, 1e12)}
+    hello |= {"clock": _Field("u1", (2,), 0, 255)}
     layouts = {Kind.HELLO: hello, Kind.PLAYER_STATE: player}
     if client.state_spec is None or not client.shares_scene:
         return layouts
@@ -102,16 +104,16 @@ def _layouts(client: Client) -> dict[Kind, dict[str, _Field]]:
     update = {
         "entry": _Field("<i4", (), NOTHING, MAX_BLOCK),
         "cameras": cameras,
-        "depth": _Field("<f2", (BLOCK, *client.state_spec.depth_grid), 0, min(game.far, half)),
+        "depth": _Field("<f2", (clock.block, *client.state_spec.depth_grid), 0, min(game.far, half)),
         "held": _Field("<i4", (client.spec.sampling.bank + 1,), NOTHING, MAX_BLOCK),
     }
     block = {
-        "latents": _Field("<f2", (BLOCK, *client.spec.latent_shape), -half, half),
+        "latents": _Field("<f2", (clock.block, *client.spec.latent_shape), -half, half),
         "buttons": _Field("u1", (*video, buttons), 0, 1),
         "turns": _Field("<f4", (*video, 2), -8, 8),
         "weapon": _Field("<u2", video, *weapons),
-        "signals": _Field("u1", (BLOCK, 5), 0, 2),
-        "tan_half_fov": _Field("<f4", (BLOCK, 2), 1e-3, 1e3),
+        "signals": _Field("u1", (clock.block, 5), 0, 2),
+        "tan_half_fov": _Field("<f4", (clock.block, 2), 1e-3, 1e3),
         "cameras": cameras,
     }
     return layouts | {Kind.BANK_UPDATE: update, Kind.FETCH: {}, Kind.BLOCK: block | player, Kind.GONE: {}}
@@ -126,6 +128,7 @@ class MessageCodec:
 
     def __init__(self, client: Client, autoencoder: str, settings: object = None) -> None:
         self.game = client.spec.game
+        self.clock = client.spec.clock
         self.layouts = _layouts(client)
         self._sizes = {kind: sum(f.size for f in fields.values()) for kind, fields in self.layouts.items()}
         self.largest = _HEADER.size + max(self._sizes.values())
@@ -133,6 +136,7 @@ class MessageCodec:
             "game": _digest(dataclasses.asdict(self.game)),
             "autoencoder": bytes.fromhex(autoencoder)[:_DIGEST_BYTES],
             "name": self.game.name.encode()[:_NAME_BYTES].ljust(_NAME_BYTES),
+            "clock": bytes([self.clock.video_per_latent, self.clock.block]),
         }
         self._world = _digest((self._names, self.layouts, settings))
 
@@ -189,7 +193,7 @@ class MessageCodec:
 
     def _possible(self, states: PlayerState, path: np.ndarray) -> bool:
         """Returns whether the states lie on the path, and no step of a living player on it is too long."""
-        alive = np.repeat(states.alive, VIDEO_PER_LATENT)
+        alive = np.repeat(states.alive, self.clock.video_per_latent)
         steps = np.linalg.norm(np.diff(path.reshape(-1, 3)[:, :2], axis=0), axis=-1)[alive[1:] & alive[:-1]]
         return bool((states.position == path[:, -1]).all() and (steps <= self.game.speed_limit / self.game.fps).all())
 
@@ -200,6 +204,8 @@ class MessageCodec:
             return f"plays the game {name!r}, which is not this {self.game.name!r}; use a model of the same game"
         if (theirs := hello["autoencoder"].tobytes()) != (ours := self._names["autoencoder"]):
             return f"has the autoencoder {theirs.hex()}, not {ours.hex()}; use a model with the same one"
+        if hello["clock"].tobytes() != self._names["clock"]:
+            return f"has blocks of {hello['clock'][1]} latent frames, not {self.clock.block}; use the same model"
         return "has other model sizes or session settings; use the same model and session file"
 
 

@@ -16,9 +16,8 @@ from wc_jax.client.block import PlayerInputs
 from wc_jax.client.client import Client, ClientState, Weights
 from wc_jax.client.mesh_driver import BlockInputs
 from wc_jax.client.replay import Replay
-from wc_jax.game import BLOCK
 from wc_jax.net import dead_reckoning, messages
-from wc_jax.net.inbox import SILENT_BLOCKS, Inbox, PeerState
+from wc_jax.net.inbox import Inbox, PeerState
 from wc_jax.net.links import Links
 from wc_jax.net.messages import Kind, MessageCodec, Payload
 from wc_jax.net.session_config import Keys, SessionConfig
@@ -31,8 +30,8 @@ class PeerOutput(NamedTuple):
     """One generated block, on the host."""
 
     number: int  # On the session's clock.
-    latents: np.ndarray  # [4, H, W, C]
-    players: PlayerTable  # [4, P, ...], as this client drew them
+    latents: np.ndarray  # [K, H, W, C]
+    players: PlayerTable  # [K, P, ...], as this client drew them
     retrieved: tuple[int, int]  # The slot of the memory's owner and its block number, or NOTHING.
     memory: np.ndarray | None  # Its latents.
     restarts: int  # How many of its blocks so far were not finite.
@@ -60,7 +59,7 @@ def _generate(
 ) -> tuple[ClientState, tuple]:
     context = state.context
     if not lockstep and (before := context.latest.players.history):
-        table = dead_reckoning.with_missed_turns(table, before, context.info.slot)
+        table = dead_reckoning.with_missed_turns(client.spec.game, table, before, context.info.slot)
     state, update = client.generate(weights, state, inputs, table, memory, opening=opening)
     context = state.context
     return state, (context.latest.latents, context.restarts, update, scene.latest_block(context))
@@ -113,7 +112,7 @@ class Peer:
         """Compiles all that a block needs, by playing alone."""
         state = self._started()
         block = next(self._start.by_block())
-        table = take(self._start.players, slice(1, 1 + BLOCK))
+        table = take(self._start.players, slice(1, 1 + self.client.spec.block))
         for opening in {self.client.is_opening(0), False}:
             state, own = _publish(self.client, state, take(block.own, 0), 0, opening=opening)
             if state.scene and not opening:
@@ -161,7 +160,7 @@ class Peer:
         with self.inbox.changed:
             sent = dict(peer.states) if peer else {}
         last = max((n for n in sent if n <= number), default=min(sent, default=-math.inf))
-        if number - last > SILENT_BLOCKS:
+        if number - last > self.inbox.silent_blocks:
             return absent(game, like)
         states = messages.player_table(sent[int(last)])
         if last < number:
@@ -233,7 +232,7 @@ class Peer:
     def play(self, blocks: Iterator[BlockInputs]) -> Iterator[PeerOutput]:
         """Generates and yields a block for each of `blocks`, read as that block begins. The links must be open."""
         number = NOTHING
-        seconds = self.client.spec.game.block_seconds
+        seconds = self.client.spec.clock.block_seconds
         for count in itertools.count():
             number, began = (count, 0.0) if self._lockstep else self.inbox.next_block(number)
             if (block_inputs := next(blocks, None)) is None:

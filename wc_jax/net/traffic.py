@@ -18,7 +18,7 @@ def received_mbps(client: Client, blocks: int) -> tuple[float, float]:
     it would at the game's pace.
     """
     codec = MessageCodec(client, "00" * 32)
-    seconds = client.spec.game.block_seconds
+    seconds = client.spec.clock.block_seconds
     config, keys = with_new_keys(range(MAX_CLIENTS), mode="lockstep")
     inboxes = [Inbox(config, slot, codec) for slot in config.slots]
     links = [Links(config, slot, keys[slot], codec, inbox) for slot, inbox in enumerate(inboxes)]

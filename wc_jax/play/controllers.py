@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wc_jax.api.actions import Action
-from wc_jax.game import BLOCK_VIDEO_FRAMES, Game
+from wc_jax.game import Game
 from wc_jax.geometry import wrap_degrees
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import in_play
@@ -14,6 +14,7 @@ from wc_jax.world.table import in_play
 _TURN_KEYS = {"turn_left": 1, "turn_right": -1}
 _KEY_TURN = 4.0  # Degrees in a video frame.
 _TAP_FRAMES = 4  # Video frames for which a key is held if it is already up again when the block begins.
+_BOT_FRAMES = 16  # A bot's habits are given for this many video frames.
 _USUAL_KEYS = {
     "jump": "Space",
     "duck": "KeyC",
@@ -41,13 +42,13 @@ class BlockPlan(NamedTuple):
     yaw: float = 0.0  # Degrees, spread over the block.
     pitch: float = 0.0
 
-    def actions(self, game: Game, *, max_yaw: float, max_pitch: float) -> list[Action]:
-        """Returns an action for each video frame, which turns by at most `max_yaw` and `max_pitch` degrees."""
-        yaw = np.clip(self.yaw / BLOCK_VIDEO_FRAMES, -max_yaw, max_yaw)
-        pitch = np.clip(self.pitch / BLOCK_VIDEO_FRAMES, -max_pitch, max_pitch)
+    def actions(self, game: Game, frames: int, *, max_yaw: float, max_pitch: float) -> list[Action]:
+        """Returns an action for each of `frames`, which turns by at most `max_yaw` and `max_pitch` degrees."""
+        yaw = np.clip(self.yaw / frames, -max_yaw, max_yaw)
+        pitch = np.clip(self.pitch / frames, -max_pitch, max_pitch)
         return [
             Action([name for name in game.buttons if frame < self.frames_down.get(name, 0)], yaw=yaw, pitch=pitch)
-            for frame in range(BLOCK_VIDEO_FRAMES)
+            for frame in range(frames)
         ]
 
 
@@ -70,10 +71,10 @@ class KeyboardInput:
             self._held = held
             self._turn += turn
 
-    def take(self) -> tuple[BlockPlan, float | None]:
-        """Returns the next block's plan, and the page's time of the first new input, by which it measures the delay."""
+    def take(self, frames: int) -> tuple[BlockPlan, float | None]:
+        """Returns the plan for the next `frames`, and the page's time of the first new input, to measure the delay."""
         with self._lock:
-            down = dict.fromkeys(self._pressed, _TAP_FRAMES) | dict.fromkeys(self._held, BLOCK_VIDEO_FRAMES)
+            down = dict.fromkeys(self._pressed, min(_TAP_FRAMES, frames)) | dict.fromkeys(self._held, frames)
             pitch, yaw = self._turn
             stamp = self._stamp
             self._stamp = None
@@ -92,15 +93,16 @@ class Bot:
         self._rng = np.random.default_rng(slot)
         self._rival = slot
 
-    def act(self, states: PlayerState) -> BlockPlan:
-        """Returns the next block's plan, given everyone's last `states` [P]."""
+    def act(self, states: PlayerState, frames: int) -> BlockPlan:
+        """Returns the plan for the next `frames` video frames, given everyone's last `states` [P]."""
         game = self._game
         rng = self._rng
-        fastest = BLOCK_VIDEO_FRAMES * _KEY_TURN
+        part = frames / _BOT_FRAMES
+        fastest = frames * _KEY_TURN
         rivals = in_play(game, states, self._slot) & (np.arange(len(states.alive)) != self._slot)
         if not rivals.any():
             return BlockPlan({}, yaw=fastest / 2)
-        if not rivals[self._rival] or rng.random() < 0.15:
+        if not rivals[self._rival] or rng.random() < 0.15 * part:
             self._rival = rng.choice(np.flatnonzero(rivals))
         x, y, _ = states.position[self._rival] - states.position[self._slot]
         bearing = wrap_degrees(np.degrees(np.arctan2(y, x)) - states.yaw[self._slot])
@@ -111,4 +113,5 @@ class Bot:
             down[forward if distance > 4 else back] = min(int(1.5 * abs(distance - 4)), 6)
         if rng.random() < 0.4:
             down[str(rng.choice(sides))] = 4
+        down = {name: int(count * part + rng.random()) for name, count in down.items()}
         return BlockPlan(down, yaw=np.clip(bearing, -fastest, fastest))

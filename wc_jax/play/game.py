@@ -75,6 +75,8 @@ def _world(model: WorldModel, game_round: Round, replay: Replay, *, slots: list[
     centre, extent = plan.square(game)
     return {
         "fps": game.fps,
+        "blockFrames": model.clock.block_frames,
+        "blockLatents": model.clock.block,
         "size": model.frame_size,
         "keys": key_map(game),
         "seats": [{"slot": slot, "local": slot in local} for slot in slots],
@@ -142,7 +144,7 @@ def play(
     away = dict(zip(guests, config.slots[len(config.slots) - len(guests) :], strict=True))
 
     live = dataclasses.replace(config, round=str(game_round.id), mode="latest", states="predicted")
-    replay, _ = replay_for_peers(game_round, model.autoencoder, live)
+    replay, _ = replay_for_peers(game_round, model, live)
     print("Compiling; the first time, this takes a minute ...", flush=True)
     own = {slot: keys[slot] for slot in keys if slot not in away.values()}
     runners = _runners(live, own, model, replay)

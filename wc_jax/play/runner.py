@@ -12,7 +12,6 @@ from wc_jax.api.actions import ActionEncoder
 from wc_jax.client.client import Client
 from wc_jax.client.mesh_driver import BlockInputs
 from wc_jax.client.replay import Replay
-from wc_jax.game import BLOCK
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.net.peer import Peer, PeerOutput
 from wc_jax.play import overlays
@@ -38,6 +37,7 @@ class PlayerRunner:
         self.keyboard: KeyboardInput | None = None
         self.watched = False  # Whether any page shows it.
         self.relayed: list[int] = []  # Seats on other machines, whose views it fetches for spectators.
+        self._clock = start.clock
         self._autoencoder = autoencoder
         self._first_latents = start.first_latents
         self._encoder = ActionEncoder(self.game, start)
@@ -47,7 +47,7 @@ class PlayerRunner:
         self._decoder_states: dict[int, Any] = {}
         self._asked: dict[int, int] = {}
         # Whatever the game allows, a model has not learnt to look up or down if nobody in its rounds does.
-        recorded_pitch, recorded_yaw = np.abs(start.players.turns).max((0, 1, 2)).tolist()
+        recorded_pitch, recorded_yaw = np.abs(start.players.turns(self.game)).max((0, 1, 2)).tolist()
         self._turn_limits = {
             "max_yaw": min(recorded_yaw, self.game.max_yaw_per_frame),
             "max_pitch": min(recorded_pitch, self.game.max_pitch_per_frame),
@@ -58,7 +58,7 @@ class PlayerRunner:
         with jax.default_device(self.device):
             self.peer.warm_up()
             _, self._decoder_states[self.slot] = self._autoencoder.decode(self._first_latents)
-            self._decode(self.slot, self._first_latents[0].repeat(BLOCK, 0), keep=False)
+            self._decode(self.slot, self._first_latents[0].repeat(self._clock.block, 0), keep=False)
             _inspect(self.peer.client, self.peer.weights, self.peer.state)
 
     def _decode(self, slot: int, latents: np.ndarray, *, keep: bool = True) -> np.ndarray:
@@ -69,11 +69,12 @@ class PlayerRunner:
         return np.asarray(video[0])
 
     def _live_inputs(self, stop: threading.Event) -> Iterator[BlockInputs]:
+        frames = self._clock.block_frames
         while not stop.is_set():
             keyboard = self.keyboard
-            plan, self._stamp = keyboard.take() if keyboard else (self._bot.act(self._states), None)
+            plan, self._stamp = keyboard.take(frames) if keyboard else (self._bot.act(self._states, frames), None)
             self.peer.lag = 0.0 if keyboard else _BOT_LAG
-            yield self._encoder([plan.actions(self.game, **self._turn_limits)])
+            yield self._encoder([plan.actions(self.game, frames, **self._turn_limits)])
 
     def _peer_rows(self, number: int) -> list[dict]:
         """Returns how each other peer is doing in block `number`, for the page's table."""

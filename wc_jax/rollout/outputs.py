@@ -14,7 +14,6 @@ from wc_jax.client.replay import Replay
 from wc_jax.data.rounds import Round
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import FloorPlan, Mosaic, MosaicWithReference
-from wc_jax.game import BLOCK, video_frames
 from wc_jax.video import video_writer
 from wc_jax.world.bank import NOTHING
 
@@ -44,7 +43,7 @@ def array_writer(path: Path, shape: tuple[int, ...]) -> Callable[[np.ndarray], N
 
 def write_clients(steps: Iterator[Step], folders: list[Path], model: WorldModel, *, blocks: int) -> Iterator[Step]:
     """Writes each client's files into its folder, and passes the `steps` on."""
-    frames = 1 + BLOCK * blocks
+    frames = 1 + model.clock.block * blocks
     with contextlib.ExitStack() as stack:
         writers = []
         for folder in folders:
@@ -53,7 +52,7 @@ def write_clients(steps: Iterator[Step], folders: list[Path], model: WorldModel,
             own = {
                 "frames": stack.enter_context(video),
                 "latents": array_writer(folder / "latents.npy", (frames, *model.spec.latent_shape)),
-                "states": array_writer(folder / "states.npy", (video_frames(frames), 6)),
+                "states": array_writer(folder / "states.npy", (model.clock.video_frames(frames), 6)),
                 "retrieved": array_writer(folder / "retrieved.npy", (blocks + 1, 2)),
             }
             writers.append(own)

@@ -13,7 +13,6 @@ from wc_jax.client.mesh_driver import Retrieved
 from wc_jax.client.replay import Replay
 from wc_jax.data.rounds import Round
 from wc_jax.files import atomic_folder, write_json
-from wc_jax.game import BLOCK, BLOCK_VIDEO_FRAMES, video_frames
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.net.peer import Peer
 from wc_jax.net.session_config import Keys, SessionConfig
@@ -27,7 +26,7 @@ def play_back(peer: Peer, autoencoder: Autoencoder, replay: Replay, *, blocks: i
     """Returns an iterator over frame 0 and then each block of one peer. It compiles first, so no block is late."""
     frames, first_decoder_state = autoencoder.decode(replay.first_latents)
     first = Step.at_frame_0(replay, frames)
-    autoencoder.decode(replay.first_latents.repeat(BLOCK, 1), first_decoder_state)
+    autoencoder.decode(replay.first_latents.repeat(replay.clock.block, 1), first_decoder_state)
     peer.warm_up()
 
     def steps() -> Iterator[Step]:
@@ -58,7 +57,7 @@ def write_peer_rollout(
     listen: str | None,
 ) -> None:
     """Plays the session `config` as the peer in `slot`, and writes its view into the new folder `out`."""
-    replay, blocks = replay_for_peers(game_round, model.autoencoder, config)
+    replay, blocks = replay_for_peers(game_round, model, config)
     players = len(replay.teams)
     replay = replay.only(slot)
     client, weights = model.client(players=players, states=config.states, scene=config.scene)
@@ -69,7 +68,9 @@ def write_peer_rollout(
     peer = Peer(config, client, weights, replay, keys=keys, latent_space=model.bundle.autoencoder.fingerprint)
     times = []
     with peer.links.open(listen), atomic_folder(out) as draft:
-        append_players = outputs.array_writer(draft / "players.npy", (video_frames(1 + BLOCK * blocks), players, 6))
+        append_players = outputs.array_writer(
+            draft / "players.npy", (1 + model.clock.block_frames * blocks, players, 6)
+        )
 
         def noted(step: Step) -> Step:
             append_players(step.states.columns())
@@ -79,7 +80,7 @@ def write_peer_rollout(
         steps = map(noted, play_back(peer, model.autoencoder, replay, blocks=blocks))
         counts = outputs.drive(outputs.write_clients(steps, [draft], model, blocks=blocks), blocks=blocks)
         gaps = np.diff(times[1:] if blocks > 1 else times)  # The first block waits for the peers.
-        seconds = blocks * model.game.block_seconds
+        seconds = blocks * model.clock.block_seconds
         summary = {
             "slot": slot,
             "round": config.round,
@@ -87,7 +88,7 @@ def write_peer_rollout(
             "seconds": seconds,
             "compile_seconds": compiling.seconds,
             "longest_block_seconds": gaps.max(),
-            "fps_per_client": BLOCK_VIDEO_FRAMES / gaps.mean(),
+            "fps_per_client": model.clock.block_frames / gaps.mean(),
         }
         write_json(draft / "summary.json", summary | counts | peer.traffic(seconds))
     print(f"Wrote {out / 'video.mp4'}")

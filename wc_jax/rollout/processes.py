@@ -20,7 +20,6 @@ from wc_jax.api.session import Step
 from wc_jax.client.mesh_driver import Retrieved
 from wc_jax.errors import InputError
 from wc_jax.files import read_json
-from wc_jax.game import BLOCK, BLOCK_VIDEO_FRAMES, video_frames
 from wc_jax.net.session_config import with_new_keys, write_secret
 from wc_jax.world.players import PlayerState
 
@@ -79,20 +78,21 @@ def run_clients(folders: dict[int, Path], model: WorldModel, *, data: Path, summ
     }
 
 
-def read_back(folders: dict[int, Path], *, size: tuple[int, int], blocks: int) -> Iterator[Step]:
+def read_back(folders: dict[int, Path], model: WorldModel, *, blocks: int) -> Iterator[Step]:
     """Yields the session's steps from its clients' files. In lockstep all clients have the same players."""
-    frames = video_frames(1 + BLOCK * blocks)
+    clock = model.clock
+    frames = 1 + clock.block_frames * blocks
     paths = list(folders.values())
-    views = zip(*(video.pictures(path / "video.mp4", size, frames) for path in paths), strict=True)
+    views = zip(*(video.pictures(path / "video.mp4", model.frame_size, frames) for path in paths), strict=True)
     latents = [np.load(path / "latents.npy", mmap_mode="r") for path in paths]
     players = np.load(paths[0] / "players.npy", mmap_mode="r")
     retrieved = np.stack([np.load(path / "retrieved.npy") for path in paths], -1)
     restarts = np.array([read_json(path / "summary.json", dict)["restarts"] for path in paths])
     start = 0
-    for block, end in enumerate(range(1, frames + 1, BLOCK_VIDEO_FRAMES)):
+    for block, end in enumerate(range(1, frames + 1, clock.block_frames)):
         yield Step(
             frames=np.stack(list(itertools.islice(views, end - start)), 1),
-            latents=np.stack([own[: 1 + BLOCK * block][-BLOCK:] for own in latents]),
+            latents=np.stack([own[: 1 + clock.block * block][-clock.block :] for own in latents]),
             states=PlayerState.from_columns(players[start:end]),
             slots=np.array(list(folders)),
             memory=Retrieved(*retrieved[block].astype(int)),

@@ -12,7 +12,6 @@ from wc_jax.data import published
 from wc_jax.data.rounds import Round
 from wc_jax.evaluation.mosaic import Mosaic, MosaicWithReference
 from wc_jax.files import atomic_folder, write_json
-from wc_jax.game import BLOCK, video_frames
 from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.rollout import outputs, processes
@@ -36,7 +35,7 @@ def write_rollout(
 
     The options are those of `wc-jax rollout`. On a mesh of several hosts all must call this, and the first one writes.
     """
-    replay, blocks = replay_of(game_round, model.autoencoder, clients=clients, seconds=seconds, states=states)
+    replay, blocks = replay_of(game_round, model, clients=clients, seconds=seconds, states=states)
     slots = replay.infos.slot.tolist()
     client, _ = model.client(players=len(replay.teams), states=states, scene=scene)
     game = client.spec.game
@@ -55,7 +54,7 @@ def write_rollout(
         "model": model.name,
         "round": str(game_round.id),
         "clients": len(slots),
-        "seconds": blocks * game.block_seconds,
+        "seconds": blocks * model.clock.block_seconds,
         "states": states,
         "scene": "on" if client.shares_scene else "off",
         "seed": seed,
@@ -70,14 +69,14 @@ def write_rollout(
 
         if transport == "network":
             summary |= processes.run_clients(folders, model, data=game_round.root, summary=summary)
-            summary |= drive(processes.read_back(folders, size=model.frame_size, blocks=blocks))
+            summary |= drive(processes.read_back(folders, model, blocks=blocks))
         else:
             used = client_mesh(len(slots)).devices
             print(f"Compiling {len(slots)} client(s) for {len(used)} x {used[0].device_kind} ...", flush=True)
             compiling = CompileClock()
             began = time.perf_counter()
             summary |= drive(outputs.write_clients(on_mesh(), list(folders.values()), model, blocks=blocks))
-            rate = video_frames(1 + BLOCK * blocks) / (time.perf_counter() - began - compiling.seconds)
+            rate = (1 + model.clock.block_frames * blocks) / (time.perf_counter() - began - compiling.seconds)
             summary |= {"compile_seconds": compiling.seconds, "fps_per_client": rate}
         write_json(draft / "summary.json", summary)
     print(f"Wrote {out / 'views.mp4'} ({summary['fps_per_client']:.3g} frames a second for each client)")

@@ -1,5 +1,7 @@
 """Fits the patch autoencoder: a weighted PCA gives its linear part, and its refiner then trains for a few minutes."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +11,13 @@ from tqdm import trange
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.patches import PatchAutoencoder, patchify
 from wc_jax.models.layers import Params
+from wc_jax.world.frames import take
 
 _COLOUR_POWER = -0.375  # The power of the RGB covariance. A plain PCA spends nothing on the teams' colours.
 _PLAYER_WEIGHT = 11.0  # The weight in the PCA of a patch that shows a player.
 _LATENT_NOISE = 0.15  # The most noise that the refiner trains on, since generated latents are never exact.
 _BATCH = 8
+_ENCODED = 100  # Clips that are encoded at once.
 _LINEAR_STRIDE = 3  # The principal components need only every third clip.
 
 
@@ -40,36 +44,55 @@ def _fit_linear(config: PatchAutoencoder, clips: np.ndarray, players: np.ndarray
     return {name: jnp.asarray(value, jnp.float32) for name, value in linear.items()}
 
 
-def fit(config: PatchAutoencoder, clips: np.ndarray, players: np.ndarray, steps: int) -> Autoencoder:
-    """Returns an autoencoder that is fitted to `clips`, with `steps` updates of its refiner.
+class Examples(NamedTuple):
+    """What a refiner trains on: latents, and the video frames that the last of them should give."""
 
-    `clips` is uint8 [N, 5, height, width, 3]: one video frame, and then the four of a latent frame.
-    `players` [N, 4, height, width] marks the pixels of those four that lie in a player's box.
+    latents: np.ndarray  # [N, 2, H, W, C]: a latent frame, after the one before it
+    frames: np.ndarray  # uint8 [N, V, height, width, 3]
+    players: np.ndarray  # [N, V, height, width]: the pixels that lie in a player's box
+
+
+def train_refiner(autoencoder: Autoencoder, examples: Examples, steps: int, *, noise: float = 0.0) -> Autoencoder:
+    """Returns `autoencoder` after `steps` more updates of its refiner, on latents with up to that much `noise`.
+
+    The latent space stays as it is. Players' pixels count double.
     """
-    colour = _colour_metric(clips)
-    linear = Autoencoder(config, _fit_linear(config, clips[::_LINEAR_STRIDE], players[::_LINEAR_STRIDE], colour))
+    config = autoencoder.config
+    assert isinstance(config, PatchAutoencoder)
+    colour = _colour_metric(examples.frames)
     optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 20, steps + 1), b2=0.99)
 
-    def loss(params: Params, clip: jax.Array, marked: jax.Array, key: jax.Array) -> jax.Array:
-        latents = linear.encode(clip)
-        sigma = _LATENT_NOISE * jnp.linspace(0, 1, len(clip))[:, None, None, None, None]
-        frames = config.linear_frames(linear.params, latents + sigma * jax.random.normal(key, latents.shape))
-        refined = config.refine(params, frames[:, 1], frames[:, 0, -1])
-        error = (refined - clip[:, 1:] / 255) @ colour
-        return jnp.mean((1 + marked[..., None]) * jnp.sqrt(jnp.square(error) + 0.05**2))
+    def loss(params: Params, batch: Examples, key: jax.Array) -> jax.Array:
+        sigma = noise * jnp.linspace(0, 1, _BATCH)[:, None, None, None, None]
+        latents = batch.latents + sigma * jax.random.normal(key, batch.latents.shape)
+        frames = config.linear_frames(autoencoder.params, latents)
+        error = (config.refine(params, frames[:, 1], frames[:, 0, -1]) - batch.frames / 255) @ colour
+        return jnp.mean((1 + batch.players[..., None]) * jnp.sqrt(jnp.square(error) + 0.05**2))
 
     @jax.jit
-    def update(params: Params, state: optax.OptState, *batch: jax.Array) -> tuple[Params, optax.OptState]:
-        updates, state = optimizer.update(jax.grad(loss)(params, *batch), state)
+    def update(params: Params, state: optax.OptState, batch: Examples, step: int) -> tuple[Params, optax.OptState]:
+        updates, state = optimizer.update(jax.grad(loss)(params, batch, jax.random.key(step)), state)
         return optax.apply_updates(params, updates), state
 
-    example = jnp.zeros((1, *clips.shape[1:]))
-    params = jax.jit(config.refiner.init)(jax.random.key(0), example[:, 1:], example[:, 0])["params"]
+    params = autoencoder.params["refiner"]
     state = optimizer.init(params)
     rng = np.random.default_rng(0)
     for step in trange(steps, desc="Fitting the decoder", unit="step"):
-        chosen = rng.integers(len(clips), size=_BATCH)
-        params, state = jax.block_until_ready(
-            update(params, state, clips[chosen], players[chosen], jax.random.key(step))
-        )
-    return Autoencoder(config, {**linear.params, "refiner": params})
+        batch = take(examples, rng.integers(len(examples.latents), size=_BATCH))
+        params, state = jax.block_until_ready(update(params, state, batch, step))
+    return autoencoder.replace(params=autoencoder.params | {"refiner": params})
+
+
+def fit(config: PatchAutoencoder, clips: np.ndarray, players: np.ndarray, steps: int) -> Autoencoder:
+    """Returns an autoencoder that is fitted to `clips`, with `steps` updates of its refiner.
+
+    `clips` is uint8 [N, 1 + V, height, width, 3]: one video frame, and then the V of a latent frame.
+    `players` [N, V, height, width] marks the pixels of those V that lie in a player's box.
+    """
+    linear = _fit_linear(config, clips[::_LINEAR_STRIDE], players[::_LINEAR_STRIDE], _colour_metric(clips))
+    example = jnp.zeros((1, *clips.shape[1:]))
+    refiner = jax.jit(config.refiner.init)(jax.random.key(0), example[:, 1:], example[:, 0])["params"]
+    untrained = Autoencoder(config, linear | {"refiner": refiner})
+    latents = [untrained.encode(clips[first : first + _ENCODED]) for first in range(0, len(clips), _ENCODED)]
+    examples = Examples(np.concatenate(latents), clips[:, 1:], players)
+    return train_refiner(untrained, examples, steps, noise=_LATENT_NOISE)

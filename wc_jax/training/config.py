@@ -7,7 +7,8 @@ from typing import Literal
 from wc_jax.client.conditions import FieldMode
 from wc_jax.client.scene import MemoryRule
 from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, even_steps
-from wc_jax.game import BLOCK, Game
+from wc_jax.game import Game
+from wc_jax.models.autoencoders.autoencoder import AutoencoderConfig
 from wc_jax.parallel.mesh import MeshShape
 from wc_jax.spec import ModelConfig, ModelSpec
 from wc_jax.state_spec import StateConfig
@@ -32,6 +33,7 @@ class ModuleRates:
     observer_signals: float = 0.0
     ray_embedding: float = 0.0
     state_tokens: float = 0.0
+    priors: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +86,8 @@ class MemoryConfig:
     recent: int = 12  # Frames between the memory and the target. Short windows have none.
 
     def __post_init__(self) -> None:
-        if not 0 <= self.share <= 1 or self.recent < 0 or self.recent % BLOCK:
-            raise ValueError(f"share must be between 0 and 1, and recent a multiple of {BLOCK}")
+        if not 0 <= self.share <= 1 or self.recent < 0:
+            raise ValueError("share must be between 0 and 1, and recent must not be negative")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,8 +170,8 @@ class StageConfig(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.frames <= BLOCK or self.frames % BLOCK != 1:
-            raise ValueError(f"frames must be 1 plus whole blocks of {BLOCK}, not {self.frames}")
+        if self.frames <= self.model.block or (self.frames - 1) % self.model.block:
+            raise ValueError(f"frames must be 1 plus whole blocks of {self.model.block}, not {self.frames}")
         if not (0 <= self.short_share <= 1 and 0 <= self.detach_first <= 1):
             raise ValueError("short_share and detach_first must be between 0 and 1")
         if (views := self.model.generator.views) > 1 and self.batch_size % (views * self.accumulate):
@@ -185,14 +187,20 @@ class StageConfig(RunConfig):
                 f'so {count} step(s) are "{example}"'
             )
 
-    def spec(self, game: Game, latent_shape: tuple[int, int, int]) -> ModelSpec:
-        """Returns the spec of the model that this run trains on data of that game and latent shape."""
-        return ModelSpec(**vars(self.model), stage=self.stage, game=game, latent_shape=latent_shape)
+    def spec(self, game: Game, autoencoder: AutoencoderConfig) -> ModelSpec:
+        """Returns the spec of the model that this run trains on that game, in that autoencoder's latents."""
+        return ModelSpec(
+            **vars(self.model),
+            stage=self.stage,
+            game=game,
+            latent_shape=autoencoder.latent_shape,
+            video_per_latent=autoencoder.video_per_latent,
+        )
 
     @property
     def last_frames(self) -> int:
         """The number of latent frames in the windows on which the run ends."""
-        return 1 + BLOCK if self.short_share == 1 else self.frames
+        return 1 + self.model.block if self.short_share == 1 else self.frames
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -206,6 +214,8 @@ class FlowConfig(StageConfig):
         super().__post_init__()
         if self.memory.share and self.model.generator.views > 1:
             raise ValueError("joint views have no memory, so memory.share must be 0")
+        if self.memory.share and self.memory.recent % self.model.block:
+            raise ValueError(f"memory.recent must be a multiple of a block's {self.model.block} frames")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

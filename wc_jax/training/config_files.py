@@ -45,13 +45,19 @@ def load(beside: str | Path, name: str, preset: str) -> ConfigDict:
 
 
 def without_priors(config: ConfigDict) -> ConfigDict:
-    """Turns off, in place, the extra inputs with which the small presets get sharper frames, and returns `config`.
+    """Gives a small preset the paper's generator, in place, and returns `config`.
 
-    The paper's player state field is then all that places the players.
+    The player state field is then all that places the players. The DiT must carry the noise and learn the map itself,
+    so it is larger, and its rays have Fourier features.
     """
-    config.model.generator.update(ray_details=False, ray_plan=0, body_hidden=0)
-    if config.model.generator.from_scratch:
-        config.optimizer.module_lrs.ray_embedding = 0.0
+    generator = config.model.generator
+    if not generator.map_cells:
+        return config
+    generator.update(map_cells=0, body_image=False, prior_skip=False, spread_hidden=0)
+    generator.update(ray_features=64, ray_hidden=4 * generator.ray_hidden)
+    generator.injector_hidden *= 4
+    if generator.unroll:
+        generator.update(dim=128, heads=4, ffn_dim=384, layers=4)
     return config
 
 

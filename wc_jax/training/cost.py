@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from wc_jax.game import BLOCK
 from wc_jax.models.generator import block_index
 from wc_jax.spec import ModelSpec
 from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig
@@ -23,17 +22,17 @@ def _bidirectional(frames: int) -> Pass:
     return Pass(frames, frames**2)
 
 
-def _causal(frames: int) -> Pass:
-    blocks = block_index(frames)
+def _causal(frames: int, block: int) -> Pass:
+    blocks = block_index(frames, block)
     return Pass(frames, int((blocks <= blocks[:, None]).sum()))
 
 
-def _teacher_forced(frames: int, scored: int) -> Pass:
+def _teacher_forced(frames: int, scored: int, block: int) -> Pass:
     """Returns the pass over the context without its last block, and over the noisy frames from `scored` on."""
-    context = _causal(frames - BLOCK)
-    whole = _causal(frames)
-    unscored = _causal(scored)
-    return Pass(context.frames + frames - scored, context.pairs + whole.pairs - unscored.pairs, frames - BLOCK)
+    context = _causal(frames - block, block)
+    whole = _causal(frames, block)
+    unscored = _causal(scored, block)
+    return Pass(context.frames + frames - scored, context.pairs + whole.pairs - unscored.pairs, frames - block)
 
 
 def forward_flops(spec: ModelSpec, work: Pass) -> float:
@@ -50,22 +49,24 @@ def block_flops(spec: ModelSpec, frames: int) -> float:
 
     They count the prefill of the KV cache and every denoising step in full, without any work that a client can skip.
     """
-    step = Pass(BLOCK, BLOCK * frames)
-    return forward_flops(spec, _causal(frames - BLOCK)) + len(spec.schedule.steps) * forward_flops(spec, step)
+    block = spec.block
+    step = Pass(block, block * frames)
+    return forward_flops(spec, _causal(frames - block, block)) + len(spec.schedule.steps) * forward_flops(spec, step)
 
 
 def flow_passes(config: FlowConfig) -> list[tuple[float, Pass]]:
     """Returns, for each kind of window in a run, the fraction of the steps that train on it and its pass."""
+    block = config.model.block
     memory = config.memory.share
     short = config.short_share
     kinds = []
     for fraction, frames, has_memory in [
-        ((1 - memory) * short, 1 + BLOCK, False),
+        ((1 - memory) * short, 1 + block, False),
         ((1 - memory) * (1 - short), config.frames, False),
-        (memory * short, 1 + 2 * BLOCK, True),
-        (memory * (1 - short), 1 + 2 * BLOCK + config.memory.recent, True),
+        (memory * short, 1 + 2 * block, True),
+        (memory * (1 - short), 1 + 2 * block + config.memory.recent, True),
     ]:
-        causal = _teacher_forced(frames, frames - BLOCK if has_memory else 1)
+        causal = _teacher_forced(frames, frames - block if has_memory else 1, block)
         if fraction > 0:
             kinds.append((fraction, causal if config.stage == 3 else _bidirectional(frames)))
     return kinds
@@ -73,7 +74,7 @@ def flow_passes(config: FlowConfig) -> list[tuple[float, Pass]]:
 
 def gradient_pass(config: StageConfig) -> Pass:
     """Returns the teacher-forced pass that carries stage 4's gradient."""
-    return _teacher_forced(config.frames, 0)
+    return _teacher_forced(config.frames, 0, config.model.block)
 
 
 def step_flops(config: StageConfig, spec: ModelSpec) -> float:
@@ -81,7 +82,7 @@ def step_flops(config: StageConfig, spec: ModelSpec) -> float:
     if isinstance(config, FlowConfig):
         return config.batch_size * _BACKWARD * sum(w * forward_flops(spec, work) for w, work in flow_passes(config))
     assert isinstance(config, DistillConfig)
-    works = _causal(config.frames), gradient_pass(config), _bidirectional(config.frames)
+    works = _causal(config.frames, spec.block), gradient_pass(config), _bidirectional(config.frames)
     causal, exit_step, score = (forward_flops(spec, work) for work in works)
     rollout = causal * (1 + config.rollout_steps)  # One more pass writes the KV cache.
     student = rollout + _BACKWARD * exit_step + 2 * score

@@ -10,7 +10,6 @@ from wc_jax import geometry
 from wc_jax.client.conditions import bind
 from wc_jax.client.window import memory_frames
 from wc_jax.data.examples import MemoryWindow
-from wc_jax.game import BLOCK
 from wc_jax.models.generator import block_index
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
@@ -56,8 +55,8 @@ def draw(spec: ModelSpec, config: LossConfig, key: jax.Array, batch: Batch) -> N
     """Returns the timesteps and the noise for a batch."""
     has_memory = isinstance(batch, MemoryWindow)
     size, frames, *latent_shape = (batch.window if isinstance(batch, MemoryWindow) else batch).frames.latents.shape
-    shape = size, frames + BLOCK if has_memory else frames, *latent_shape
-    groups = size, int(block_index(shape[1])[-1]) + 1 if spec.block_causal else 1
+    shape = size, frames + spec.block if has_memory else frames, *latent_shape
+    groups = size, int(block_index(shape[1], spec.block)[-1]) + 1 if spec.block_causal else 1
     index_key, noise_key, context_index_key, context_noise_key = jax.random.split(key, 4)
     views = spec.generator.views  # Joint views share their timestep.
     indices = jnp.tile(losses.draw_indices(index_key, (size // views, groups[1])), (views, 1))
@@ -91,15 +90,15 @@ def window_loss(
     clean = batch.frames.latents
     frames = clean.shape[1]
     noise = sampled.noise
-    scored = 1 if mask is None else frames - BLOCK  # The first frame with a loss.
-    pinned = 1 if mask is None or spec.block_causal else 1 + BLOCK  # The leading frames that stay clean.
-    x, t = losses.noise_window(schedule, clean, noise, sampled.indices, pinned)
+    scored = 1 if mask is None else frames - spec.block  # The first frame with a loss.
+    pinned = 1 if mask is None or spec.block_causal else 1 + spec.block  # The leading frames that stay clean.
+    x, t = losses.noise_window(schedule, clean, noise, sampled.indices, pinned=pinned)
 
     generator = bind(spec, params, prompt, batch, anchor=0 if mask is None else scored)
     if spec.block_causal:
         context = losses.Noised(clean, jnp.zeros_like(t))
         if sampled.context_noise is not None and sampled.context_indices is not None:
-            context = losses.noise_window(schedule, clean, sampled.context_noise, sampled.context_indices, 0)
+            context = losses.noise_window(schedule, clean, sampled.context_noise, sampled.context_indices, pinned=0)
         # No other block sees a noisy one, so those without a loss need not run.
         flow = generator.teacher_forced(*context, x[:, scored:], t[:, scored:])
         flow = jnp.concatenate([jnp.zeros_like(x[:, :scored]), flow], 1)

@@ -13,7 +13,7 @@ def view_angles(game: Game, table: PlayerTable) -> tuple[jax.Array, jax.Array]:
     """Returns every player's yaw and pitch [F, P], from the table's history or else by summing its turns."""
     if table.history is not None:
         return table.history.yaw, table.history.pitch
-    yaw, pitch = summed_angles(table)
+    yaw, pitch = summed_angles(game, table)
     return geometry.wrap_degrees(yaw), jnp.clip(pitch, -game.pitch_limit, game.pitch_limit)
 
 

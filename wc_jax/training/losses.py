@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, Schedule, broadcast_like
-from wc_jax.game import BLOCK
 from wc_jax.models.generator import block_index
 
 Score = Callable[[jax.Array, jax.Array], jax.Array]
@@ -35,7 +34,7 @@ def indices_between(schedule: Schedule, levels: tuple[float, float]) -> np.ndarr
     return np.flatnonzero((levels[0] <= schedule.timesteps) & (schedule.timesteps <= levels[1]))
 
 
-def noise_window(schedule: Schedule, clean: jax.Array, noise: jax.Array, index: jax.Array, pinned: int) -> Noised:
+def noise_window(schedule: Schedule, clean: jax.Array, noise: jax.Array, index: jax.Array, *, pinned: int) -> Noised:
     """Noises `clean` to the schedule's timesteps at `index`, which is [B, 1] by window or [B, blocks] by block.
 
     The first `pinned` frames stay clean, and get timestep 0.
@@ -43,14 +42,15 @@ def noise_window(schedule: Schedule, clean: jax.Array, noise: jax.Array, index: 
     chex.assert_equal_shape([clean, noise])
     chex.assert_shape(index, (len(clean), None))
     frames = clean.shape[1]
-    groups = block_index(frames) if index.shape[1] > 1 else np.zeros(frames, int)
+    blocks = index.shape[1] - 1  # Frame 0 has an index of its own.
+    groups = block_index(frames, (frames - 1) // blocks) if blocks else np.zeros(frames, int)
     t = schedule.model_timestep(jnp.asarray(schedule.timesteps)[index[:, groups]])
     noisy = schedule.add_noise(clean, noise, t).at[:, :pinned].set(clean[:, :pinned])
     return Noised(noisy, t.at[:, :pinned].set(0))
 
 
 def memory_weight(mask: jax.Array, patch: int) -> jax.Array:
-    """Returns weights [B, 4, H, W] that give half of each target frame's loss to the tokens in `mask` [B, 4, h, w].
+    """Returns weights [B, K, H, W] that give half of each target frame's loss to the tokens in `mask` [B, K, h, w].
 
     The other half is spread over the whole frame. A frame whose mask is empty has weights of 1.
     """
@@ -62,9 +62,10 @@ def memory_weight(mask: jax.Array, patch: int) -> jax.Array:
 def target_weight(mask: jax.Array, patch: int, frames: int) -> jax.Array:
     """Returns the loss weights [B, F, H, W] of a memory window, which are zero except on the last block.
 
-    There they are `memory_weight` times F / 4, so that their mean over the window is 1.
+    There they are `memory_weight` times F / K, so that their mean over the window is 1.
     """
-    return jnp.pad(memory_weight(mask, patch) * frames / BLOCK, ((0, 0), (frames - BLOCK, 0), (0, 0), (0, 0)))
+    block = mask.shape[1]
+    return jnp.pad(memory_weight(mask, patch) * frames / block, ((0, 0), (frames - block, 0), (0, 0), (0, 0)))
 
 
 def flow_weight(frame_weight: jax.Array, foreground: jax.Array) -> jax.Array:

@@ -9,7 +9,6 @@ from wc_jax.data import clips, dataset, loader
 from wc_jax.data.dataset import Split, TrainingSet
 from wc_jax.data.index import balanced_weights
 from wc_jax.errors import InputError
-from wc_jax.game import BLOCK
 from wc_jax.training.batches import BatchSource
 from wc_jax.training.config import FlowConfig, StageConfig
 
@@ -23,17 +22,20 @@ def is_memory_step(seed: int, step: int, share: float) -> bool:
 def _memory_sampler(
     config: FlowConfig, made: clips.MemorySearch, split: Split, weights: np.ndarray, recent: int
 ) -> loader.Sampler:
-    loader.require_frames("config.memory.recent", recent + 1 + 2 * BLOCK)
+    block = config.model.block
+    loader.require_frames("config.memory.recent", recent + 1 + 2 * block)
     # A bidirectional stage noises the recent frames, so only frame 0 counts as seen.
     kind = clips.AFTER_RECENT if config.stage == 3 and recent else clips.AFTER_FRAME_0
-    wanted = clips.MemorySearch(recent if kind == clips.AFTER_RECENT else made.recent, config.model.generator.patch)
+    wanted = clips.MemorySearch(
+        recent if kind == clips.AFTER_RECENT else made.recent, config.model.generator.patch, block
+    )
     if wanted != made:
         raise InputError(
-            f"config.data: its memory blocks are for {made.recent} recent frames and patches of {made.patch}, not "
-            f"{wanted.recent} and {wanted.patch}; prepare it with --recent {wanted.recent} --patch {wanted.patch}"
+            f"config.data: its memory blocks are for {made.recent} recent frames, patches of {made.patch} and blocks "
+            f"of {made.block}; prepare it with --recent {wanted.recent} --patch {wanted.patch} --block {block}"
         )
-    first_target = 1 + max(recent + BLOCK, BLOCK * config.model.sampling.opening_blocks)
-    return loader.memory_windows(split, weights, kind=kind, recent=recent, first_target=first_target)
+    first_target = 1 + max(recent + block, block * config.model.sampling.opening_blocks)
+    return loader.memory_windows(split, weights, kind=kind, block=block, recent=recent, first_target=first_target)
 
 
 def _ordinary(config: StageConfig, split: Split, weights: np.ndarray, frames: int, detach: float) -> loader.Sampler:
@@ -64,7 +66,8 @@ def stage_batches(
     loader.require_frames("config.frames", config.frames)
     split = data.split(dataset.TRAIN)
     weights = balanced_weights(split.index) if config.weighted_clips else np.ones(len(split.clips))
-    ordinary = [_ordinary(config, split, weights, frames, config.detach_first) for frames in (1 + BLOCK, config.frames)]
+    lengths = 1 + config.model.block, config.frames
+    ordinary = [_ordinary(config, split, weights, frames, config.detach_first) for frames in lengths]
     with_memory = []
     if isinstance(config, FlowConfig) and config.memory.share:
         sampler = functools.partial(_memory_sampler, config, data.manifest.memory, split, weights)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from wc_jax.data.dataset import TrainingSet
+from wc_jax.data.dataset import TRAIN, TrainingSet
 from wc_jax.errors import InputError
 from wc_jax.models.inputs import without_padding
 from wc_jax.models.layers import Params
@@ -107,9 +107,13 @@ def _hash_inputs(config: StageConfig, data: TrainingSet, parents: dict[str, Bund
 def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator[Job]:
     """Starts or resumes a stage, and yields its job. In stage 4 that is a `DistillJob`."""
     pod = launch.pod
-    spec = config.spec(data.manifest.game, data.autoencoder.config.latent_shape)
+    spec = config.spec(data.manifest.game, data.autoencoder.config)
     parents = _parents(config, spec, data, rehearsal=launch.is_rehearsal)
     init = parents.get("init") or Bundle(spec, {}, data.autoencoder)
+    if spec.generator.map_cells or spec.conditioning.ray_anchor == "extent":
+        # Weights that have been trained keep their meaning, whatever data they meet now.
+        extents = init.spec.extents or data.split(TRAIN).index.extents(len(spec.game.maps))
+        spec = dataclasses.replace(spec, extents=extents)
     prompt = without_padding(init.prompt)
     rows = pod.own_rows(config.batch_size)
     source = sampling.stage_batches(config, data, rows, config.steps, stream=1 if spec.distilled else 0)

@@ -2,14 +2,14 @@
 
 from wc_jax.game import COUNTER_STRIKE, DOOM, Game
 from wc_jax.models.autoencoders.autoencoder import AutoencoderConfig
-from wc_jax.models.autoencoders.patches import PatchAutoencoder
 from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.presets import DOOM_AUTOENCODER
 from wc_jax.spec import ModelSpec
 from wc_jax.training.config import StageConfig
 
 GAMES: dict[str, tuple[Game, AutoencoderConfig]] = {
     "counter-strike": (COUNTER_STRIKE, WanVae()),
-    "doom": (DOOM, PatchAutoencoder()),
+    "doom": (DOOM, DOOM_AUTOENCODER),
 }
 """The values of `config.synthetic_game`, each with its usual autoencoder."""
 
@@ -19,4 +19,4 @@ PROMPT_ROWS = 10  # The rows of the released prompt that are not padding.
 def assumed_spec(config: StageConfig) -> ModelSpec:
     """Returns the spec of the model that `config` would train on the data of its `synthetic_game`."""
     game, autoencoder = GAMES[config.synthetic_game]
-    return config.spec(game, autoencoder.latent_shape)
+    return config.spec(game, autoencoder)

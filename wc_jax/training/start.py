@@ -1,6 +1,7 @@
 """Opens a run's devices and data, and hands a training script its job."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import sys
@@ -84,7 +85,7 @@ def _synthetic(config: Config, *, rehearsal: bool) -> TrainingSet:
         autoencoder = Autoencoder(usual, shapes if rehearsal else random_params(shapes))
     search = MemorySearch.of(config.model) if isinstance(config, StageConfig) else MemorySearch(recent=0, patch=1)
     if isinstance(config, FlowConfig):
-        search = MemorySearch(config.memory.recent, search.patch)
+        search = dataclasses.replace(search, recent=config.memory.recent)
     return SyntheticSet.of(game, autoencoder, search)
 
 

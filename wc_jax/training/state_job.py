@@ -43,9 +43,15 @@ def open_job(config: StateRunConfig, launch: Launch, data: TrainingSet) -> Itera
         raise InputError(f"config.data: {config.data} has no depth; add a map mesh or depth.npz, and prepare again")
     loader.require_frames("config.model.state_model.window", frames)
     split = data.split(dataset.TRAIN)
-    latent_shape = data.autoencoder.config.latent_shape
+    autoencoder = data.autoencoder.config
     cells = _cell_table(split.index, config.cell_size)
-    spec = StateSpec(**vars(config.model), game=game, latent_shape=latent_shape, cells=cells)
+    spec = StateSpec(
+        **vars(config.model),
+        game=game,
+        latent_shape=autoencoder.latent_shape,
+        video_per_latent=autoencoder.video_per_latent,
+        cells=cells,
+    )
     rows = launch.pod.own_rows(config.batch_size)
 
     def source(split: Split, seed: int, count: int) -> BatchSource:

@@ -9,7 +9,6 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from wc_jax.data.examples import DepthWindow
-from wc_jax.game import BLOCK
 from wc_jax.models.layers import Params
 from wc_jax.models.state_model import MOVE_UNIT
 from wc_jax.parallel.mesh import constrain
@@ -20,6 +19,7 @@ from wc_jax.training.objective import Objective
 from wc_jax.world.frames import Window
 
 _HUBER = 0.1
+_DRIFT_FRAMES = 4  # The errors of this many moves are also summed, so that they do not all lean one way.
 _MOTION_WEIGHT = 10.0  # Brings a Huber loss with so small a threshold to the scale of the cross-entropies.
 
 
@@ -32,8 +32,8 @@ def _position_losses(spec: StateSpec, params: Params, latents: jax.Array, window
     cell, sub_cell, offset, listed = spec.cells.encode(info.map_id, feet)
     estimate, _ = spec.read(params, latents, window.frames.controls.state_input, info.map_id, address=(cell, sub_cell))
     slip = (estimate.move[1:] - jnp.diff(feet, axis=0)) / MOVE_UNIT * alive[1:, None]
-    block_slip = slip.reshape(-1, BLOCK, 3).sum(1)
-    motion = optax.huber_loss(slip, delta=_HUBER).mean() + 0.1 * optax.huber_loss(block_slip, delta=_HUBER).mean()
+    drift = slip.reshape(-1, math.gcd(len(slip), _DRIFT_FRAMES), 3).sum(1)
+    motion = optax.huber_loss(slip, delta=_HUBER).mean() + 0.1 * optax.huber_loss(drift, delta=_HUBER).mean()
     place = (
         optax.softmax_cross_entropy_with_integer_labels(estimate.cell_logits, cell)
         + optax.softmax_cross_entropy_with_integer_labels(estimate.sub_cell_logits, sub_cell)

@@ -11,7 +11,7 @@ from wc_jax.data import made_up
 from wc_jax.data.clips import CLIP_FRAMES, DEPTH_SCALE, Clip, MemoryChoices, MemorySearch
 from wc_jax.data.dataset import HELD_OUT, TRAIN, Manifest, Split, TrainingSet
 from wc_jax.data.index import Index
-from wc_jax.game import BLOCK, VIDEO_PER_LATENT, Game
+from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.training.config import SYNTHETIC
 from wc_jax.world.frames import take
@@ -31,19 +31,24 @@ class SyntheticSet(TrainingSet):
     def split(self, split: str) -> Split:
         game = self.manifest.game
         autoencoder = self.autoencoder.config
+        clock = self.manifest.clock
         rows, columns, _ = autoencoder.latent_shape
-        window = take(jax.device_get(made_up.windows(game, autoencoder.latent_shape, size=1, frames=CLIP_FRAMES)), 0)
+        window = take(
+            jax.device_get(made_up.windows(game, clock, autoencoder.latent_shape, size=1, frames=CLIP_FRAMES)), 0
+        )
         frames = window.frames.replace(players=window.frames.players.replace(path=None))
-        targets = 2, CLIP_FRAMES // BLOCK
+        targets = 2, (CLIP_FRAMES - 1) // clock.block
         tokens = rows // self.manifest.memory.patch, columns // self.manifest.memory.patch
         clip = Clip(
             window.info,
             frames,
             pairs=np.int32(1),
             stills=frames.latents if autoencoder.local else None,
-            depth=np.full((CLIP_FRAMES, VIDEO_PER_LATENT, DEPTH_SCALE * rows, DEPTH_SCALE * columns), game.far / 2),
+            depth=np.full(
+                (CLIP_FRAMES, clock.video_per_latent, DEPTH_SCALE * rows, DEPTH_SCALE * columns), game.far / 2
+            ),
             choices=MemoryChoices(
-                np.zeros(targets, int), np.ones(targets, int), np.ones((*targets, BLOCK, *tokens), bool)
+                np.zeros(targets, int), np.ones(targets, int), np.ones((*targets, clock.block, *tokens), bool)
             ),
         )
         return Split(grain.MapDataset.source([clip] * game.players), Index.join([Index.of(clip)] * game.players))

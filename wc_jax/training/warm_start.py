@@ -19,10 +19,13 @@ _ADDED = {
     "signal_hidden": (),
     "ray_hidden": ("ray_features", "ray_feature_std", "ray_details", "ray_plan"),
     "body_hidden": (),
+    "map_cells": ("image_cells", "image_channels"),
+    "body_image": (),
+    "spread_hidden": (),
 }
 """The width of each module that a stage may add, and that module's other settings."""
 
-_FREE = ("from_scratch", "dtype", "remat", "remat_keeps", "unroll")
+_FREE = ("frames_per_block", "from_scratch", "dtype", "remat", "remat_keeps", "unroll")
 _FIELD_STEM = ("state_injector", "stem", "kernel")  # [3, 3, the field's channels, hidden]
 
 

@@ -203,7 +203,8 @@ def to_authors(out: Path, source: str, *, state_model: str | None = None) -> Non
     model = bundle.load(source)
     spec = model.spec
     state_model = state_model or state_bundle.beside(source)
-    if model.prompt is None or hook_for(spec.generator) != NO_HOOK or spec.conditioning.ray_anchor != "window":
+    is_extended = hook_for(spec.generator) != NO_HOOK or spec.conditioning.ray_anchor != "window"
+    if model.prompt is None or is_extended or spec.block != presets.PAPER.block:
         raise InputError(
             f"{source}: has an architecture that the authors' code lacks; export a model of a paper preset"
         )

@@ -12,11 +12,14 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.arrays import Array
-from wc_jax.game import BLOCK, Game
+from wc_jax.game import Game
 from wc_jax.world import z_buffers
 
 NOTHING = -1
 """The block number of an empty place."""
+
+DepthShape = tuple[int, int, int]
+"""The shape of an entry's depth: [K, rows, columns]."""
 
 _SURFACE_LIMIT = 0.95  # A fraction of the far distance. Anything beyond it is sky.
 _RELATIVE_TOLERANCE = 0.05  # A fraction of the depth.
@@ -24,15 +27,15 @@ _MIN_TOLERANCE = 0.75  # In body widths.
 
 
 class Entry(flax.struct.PyTreeNode):
-    """What a bank knows of one block: its number, and the camera and depth of each of its four latent frames."""
+    """What a bank knows of one block: its number, and the camera and depth of each of its latent frames."""
 
     block: Array
-    cameras: Array  # [4, 4, 4]
-    depth: Array  # [4, rows, columns]
+    cameras: Array  # [K, 4, 4]
+    depth: Array  # [K, rows, columns]
 
 
-def _empty(shape: tuple[int, ...], grid: tuple[int, int]) -> Entry:
-    return Entry(jnp.full(shape, NOTHING, int), jnp.zeros((*shape, BLOCK, 4, 4)), jnp.zeros((*shape, BLOCK, *grid)))
+def _empty(places: tuple[int, ...], shape: DepthShape) -> Entry:
+    return Entry(jnp.full(places, NOTHING, int), jnp.zeros((*places, shape[0], 4, 4)), jnp.zeros((*places, *shape)))
 
 
 def has_surface(game: Game, depth: jax.Array) -> jax.Array:
@@ -56,7 +59,7 @@ def covered(game: Game, depth: jax.Array, buffer: jax.Array) -> jax.Array:
 
 
 def reproject(game: Game, cameras: jax.Array, depth: jax.Array, viewers: jax.Array) -> jax.Array:
-    """Reprojects the surfaces of frames with `cameras` and `depth` into `viewers`, as z-buffers [4, rows, columns]."""
+    """Reprojects the surfaces of frames with `cameras` and `depth` into `viewers`, as z-buffers [K, rows, columns]."""
     return z_buffers.reproject(game, cameras, surface(game, depth), viewers)
 
 
@@ -64,12 +67,12 @@ class LocalBank(flax.struct.PyTreeNode):
     """A client's own entries. It has one place more than its bound, to hold the newest entry until one is evicted."""
 
     entries: Entry  # [E, ...]
-    buffers: jax.Array  # [E, E, 4, rows, columns]: at [i, j], the z-buffers of entry i in entry j's cameras
+    buffers: jax.Array  # [E, E, K, rows, columns]: at [i, j], the z-buffers of entry i in entry j's cameras
 
     @classmethod
-    def empty(cls, bound: int, grid: tuple[int, int]) -> "LocalBank":
-        """Returns an empty bank that keeps up to `bound` entries, with depth maps of the shape `grid`."""
-        return cls(_empty((bound + 1,), grid), jnp.full((bound + 1, bound + 1, BLOCK, *grid), jnp.inf, float))
+    def empty(cls, bound: int, shape: DepthShape) -> "LocalBank":
+        """Returns an empty bank that keeps up to `bound` entries, with depth of that `shape`."""
+        return cls(_empty((bound + 1,), shape), jnp.full((bound + 1, bound + 1, *shape), jnp.inf, float))
 
     @property
     def free_place(self) -> jax.Array:
@@ -120,13 +123,15 @@ class MemoryBank(flax.struct.PyTreeNode):
 
     entries: Entry  # [owners, E, ...], with a depth of NaN where there is no surface
     order: jax.Array  # [owners, E]: of equally good entries for one block, the highest wins
-    boxes: jax.Array  # [owners, E, 4, 2, 3]: the bounding box of each frame's points
+    boxes: jax.Array  # [owners, E, K, 2, 3]: the bounding box of each frame's points
 
     @classmethod
-    def empty(cls, owners: int, places: int, grid: tuple[int, int]) -> "MemoryBank":
-        """Returns an empty bank with `places` entries for each owner, and depth maps of the shape `grid`."""
+    def empty(cls, owners: int, places: int, shape: DepthShape) -> "MemoryBank":
+        """Returns an empty bank with `places` entries for each owner, and depth of that `shape`."""
         return cls(
-            _empty((owners, places), grid), jnp.zeros((owners, places), int), jnp.zeros((owners, places, BLOCK, 2, 3))
+            _empty((owners, places), shape),
+            jnp.zeros((owners, places), int),
+            jnp.zeros((owners, places, shape[0], 2, 3)),
         )
 
     def admit(self, game: Game, new: Entry, order: jax.Array) -> "MemoryBank":

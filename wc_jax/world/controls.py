@@ -26,14 +26,14 @@ class ObserverSignals(flax.struct.PyTreeNode):
 
 
 class Controls(flax.struct.PyTreeNode):
-    """A player's input during F latent frames. Latent frame 0 repeats its one video frame four times."""
+    """A player's input during F latent frames. Latent frame 0 repeats its one video frame V times."""
 
-    buttons: Array  # [F, 4, buttons]
-    turns: Array  # [F, 4, 2]: pitch and yaw, from `encode_turn`
-    weapon: Array  # [F, 4]
+    buttons: Array  # [F, V, buttons]
+    turns: Array  # [F, V, 2]: pitch and yaw, from `encode_turn`
+    weapon: Array  # [F, V]
     signals: ObserverSignals  # [F]
     tan_half_fov: Array  # [F, 2], which a scope narrows
-    state_input: Array = None  # [F, 4Q, n]: the `TickInput.columns` of `Game.state_model_buttons`
+    state_input: Array = None  # [F, VQ, n]: the `TickInput.columns` of `Game.state_model_buttons`
 
 
 def encode_turn(degrees: np.ndarray) -> np.ndarray:

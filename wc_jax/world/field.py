@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from wc_jax import geometry
-from wc_jax.game import BLOCK, FIELD_BUTTONS, Game
+from wc_jax.game import FIELD_BUTTONS, Game
 from wc_jax.world.frames import PlayerInfo
 from wc_jax.world.table import PlayerTable, summed_angles, with_history
 
@@ -68,12 +68,12 @@ def enemies(game: Game, config: FieldConfig, info: PlayerInfo) -> jax.Array:
     return info.teams != (game.teams[0].id if config.absolute_teams else info.teams[info.slot])
 
 
-def _confidence(visible: jax.Array, block_causal: bool) -> jax.Array:
+def _confidence(visible: jax.Array, causal_block: int | None) -> jax.Array:
     """Returns an EMA of `visible` [F, P] with decay 1/2. In a block-causal model it restarts with each block."""
     frames = len(visible)
     weights = np.eye(frames, dtype=np.float32)
     for f in range(1, frames):
-        if not (block_causal and f % BLOCK == 1):
+        if causal_block is None or (f - 1) % causal_block:
             weights[f] = (weights[f - 1] + weights[f]) / 2
     return jnp.matmul(weights, visible.astype(jnp.float32), precision="highest")
 
@@ -93,16 +93,17 @@ def splat_players(
     info: PlayerInfo,
     *,
     grid: tuple[int, int],
-    block_causal: bool,
+    causal_block: int | None,
 ) -> Splats:
     """Projects the other players into the view of the player in `info.slot`, who sees those in `visible` [F, P].
 
-    A table without history must be of consecutive frames.
+    `causal_block` is the number of frames in a block of a block-causal model, and None for a bidirectional one. A table
+    without history must be of consecutive frames.
     """
     frames, players = table.weapons.shape
     chex.assert_shape([visible, info.teams], [(frames, players), (players,)])
     history = table.history or with_history(game, table).history
-    yaw, pitch = (history.yaw, history.pitch) if table.history else summed_angles(table)
+    yaw, pitch = (history.yaw, history.pitch) if table.history else summed_angles(game, table)
     others = jnp.arange(players) != info.slot
 
     def project(positions: jax.Array) -> geometry.Projection:
@@ -111,7 +112,7 @@ def splat_players(
 
     if not config.visibility_gate:
         visible = jnp.ones_like(visible)
-    confidence = config.confidence_floor + (1 - config.confidence_floor) * _confidence(visible, block_causal)
+    confidence = config.confidence_floor + (1 - config.confidence_floor) * _confidence(visible, causal_block)
     live = project(table.states.position)
     dead = project(history.last_alive_at)
     strength = confidence * (others & table.states.alive & live.in_front & visible)
@@ -126,7 +127,7 @@ def splat_players(
     return Splats(living, living * (strongest + second), strongest, corpses, depth, yaw)
 
 
-@functools.partial(jax.jit, static_argnames=("game", "config", "grid", "block_causal"))
+@functools.partial(jax.jit, static_argnames=("game", "config", "grid", "causal_block"))
 def player_field(
     game: Game,
     config: FieldConfig,
@@ -136,11 +137,11 @@ def player_field(
     *,
     weapon_embedding: jax.Array,
     grid: tuple[int, int],
-    block_causal: bool,
+    causal_block: int | None,
 ) -> jax.Array:
     """Returns the field [F, h, w, CHANNELS]. The arguments are those of `splat_players`, and a learnt embedding."""
     chex.assert_shape(weapon_embedding, (None, WEAPON_CHANNELS))
-    splats = splat_players(game, config, table, visible, info, grid=grid, block_causal=block_causal)
+    splats = splat_players(game, config, table, visible, info, grid=grid, causal_block=causal_block)
     history = table.history or with_history(game, table).history
     enemy = enemies(game, config, info)
 

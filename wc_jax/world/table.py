@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.arrays import Array
-from wc_jax.game import TURN_UNIT, VIDEO_PER_LATENT, Game
+from wc_jax.game import TURN_UNIT, Game
 from wc_jax.geometry import wrap_degrees
 from wc_jax.world.players import PlayerState, TickInput
 
@@ -33,16 +33,15 @@ class PlayerTable(flax.struct.PyTreeNode):
     """The states and inputs of P players during F latent frames. One player's rows of it have no P axis."""
 
     states: PlayerState  # [F, P], at the last video frame of each latent frame
-    ticks: TickInput  # [F, P, 4Q]
+    ticks: TickInput  # [F, P, VQ]
     weapons: Array  # [F, P]
     history: History | None = None
-    path: Array = None  # [F, P, 4, 3]: the position in each video frame. It is None in training.
+    path: Array = None  # [F, P, V, 3]: the position in each video frame. It is None in training.
 
-    @property
-    def turns(self) -> Array:
-        """The degrees of pitch and yaw that each player turns in each video frame, [F, P, 4, 2]."""
+    def turns(self, game: Game) -> Array:
+        """Returns the degrees of pitch and yaw that each player turns in each video frame, [F, P, V, 2]."""
         turn = self.ticks.turn
-        return TURN_UNIT * turn.reshape(*turn.shape[:-2], VIDEO_PER_LATENT, -1, 2).sum(-2)
+        return TURN_UNIT * turn.reshape(*turn.shape[:-2], -1, game.substeps, 2).sum(-2)
 
     def held(self, game: Game, button: str) -> jax.Array:
         """Returns the fraction [F, P] of the valid ticks in which `button` is down."""
@@ -55,33 +54,33 @@ class PlayerTable(flax.struct.PyTreeNode):
         return game.body_height - (game.body_height - game.crouch_height) * crouched
 
 
-def by_latent_frame(rows: np.ndarray) -> np.ndarray:
-    """Groups the rows [T, ...] of video frames as [F, 4, ...]. Latent frame 0 repeats its one row."""
-    index = np.maximum(np.arange(1 - VIDEO_PER_LATENT, len(rows)), 0)
-    return rows[index.reshape(-1, VIDEO_PER_LATENT)]
+def by_latent_frame(rows: np.ndarray, video_per_latent: int) -> np.ndarray:
+    """Groups the rows [T, ...] of video frames as [F, V, ...]. Latent frame 0 repeats its one row."""
+    index = np.maximum(np.arange(1 - video_per_latent, len(rows)), 0)
+    return rows[index.reshape(-1, video_per_latent)]
 
 
-def from_video_frames(states: PlayerState, ticks: TickInput, weapons: np.ndarray) -> PlayerTable:
+def from_video_frames(states: PlayerState, ticks: TickInput, weapons: np.ndarray, video_per_latent: int) -> PlayerTable:
     """Returns the table of `states` [T, P], `ticks` [T, P, Q] and `weapons` [T, P], which start at frame 0."""
 
     def join_ticks(x: np.ndarray) -> np.ndarray:
-        grouped = by_latent_frame(x).swapaxes(1, 2)
-        return grouped.reshape(*grouped.shape[:2], VIDEO_PER_LATENT * x.shape[2], *x.shape[3:])
+        grouped = by_latent_frame(x, video_per_latent).swapaxes(1, 2)
+        return grouped.reshape(*grouped.shape[:2], video_per_latent * x.shape[2], *x.shape[3:])
 
-    last = slice(None, None, VIDEO_PER_LATENT)
-    path = by_latent_frame(states.position).swapaxes(1, 2)
+    last = slice(None, None, video_per_latent)
+    path = by_latent_frame(states.position, video_per_latent).swapaxes(1, 2)
     return PlayerTable(states[last], jax.tree.map(join_ticks, ticks), weapons[last].astype(np.int32), path=path)
 
 
 def video_states(game: Game, table: PlayerTable) -> PlayerState:
-    """Returns the states [4F, P] in every video frame, found by undoing the turns before a latent frame's end."""
-    turns = np.asarray(table.turns)
+    """Returns the states [FV, P] in every video frame, found by undoing the turns before a latent frame's end."""
+    turns = np.asarray(table.turns(game))
     pitch_to_come, yaw_to_come = np.moveaxis(turns.sum(2, keepdims=True) - turns.cumsum(2), -1, 0)
     states = PlayerState(
         position=table.path,
         yaw=wrap_degrees(table.states.yaw[..., None] - yaw_to_come),
         pitch=(table.states.pitch[..., None] - pitch_to_come).clip(-game.pitch_limit, game.pitch_limit),
-        alive=table.states.alive[..., None].repeat(VIDEO_PER_LATENT, -1),
+        alive=table.states.alive[..., None].repeat(turns.shape[2], -1),
     )
     return jax.tree.map(lambda x: np.concatenate(x.swapaxes(1, 2)), states)
 
@@ -97,16 +96,16 @@ def video_angles(game: Game, yaw: jax.Array, pitch: jax.Array, turns: jax.Array)
     return wrap_degrees(yaw + jnp.cumsum(yaw_turns, 0)), jax.lax.scan(look, pitch, pitch_turns, unroll=4)[1]
 
 
-def summed_angles(table: PlayerTable) -> tuple[jax.Array, jax.Array]:
+def summed_angles(game: Game, table: PlayerTable) -> tuple[jax.Array, jax.Array]:
     """Returns yaw and pitch [F, P] as frame 0's plus the turns since. Frame 0's own turn precedes the window."""
-    pitch_turned, yaw_turned = jnp.unstack(jnp.cumsum(jnp.asarray(table.turns).sum(-2).at[0].set(0), 0), axis=-1)
+    pitch_turned, yaw_turned = jnp.unstack(jnp.cumsum(jnp.asarray(table.turns(game)).sum(-2).at[0].set(0), 0), axis=-1)
     return table.states.yaw[0] + yaw_turned, table.states.pitch[0] + pitch_turned
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def with_history(game: Game, table: PlayerTable, before: PlayerTable | None = None) -> PlayerTable:
     """Returns `table` with its `History`, which goes on from the last frame of `before` or else starts a round."""
-    turns = table.turns
+    turns = table.turns(game)
     if before is None:
         first = table.states[0]
         nobody = jnp.zeros(first.shape, bool)

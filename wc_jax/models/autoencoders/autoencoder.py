@@ -1,4 +1,4 @@
-"""One interface to every autoencoder. All are causal, and give F latent frames for 4F - 3 video frames."""
+"""One interface to every autoencoder. All are causal, and give F latent frames for 1 + V (F - 1) video frames."""
 
 import hashlib
 from typing import Any
@@ -13,7 +13,7 @@ from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.layers import Params
 
 AutoencoderConfig = PatchAutoencoder | WanVae | TinyVae
-"""The config of any autoencoder. Each has a frame `size` and a `latent_shape`.
+"""The config of any autoencoder. Each has a frame `size`, a `latent_shape` and a temporal stride `video_per_latent`.
 
 Video is resized to `size` bilinearly if the config is `bilinear`, and otherwise by averaging. The config is `local` if
 a latent frame depends on its own video frames alone.
@@ -38,7 +38,7 @@ class Autoencoder(flax.struct.PyTreeNode):
 
     @jax.jit
     def encode(self, video: jax.Array) -> jax.Array:
-        """Encodes frames [..., 4F - 3, height, width, 3] in 0..255 as latents [..., F, H, W, C]."""
+        """Encodes frames [..., T, height, width, 3] in 0..255 as latents [..., F, H, W, C]."""
         latents = self.config.encode(self.params, video.reshape(-1, *video.shape[-4:]) / 255)
         return latents.reshape(*video.shape[:-4], *latents.shape[1:])
 
@@ -47,7 +47,7 @@ class Autoencoder(flax.struct.PyTreeNode):
         """Decodes latents [B, F, H, W, C] as uint8 frames [B, T, height, width, 3].
 
         It also returns the `state` with which to decode the latents that follow. Without `state` the latents start a
-        video, so the first gives one frame instead of four.
+        video, so the first gives one frame instead of V.
         """
         pixels, state = self.config.decode(self.params, latents, state)
         return jnp.round(255 * jnp.clip(pixels, 0, 1)).astype(jnp.uint8), state

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.arrays import Array
-from wc_jax.game import VIDEO_PER_LATENT
 from wc_jax.models.layers import ZEROS, Params
 
 _CELLS = 4  # Cells of the refiner's grid along the side of a patch.
@@ -24,6 +23,7 @@ class PatchAutoencoder:
 
     kind: Literal["patches"] = "patches"
     size: tuple[int, int] = (72, 96)  # The height and width of a video frame.
+    video_per_latent: int = 4
     patch: int = 12
     channels: int = 64
     hidden: int = 48
@@ -34,6 +34,8 @@ class PatchAutoencoder:
     def __post_init__(self) -> None:
         if self.patch <= 0 or self.patch % _CELLS:
             raise ValueError(f"patch must be a multiple of {_CELLS}")
+        if self.video_per_latent < 1:
+            raise ValueError("video_per_latent must be positive")
         if any(side <= 0 or side % self.patch for side in self.size):
             raise ValueError(f"size must be multiples of {self.patch}")
 
@@ -51,8 +53,8 @@ class PatchAutoencoder:
         """Returns the shapes of the weights, without allocating them."""
 
         def init() -> Params:
-            frames = jnp.zeros((1, VIDEO_PER_LATENT, *self.size, 3))
-            patch = VIDEO_PER_LATENT * self.patch**2 * 3
+            frames = jnp.zeros((1, self.video_per_latent, *self.size, 3))
+            patch = self.video_per_latent * self.patch**2 * 3
             refiner = self.refiner.init(jax.random.key(0), frames, frames[:, 0])["params"]
             matrix = jnp.zeros((patch, self.channels))
             return {"mean": matrix[:, 0], "encoder": matrix, "decoder": matrix.T, "refiner": refiner}
@@ -65,12 +67,12 @@ class PatchAutoencoder:
 
     def encode(self, params: Params, pixels: jax.Array) -> jax.Array:
         """Returns the latents [B, F, H, W, C] of `pixels`. The first video frame is repeated to fill latent frame 0."""
-        pixels = pixels[:, np.maximum(np.arange(1 - VIDEO_PER_LATENT, pixels.shape[1]), 0)]
-        patches = patchify(pixels.reshape(len(pixels), -1, VIDEO_PER_LATENT, *pixels.shape[2:]), self.patch)
+        pixels = pixels[:, np.maximum(np.arange(1 - self.video_per_latent, pixels.shape[1]), 0)]
+        patches = patchify(pixels.reshape(len(pixels), -1, self.video_per_latent, *pixels.shape[2:]), self.patch)
         return jnp.matmul(patches - params["mean"], params["encoder"], precision="highest")
 
     def linear_frames(self, params: Params, latents: jax.Array) -> jax.Array:
-        """Decodes latents [..., H, W, C] as frames [..., 4, height, width, 3], without the refiner."""
+        """Decodes latents [..., H, W, C] as frames [..., V, height, width, 3], without the refiner."""
         return unpatchify(latents @ params["decoder"] + params["mean"], self.patch)
 
     def refine(self, params: Params, frames: jax.Array, before: jax.Array) -> Array:
@@ -83,7 +85,7 @@ class PatchAutoencoder:
         last = frames[:, :, -1]
         before = jnp.concatenate([last[:, :1] if state is None else state, last[:, :-1]], 1)
         video = jax.lax.collapse(jax.vmap(self.refine, (None, 0, 0))(params["refiner"], frames, before), 1, 3)
-        return video[:, VIDEO_PER_LATENT - 1 :] if state is None else video, last[:, -1:]
+        return video[:, self.video_per_latent - 1 :] if state is None else video, last[:, -1:]
 
 
 def patchify(video: Array, size: int) -> Array:
@@ -94,14 +96,14 @@ def patchify(video: Array, size: int) -> Array:
 
 
 def unpatchify(patches: jax.Array, size: int) -> jax.Array:
-    """Inverts `patchify` for the four RGB frames of a latent frame."""
-    *lead, rows, columns, _ = patches.shape
-    x = patches.reshape(-1, rows, columns, VIDEO_PER_LATENT, size, size, 3)
-    return x.transpose(0, 3, 1, 4, 2, 5, 6).reshape(*lead, VIDEO_PER_LATENT, rows * size, columns * size, 3)
+    """Inverts `patchify` for RGB frames."""
+    *lead, rows, columns, width = patches.shape
+    x = patches.reshape(-1, rows, columns, width // (3 * size**2), size, size, 3)
+    return x.transpose(0, 3, 1, 4, 2, 5, 6).reshape(*lead, -1, rows * size, columns * size, 3)
 
 
 class Refiner(nn.Module):
-    """Removes the seams between patches from frames [B, 4, height, width, 3], given the frame `before` them."""
+    """Removes the seams between patches from frames [B, V, height, width, 3], given the frame `before` them."""
 
     hidden: int
     cell: int  # Pixels along the side of a cell of its grid.
@@ -112,5 +114,5 @@ class Refiner(nn.Module):
         place = self.param("place", ZEROS, (_CELLS, _CELLS, self.hidden))
         x = x + place[np.ix_(*(np.arange(n) % _CELLS for n in x.shape[1:3]))]
         x = x + nn.Conv(self.hidden, (3, 3))(nn.relu(nn.Conv(self.hidden, (3, 3))(nn.relu(x))))
-        x = nn.Dense(VIDEO_PER_LATENT * 3 * self.cell**2, kernel_init=ZEROS)(x)
+        x = nn.Dense(frames.shape[1] * 3 * self.cell**2, kernel_init=ZEROS)(x)
         return frames + unpatchify(x, self.cell) / 4

@@ -22,6 +22,7 @@ class WanLatents:
     size: tuple[int, int] = (384, 672)
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
 
+    video_per_latent: ClassVar[int] = 4
     local: ClassVar[bool] = False
     bilinear: ClassVar[bool] = True
 

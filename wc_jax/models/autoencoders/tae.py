@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from wc_jax.game import VIDEO_PER_LATENT
 from wc_jax.models.autoencoders import stream
 from wc_jax.models.layers import Params
 
@@ -20,12 +19,12 @@ class TinyVae(stream.WanLatents):
 
     def param_shapes(self) -> Params:
         """Returns the shapes of the weights, without allocating them."""
-        return stream.shapes(Encoder(self.dtype), Decoder(self.dtype), first=VIDEO_PER_LATENT)
+        return stream.shapes(Encoder(self.dtype), Decoder(self.dtype), first=self.video_per_latent)
 
     def encode(self, params: Params, pixels: jax.Array) -> jax.Array:
         """Returns the latents of `pixels`. Each reads three video frames further ahead than the Wan2.2 VAE's does."""
-        pixels = jnp.pad(pixels, [(0, 0), (0, -pixels.shape[1] % VIDEO_PER_LATENT), *[(0, 0)] * 3], "edge")
-        chunk = VIDEO_PER_LATENT
+        pixels = jnp.pad(pixels, [(0, 0), (0, -pixels.shape[1] % self.video_per_latent), *[(0, 0)] * 3], "edge")
+        chunk = self.video_per_latent
         latents, _ = stream.run_in_chunks(Encoder(self.dtype), params["encoder"], pixels, None, first=chunk, size=chunk)
         return latents
 
@@ -81,4 +80,4 @@ class Decoder(nn.Module):
             x = stream.into_frames(_conv(x, frames * x.shape[-1], f"decoder.{start + 4}.conv", side=1), frames)
             x = _conv(stream.double(x), width, f"decoder.{start + 5}")
         pixels = stream.unfold(_conv(nn.relu(x), 12, "decoder.22", bias=True), rows_first=True).clip(0, 1)
-        return pixels[:, VIDEO_PER_LATENT - 1 :] if first else pixels
+        return pixels[:, stream.WanLatents.video_per_latent - 1 :] if first else pixels

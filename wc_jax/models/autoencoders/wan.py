@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.game import VIDEO_PER_LATENT
 from wc_jax.models.autoencoders import stream
 from wc_jax.models.layers import Params
 
@@ -42,7 +41,9 @@ class WanVae(stream.WanLatents):
 
     def encode(self, params: Params, pixels: jax.Array) -> jax.Array:
         """Returns the latents of `pixels`: the posterior's means, normalised in each channel."""
-        means, _ = stream.run_in_chunks(Encoder(self), params["encoder"], 2 * pixels - 1, None, 1, VIDEO_PER_LATENT)
+        means, _ = stream.run_in_chunks(
+            Encoder(self), params["encoder"], 2 * pixels - 1, None, 1, self.video_per_latent
+        )
         return (means - _MEAN) / _STD
 
     def decode(self, params: Params, latents: jax.Array, state: Any) -> tuple[jax.Array, Any]:

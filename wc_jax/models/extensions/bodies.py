@@ -53,10 +53,9 @@ def body_details(view: WindowView) -> BodyDetails:
     table = view.frames.players
     players = len(view.info.teams)
     # A leading axis of 2 holds the last and then the first video frame of each latent frame.
-    states = concatenate(take(table.states, None), take(early_states(table), None))
+    states = concatenate(take(table.states, None), take(early_states(view), None))
     height = table.heights(game)
-    tan_half_fov = view.frames.controls.tan_half_fov[:, None]
-    tan_half_fov = jnp.where(tan_half_fov > 0, tan_half_fov, 1)  # A window's padding has zeros.
+    tan_half_fov = view.tan_half_fov[:, None]
     nearest_depth = game.body_width / 2
     cameras = states[:, :, slot].camera(game)[:, :, None]
     centre = geometry.project(cameras, states.position.at[..., 2].add(height / 2), tan_half_fov, near=nearest_depth)
@@ -123,7 +122,7 @@ class BodyFeatures(Hook):
             return conditions
         return conditions.replace(extra=conditions.extra | {"bodies": body_details(view)})
 
-    def blank_inputs(self, conditions: Conditions, game: Game) -> Conditions:
+    def blank_inputs(self, conditions: Conditions, game: Game, latent_channels: int) -> Conditions:
         assert conditions.rays is not None
         bodies = BodyDetails._make([conditions.rays[..., :1]] * len(BodyDetails._fields))
         return conditions.replace(extra=conditions.extra | {"bodies": bodies})

@@ -10,7 +10,15 @@ from wc_jax.models.extensions.field_channels import EXTRA_CHANNELS
 class GeneratorConfig(DiTConfig):
     """The DiT's config and the settings of the extensions, which are all off by default."""
 
-    # map_prior.py
+    # priors.py
+    map_cells: int = 0  # Cells along a side of each map's floor plan. With 0 there is no image of features.
+    image_cells: int = 10  # Pixels of that image along a side of a token.
+    image_channels: int = 5
+    body_image: bool = False  # Whether the players are drawn in it.
+    prior_skip: bool = False  # Whether the DiT denoises around the image's guess of the latents.
+    spread_hidden: int = 0  # The width of an MLP that says how sure each token's guess is. Without it, all are alike.
+
+    # ray_features.py
     ray_features: int = 0  # Fourier features of the Plücker coordinates.
     ray_feature_std: float = 3.0
     ray_details: bool = False  # Adds where on its ray the eye is, and how the ray moves within a latent frame.
@@ -36,6 +44,12 @@ class GeneratorConfig(DiTConfig):
             raise ValueError("views and field_downsample must be positive")
         if self.state_hidden % self.head_dim:
             raise ValueError(f"state_hidden must be a multiple of a head's width, {self.head_dim}")
+        if self.map_cells % 8 or min(self.image_cells, self.image_channels) < 1:
+            raise ValueError("map_cells must be a multiple of 8, and image_cells and image_channels must be positive")
+        if (self.body_image or self.prior_skip) and not self.map_cells:
+            raise ValueError("body_image and prior_skip need map_cells")
+        if self.spread_hidden and not self.prior_skip:
+            raise ValueError("spread_hidden needs prior_skip")
         if self.ray_plan and not (self.ray_plan > 1 and self.ray_details):
             raise ValueError("ray_plan must be 0, or else at least 2 and go with ray_details")
         if unknown := [name for name in self.field_channels if name not in EXTRA_CHANNELS]:

@@ -4,24 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.game import BLOCK, VIDEO_PER_LATENT
+from wc_jax.models.extensions.hook import WindowView
 from wc_jax.world.players import PlayerState
-from wc_jax.world.table import PlayerTable
 
 FEATURE_LIMIT = 3.0
 """The largest size of a feature that measures change. A respawn is not a movement."""
 
 
-def early_states(table: PlayerTable) -> PlayerState:
-    """Estimates the states [F, P] in the first video frame of each latent frame, for frame 0 and whole blocks.
-
-    A window's blocks need not follow each other in time, so the first frame of each takes its speed from the second.
-    """
-    states = table.states
-    later = np.array([f + 1 if f % BLOCK == 1 else f for f in range(len(table.weapons))])
-    step = states.position[later] - states.position[np.maximum(later - 1, 0)]
-    pitch_turned, yaw_turned = jnp.unstack(jnp.asarray(table.turns)[:, :, 1:].sum(2).at[0].set(0), axis=-1)
-    position = states.position - step * (1 - 1 / VIDEO_PER_LATENT)
+def early_states(view: WindowView) -> PlayerState:
+    """Estimates the players' states [F, P] in the first video frame of each latent frame."""
+    states = view.players.states
+    turns = jnp.asarray(view.players.turns(view.game))
+    pitch_turned, yaw_turned = jnp.unstack(turns[:, :, 1:].sum(2).at[0].set(0), axis=-1)
+    position = states.position - view.moves * (1 - 1 / view.clock.video_per_latent)
     return PlayerState(position, states.yaw - yaw_turned, states.pitch - pitch_turned, states.alive)
 
 

@@ -12,22 +12,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.game import VIDEO_PER_LATENT, Game
-from wc_jax.models.extensions.features import early_states
+from wc_jax.game import Game
 from wc_jax.models.extensions.hook import Hook, WindowView
 from wc_jax.models.inputs import Conditions
 from wc_jax.world.field import splat_players
-from wc_jax.world.table import PlayerTable
 
-Channel = Callable[[Game, PlayerTable, jax.Array], jax.Array]
-"""Takes the game, every player's rows and the viewer's slot. Returns values [F, P] of a magnitude near 1."""
+Channel = Callable[[WindowView], jax.Array]
+"""Takes a window, and returns a value of a magnitude near 1 for each of its frames and players, [F, P]."""
 
 
-def speed(game: Game, players: PlayerTable, slot: jax.Array) -> jax.Array:
+def speed(view: WindowView) -> jax.Array:
     """Returns how fast each player moves, as a fraction of the game's top speed."""
-    moved = jnp.linalg.norm(players.states.position - early_states(players).position, axis=-1)
-    seconds = (VIDEO_PER_LATENT - 1) / game.fps
-    return jnp.minimum(moved / seconds / (game.speed_limit / 2), 1)
+    seconds = view.clock.video_per_latent / view.clock.fps
+    return jnp.minimum(jnp.linalg.norm(view.moves, axis=-1) / seconds / (view.game.speed_limit / 2), 1)
 
 
 EXTRA_CHANNELS: dict[str, Channel] = {"speed": speed}
@@ -43,7 +40,7 @@ class ExtraChannels(Hook):
         if conditions.field is None:
             return conditions
         players = view.frames.players
-        values = {name: EXTRA_CHANNELS[name](view.game, players, view.info.slot) for name in self.names}
+        values = {name: EXTRA_CHANNELS[name](view) for name in self.names}
         for name, value in values.items():
             if jnp.shape(value) != players.states.shape:
                 raise ValueError(f"the channel {name!r} must be [F, P], {players.states.shape}, not {jnp.shape(value)}")
@@ -54,14 +51,14 @@ class ExtraChannels(Hook):
             view.frames.visible,
             view.info,
             grid=view.grid,
-            block_causal=view.block_causal,
+            causal_block=view.causal_block,
         )
         channels = splats.paint(jnp.stack(list(values.values()), -1, dtype=jnp.float32))
         if not view.shows_players:
             channels = jnp.zeros_like(channels)
         return conditions.replace(field=jnp.concatenate([conditions.field, channels], -1))
 
-    def blank_inputs(self, conditions: Conditions, game: Game) -> Conditions:
+    def blank_inputs(self, conditions: Conditions, game: Game, latent_channels: int) -> Conditions:
         assert conditions.field is not None
         return conditions.replace(field=jnp.pad(conditions.field, [(0, 0)] * 4 + [(0, len(self.names))]))
 

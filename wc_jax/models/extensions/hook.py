@@ -5,24 +5,60 @@ from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from wc_jax.clock import Clock
 from wc_jax.game import Game
 from wc_jax.models.inputs import ConditioningConfig, Conditions, Embeddings
 from wc_jax.models.layers import RopeTable
 from wc_jax.world.frames import Frames, PlayerInfo
+from wc_jax.world.table import PlayerTable
 
 
 class WindowView(NamedTuple):
-    """One window of a batch, with all that an extension needs to compute its inputs."""
+    """One window of a batch, as an extension is shown it."""
 
     game: Game
     config: ConditioningConfig
-    grid: tuple[int, int]  # The token grid, (h, w).
-    block_causal: bool
+    clock: Clock
+    grid: tuple[int, int]  # Of tokens.
+    latent_channels: int
+    extent: jax.Array  # [2, 3]: the lowest and the highest position at which players have stood on this map
+    causal_block: int | None  # The frames in a block, or None if the model is bidirectional.
     info: PlayerInfo
     frames: Frames
     anchor: jax.Array | None  # [4, 4]: the camera to which rays are relative, if there are rays.
     shows_players: bool  # It is false while the field is turned off.
+
+    @property
+    def players(self) -> PlayerTable:
+        """Every player's states and inputs, [F, P]."""
+        return self.frames.players
+
+    @property
+    def slot(self) -> jax.Array:
+        """Which of the players is the viewer."""
+        return self.info.slot
+
+    @property
+    def tan_half_fov(self) -> jax.Array:
+        """Each frame's field of view, [F, 2]. A window's padding has zeros, which are replaced."""
+        tan_half_fov = self.frames.controls.tan_half_fov
+        return jnp.where(tan_half_fov > 0, tan_half_fov, 1)
+
+    @property
+    def moves(self) -> jax.Array:
+        """How far each player has moved in each latent frame, [F, P, 3].
+
+        A window's blocks need not follow each other in time, so the first frame of each repeats the move of the second.
+        A block of one frame has no second, and shows any gap before it as a jump.
+        """
+        position = self.players.states.position
+        frames = np.arange(len(position))
+        block = self.clock.block
+        later = np.minimum(frames + (frames % block == 1), frames[-1])
+        return position[later] - position[np.maximum(later - 1, 0)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +72,7 @@ class Hook:
         """Adds to the conditions of one window, which have no batch axis yet."""
         return conditions
 
-    def blank_inputs(self, conditions: Conditions, game: Game) -> Conditions:
+    def blank_inputs(self, conditions: Conditions, game: Game, latent_channels: int) -> Conditions:
         """Adds placeholders for what `inputs` adds, to the dummy batch from which the weights are initialised."""
         return conditions
 
@@ -51,6 +87,14 @@ class Hook:
     def embed(self, embeddings: Embeddings, conditions: Conditions, module: Any) -> Embeddings:
         """Adds to the embeddings. It runs inside `module`, the `Conditioner`, so it may create submodules."""
         return embeddings
+
+    def latents(self, latents: jax.Array, sigma: jax.Array, cond: Embeddings) -> jax.Array:
+        """Changes the noisy latents [B, F, H, W, C] that the DiT embeds. `sigma` broadcasts against them."""
+        return latents
+
+    def flow(self, flow: jax.Array, latents: jax.Array, sigma: jax.Array, cond: Embeddings) -> jax.Array:
+        """Changes the flow that the DiT has predicted. `latents` are the noisy ones, unchanged."""
+        return flow
 
     def rope(self, table: RopeTable, frames: jax.Array, grid: tuple[int, int], batch: int) -> RopeTable:
         """Changes the RoPE table of a `grid` of tokens at the positions `frames`."""
@@ -94,6 +138,8 @@ class Chain(Hook):
     ray_features = _in_turn("ray_features")
     field = _in_turn("field")
     embed = _in_turn("embed")
+    latents = _in_turn("latents")
+    flow = _in_turn("flow")
     rope = _in_turn("rope")
     before_layer = _in_turn("before_layer")
     keys_values = _in_turn("keys_values")

@@ -5,7 +5,8 @@ from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.extensions.field_channels import CoarseField, ExtraChannels
 from wc_jax.models.extensions.hook import NO_HOOK, Chain, Hook
 from wc_jax.models.extensions.joint_views import JointViews
-from wc_jax.models.extensions.map_prior import MapPrior
+from wc_jax.models.extensions.priors import Priors
+from wc_jax.models.extensions.ray_features import RayFeatures
 from wc_jax.models.extensions.state_tokens import StateTokens
 
 
@@ -13,7 +14,9 @@ def hook_for(config: GeneratorConfig) -> Hook:
     """Returns the extensions that `config` turns on, or `NO_HOOK` for the paper's generator."""
     hooks: list[Hook] = []
     if config.ray_hidden and (config.ray_features or config.ray_details):
-        hooks.append(MapPrior(config))
+        hooks.append(RayFeatures(config))
+    if config.map_cells:
+        hooks.append(Priors(config))
     if config.body_hidden:
         hooks.append(BodyFeatures(config))
     if config.field_channels:

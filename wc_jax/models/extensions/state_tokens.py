@@ -93,7 +93,7 @@ class StateTokens(Hook):
         players = player_features(view), view.frames.players.weapons
         return conditions.replace(extra=conditions.extra | {"players": players})
 
-    def blank_inputs(self, conditions: Conditions, game: Game) -> Conditions:
+    def blank_inputs(self, conditions: Conditions, game: Game, latent_channels: int) -> Conditions:
         weapons = conditions.weapon[..., :1]
         features = jnp.zeros((*weapons.shape, _FEATURES + len(game.field_buttons)))
         return conditions.replace(extra=conditions.extra | {"players": (features, weapons)})

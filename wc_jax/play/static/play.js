@@ -1,6 +1,7 @@
 // The page: it sends what a person's hands do, and plays the blocks that come back.
 
-const FRAMES = 16; // In a block.
+const METERED = 16; // The fewest frames over which the frame rate is measured.
+const BACKLOG = 4; // The most frames of earlier blocks that are still played.
 const DEGREES_PER_PIXEL = 0.1;
 const byId = (id) => document.getElementById(id);
 const socket = new WebSocket(new URL("socket", location.href).href.replace(/^http/, "ws"));
@@ -50,7 +51,7 @@ function seat({ taken, own }) {
   }
   byId("spectate").ariaPressed = wanted.spectate;
   const slots = wanted.spectate ? world.seats.map(({ slot }) => slot) : own === null ? [] : [own];
-  byId("notice").textContent = slots.length ? "" : "Pick a seat. Scripts play the free ones.";
+  byId("notice").textContent = slots.length ? "" : "Pick a seat. Bots play the free ones.";
   if (String(slots) === String([...views.keys()])) return;
   views.clear();
   drawn = [];
@@ -72,13 +73,13 @@ async function receive(block) {
   const view = views.get(block.slot);
   if (!view) return;
   // What is left of the last block is played faster, so that no delay builds up. A hidden tab drops it.
-  view.queue = [...view.queue.slice(-FRAMES / 4), ...Array.from({ length: FRAMES }, (_, frame) => [block, frame])];
-  view.interval = (1000 * FRAMES) / world.fps / view.queue.length;
+  view.queue = [...view.queue.slice(-BACKLOG), ...Array.from({ length: world.blockFrames }, (_, frame) => [block, frame])];
+  view.interval = (1000 * world.blockFrames) / world.fps / view.queue.length;
   view.due = Math.max(view.due, performance.now());
 }
 
 function drawStrip(pen, image, count, frame) {
-  const height = image.height / count, row = Math.floor((frame * count) / FRAMES);
+  const height = image.height / count, row = Math.floor((frame * count) / world.blockFrames);
   // Half a pixel is left out at both ends, where smoothing would mix in the next frame.
   pen.drawImage(image, 0, row * height + 0.5, image.width, height - 1, 0, 0, pen.canvas.width, pen.canvas.height);
 }
@@ -94,9 +95,9 @@ function badge(pen, x, y, radius, slot) {
 
 function drawView(pen, block, frame) {
   const { width, height } = pen.canvas;
-  drawStrip(pen, block.view, FRAMES, frame);
-  if (byId("depth").checked && block.depth) drawStrip(pen, block.depth, FRAMES, frame);
-  if (byId("field").checked && block.field) drawStrip(pen, block.field, FRAMES / 4, frame);
+  drawStrip(pen, block.view, world.blockFrames, frame);
+  if (byId("depth").checked && block.depth) drawStrip(pen, block.depth, world.blockFrames, frame);
+  if (byId("field").checked && block.field) drawStrip(pen, block.field, world.blockLatents, frame);
   if (byId("memory").checked && block.retrieved) {
     const left = 0.7 * width - 8, [owner, number] = block.retrieved;
     pen.fillStyle = "black";
@@ -134,10 +135,10 @@ function drawMap(players) {
 function drawPanel(block, frame, now) {
   const players = block.players[frame];
   drawMap(players);
-  drawn = [...drawn.slice(-4 * FRAMES), now];
+  drawn = [...drawn.slice(-4 * METERED), now];
   if (frame === 0 && block.stamp !== null && !wanted.spectate) byId("delay").textContent = `${Math.round(now - block.stamp)} ms`;
   if (frame % 4) return;
-  if (drawn.length > FRAMES) byId("fps").textContent = `${((1000 * (drawn.length - 1)) / (now - drawn[0])).toFixed(1)} fps`;
+  if (drawn.length > METERED) byId("fps").textContent = `${((1000 * (drawn.length - 1)) / (now - drawn[0])).toFixed(1)} fps`;
   byId("peers").replaceChildren();
   for (const { slot, state, ping } of block.peers) {
     const row = element("tr", byId("peers")), [x, y, , here] = players[slot];

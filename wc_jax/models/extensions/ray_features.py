@@ -40,7 +40,7 @@ def ray_details(view: WindowView) -> RayDetails:
     players = view.frames.players
     tan_half_fov = view.frames.controls.tan_half_fov
     unit = view.config.ray_unit
-    cameras = [states[:, view.info.slot].camera(view.game) for states in (players.states, early_states(players))]
+    cameras = [states[:, view.info.slot].camera(view.game) for states in (players.states, early_states(view))]
     late, early = (geometry.plucker_rays(x, tan_half_fov, view.anchor, view.grid, unit) for x in cameras)
     direction, _ = jnp.split(late, 2, -1)
     eye = geometry.to_camera(view.anchor, cameras[0][:, None, None, :3, 3])
@@ -62,7 +62,7 @@ def read_plan(plan: jax.Array, rays: jax.Array, details: RayDetails) -> jax.Arra
 
 
 @dataclasses.dataclass(frozen=True)
-class MapPrior(Hook):
+class RayFeatures(Hook):
     """Appends to each ray whichever of its details, its Fourier features and its samples of the plan are turned on."""
 
     config: GeneratorConfig
@@ -72,7 +72,7 @@ class MapPrior(Hook):
             return conditions
         return conditions.replace(extra=conditions.extra | {"ray_details": ray_details(view)})
 
-    def blank_inputs(self, conditions: Conditions, game: Game) -> Conditions:
+    def blank_inputs(self, conditions: Conditions, game: Game, latent_channels: int) -> Conditions:
         assert conditions.rays is not None
         details = RayDetails(*(conditions.rays[..., :width] for width in (1, 2, 6)))
         return conditions.replace(extra=conditions.extra | {"ray_details": details})

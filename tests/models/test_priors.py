@@ -1,0 +1,116 @@
+import jax
+import numpy as np
+import pytest
+
+from tests.small import assert_close, normal, random_params, small_spec, standing, states_of, windows
+from wc_jax import geometry
+from wc_jax.client.conditions import window_conditions
+from wc_jax.client.window import memory_block, memory_frames
+from wc_jax.evaluation.detector import body_boxes
+from wc_jax.game import DOOM
+from wc_jax.models.extensions import body_image, map_image
+from wc_jax.models.extensions.priors import Guess
+from wc_jax.world.frames import take
+
+SIZE = (24, 32)
+FAR_AWAY = [[9e3, 0, 0, 0, 0, 1]] * 4
+
+
+def looking(seed, pitch):
+    rng = np.random.default_rng(seed)
+    return standing([[*rng.uniform(-150, 150, 2), 0, rng.uniform(-180, 180), pitch, 1], *FAR_AWAY[1:]])
+
+
+def square_room(half):
+    """A plan whose logit is the distance to the walls of a square. The view's extent ends 316 u from the middle."""
+    outwards = np.abs(np.linspace(-1, 1, 129)) / 0.8 * 316
+    return np.float32(half - np.maximum(outwards, outwards[:, None]))[None] / 3
+
+
+@pytest.mark.parametrize("pitch", [0, -20, 35, 70])
+@pytest.mark.parametrize("seed", range(2))
+def test_each_pixel_reads_the_wall_that_its_own_ray_meets(seed, pitch):
+    """Each strip holds its own heights."""
+    view = looking(seed, pitch)
+    size = (60, 320)
+    rays = map_image.map_rays(view, size)
+    strips = np.broadcast_to(np.linspace(-112, 112, 64)[:, None], (1, size[1], 64, 1))
+    image, distance = map_image.read_strips(strips, rays, map_image.wall_distance(square_room(250), rays))
+
+    camera = view.frames.cameras[0]
+    direction = geometry.rotate(camera[:3, :3], geometry.cell_rays(size, DOOM.tan_half_fov))
+    length = ((250 * np.sign(direction[..., :2]) - camera[:2, 3]) / direction[..., :2]).min(-1)
+    assert np.quantile(np.abs(distance[0] / (length * np.hypot(*direction.T[:2]).T) - 1), 0.98) < 0.04
+    assert np.quantile(np.abs(image[0, :, 0] - (length * direction[..., 2]).clip(-112, 112)), 0.98) < 4
+
+
+def test_a_level_camera_has_a_column_for_each_column_of_pixels():
+    np.testing.assert_array_equal(map_image.map_rays(looking(0, 0), SIZE).column[0], np.indices(SIZE)[1])
+
+
+def test_each_map_has_tables_of_its_own():
+    module = map_image.MapImage(small_spec(2).generator)
+    rays = map_image.map_rays(looking(0, 0), SIZE)._replace(maps=np.array([[0.0, 1.0, 0.0]]))
+    params = jax.jit(module.init)(jax.random.key(0), rays)
+    grads = jax.jit(jax.grad(lambda p: module.apply(p, rays)[0].sum()))(params)["params"]
+    for name in ("grids", "plan_1", "plan_8"):
+        assert [bool(table.any()) for table in grads[name]] == [False, True, False]
+
+
+def drawn(columns, wall=1e3, size=(48, 64)):
+    """Opaque sprites on an image of zeros. The first team's are -1, and the second's 1."""
+    view = standing(columns)
+    inputs = np.zeros((1, size[0], 1, size[1])), np.full((1, *size), wall), body_image.bodies_in_view(view)
+    module = body_image.BodyImage()
+    params = jax.tree.map(np.array, module.init(jax.random.key(0), *inputs))
+    params["params"]["shared"][:, -1] = 9
+    params["params"]["by_team"][..., 0, :] = np.array([-0.2, 0.2])[:, None, None, None]
+    return np.asarray(module.apply(params, *inputs))[0, :, 0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_sprite_covers_its_body_and_little_more(seed):
+    rng = np.random.default_rng(seed)
+    states = np.array([[0, 0, 0, rng.uniform(-20, 20), 0, 1], *FAR_AWAY[1:]], float)
+    states[1:, 0] *= -1
+    states[2, :2] = rng.uniform(90, 200), rng.uniform(-30, 30)
+    left, top, right, bottom = body_boxes(DOOM, states_of([states]), 0, (48, 64))[0, 2]
+    rows, columns = np.indices((48, 64)) + 0.5
+    inside = (left < columns) & (columns < right) & (top < rows) & (rows < bottom)
+    image = drawn(states)
+    assert image[inside].min() > 0.8
+    assert image.sum() == pytest.approx(1.2 * 1.5 * (right - left) * (bottom - top), rel=0.1)
+
+
+def test_a_body_is_hidden_by_a_nearer_body_or_wall():
+    def middle(distances, **options):
+        return drawn([[x, 0, 0, 0, 0, 1] for x in (0, *distances)], **options)[26, 32]
+
+    assert middle([200, 100, -100]) > 0.7
+    assert middle([100, 200, -100]) < -0.7
+    assert middle([100, 200, -100], wall=80) == 0
+
+
+def test_no_body_is_drawn_with_the_field_off_or_in_a_memory_block():
+    spec = small_spec(3)
+    window = jax.device_put(take(windows(9), 0))
+    window = window.replace(frames=window.frames.replace(players=window.frames.players.replace(path=None)))
+    block = memory_block(take(window.frames, slice(1, 5)), 0)
+    remembered = window.replace(frames=memory_frames(take(window.frames, slice(1)), 0, block))
+
+    def shown(window, field):
+        return window_conditions(spec, random_params(spec), window, anchor=0, field=field).extra["priors"].bodies.shown
+
+    assert shown(window, "on").any()
+    assert not shown(window, "off").any()
+    assert not shown(remembered, "on").any()
+
+
+@pytest.mark.parametrize("sigma", [0.0, 0.3, 0.9, 1.0])
+def test_a_guess_gives_the_mean_and_the_deviation_of_the_flow_of_normal_latents(sigma):
+    clean = 1.5 + 0.4 * normal(100_000)
+    noise = normal(100_000, seed=1)
+    noisy = (1 - sigma) * clean + sigma * noise
+    expected, deviation = Guess(1.5, 0.4).flow(noisy, sigma)
+    error = noise - clean - expected
+    assert_close((error.mean(), (error * noisy).mean(), error.std()), (0, 0, deviation), 0.02)

@@ -1,0 +1,133 @@
+"""The priors of a small model: learnt images of the map and of the bodies, and the denoising around them.
+
+A token spans many pixels, so with one ray and one splat for each, every edge is left to be guessed. The priors draw an
+image of features in the frame's camera instead. It is cut into the tokens' patches, which are embedded, and from which
+a linear layer guesses the latents. The DiT then corrects that guess, from the noisy latents and from its context.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import flax.struct
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from wc_jax.game import Game
+from wc_jax.models.extensions.body_image import Bodies, BodyImage, bodies_in_view
+from wc_jax.models.extensions.config import GeneratorConfig
+from wc_jax.models.extensions.hook import Hook, WindowView
+from wc_jax.models.extensions.map_image import MapImage, MapRays, map_rays
+from wc_jax.models.inputs import Conditions, Embeddings
+from wc_jax.models.layers import FAN_IN, ZEROS, Mlp
+
+_SPREAD_GAIN = 4.0
+_FIRST_SPREAD = 0.5
+_SPREAD_RANGE = 4.0  # The largest change of its logarithm.
+_FAINT = 0.05  # A guessed latent of less than this size counts as none.
+
+
+class PriorInputs(flax.struct.PyTreeNode):
+    """What the priors need of a window."""
+
+    rays: MapRays
+    bodies: Bodies
+    latent_channels: int = flax.struct.field(pytree_node=False)
+
+
+class ImageEmbedding(nn.Module):
+    """Draws the image. Returns its embedding [B, F, S, D], and its guess of the latents [B, F, H, W, C] if any."""
+
+    config: GeneratorConfig
+
+    @nn.compact
+    def __call__(self, inputs: PriorInputs) -> tuple[jax.Array, jax.Array | None]:
+        config = self.config
+        lead = inputs.rays.eye.shape[:2]
+        rays, bodies = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (inputs.rays, inputs.bodies))
+        image, wall_distance = MapImage(config, name="map")(rays)
+        if config.body_image:
+            image = BodyImage(name="bodies")(image, wall_distance, bodies)
+        cells = config.image_cells
+        rows, columns = (side // cells for side in wall_distance.shape[1:])
+        patches = image.reshape(*lead, rows, -1, columns, cells).swapaxes(3, 4).reshape(*lead, rows * columns, -1)
+        init = FAN_IN if config.from_scratch else ZEROS
+        tokens = nn.Dense(config.dim, dtype=config.dtype, kernel_init=init, name="tokens")(patches)
+        if not config.prior_skip:
+            return tokens, None
+        guess = nn.Dense(config.patch**2 * inputs.latent_channels, kernel_init=FAN_IN, name="guess")(patches)
+        guess = guess.reshape(*lead, rows, columns, config.patch, config.patch, -1).swapaxes(3, 4)
+        return tokens, guess.reshape(*lead, rows * config.patch, columns * config.patch, -1)
+
+
+class Guess(NamedTuple):
+    """A normal distribution of clean latents. Both fields are [B, F, H, W, C]."""
+
+    mean: jax.Array
+    spread: jax.Array  # The standard deviation.
+
+    def flow(self, noisy: jax.Array, sigma: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the expected flow of `noisy` latents under this distribution, and its standard deviation."""
+        variance = jnp.square(sigma) + jnp.square((1 - sigma) * self.spread)
+        slope = (sigma - (1 - sigma) * jnp.square(self.spread)) / variance
+        return slope * (noisy - (1 - sigma) * self.mean) - self.mean, self.spread * jax.lax.rsqrt(variance)
+
+
+@dataclasses.dataclass(frozen=True)
+class Priors(Hook):
+    """Adds the embedded image to the tokens. With `prior_skip`, the DiT also denoises around the image's guess.
+
+    That is EDM's preconditioning, with a mean. The DiT is given the best linear estimate of the clean latents, and
+    predicts its error. So none of its width is spent on carrying the noise from its input to its output.
+    """
+
+    config: GeneratorConfig
+
+    def _inputs(self, view: WindowView) -> PriorInputs:
+        rows, columns = (side * self.config.image_cells for side in view.grid)
+        return PriorInputs(map_rays(view, (rows, columns)), bodies_in_view(view), view.latent_channels)
+
+    def inputs(self, conditions: Conditions, view: WindowView) -> Conditions:
+        return conditions.replace(extra=conditions.extra | {"priors": self._inputs(view)})
+
+    def blank_inputs(self, conditions: Conditions, game: Game, latent_channels: int) -> Conditions:
+        assert conditions.rays is not None
+        lead = conditions.rays.shape[:2]
+        size = tuple(side * self.config.image_cells for side in conditions.rays.shape[2:4])
+        blank = MapRays.blank(len(game.maps), size), Bodies.blank()
+        rays, bodies = jax.tree.map(lambda x: jnp.broadcast_to(x, (*lead, *np.shape(x))), blank)
+        return conditions.replace(extra=conditions.extra | {"priors": PriorInputs(rays, bodies, latent_channels)})
+
+    def embed(self, embeddings: Embeddings, conditions: Conditions, module: Any) -> Embeddings:
+        tokens, guess = ImageEmbedding(self.config, name="priors")(conditions.extra["priors"])
+        embeddings = embeddings.replace(ray=tokens if embeddings.ray is None else embeddings.ray + tokens)
+        if guess is None:
+            return embeddings
+        terms = {"guess": Guess(guess, self._spread(tokens, guess, module))}
+        return embeddings.replace(extra_by_frame=embeddings.extra_by_frame | terms)
+
+    def _spread(self, tokens: jax.Array, guess: jax.Array, module: nn.Module) -> jax.Array:
+        """Returns how far the latents are expected to lie from `guess`: little on a bare wall, and much on a player."""
+        config = self.config
+        log_spread = _SPREAD_GAIN * module.param("prior_spread", ZEROS, guess.shape[-1:])
+        if config.spread_hidden:
+            by_cell = tokens.reshape(*guess.shape[:2], guess.shape[2] // config.patch, -1, config.dim)
+            by_cell = by_cell.repeat(config.patch, 2).repeat(config.patch, 3)
+            contrast = jnp.log(jnp.abs(jax.lax.stop_gradient(guess)) + _FAINT)
+            mlp = Mlp(config.spread_hidden, guess.shape[-1], out_init=ZEROS, name="prior_spread_by_token")
+            log_spread += mlp(jnp.concatenate([by_cell, contrast - np.log(2 * _FAINT)], -1))
+        return jnp.broadcast_to(
+            _FIRST_SPREAD * jnp.exp(jnp.clip(log_spread, -_SPREAD_RANGE, _SPREAD_RANGE)), guess.shape
+        )
+
+    def latents(self, latents: jax.Array, sigma: jax.Array, cond: Embeddings) -> jax.Array:
+        if not self.config.prior_skip:
+            return latents
+        return latents - sigma * cond.extra_by_frame["guess"].flow(latents, sigma)[0]
+
+    def flow(self, flow: jax.Array, latents: jax.Array, sigma: jax.Array, cond: Embeddings) -> jax.Array:
+        if not self.config.prior_skip:
+            return flow
+        expected, deviation = cond.extra_by_frame["guess"].flow(latents, sigma)
+        return expected + deviation * flow
