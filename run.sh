@@ -2,9 +2,10 @@
 # ./run.sh                         set up .venv, then run the demo
 # ./run.sh setup                   only set up .venv
 # ./run.sh test [pytest arguments]
-# ./run.sh train [doom|tiny] [--allow-open-port]
+# ./run.sh train [doom|tiny] [--data RECORDINGS | --allow-open-port]
 #                                  record, prepare, train all stages and evaluate, in runs/PRESET; resumes
 set -eo pipefail
+caller="$PWD"
 cd "$(dirname "$0")"
 
 fail() {
@@ -73,34 +74,51 @@ stage() {
 }
 
 generate() {
-  [ -d "$run/$1" ] || .venv/bin/wc-jax "$1" --model "$run/model" --state-model "$run/state/model" \
-    --data "$run/recordings" --out "$run/$1"
+  [ -d "$run/$1" ] || .venv/bin/wc-jax "$1" --model "$run/model" --data "$recordings" --out "$run/$1" "${clients[@]}"
 }
 
 train() {
   preset=doom
   case "$1" in "" | -*) ;; *) preset="$1" && shift ;; esac
   case "$preset" in
-    doom) matches=32 seconds=30 fit=300 decoder="--steps=1500" ;;
-    tiny) matches=3 seconds=20 fit=10 decoder="--steps=10 --rounds=1" ;;
+    doom) matches=32 seconds=30 fit=300 decoder=(--steps=1500) ;;
+    tiny) matches=3 seconds=20 fit=10 decoder=(--steps=10 --rounds=1) ;;
     *) fail "train knows the presets doom and tiny, not $preset; docs/training.md has the commands for others" ;;
   esac
   setup
-  run="${WC_JAX_RUNS:-runs}/$preset"
-  .venv/bin/wc-jax record --matches "$matches" --seconds "$seconds" --out "$run/recordings" "$@"
-  .venv/bin/wc-jax prepare "$run/recordings" --out "$run/data" --fit-autoencoder "$fit"
+  if [ "$1" = --data ]; then
+    [ $# -eq 2 ] || fail "--data takes one folder of recordings, and nothing after it"
+    recordings="$(cd "$caller" && cd "$2" 2>/dev/null && pwd)" || fail "--data: $2 is not a folder; name one"
+    run="${WC_JAX_RUNS:-runs}/$(basename "$recordings")-$preset"
+  else
+    run="${WC_JAX_RUNS:-runs}/$preset"
+    recordings="$run/recordings"
+    .venv/bin/wc-jax record --matches "$matches" --seconds "$seconds" --out "$recordings" "$@"
+  fi
+  .venv/bin/wc-jax prepare "$recordings" --out "$run/data" --fit-autoencoder "$fit"
   stage 1 stage1_bidirectional
   stage 2 stage2_player_state --config.init="$run/stage1/model"
-  stage 2s stage2_player_state --config.init="$run/stage2/model"
-  stage 3 stage3_causal --config.init="$run/stage2s/model"
-  stage 4 stage4_distill --config.init="$run/stage3/model" --config.teacher="$run/stage2s/model"
-  .venv/bin/python experiments/train_state_model.py --config="experiments/configs/state_model.py:$preset" \
-    --config.data="$run/data" --workdir="$run/state"
-  [ -d "$run/model" ] ||
-    .venv/bin/python experiments/train_decoder.py "$run/stage4/model" --data "$run/recordings" --out "$run/model" $decoder
+  local parent="$run/stage2/model" memory=() no_memory=()
+  if compgen -G "$recordings/maps/*.glb" >/dev/null; then
+    stage 2s stage2_player_state --config.init="$parent"
+    parent="$run/stage2s/model"
+  else # Memory blocks need a mesh.
+    memory=(--config.memory.share=0)
+    no_memory=(--config.model.sampling.bank=0)
+  fi
+  stage 3 stage3_causal --config.init="$parent" "${memory[@]}" "${no_memory[@]}"
+  stage 4 stage4_distill --config.init="$run/stage3/model" --config.teacher="$parent" "${no_memory[@]}"
+  clients=(--states recorded)
+  if grep -q '"depth": true' "$run/data/dataset.json"; then
+    .venv/bin/python experiments/train_state_model.py --config="experiments/configs/state_model.py:$preset" \
+      --config.data="$run/data" --workdir="$run/state"
+    clients=(--state-model "$run/state/model")
+  fi
+  [ -d "$run/model" ] || .venv/bin/python experiments/train_decoder.py "$run/stage4/model" --data "$recordings" \
+    --out "$run/model" "${decoder[@]}"
   generate evaluate
   generate rollout
-  echo "Done. Watch $run/rollout/views.mp4; the scores are in $run/evaluate/metrics.json."
+  echo "Done. Watch $run/rollout/views.mp4; the scores are in $run/evaluate/report.html."
 }
 
 command="${1:-demo}"

@@ -11,64 +11,24 @@ from tqdm import tqdm
 from data_pipeline.prepare import Sources
 from wc_jax import video
 from wc_jax.clock import Clock
-from wc_jax.data import layout, published, tables
-from wc_jax.data.rounds import Round
+from wc_jax.data import published, raycast, tables
+from wc_jax.data.rounds import Recording, Round
 from wc_jax.data.ticks import MAX_GAP_LOOSE, Ticks
 from wc_jax.errors import InputError
 from wc_jax.evaluation.detector import body_boxes
 from wc_jax.files import atomic_write, require_new
-from wc_jax.game import Game
+from wc_jax.world.players import PlayerState
 
 _VIEW_HEIGHT = 240  # Pixels of a drawn frame.
 _FRAMES = 4  # Frames drawn for each player.
 _VIEWS = 4  # Players drawn for each round.
-_BODY_WIDTHS = 8, 128  # The range that is accepted, in u.
 _ROUNDS_DRAWN = 3
 
 
-def game_problems(game: Game) -> Iterator[str]:
-    """Yields a message for each value of the game description that the model is not made for."""
-    if not _BODY_WIDTHS[0] <= game.body_width <= _BODY_WIDTHS[1]:
-        yield f"body_width is {game.body_width:g}; scale all lengths, in the tables too, so that it is about 32"
-
-
-def _tick_problems(game: Game, ticks: Ticks) -> Iterator[str]:
-    """Yields a message for each sign of unknown buttons, missing ticks, or wrong units or axes in a tick table."""
-    if unknown := ticks.unknown_buttons(game):
-        yield f"active holds the unknown button {', '.join(map(repr, unknown))}; list it in the game's buttons"
+def _tick_problems(ticks: Ticks) -> Iterator[str]:
+    """Yields a message if a tick table misses so many ticks that much of it would be left out."""
     if (gaps := np.diff(ticks.offsets) > MAX_GAP_LOOSE).sum() > 0.01 * len(gaps):
         yield f"tick skips ahead in {gaps.sum()} rows, whose clips are left out; number the rows 0, 1, 2, ..."
-    if (
-        2 < np.ptp(ticks.states.yaw) <= 2 * np.pi + 0.01
-        and np.ptp(ticks.states.position[:, :2], axis=0).min() > game.body_width
-    ):
-        yield "yaw stays within a few degrees, as if it were in radians; convert it to degrees"
-    keys = ticks.buttons(game.walk_buttons)[1:]
-    moves = np.diff(ticks.states.position[:, :2], axis=0) @ (1, 1j)  # As complex numbers, x + iy.
-    yaw = np.radians(ticks.states.yaw[1:])
-    walking = (keys == (1, 0, 0, 0)).all(1) & (np.abs(moves) > 0)
-    if walking.sum() >= 50:
-        agreement = np.mean(np.exp(1j * (np.angle(moves) - yaw))[walking])
-        if agreement.real < 0.3:
-            yield (
-                f"x, y and yaw disagree: with {game.walk_buttons[0]!r} held, the player does not move as it faces; "
-                "make z point up, and yaw turn from +x towards +y"
-            )
-
-
-def _video_problems(game_round: Round, slot: int) -> Iterator[str]:
-    """Yields a message if a player's video has the wrong frame rate or length, or cannot be decoded to its end."""
-    game = game_round.game
-    path = game_round.file(slot, "video.mp4")
-    found = video.describe(path)
-    rate = game.tick_rate / game.ticks_per_source_frame
-    needed = game_round.ticks[slot].offsets[-1] // game.ticks_per_source_frame + 1
-    if abs(found.rate - rate) > 0.002 * rate:
-        yield f"{path}: has {found.rate:g} frames a second, not {rate:g}; correct tick_rate or ticks_per_source_frame"
-    elif abs(found.frames - needed) > rate:
-        yield f"{path}: has {found.frames} frames, and its tick table covers {needed}; trim the longer one"
-    if (decoded := sum(1 for _ in video.decode(path))) < found.frames:
-        yield f"{path}: ends after {decoded} of {found.frames} frames; record or copy it again"
 
 
 def round_problems(game_round: Round) -> Iterator[str]:
@@ -93,12 +53,11 @@ def round_problems(game_round: Round) -> Iterator[str]:
         yield str(error)
         return
     for slot in slots:
-        yield from (
-            f"{game_round.ticks[slot].path}: {problem}" for problem in _tick_problems(game, game_round.ticks[slot])
-        )
+        yield from (f"{game_round.ticks[slot].path}: {problem}" for problem in _tick_problems(game_round.ticks[slot]))
         try:
             if game_round.file(slot, "video.mp4").exists() or not game_round.views:
-                yield from _video_problems(game_round, slot)
+                view = Recording(game_round, slot)
+                view.video.pictures_at((2, 2), {view.source_frames - 1})  # This decodes it to its end.
             if slot in game_round.views and game_round.file(slot, "visibility.npz").exists():
                 game_round.views[slot].visibility  # noqa: B018 Reading it checks it.
             if slot in game_round.views and game_round.file(slot, "depth.npz").exists():
@@ -107,11 +66,19 @@ def round_problems(game_round: Round) -> Iterator[str]:
             yield str(error)
 
 
-def draw_round(game_round: Round) -> Image.Image | None:
-    """Draws a row of video frames for each of a few players, with a box around every other player who should be
-    visible.
+def _depth_pictures(game_round: Round, states: PlayerState, size: tuple[int, int]) -> list[Image.Image]:
+    """Draws the mesh's depth as it is seen from each of `states`. Nearer is brighter."""
+    game = game_round.game
+    assert game_round.mesh is not None
+    depth = raycast.map_depth(game, game_round.mesh, np.asarray(states.camera(game)), (size[0] // 4, size[1] // 4))
+    shades = np.log(game.far / depth) / np.log(2 * game.far / game.body_width)
+    return [Image.fromarray(np.uint8(255 * shade.clip(0, 1))).resize(size[::-1]) for shade in shades]
 
-    Returns None if the round has no video.
+
+def draw_round(game_round: Round) -> Image.Image | None:
+    """Draws a row of frames for each of a few players, with a box around every other player who should be visible.
+
+    Under the first row is the depth of any mesh in the same cameras. Returns None if the round has no video.
     """
     game = game_round.game
     rows = []
@@ -134,9 +101,11 @@ def draw_round(game_round: Round) -> Image.Image | None:
             * (np.abs(centres) < 0.8)
             * (0.5 + np.abs(centres))
         ).sum(1)
-        parts = np.array_split(np.arange(min(length, found.frames // game.frame_stride)), _FRAMES)
+        parts = np.array_split(
+            np.arange(min(length, game_round.views[slot].source_frames // game.frame_stride)), _FRAMES
+        )
         chosen = [int(part[score[part].argmax()]) for part in parts if len(part)]
-        pictures = video.pictures_at(path, size, {game.frame_stride * frame for frame in chosen})
+        pictures = game_round.views[slot].video.pictures_at(size, {game.frame_stride * frame for frame in chosen})
         rows.append([Image.fromarray(pictures[game.frame_stride * frame]) for frame in chosen])
         for frame, picture in zip(chosen, rows[-1], strict=True):
             pen = ImageDraw.Draw(picture)
@@ -150,6 +119,8 @@ def draw_round(game_round: Round) -> Image.Image | None:
             for other in np.flatnonzero(visible[frame]):
                 pen.rectangle(boxes[frame, other].tolist(), outline="yellow", width=2)
                 pen.text(boxes[frame, other, :2] + (4, 2), str(other), "yellow")
+        if game_round.mesh is not None and len(rows) == 1 and chosen:
+            rows.append(_depth_pictures(game_round, segment.states[np.array(chosen), slot], size))
     if not rows or not rows[0]:
         return None
     width, height = rows[0][0].size
@@ -163,10 +134,7 @@ def check_recordings(data: str, out: Path) -> None:
     """Prints every problem of the recordings `data`, and draws a few rounds into the new folder `out`."""
     require_new(out)
     recordings = published.open_recordings(data)
-    problems = [f"{recordings.root / layout.GAME}: {problem}" for problem in game_problems(recordings.game)]
-    for problem in problems:
-        print(problem)
-    count = len(problems)
+    count = 0
     drawn: list[Path] = []
     for round_id in tqdm(recordings.ids, "Checking", unit="round", delay=2):
         game_round = recordings.round(round_id, on_bad_table=lambda _: None)

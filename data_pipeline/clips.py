@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from data_pipeline import memory_search
-from wc_jax import video
 from wc_jax.clock import Clock
 from wc_jax.data import raycast
 from wc_jax.data.clips import CLIP_FRAMES, DEPTH_SCALE, Clip, MemorySearch
@@ -57,7 +56,7 @@ def _encoded(
     if view.file("latents.npz").exists():
         yield from ((start, x, None) for start, x in view.cached_latents(config, CLIP_FRAMES) if usable(start))
         return
-    recorded = (video.describe(view.file("video.mp4")).frames - 1) // (stride * clock.video_per_latent) + 1
+    recorded = (view.source_frames - 1) // (stride * clock.video_per_latent) + 1
     length = min(game_round.latent_frames(slot, clock), recorded)
     if length < CLIP_FRAMES:
         return skip(f"recordings shorter than {clock.video_frames(CLIP_FRAMES)} frames", None)
@@ -115,7 +114,7 @@ def _with_pictures(
 ) -> list[memory_search.ClipView]:
     """Returns the `views` of one recording with the last video frame of each latent frame added."""
     times = np.concatenate([view.times for view in views])
-    found = video.pictures_at(game_round.file(views[0].slot, "video.mp4"), size, set(times.tolist()))
+    found = game_round.views[views[0].slot].video.pictures_at(size, set(times.tolist()))
     return [view._replace(pictures=[found[time] for time in view.times]) for view in views]
 
 

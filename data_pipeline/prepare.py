@@ -13,22 +13,25 @@ from pathlib import Path
 import filelock
 from tqdm import tqdm
 
-from data_pipeline import builder, clips
+from data_pipeline import builder, clips, stamps
 from data_pipeline.fitting import fit_autoencoder, suited_config
+from data_pipeline.movement_fit import fit_movement
 from wc_jax import formats, presets
 from wc_jax.clock import Clock
 from wc_jax.data import dataset, meshes, published
 from wc_jax.data.clips import CLIP_FRAMES, MemorySearch
 from wc_jax.data.layout import RoundId
 from wc_jax.data.recordings import Recordings
+from wc_jax.data.ticks import Ticks
 from wc_jax.errors import InputError
 from wc_jax.files import lock_workdir, read_json, write_json
-from wc_jax.game import COUNTER_STRIKE, DOOM
+from wc_jax.game import COUNTER_STRIKE, DOOM, Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.weights import bundle, hub, sources
 
 _ROUNDS_IN_PART = 8
+_ROUNDS_FOR_MOVEMENT = 32
 _SKIPPED = "skipped.json"
 _USUAL_AUTOENCODERS = {DOOM.name: bundle.DEFAULT, COUNTER_STRIKE.name: hub.SCHEME + hub.WAN_DIFFUSERS}
 
@@ -86,6 +89,29 @@ def _parts(recordings: Recordings) -> Iterator[tuple[str, str, list[RoundId]]]:
             yield split, f"{split}-{part:05d}", ids[first : first + _ROUNDS_IN_PART]
 
 
+def _with_movement(recordings: Recordings) -> Game:
+    """Returns the recordings' game. If it has no movement rule, one is fitted to some training rounds and reported."""
+    game = recordings.game
+    if game.movement is not None:
+        return game
+    tables: list[Ticks] = []
+    for round_id in recordings.split(held_out=False)[:_ROUNDS_FOR_MOVEMENT]:
+        with contextlib.suppress(InputError):  # It has been reported as skipped.
+            tables += recordings.round(round_id, lambda _: None).ticks.values()
+    if (fit := fit_movement(game, tables)) is None:
+        print("Nobody walks in these rounds, so there is no movement rule: clients need --states recorded.")
+        return game
+    print(
+        f"The movement rule was fitted. After a second it misses by a median of {fit.error:.1f} u, and standing still "
+        f"by {fit.standing_error:.1f}; a body is {game.body_width:g} u wide."
+    )
+    return dataclasses.replace(game, movement=fit.rule)
+
+
+def _files(recordings: Recordings, ids: list[RoundId]) -> dict[str, Path]:
+    return {name: path for round_id in ids for name, path in recordings.files(round_id).items()}
+
+
 def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe: clips.Recipe, progress: tqdm) -> None:
     """Writes the clips of the rounds `ids`, and the counts of what was skipped, into `folder` atomically."""
     skipped: collections.Counter[str] = collections.Counter()
@@ -105,12 +131,14 @@ def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe
                 skip("rounds", error)
             progress.update()
 
+    made_from = stamps.of_files(_files(recordings, ids), {})
     scratch = folder.with_name(f".{folder.name}")
     shutil.rmtree(scratch, ignore_errors=True)  # A killed process may have left it behind.
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # TFDS reports on a download that never happens.
             draft = builder.write_part(scratch, rounds(), len(ids))
         write_json(draft / _SKIPPED, skipped)
+        stamps.write(draft, made_from)
         draft.rename(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -119,7 +147,7 @@ def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe
 def prepare(
     recordings: Recordings, out: Path, encoder: Encoder, search: MemorySearch, *, share: tuple[int, int] = (0, 1)
 ) -> dataset.Manifest | None:
-    """Writes this process's parts of a training set into `out`, except those that exist already.
+    """Writes this process's parts of a training set into `out`, except those whose files have not changed.
 
     `share` is the index of this process and the number of processes, which take the parts in turn. Returns the
     manifest, which it also writes, once all parts exist, or None while other processes still have parts to write.
@@ -154,6 +182,10 @@ def prepare(
     with tqdm(desc="Preparing", total=sum(len(ids) for _, _, ids in own), unit="round") as progress:
         for _, name, ids in own:
             with filelock.FileLock(out / f".lock-{name}"):
+                if changed := stamps.changed(out / name, _files(recordings, ids)):
+                    tqdm.write(f"{changed[0]} has changed, so {name} is made again.")
+                    (out / dataset.MANIFEST).unlink(missing_ok=True)
+                    shutil.rmtree((out / name).rename(out / f".{name}"))
                 if (out / name).exists():
                     progress.update(len(ids))
                 else:
@@ -173,7 +205,7 @@ def prepare(
         reasons = "; ".join(f"{count} {reason}" for reason, count in skipped.items())
         raise InputError(f"{recordings.root}: gives no clip to train on (skipped {reasons}); run `wc-jax check` on it")
     manifest = dataset.Manifest(
-        recordings.game,
+        _with_movement(recordings),
         encoder.config,
         recipe.autoencoder.fingerprint,
         digest,
@@ -181,6 +213,8 @@ def prepare(
         recipe.depth,
         filled,
         dict(skipped),
+        trained_on=tuple(map(recordings.play_hash, recordings.split(held_out=False))),
+        files_hash=stamps.digest(out / name for _, name, _ in parts),
     )
     with locked():
         formats.write(out / dataset.MANIFEST, manifest)

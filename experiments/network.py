@@ -25,6 +25,7 @@ from wc_jax.data import raycast
 from wc_jax.data.rounds import Round
 from wc_jax.evaluation import intervals
 from wc_jax.evaluation.detector import count_players
+from wc_jax.evaluation.scores import f1_terms
 from wc_jax.files import atomic_folder, require_new, write_json
 from wc_jax.game import COUNTER_STRIKE
 from wc_jax.models.autoencoders.wan import WanVae
@@ -67,7 +68,7 @@ def play(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulat
         gaps = np.delete(np.linalg.norm(drawn[slot].position - said.position, axis=-1), slot, 1)
         heard = gaps < game.far  # Else the peer was taken for gone.
         terms = {
-            "rendered": (counts.rendered.sum(), counts.scored.sum()),
+            "f1": f1_terms(counts),
             "disagreement": (gaps[heard].sum(), heard.sum()),
             "from_peers": (sum(step.memory.owner[0] not in (-1, slot) for step in steps), blocks),
         }
@@ -77,19 +78,19 @@ def play(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulat
 
 def summarise(simulation: NetworkSimulation, rows: list[dict[str, Any]]) -> dict[str, Any]:
     """Returns the means of a setting's rows, with intervals."""
-    rates = {name: intervals.ratio([row[name] for row in rows]) for name in ("rendered", "disagreement", "from_peers")}
+    rates = {name: intervals.ratio([row[name] for row in rows]) for name in ("f1", "disagreement", "from_peers")}
     means = {name: np.mean([row[name] for row in rows]).round(4) for name in ("pushed_mbps", "fetched_mbps")}
     return dataclasses.asdict(simulation) | rates | means | {"late_blocks": sum(row["late_blocks"] for row in rows)}
 
 
 def plot(path: Path, results: dict[NetworkSimulation, dict[str, Any]]) -> None:
-    """Draws Rendered and the disagreement against delay and against loss."""
+    """Draws F1 and the disagreement against delay and against loss."""
     figure = Figure((8, 5), layout="constrained")
     sweeps = (
         ("Delay (ms), with a third of it as jitter", "delay", 1e3, DELAYS),
         ("Loss (%), at 150 ms", "loss", 100, LOSSES),
     )
-    measures = ("rendered", "Rendered"), ("disagreement", "Position disagreement (u)")
+    measures = ("f1", "F1"), ("disagreement", "Position disagreement (u)")
     for row, (name, title) in zip(figure.subplots(2, 2, sharex="col", sharey="row"), measures, strict=True):
         for axes, (label, key, scale, sweep) in zip(row, sweeps, strict=True):
             value, low, high = np.array([list(results[simulation][name].values()) for simulation in sweep]).T
@@ -99,7 +100,7 @@ def plot(path: Path, results: dict[NetworkSimulation, dict[str, Any]]) -> None:
             axes.set(xlabel=label, ylabel=title)
             axes.grid(alpha=0.3)
             axes.label_outer()
-        row[0].set_ylim(0, 1 if name == "rendered" else None)
+        row[0].set_ylim(0, 1 if name == "f1" else None)
     figure.savefig(path, dpi=90)
 
 

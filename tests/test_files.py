@@ -1,11 +1,13 @@
 import dataclasses
 import json
+import subprocess
+import sys
 
 import pytest
 
 from wc_jax import formats
 from wc_jax.errors import InputError
-from wc_jax.files import atomic_write, lock_workdir
+from wc_jax.files import atomic_folder, atomic_write, lock_workdir, require_new
 from wc_jax.game import COUNTER_STRIKE, DOOM, Game
 
 
@@ -67,3 +69,19 @@ def test_text_that_is_no_description_is_refused(tmp_path, text):
     (tmp_path / "game.json").write_text(text)
     with pytest.raises(InputError, match=r"not valid JSON|larger than"):
         formats.read(tmp_path / "game.json", "recordings", Game)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_output_folder_has_one_writer_and_outlives_a_killed_one(tmp_path, exists):
+    out = tmp_path / "out"
+    if exists:
+        out.mkdir()
+    code = f"with files.atomic_folder(Path({str(out)!r})) as draft: (draft / 'old').touch(); os._exit(0)"
+    subprocess.run([sys.executable, "-c", f"import os; from pathlib import Path; from wc_jax import files\n{code}"])
+    assert list(tmp_path.rglob("old"))
+    require_new(out)
+    with atomic_folder(out) as draft:
+        (draft / "new").touch()
+        with pytest.raises(InputError, match="another process is writing here"), atomic_folder(out):
+            pass
+    assert sorted(tmp_path.rglob("*")) == [out, out / "new"]

@@ -36,17 +36,34 @@ def atomic_write(path: Path) -> Iterator[Path]:
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yields a scratch folder whose contents move to `folder` if the block ends without an error.
 
-    `folder` may exist and be empty. It then stays in place, as it may be a mount point.
+    `folder` may exist and be empty. It then stays in place, as it may be a mount point. A second writer is refused at
+    once, and the scratch folder of one that was killed is removed.
     """
-    if not folder.is_dir():
-        with atomic_write(folder) as draft:
+    exists = folder.is_dir()
+    scratch = folder / f"{_PARTIAL}output" if exists else folder.with_name(f"{_PARTIAL}{folder.name}")
+    scratch.mkdir(parents=True, exist_ok=True)
+    with _locked(scratch / ".lock", folder):
+        try:
+            require_new(folder)
+            draft = scratch / "draft"
+            shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             yield draft
-        return
-    with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder) as scratch:
-        yield Path(scratch)
-        for path in list(Path(scratch).iterdir()):
-            path.replace(folder / path.name)
+            if exists:
+                for path in list(draft.iterdir()):
+                    path.replace(folder / path.name)
+            else:
+                draft.replace(folder)
+        finally:
+            shutil.rmtree(scratch)
+
+
+def _locked(path: Path, folder: Path, *, wait: bool = False) -> contextlib.AbstractContextManager:
+    """Takes the lock `path`, which guards `folder`."""
+    try:
+        return filelock.FileLock(path).acquire(blocking=wait)
+    except filelock.Timeout:
+        raise InputError(f"{folder}: another process is writing here; wait for it, or choose a new folder") from None
 
 
 def cache_folder() -> Path:
@@ -73,8 +90,8 @@ def require_content(path: Path) -> None:
 
 
 def require_new(folder: Path) -> None:
-    """Raises an error unless the output `folder` is missing or empty."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    """Raises an error unless the output `folder` is missing or empty. A draft does not count."""
+    if folder.exists() and (not folder.is_dir() or any(not x.name.startswith(_PARTIAL) for x in folder.iterdir())):
         raise InputError(f"{folder}: already holds other files; choose a new folder, or remove this one")
 
 
@@ -98,11 +115,7 @@ def lock_workdir(
     if not record.exists() and not (folder / ".lock").exists():
         require_new(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=wait)
-    except filelock.Timeout:
-        raise InputError(f"{folder}: another process is writing here; wait for it, or choose a new folder") from None
-    with lock:
+    with _locked(folder / ".lock", folder, wait=wait):
         if record.exists():
             stored = read(record) if read else read_json(record, dict)
             there, here = json.loads(json.dumps([stored, job]))

@@ -4,10 +4,10 @@ Each stored thing has one JSON record. An older record is upgraded as it is read
 
 Version 2 differs from version 1 in these ways:
 
-- A game says how fast its players can turn.
+- A game says how fast its players can turn, which values of `team_num` stand for no team, and its `scale`.
 - The video frames in a latent frame and the latent frames in a block are settings. Both were 4, which is their default.
 - A run has no `strips` setting. One that had it goes on with whole windows.
-- An ablation's record has all of its scoring options, and not only those that were typed.
+- An ablation's record has all of its scoring options, and not only those that were typed. Its `lpips` is `perceptual`.
 """
 
 import dataclasses
@@ -29,10 +29,15 @@ _WITHOUT_A_NUMBER = ("preparation", "ablation")  # In version 1, these records h
 
 
 def _game_from_1(game: Any) -> Any:
-    """Adds Doom's turn limits to its record. Other games get the default limits."""
-    if not isinstance(game, dict) or game.get("name") != "doom":
+    """Adds the keys that a game has gained. The built-in games have values of their own."""
+    if not isinstance(game, dict):
         return game
-    return {"max_yaw_per_frame": 10.0, "max_pitch_per_frame": 0.0} | game
+    added: Record = {"max_yaw_per_frame": 20.0, "max_pitch_per_frame": 20.0, "unassigned_teams": [], "scale": 1.0}
+    if game.get("name") == "doom":
+        added |= {"max_yaw_per_frame": 10.0, "max_pitch_per_frame": 0.0}
+    if game.get("name") == "counter-strike-2":
+        added |= {"unassigned_teams": [0, 1]}
+    return added | game
 
 
 def _with_game_from_1(record: Any) -> Any:
@@ -54,7 +59,8 @@ def _run_from_1(record: Record) -> Record:
 
 
 def _ablation_from_1(record: Record) -> Record:
-    return record | {"scoring": {"seconds": 10.0} | record.get("scoring", {})}
+    scoring = {"perceptual" if key == "lpips" else key: value for key, value in record.get("scoring", {}).items()}
+    return record | {"scoring": {"seconds": 10.0} | scoring}
 
 
 _UPGRADES: dict[int, dict[Kind, Callable[[Record], Record]]] = {

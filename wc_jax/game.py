@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from wc_jax import movement as rules
 
@@ -19,6 +19,12 @@ MAX_CLIENTS = 16
 """The most players in a session who may run a client."""
 
 _WALK_KEYS = ("forward", "back", "move_left", "move_right")
+_USUAL_WIDTH = 32.0  # Of a body. The networks' outputs and several margins are made for it.
+_LENGTHS = "scale", "eye_height", "body_height", "crouch_height", "body_width", "far"
+_NOT_LEARNT = (
+    *("movement", "held_out", "unassigned_teams", "ignored_buttons", "ticks_after_round"),
+    *("max_yaw_per_frame", "max_pitch_per_frame"),
+)
 _MAY_BE_ZERO = ("ticks_after_round", "max_yaw_per_frame", "max_pitch_per_frame")
 
 
@@ -45,6 +51,7 @@ class Game:
     name: str
     players: int  # Slots in a round.
     teams: tuple[Team, ...]
+    unassigned_teams: tuple[int, ...] = ()  # Other values that a tick table's `team_num` may have.
     maps: tuple[Map, ...]
 
     tick_rate: float  # Rows of a tick table in a second.
@@ -58,6 +65,7 @@ class Game:
     body_height: float
     crouch_height: float = 0.0  # By default `body_height`.
     body_width: float
+    scale: float = 1.0  # The u in one unit of the recordings' own positions, depths and meshes.
     far: float  # Depths are scaled by this distance, and clipped to it.
     movement: rules.Thrust | rules.Gaits | None = None  # Only the closed loop needs it.
 
@@ -97,6 +105,20 @@ class Game:
         if not (self.teams and self.maps and self.players <= MAX_PLAYERS):
             raise ValueError(f"a game needs a team, a map and at most {MAX_PLAYERS} players")
 
+    def in_usual_units(self) -> "Game":
+        """Returns the game with its lengths scaled so that a body is 32 u wide, unless it is roughly that already."""
+        if _USUAL_WIDTH / 4 <= self.body_width <= _USUAL_WIDTH * 4:
+            return self
+        factor = _USUAL_WIDTH / self.body_width
+        lengths: dict[str, Any] = {key: factor * getattr(self, key) for key in _LENGTHS}
+        maps = tuple(Map(m.name, (factor * m.centre[0], factor * m.centre[1], factor * m.centre[2])) for m in self.maps)
+        return dataclasses.replace(self, **lengths, maps=maps, movement=self.movement and self.movement.scaled(factor))
+
+    def as_learnt(self) -> dict[str, Any]:
+        """Returns the values on which trained weights depend, for comparison with another game's."""
+        values = {key: value for key, value in dataclasses.asdict(self).items() if key not in _NOT_LEARNT}
+        return values | {"teams": [team.id for team in self.teams]}
+
     def is_held_out(self, match: int) -> bool:
         """Returns whether a match is kept out of training."""
         return match in self.held_out if self.held_out else match % 8 == 1
@@ -115,6 +137,11 @@ class Game:
     def substeps(self) -> int:
         """The number of ticks in a video frame, Q."""
         return self.ticks_per_source_frame * self.frame_stride
+
+    @property
+    def source_rate(self) -> float:
+        """The number of source frames in a second."""
+        return self.tick_rate / self.ticks_per_source_frame
 
     @property
     def fps(self) -> float:
@@ -163,6 +190,7 @@ COUNTER_STRIKE = Game(
     name="counter-strike-2",
     players=10,
     teams=(Team(2), Team(3)),
+    unassigned_teams=(0, 1),
     maps=(Map("de_ancient"), Map("de_dust2"), Map("de_mirage"), Map("de_nuke")),
     tick_rate=64.0,
     ticks_per_source_frame=2,

@@ -17,6 +17,10 @@ class Thrust:
         """Returns the speed in u/s at which friction balances the forward and sideways thrust together."""
         return math.hypot(self.forward, self.sideways) / max(1 - self.friction, 1e-3) * self.steps_per_tick * tick_rate
 
+    def scaled(self, factor: float) -> "Thrust":
+        """Returns the same rule for lengths that are `factor` times as large."""
+        return dataclasses.replace(self, forward=factor * self.forward, sideways=factor * self.sideways)
+
 
 @dataclasses.dataclass(frozen=True)
 class Gaits:
@@ -34,6 +38,13 @@ class Gaits:
     def top_speed(self, tick_rate: float) -> float:
         """Returns the highest speed of any gait, in u/s."""
         return max(map(max, self.speeds))
+
+    def scaled(self, factor: float) -> "Gaits":
+        """Returns the same rule for lengths that are `factor` times as large."""
+        speeds = tuple(tuple(factor * speed for speed in gait) for gait in self.speeds)
+        return dataclasses.replace(
+            self, speeds=speeds, jump_speed=factor * self.jump_speed, gravity=factor * self.gravity
+        )
 
 
 DOOM = Thrust(forward=25 / 32, sideways=24 / 32, friction=0.90625, steps_per_tick=2)

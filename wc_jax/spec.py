@@ -19,6 +19,8 @@ from wc_jax.models.layers import Params
 from wc_jax.world import field
 from wc_jax.world.controls import ObserverSignals
 
+_MAX_BANK = 512
+
 Extent = tuple[tuple[float, float, float], tuple[float, float, float]]
 """The lowest and the highest x, y and z at which players have stood on a map."""
 
@@ -36,6 +38,8 @@ class SamplingConfig:
     def __post_init__(self) -> None:
         if self.solver_steps < 2 or min(self.opening_blocks, self.bank) < 0:
             raise ValueError("solver_steps must be 2 or more, and opening_blocks and bank must not be negative")
+        if self.bank > _MAX_BANK:  # A local bank's memory grows with the square of its size.
+            raise ValueError(f"bank must be at most {_MAX_BANK}, not {self.bank}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Reading and writing H.264 video, a few frames at a time."""
+"""Reading video by its timestamps, and writing H.264, a few frames at a time."""
 
 import contextlib
 import itertools
@@ -16,6 +16,8 @@ from wc_jax.files import require_content
 
 _VIEW_HEIGHT = 216
 _CAPTION_HEIGHT = 24
+_BT601 = 6  # FFmpeg's numbers for a colour matrix and a range.
+_LIMITED_RANGE = 1
 
 
 @contextlib.contextmanager
@@ -29,6 +31,9 @@ def video_writer(
         stream.height, stream.width = size
         stream.thread_count = 1  # Several videos are usually written at once.
         stream.pix_fmt = "yuv420p"
+        # These are what the conversion from RGB uses. Without the tags, a player would guess them from the size.
+        stream.codec_context.colorspace = _BT601
+        stream.codec_context.color_range = _LIMITED_RANGE
 
         def append(frames: np.ndarray) -> None:
             for frame in frames:
@@ -74,25 +79,64 @@ def _opened(path: Path) -> Iterator[av.container.InputContainer]:
 
 
 class Description(NamedTuple):
-    """A video's number of frames, its frames in a second, and its height and width."""
+    """A video's number of frames, the seconds for which it plays, and its height and width as it is shown."""
 
     frames: int
-    rate: float
+    seconds: float
     size: tuple[int, int]
 
 
 def describe(path: Path) -> Description:
-    """Returns the length, rate and size of a video, without decoding it."""
+    """Returns the length and the size of a video. It decodes only the first frame."""
     with _opened(path) as container:
         stream = container.streams.video[0]
-        frames = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
-        return Description(frames, float(stream.average_rate or 0), (stream.height, stream.width))
+        # A video that was cut without being encoded again starts with packets that are not shown.
+        stamps = sorted(x.pts for x in container.demux(stream) if x.pts is not None and not x.is_discard)
+        unit = float(stream.time_base or 0)
+        usual = np.median(np.diff(stamps)) * unit if len(stamps) > 1 else 1 / float(stream.average_rate or 1)
+    first = next(_shown(path), None)
+    if first is None or not stamps:
+        raise InputError(f"{path}: has no frame with a timestamp; encode it again as MP4")
+    size = (first.width, first.height) if _quarter_turns(first) % 2 else (first.height, first.width)
+    return Description(len(stamps), float((stamps[-1] - stamps[0]) * unit + usual), size)
 
 
-def decode(path: Path) -> Iterator[av.VideoFrame]:
-    """Yields a video's frames in order."""
+def _shown(path: Path) -> Iterator[av.VideoFrame]:
     with _opened(path) as container:
         yield from container.decode(video=0)
+
+
+def _quarter_turns(frame: av.VideoFrame) -> int:
+    """Returns how often a player would turn `frame` anticlockwise."""
+    return round(frame.rotation / 90)
+
+
+def decode(path: Path, rate: float | None = None) -> Iterator[av.VideoFrame]:
+    """Yields a video's frames in order, or with a `rate` the one nearest to each of that many instants in a second.
+
+    The first frame is at time 0. So a video that has dropped frames, or has another or a varying rate, stays in step.
+    """
+    frames = _shown(path)
+    if rate is None:
+        yield from frames
+    elif first := next(frames, None):
+        instant = 0
+        current = first
+        gap = 1 / rate
+        for following in frames:
+            gap = following.time - current.time
+            while instant / rate < current.time - first.time + gap / 2:
+                yield current
+                instant += 1
+            current = following
+        while (instant + 0.49) / rate < current.time - first.time + max(gap, 1 / rate):
+            yield current
+            instant += 1
+
+
+def upright(frame: av.VideoFrame, pixel_format: str = "rgb24") -> np.ndarray:
+    """Returns the pixels of `frame`, turned as a player would show them."""
+    return np.rot90(frame.to_ndarray(format=pixel_format), _quarter_turns(frame))
 
 
 def resize_bilinear(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
@@ -105,41 +149,51 @@ def resize_bilinear(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def _averager(size: tuple[int, int]) -> Callable[[av.VideoFrame], np.ndarray]:
-    """Returns a function that scales a decoded frame to `size` by area averaging, as uint8 RGB."""
-    # Scaled in 4:4:4, because the direct route to RGB halves the colour resolution.
+    """Returns a function that scales a decoded frame to `size` by area averaging, as upright uint8 RGB."""
     resize = av.video.reformatter.VideoReformatter().reformat
-    return lambda frame: resize(frame, size[1], size[0], "yuv444p", interpolation="AREA").to_ndarray(format="rgb24")
+
+    def average(frame: av.VideoFrame) -> np.ndarray:
+        turns = _quarter_turns(frame)
+        height, width = size[::-1] if turns % 2 else size
+        # Scaled in 4:4:4, because the direct route to RGB halves the colour resolution.
+        scaled = resize(frame, width, height, "yuv444p", interpolation="AREA")
+        return np.rot90(scaled.to_ndarray(format="rgb24"), turns)
+
+    return average
 
 
-def _frames(path: Path, numbers: Collection[int]) -> Iterator[av.VideoFrame]:
-    """Yields the frames with these `numbers` in order, and raises an error if the video ends before the last."""
-    read = 0
-    needed = max(numbers) + 1
-    for read, frame in enumerate(itertools.islice(decode(path), needed), 1):
-        if read - 1 in numbers:
-            yield frame
-    if read < needed:
-        raise InputError(f"{path}: ends after {read} of {needed} frames; record or copy it again")
+class Reader(NamedTuple):
+    """A video file, whose frames are numbered as `decode` yields them at `rate`."""
 
+    path: Path
+    rate: float | None = None
 
-def pictures(
-    path: Path, size: tuple[int, int], count: int, *, start: int = 0, stride: int = 1, bilinear: bool = False
-) -> Iterator[np.ndarray]:
-    """Yields `count` frames [height, width, 3] of `size`, from `start` on and `stride` apart.
+    def _frames(self, numbers: Collection[int]) -> Iterator[av.VideoFrame]:
+        """Yields the frames with these `numbers` in order, and raises an error if the video ends before the last."""
+        read = 0
+        needed = max(numbers) + 1
+        for read, frame in enumerate(itertools.islice(decode(self.path, self.rate), needed), 1):
+            if read - 1 in numbers:
+                yield frame
+        if read < needed:
+            raise InputError(f"{self.path}: ends after {read} of {needed} frames; record or copy it again")
 
-    They are area-averaged and uint8, or with `bilinear` interpolated and float32.
-    """
-    frames = _frames(path, range(start, start + count * stride, stride))
-    if bilinear:
-        return (resize_bilinear(frame.to_ndarray(format="rgb24"), size) for frame in frames)
-    return map(_averager(size), frames)
+    def pictures(
+        self, size: tuple[int, int], count: int, *, start: int = 0, stride: int = 1, bilinear: bool = False
+    ) -> Iterator[np.ndarray]:
+        """Yields `count` frames [height, width, 3] of `size`, from `start` on and `stride` apart.
 
+        They are area-averaged and uint8, or with `bilinear` interpolated and float32.
+        """
+        frames = self._frames(range(start, start + count * stride, stride))
+        if bilinear:
+            return (resize_bilinear(upright(frame), size) for frame in frames)
+        return map(_averager(size), frames)
 
-def pictures_at(path: Path, size: tuple[int, int], numbers: set[int]) -> dict[int, np.ndarray]:
-    """Returns the frames with these `numbers`, area-averaged to `size` as uint8, by number."""
-    return dict(zip(sorted(numbers), map(_averager(size), _frames(path, numbers)), strict=True))
+    def pictures_at(self, size: tuple[int, int], numbers: set[int]) -> dict[int, np.ndarray]:
+        """Returns the frames with these `numbers`, area-averaged to `size` as uint8, by number."""
+        return dict(zip(sorted(numbers), map(_averager(size), self._frames(numbers)), strict=True))
 
-
-def read_video(path: Path, size: tuple[int, int], count: int, *, start: int = 0, stride: int = 1) -> np.ndarray:
-    """Returns the frames of `pictures` as one uint8 array [count, height, width, 3]."""
-    return np.stack(list(pictures(path, size, count, start=start, stride=stride)))
+    def read(self, size: tuple[int, int], count: int, *, start: int = 0, stride: int = 1) -> np.ndarray:
+        """Returns the frames of `pictures` as one uint8 array [count, height, width, 3]."""
+        return np.stack(list(self.pictures(size, count, start=start, stride=stride)))

@@ -74,7 +74,7 @@ def test_an_unknown_name_gets_the_list(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_baseline_its_control_and_their_parent_train_once(training_set, tmp_path, capsys):
+def test_a_baseline_its_control_and_their_parent_train_once(training_set, tmp_path, capsys, monkeypatch):
     options = (
         f"--preset tiny --training-set {training_set} --set steps=8 --set sample_every=0 --seconds 1 --stretches 2"
     )
@@ -90,3 +90,8 @@ def test_a_baseline_its_control_and_their_parent_train_once(training_set, tmp_pa
         gap = rows[name]["psnr"]["value"] - rows["control"]["psnr"]["value"]
         assert rows[name]["difference"]["psnr"]["value"] == pytest.approx(gap)
         assert gap != 0
+
+    unedited = ablation.read
+    monkeypatch.setattr(ablation, "read", lambda *arguments: dataclasses.replace(unedited(*arguments), seed=7))
+    with pytest.raises(SystemExit, match=r"holds another run \(seed is 0, not 7"):
+        main(command)

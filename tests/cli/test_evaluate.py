@@ -16,7 +16,7 @@ from wc_jax.data.recordings import Recordings
 from wc_jax.evaluation import held_out, pretrained
 from wc_jax.weights import bundle
 
-REQUIRED = "rendered", "unmatched", "psnr", "ssim", "depth_agreement", "position_error"
+REQUIRED = "f1", "rendered", "unmatched", "psnr", "ssim", "depth_agreement", "position_error"
 
 
 def evaluate(out, *options):
@@ -36,13 +36,11 @@ def test_stretches_take_turns_by_round_and_have_their_own_pictures():
 def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp_path):
     on = evaluate(first := tmp_path / "<b>", "--scene", "off", "--stretches", 2, "--clips")
     off = evaluate(tmp_path / "off", "--field", "off", "--scene", "off", "--stretches", 2, "--against", first)
-    for name in REQUIRED[:-1]:  # A resampling of two segments gives either of them, or both.
-        low, high = sorted(top / bottom for top, bottom in on["by_stretch"][name])
-        assert (on[name]["low"], on[name]["high"]) == pytest.approx((low, high))
-        assert low < on[name]["value"] < high
+    assert all(on[name].keys() == {"value", "count"} and on[name]["count"] == 2 for name in REQUIRED)
+    assert on["f1"]["value"] > 2 * on["f1_by_chance"]["value"]
     assert 0 < on["position_error"]["value"] < 64
     assert on["rendered"]["value"] >= max(0.85, 5 * off["rendered"]["value"])
-    assert off["rendered_difference"]["high"] < 0
+    assert off["f1_difference"]["value"] < -0.5
     still = on["baselines"]["first_frame"]
     assert on["by_second"][9]["psnr"]["value"] >= max(21, still["by_second"][9]["psnr"]["value"] + 4)
     assert on["ssim"]["value"] > still["ssim"]["value"]
@@ -75,7 +73,7 @@ def networks(tmp_path_factory):
     vit = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     resnet = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic")
     yolos = transformers.YolosConfig(**vit, image_size=[32, 32], num_detection_tokens=3, id2label={0: "person"})
-    transformers.ResNetModel(resnet).save_pretrained(root / "lpips")
+    transformers.ResNetModel(resnet).save_pretrained(root / "perceptual")
     transformers.VideoMAEModel(transformers.VideoMAEConfig(**vit, image_size=32, num_frames=4)).save_pretrained(
         root / "fvd"
     )
@@ -86,8 +84,8 @@ def networks(tmp_path_factory):
 @pytest.mark.slow
 def test_the_perceptual_distance_grows_with_the_damage(networks):
     frames = shipped_round().video(0, (72, 96), 4)
-    lpips = pretrained.Perceptual(str(networks / "lpips"))
-    same, slight, heavy = (lpips(frames[:, ::n, ::n].repeat(n, 1).repeat(n, 2), frames).mean() for n in (1, 2, 8))
+    perceptual = pretrained.Perceptual(str(networks / "perceptual"))
+    same, slight, heavy = (perceptual(frames[:, ::n, ::n].repeat(n, 1).repeat(n, 2), frames).mean() for n in (1, 2, 8))
     assert 0 == same < slight < heavy
 
 
@@ -100,6 +98,6 @@ def test_the_authors_evaluation_data_is_scored_with_pretrained_networks(networks
     metrics = evaluate(tmp_path / "out", "--model", tmp_path / "model", "--data", data, "--seconds", 1, *options)
     assert metrics["stretches"] == ["2392774-de_dust2-r09:0+4"]
     decoded = metrics["baselines"]["autoencoded"]  # With no video, it is also the recording.
-    assert decoded["lpips"]["value"] == 0 < metrics["lpips"]["value"]
+    assert decoded["perceptual"]["value"] == 0 < metrics["perceptual"]["value"]
     assert decoded["fvd"]["value"] < 1e-3 * metrics["fvd"]["value"]
     assert all(str(path) in (tmp_path / "out" / "report.html").read_text() for path in networks.iterdir())

@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from tests.paper import CONFIGS
+from wc_jax.training.config_files import read_config
+from wc_jax.training.inheritance import inherit
 from wc_jax.weights import bundle
 
 
@@ -41,7 +43,7 @@ def train(train, training_set):
         (3, {"init": "shipped:stage4"}, "config.init: shipped:stage4 is from stage 4; name a bundle from stage 2 or 3"),
         (4, {"teacher": "shipped:stage3"}, "config.teacher: shipped:stage3 is from stage 3"),
         (4, {"teacher": ""}, "config.teacher: no bundle is named"),
-        (3, {"preset": "tiny", "init": "shipped:stage2"}, "config.init: in shipped:stage2, dim is 96, not 48"),
+        (3, {"model.generator.dim": 48, "init": "shipped:stage2"}, "config.init: in shipped:stage2, dim is 96, not 48"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(train, tmp_path, stage, settings, message):
@@ -62,6 +64,16 @@ def test_a_bundle_of_another_autoencoder_or_game_is_refused(train, tmp_path):
         with pytest.raises(SystemExit, match=name):
             train(3, tmp_path / "run", init=tmp_path / name[8:])
     assert not (tmp_path / "run").exists()
+
+
+def test_a_stage_inherits_what_its_parents_weights_depend_on_unless_it_is_told_otherwise():
+    def config(*overrides):
+        return read_config([f"--config={CONFIGS}/stage3.py:doom", *(f"--config.model.{text}" for text in overrides)])
+
+    parent = config("conditioning.ray_unit=1600", "generator.map_cells=64", "sampling.recent=8").model
+    assert inherit(config(), parent)[1] == {"conditioning.ray_unit": 1600, "generator.map_cells": 64}
+    assert inherit(config(), parent)[0].model.conditioning.ray_unit == 1600
+    assert inherit(config("generator.map_cells=128", "conditioning.ray_unit=9"), parent)[1] == {}
 
 
 def test_a_script_lists_its_presets_and_prints_its_config():

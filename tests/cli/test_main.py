@@ -35,8 +35,8 @@ def test_options_with_an_optional_or_repeated_value():
     def parsed(text):
         return app.parse_args(text.split())[1].arguments
 
-    networks = parsed("evaluate --lpips --fvd mine --out x")["scoring"].arguments
-    assert networks == {"seconds": 10, "stretches": None, "lpips": "microsoft/resnet-18", "fvd": "mine"}
+    networks = parsed("evaluate --perceptual --fvd mine --out x")["scoring"].arguments
+    assert networks == {"seconds": 10, "stretches": None, "perceptual": "microsoft/resnet-18", "fvd": "mine"}
     assert parsed("prepare here --fit-autoencoder --size 48 64 --out x")["size"] == (48, 64)
     study = parsed("ablate a b --set steps=8 --set x=(1,2) --set y=[3] --out x")
     assert (study["names"], study["set"]) == (("a", "b"), ["steps=8", "x=(1,2)", "y=[3]"])

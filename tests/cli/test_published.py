@@ -57,6 +57,14 @@ def test_import_then_export_gives_back_the_same_tensors(site, downloads, tmp_pat
     assert state_bundle.load(tmp_path / "bundle" / "state", model).spec.cells.cells[1] == (2, -1, 0, 0)
 
 
+def test_a_model_that_would_come_back_as_another_is_not_exported(downloads, tmp_path):
+    main(["convert", MODEL, "--out", str(tmp_path / "bundle")])
+    path = tmp_path / "bundle" / "bundle.json"
+    path.write_text(path.read_text().replace('"injector_block": 1', '"injector_block": 0'))
+    with pytest.raises(SystemExit, match="injector_block is 0, not 1, which the authors' files cannot say"):
+        main(["convert", str(tmp_path / "bundle"), "--out", str(tmp_path / "again")])
+
+
 def test_a_model_is_downloaded_and_converted_once(downloads):
     folder = sources.model(MODEL)
     count = len(downloads)

@@ -10,7 +10,7 @@ from tests.small import SHIPPED_CLOCK, shipped_round
 from wc_jax.cli.main import main
 from wc_jax.errors import InputError
 from wc_jax.evaluation.pictures import frame_error, psnr
-from wc_jax.video import read_video
+from wc_jax.video import Reader
 from wc_jax.weights import bundle
 
 
@@ -37,7 +37,7 @@ def test_a_rollout_writes_each_players_view(tmp_path):
     recorded = np.stack([shipped_round().video(slot, (120, 160), 37) for slot in range(4)])
     for slot in range(2):
         folder = tmp_path / f"client_{slot}"
-        likeness = psnr(frame_error(read_video(folder / "video.mp4", (120, 160), 37), recorded))
+        likeness = psnr(frame_error(Reader(folder / "video.mp4").read((120, 160), 37), recorded))
         assert likeness.argmax() == slot
         assert likeness[slot] > 21
         assert np.load(folder / "latents.npy").std((1, 2, 3)).min() > 0.1

@@ -97,7 +97,7 @@ def test_check_reports_every_problem_by_file_and_column(exported, tmp_path, caps
         (0, "ticks.csv: y is empty or not finite in row 9"),
         (1, "ticks.csv: active holds the unknown button 'Q'"),
         (2, "ticks.csv: x, y and yaw disagree"),
-        (3, "video.mp4: has 35 frames a second, not 30"),
+        (3, "video.mp4: lasts 22.89 s, and its tick table 26.70 s at a tick_rate of 30"),
     ]:
         assert f"{round_id.player(root, slot)}/{problem}" in report
 

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 
-from tests.small import states_of
+from tests.small import CLOCK, shipped_round, states_of
 from wc_jax.evaluation import intervals, scores
 from wc_jax.evaluation.detector import Counts, count_players
+from wc_jax.evaluation.scores import f1_terms
 from wc_jax.game import DOOM
+from wc_jax.world.frames import stack
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,9 @@ def scored(errors, players=None):
 
 
 def test_each_second_and_each_side_of_30_s_is_scored_on_its_own_frames():
-    summary = scores.summarise([scored(np.where(np.arange(560) < 525, 1e-2, 1e-3)[None])], DOOM.fps)
+    summary = scores.summarise(
+        [scored(np.where(np.arange(560) < 525, 1e-2, 1e-3)[None])], intervals.ByMatch([1]), DOOM.fps
+    )
     assert [row["psnr"]["value"] for row in summary["by_second"]] == pytest.approx([20] * 30 + [30] * 2)
     assert [summary[f"{side}_30_s"]["psnr"]["value"] for side in ("before", "after")] == pytest.approx([20, 30])
     assert summary["rendered"] is summary["ssim"] is summary["depth_agreement"] is summary["position_error"] is None
@@ -62,3 +66,24 @@ def test_a_paired_difference_cancels_what_the_stretches_share():
     values = np.random.default_rng(0).normal(5, 1, 20)
     gap = intervals.difference([(value + 0.1, 1) for value in values], [(value, 1) for value in values])
     assert list(gap.values()) == pytest.approx([0.1] * 3)
+
+
+def test_segments_of_one_match_count_as_one_and_too_few_matches_get_no_interval():
+    terms = [(value, 1) for value in np.random.default_rng(0).normal(size=6)]
+    once = intervals.ByMatch(range(6)).ratio(terms)
+    assert once["count"] == 6
+    assert intervals.ByMatch([*range(6)] * 10).ratio(terms * 10) == pytest.approx(once)
+    assert intervals.ByMatch([1, 1, 1, 9, 9, 9]).ratio(terms) == pytest.approx({"value": once["value"], "count": 2})
+
+
+def test_coloured_noise_has_a_high_rendered_rate_and_a_low_f1():
+    game_round = shipped_round()
+    segment = game_round.segment(0, 9, CLOCK)
+    noise = np.random.default_rng(0).integers(256, size=(33, 12, 16, 3), dtype=np.uint8).repeat(10, 1).repeat(10, 2)
+    views = [
+        count_players(DOOM, noise, segment.states, teams=np.array([2, 2, 3, 3]), slot=slot, share=share)
+        for slot, share in enumerate(game_round.screen_share(slot, segment) for slot in range(4))
+    ]
+    counts = stack(views)
+    assert counts.rendered.sum() > 0.5 * counts.scored.sum() > 0
+    assert np.divide(*f1_terms(counts)) < 0.1

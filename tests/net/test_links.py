@@ -13,7 +13,7 @@ from wc_jax.cli.main import main
 from wc_jax.errors import InputError
 from wc_jax.net.inbox import Inbox
 from wc_jax.net.links import RATE, Links
-from wc_jax.net.messages import Kind, Message, MessageCodec
+from wc_jax.net.messages import Kind, Message, MessageCodec, Refused
 from wc_jax.net.session_config import Keys
 from wc_jax.net.traffic import received_mbps
 
@@ -38,9 +38,10 @@ def dialled(config, claims, keys):
         yield dealer
 
 
-def column(slot, sequence, block=0, epoch=5, x=0.0):
+def column(slot, sequence, block=0, epoch=5, x=0.0, z=0.0):
     body = CODEC.blank(Kind.PLAYER_STATE)
     body["states"][:, 0] = body["path"][..., 0] = x
+    body["states"][:, 2] = body["path"][..., 2] = z
     return CODEC.encode(Message(Kind.PLAYER_STATE, slot, epoch, sequence, block, body))
 
 
@@ -49,8 +50,9 @@ def test_bad_messages_are_dropped_and_counted_and_good_ones_still_pass(secure):
     config, keys = session(3, secure)
     links, inbox = peer(config, keys, 0)
     with links.open(), dialled(config, 1, keys[1]) as dealer:
-        replays = column(1, 1), column(1, 2, epoch=4)
-        for data in column(1, 1), *replays, b"", bytes(CODEC.largest + 1), column(2, 3), column(1, 4, 1, x=9000.0):
+        replays = column(1, 1), column(1, 2, epoch=6)
+        restart = column(1, 1, epoch=6), column(1, 1)  # Its new epoch is the lower one.
+        for data in *restart, *replays, b"", bytes(CODEC.largest + 1), column(2, 3), column(1, 4, 1, x=9000.0):
             dealer.send(data)
         dealer.send_multipart([column(1, 5), b"more"])
         dealer.send(column(1, 6, block=1))
@@ -95,8 +97,26 @@ def test_both_sides_of_a_lockstep_name_the_autoencoder_that_differs():
                 waiting.wait_for_all(lambda *_: False)
 
 
+def test_a_peer_can_neither_leap_upwards_nor_run_our_clock_forward():
+    inbox = Inbox(session(2)[0], 0, CODEC)
+    inbox.deliver(CODEC.decode(column(1, 1)))
+    zero = inbox.zero
+    for data, reason in (column(1, 2, block=1, z=1e5), "too_fast"), (column(1, 3, block=2_000_000), "too_early"):
+        with pytest.raises(Refused) as refusal:
+            inbox.deliver(CODEC.decode(data))
+        assert refusal.value.reason == reason
+    assert (inbox.zero, list(inbox.peers[1].states)) == (zero, [0])
+
+
+def test_lockstep_names_a_stuck_peer_that_still_greets():
+    config, keys = session(2, mode="lockstep", timeout=1.2)
+    ours, inbox = peer(config, keys, 0)
+    with ours.open(), peer(config, keys, 1)[0].open(), pytest.raises(InputError, match="slot 1 has not gone on"):
+        inbox.wait_for_all(lambda *_: False)
+
+
 def test_lockstep_names_a_silent_peer():
-    with pytest.raises(InputError, match="slot 1 has been silent"):
+    with pytest.raises(InputError, match="slot 1 has not gone on"):
         Inbox(session(2, mode="lockstep", timeout=0.01)[0], 0, CODEC).wait_for_all(lambda *_: False)
 
 

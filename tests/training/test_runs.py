@@ -34,7 +34,7 @@ def test_a_run_on_synthetic_data_validates_samples_logs_and_keeps_its_steps(trai
     assert [row["step"] for row in log if "val_loss" in row] == [0, 2, 4, 5]
     assert log[-1]["val_loss"] < log[0]["val_loss"]
     assert sorted(path.name for path in (run / "samples").iterdir()) == ["step_000000.mp4", "step_000005.mp4"]
-    assert len(list(video.pictures(run / "samples" / "step_000005.mp4", (32, 32), 5))) == 5
+    assert video.describe(run / "samples" / "step_000005.mp4").frames == 5
 
     runpy.run_path(str(CONFIGS.parent / "plot_runs.py"))["main"]([run], tmp_path / "curves.png")
     assert Image.open(tmp_path / "curves.png").height > 200

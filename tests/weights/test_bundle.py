@@ -34,6 +34,14 @@ def test_weights_of_other_sizes_are_refused_by_name(saved):
         bundle.load(saved[0])
 
 
+def test_a_bank_that_would_compile_for_ever_is_refused(saved):
+    manifest = json.loads((saved[0] / "bundle.json").read_text())
+    manifest["model"]["sampling"]["bank"] = 100_000
+    (saved[0] / "bundle.json").write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match="bank must be at most 512"):
+        bundle.load(saved[0])
+
+
 def test_a_truncated_file_is_named(saved):
     path = saved[0] / "generator.safetensors"
     path.write_bytes(path.read_bytes()[:-100])

@@ -178,6 +178,18 @@ class WorldModel:
         self.bundle.require_game(self.name, recordings.game, name)
         return recordings
 
+    def for_game(self, game: Game) -> "WorldModel":
+        """Returns the model with the settings of `game` that its weights do not depend on, such as a movement rule.
+
+        If `game` has no such rule, the model keeps the one that was fitted to its training set.
+        """
+        game = dataclasses.replace(game, movement=game.movement or self.game.movement)
+        if game == self.game:
+            return self
+        self.bundle.require_game(self.name, game, game.name)
+        spec = dataclasses.replace(self.spec, game=game)
+        return dataclasses.replace(self, bundle=dataclasses.replace(self.bundle, spec=spec))
+
     def open_round(self, data: str | os.PathLike | None = None, round: str | None = None) -> Round:
         """Opens a recorded round of the model's game. The defaults are those of `session`."""
         name = published.usual_data(self.name) if data is None else os.fspath(data)
@@ -316,4 +328,6 @@ def load_with_round(
         published.require_round(data, round)
     model = load(name, clients=clients or published.usual_size(round).clients, **options)
     model.require_causal()
-    return model, model.open_round(data, round)
+    game_round = model.open_round(data, round)
+    model = model.for_game(game_round.game)
+    return model, dataclasses.replace(game_round, game=model.game)

@@ -177,6 +177,7 @@ def evaluate(
     scoring: ScoringOptions = USUAL_SCORING,
     seed: Seed = 0,
     against: Local | None = None,
+    matcher: str | None = None,
     few_steps: bool = False,
     clips: bool = False,
 ) -> None:
@@ -190,6 +191,7 @@ def evaluate(
         field: The field as usual, empty, without its injector, or showing players through walls.
         seed: The seed of the noise.
         against: An evaluation of the same segments, for paired differences.
+        matcher: A file of LoFTR's weights, to match features with instead of SIFT.
         few_steps: Sample a stage-3 model as if it were distilled, and not with UniPC.
         clips: Also write the views as ten-second videos, as VBench reads them.
     """
@@ -208,6 +210,7 @@ def evaluate(
         field=field,
         seed=seed,
         against=against,
+        matcher=matcher,
         clips=clips,
         **scoring.arguments,
     )

@@ -68,7 +68,7 @@ class ScoringOptions:
     """The length of each rollout."""
     stretches: Count | None = None
     """Score only this many segments. By default all that are held out are scored."""
-    lpips: Annotated[list[str] | None, OptionalValue] = None
+    perceptual: Annotated[list[str] | None, OptionalValue] = None
     """Measure a perceptual distance, with microsoft/resnet-18 or the network that is named."""
     fvd: Annotated[list[str] | None, OptionalValue] = None
     """Measure a Fréchet video distance, with MCG-NJU/videomae-base or the network that is named."""
@@ -78,7 +78,7 @@ class ScoringOptions:
     @property
     def arguments(self) -> dict[str, Any]:
         """These options, as `wc_jax.evaluation.evaluate.evaluate` takes them."""
-        usual = {"lpips": "microsoft/resnet-18", "fvd": "MCG-NJU/videomae-base", "detector": "hustvl/yolos-small"}
+        usual = {"perceptual": "microsoft/resnet-18", "fvd": "MCG-NJU/videomae-base", "detector": "hustvl/yolos-small"}
         named = {key: getattr(self, key) for key in usual}
         networks = {key: [*names, usual[key]][0] for key, names in named.items() if names is not None}
         return {"seconds": self.seconds, "stretches": self.stretches, **networks}

@@ -42,17 +42,14 @@ def owned_rows(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the table's row for each tick of the frames that end at `ends`, [frames, span], and whether it exists.
 
-    A missing tick has the row before it. It raises an error if an unknown button is held in these rows, or if they are
-    more than `gap` ticks apart and `gap` is not None.
+    A missing tick has the row before it. It raises an error if these rows are more than `gap` ticks apart, unless `gap`
+    is None.
     """
     if gap and len(ends) and not ticks.aligned(ends, span, gap):
         raise MisalignedError(f"{ticks.path}: ticks are missing between {ends[0]} and {ends[-1]}; use another segment")
     wanted = ends[:, None] + np.arange(1 - span, 1)
     rows = np.maximum(ticks.last_row(wanted), 0)
     exists = ticks.offsets[rows] == wanted
-    for name in ticks.unknown_buttons(game):
-        if ticks.held[name][rows[exists]].any():
-            raise InputError(f"{ticks.path}: active holds the unknown button {name!r}; list it in the game's buttons")
     return rows, exists
 
 

@@ -32,6 +32,8 @@ class Manifest:
     depth: bool  # Whether the clips store depth.
     parts: dict[str, tuple[str, ...]]  # Folder names, by split.
     skipped: dict[str, int]  # How many rounds, recordings or clips were left out, by reason.
+    trained_on: tuple[str, ...] = ()  # `Recordings.play_hash` of each training round.
+    files_hash: str = ""  # Of all files that were read. It is empty if some part has no record of them.
 
     @property
     def clock(self) -> Clock:
@@ -74,7 +76,9 @@ class TrainingSet:
     @property
     def hashes(self) -> dict[str, str]:
         """The hashes of the recordings and the autoencoder that the set was made from."""
-        return {"recordings": self.manifest.recordings_hash, "autoencoder": self.manifest.autoencoder_hash}
+        manifest = self.manifest
+        files = {"files": manifest.files_hash} if manifest.files_hash else {}
+        return {"recordings": manifest.recordings_hash, "autoencoder": manifest.autoencoder_hash} | files
 
     def split(self, split: str) -> Split:
         """Returns the split `TRAIN` or `HELD_OUT`. Its clips are read on demand."""

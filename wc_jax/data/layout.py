@@ -8,9 +8,11 @@ import re
 from pathlib import Path
 
 GAME = "game.json"
+PLAYER_FILES = "video.mp4", "ticks.parquet", "visibility.npz", "depth.npz", "flash.npz", "scope.npz", "latents.npz"
 OPENCS2_INDEX = "index/pov_rounds.parquet"
 
 _ROUND = re.compile(r"match_id=(\d+)/map_name=([^/]+)/round=(\d+)")
+_VIDEO_NAMES = "video.mp4", "video.mkv", "video.mov", "video.webm"
 # The folders in which the authors keep each kind of file.
 _AUTHORS = {
     "visibility.npz": ["vislabels"],
@@ -46,12 +48,14 @@ class RoundId:
     def file(self, root: Path, slot: int, name: str) -> Path:
         """Returns the path of a player's file of this name.
 
-        If only a stand-in exists, in the authors' layout or as a CSV file for a Parquet one, it returns that instead.
+        If only a stand-in exists, in the authors' layout or in another format, it returns that instead.
         """
         own = self.player(root, slot) / name
         others = [root / folder / f"{self}-p{slot:02d}.npz" for folder in _AUTHORS.get(name, [])]
         if own.suffix == ".parquet":
             others.append(own.with_suffix(".csv"))
+        if own.suffix == ".mp4" and not own.exists():
+            others += sorted(x for x in own.parent.glob("*") if x.name.lower() in _VIDEO_NAMES)
         return next((path for path in (own, *others) if path.exists()), own)
 
 

@@ -12,8 +12,10 @@ from wc_jax.data import layout
 from wc_jax.data.raycast import Mesh
 from wc_jax.errors import InputError
 from wc_jax.files import require_content
+from wc_jax.game import Game
 
 _TO_GLTF = np.diag([0.0254, 0.0254, 0.0254, 1])[[1, 2, 0, 3]]  # From the engine's inches, with z up.
+_MIN_STANDING = 0.2  # The least share of a round's positions that must be on the mesh.
 
 
 def _parts(path: Path) -> list[tuple[str, np.ndarray, Any]]:
@@ -40,9 +42,9 @@ def _joined(path: Path, parts: list[tuple[np.ndarray, trimesh.Trimesh]]) -> Mesh
     return Mesh(vertices, faces[np.linalg.norm(np.cross(b - a, c - a), axis=1) > 1e-7])
 
 
-def read_plain(path: Path) -> Mesh:
-    """Reads a mesh that is in the game's units and axes already."""
-    return _joined(path, [(place, part) for _, place, part in _parts(path)])
+def read_plain(path: Path, scale: float = 1.0) -> Mesh:
+    """Reads a mesh that is in the tick tables' units and axes, of which each is `scale` u."""
+    return _joined(path, [(np.diag([scale] * 3 + [1]) @ place, part) for _, place, part in _parts(path)])
 
 
 def read_collision(path: Path) -> Mesh:
@@ -83,14 +85,27 @@ def solid_path(root: Path, map_name: str) -> Path | None:
 
 
 @functools.lru_cache(maxsize=1)
-def solid(root: Path, map_name: str) -> Mesh | None:
+def solid(root: Path, map_name: str, scale: float) -> Mesh | None:
     """Returns the mesh from which depth and memory blocks are made, or None if the recordings have none."""
     path = solid_path(root, map_name)
-    return (read_plain if path.stem == map_name else read_collision)(path) if path else None
+    if path is None:
+        return None
+    return read_plain(path, scale) if path.stem == map_name else read_collision(path)
 
 
 @functools.lru_cache(maxsize=1)
-def opaque(root: Path, map_name: str) -> Mesh | None:
+def opaque(root: Path, map_name: str, scale: float) -> Mesh | None:
     """Returns the mesh that blocks lines of sight: the visual one if there is one, or else the solid one."""
     path = layout.mesh_path(root, f"{map_name}_visual_complete")
-    return read_visual(path) if path.exists() else solid(root, map_name)
+    return read_visual(path) if path.exists() else solid(root, map_name, scale)
+
+
+def require_floor(path: Path | None, mesh: Mesh, game: Game, feet: np.ndarray) -> None:
+    """Raises an error unless the mesh has a floor under a good part of the players' `feet` [n, 3]."""
+    eyes = feet + np.array([0, 0, game.eye_height])
+    drop = mesh.cast(eyes, np.broadcast_to([0.0, 0.0, -1.0], eyes.shape))[0]
+    if np.mean(np.abs(drop - game.eye_height) < game.body_height / 2) < _MIN_STANDING:
+        raise InputError(
+            f"{path}: no player stands on it; glTF exporters write metres with y up, so export it in the units of the "
+            "tick tables with z up, and with its floor"
+        )

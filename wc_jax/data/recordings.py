@@ -13,6 +13,8 @@ from wc_jax.errors import InputError
 from wc_jax.files import sha256
 from wc_jax.game import COUNTER_STRIKE, Game
 
+_SHORT_HASH = 12  # Hexadecimal digits. A bundle lists one hash for each of its training rounds.
+
 
 @dataclasses.dataclass(frozen=True)
 class Recordings:
@@ -33,7 +35,7 @@ class Recordings:
         found = layout.find_rounds(root)
         if not described and not layout.is_opencs2(root):
             raise InputError(f"{root}: not a folder of recordings (no {layout.GAME}); add that, or run `wc-jax record`")
-        game = formats.read(root / layout.GAME, "recordings", Game) if described else COUNTER_STRIKE
+        game = formats.read(root / layout.GAME, "recordings", Game).in_usual_units() if described else COUNTER_STRIKE
         unknown = {round_id.map for round_id in found} - {m.name for m in game.maps}
         if unknown and described:
             raise InputError(f"{root / layout.GAME}: maps does not list {', '.join(sorted(unknown))}; add it")
@@ -72,3 +74,20 @@ class Recordings:
         folders = (round_id.folder(place) for round_id, place in self.roots.items())
         paths = (path for folder in folders for path in sorted(folder.glob("player=*/ticks.*")))
         return hashlib.sha256("".join(map(sha256, paths)).encode()).hexdigest()
+
+    def play_hash(self, round_id: RoundId) -> str:
+        """Returns a short hash of a round's tick tables, by which it is known under any name."""
+        paths = sorted(round_id.folder(self.roots[round_id]).glob("player=*/ticks.*"))
+        return hashlib.sha256("".join(map(sha256, paths)).encode()).hexdigest()[:_SHORT_HASH]
+
+    def files(self, round_id: RoundId) -> dict[str, Path]:
+        """Returns every file that is read for a round, by a name that does not depend on where the recordings lie."""
+        root = self.roots[round_id]
+        paths = {path for path in round_id.folder(root).glob("*") if path.suffix == ".json"}
+        paths |= {round_id.file(root, slot, name) for slot in range(self.game.players) for name in layout.PLAYER_FILES}
+        paths |= set(root.glob(f"maps/{round_id.map}*.glb"))
+        return {path.relative_to(self.root).as_posix(): path for path in sorted(paths) if path.is_file()}
+
+    def content_hash(self, round_id: RoundId) -> str:
+        """Returns a hash of all of a round's files."""
+        return hashlib.sha256("".join(map(sha256, self.files(round_id).values())).encode()).hexdigest()

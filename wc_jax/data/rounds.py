@@ -11,7 +11,6 @@ import chex
 import jax
 import numpy as np
 
-from wc_jax import video
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.replay import Replay
 from wc_jax.clock import Clock
@@ -21,12 +20,14 @@ from wc_jax.data.ticks import MAX_GAP_LOOSE, Ticks, read_ticks, with_recalled_ju
 from wc_jax.errors import InputError
 from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
+from wc_jax.video import Reader, describe
 from wc_jax.world import table, visibility
 from wc_jax.world.controls import Controls
 from wc_jax.world.frames import PlayerInfo, stack
 from wc_jax.world.players import PlayerState
 
 _DEPTH_TEST_GRID = 24, 42  # The rows and columns at which recorded depth is tested for visibility.
+_LENGTH_SLACK = 2  # Source frames by which a video's length may differ from its tick table's.
 
 
 class Segment(NamedTuple):
@@ -62,9 +63,30 @@ class Recording:
         self.file = functools.partial(game_round.file, slot)
 
     @functools.cached_property
+    def source_frames(self) -> int:
+        """The length of the video in source frames. It raises an error unless that is the tick table's length."""
+        game = self._game
+        path = self.file("video.mp4")
+        seconds = describe(path).seconds
+        frames = round(seconds * game.source_rate)
+        wanted = self._round.ticks[self._slot].offsets[-1] // game.ticks_per_source_frame + 1
+        if abs(frames - wanted) > _LENGTH_SLACK + game.ticks_after_round // game.ticks_per_source_frame:
+            raise InputError(
+                f"{path}: lasts {seconds:.2f} s, and its tick table {wanted / game.source_rate:.2f} s at a "
+                f"tick_rate of {game.tick_rate:g}; correct that, or cut both to the same first and last instant"
+            )
+        return frames
+
+    @property
+    def video(self) -> Reader:
+        """The video, by source frame. Every use of it comes through here, and so is checked."""
+        _ = self.source_frames
+        return Reader(self.file("video.mp4"), self._game.source_rate)
+
+    @functools.cached_property
     def _scan(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The result of `screen.scan` for the video, or None in a game without screen effects."""
-        return screen.scan(self.file("video.mp4")) if self._game.screen_effects else None
+        return screen.scan(self.video) if self._game.screen_effects else None
 
     @functools.cached_property
     def observer(self) -> tuple[labels.Labels, labels.Labels]:
@@ -84,7 +106,7 @@ class Recording:
         depth = labels.read_labels(path, "depth")["depth"]
         if depth.ndim != 3 or not depth.size or not (depth > 0).all():
             raise InputError(f"{path}: depth must be positive numbers [frames, rows, columns]; correct it")
-        return depth
+        return self._game.scale * depth
 
     def recorded_depth(self, source_frames: np.ndarray, grid: tuple[int, int]) -> np.ndarray:
         """Returns the recorded depth [T, rows, columns] in u, at `source_frames` [T] and the cell centres of `grid`."""
@@ -99,7 +121,7 @@ class Recording:
         """Computes visibility labels by casting rays. Without a mesh, any recorded depth tells who is behind a wall."""
         game = self._game
         ticks = self._round.ticks
-        mesh = meshes.opaque(self._round.root, self._round.id.map)
+        mesh = meshes.opaque(self._round.root, self._round.id.map, game.scale)
         frames = ticks[self._slot].offsets[-1] // game.ticks_per_source_frame + 1
         scoped = np.zeros(frames, bool)
         if self._scan is not None:
@@ -133,9 +155,7 @@ class Recording:
 
     def pictures(self, config: AutoencoderConfig, frames: int) -> Iterator[np.ndarray]:
         """Yields the first `frames` video frames, resized as the autoencoder of `config` takes them."""
-        return video.pictures(
-            self.file("video.mp4"), config.size, frames, stride=self._game.frame_stride, bilinear=config.bilinear
-        )
+        return self.video.pictures(config.size, frames, stride=self._game.frame_stride, bilinear=config.bilinear)
 
     def picture_windows(self, config: AutoencoderConfig, starts: Sequence[int], count: int) -> Iterator[np.ndarray]:
         """Yields `count` video frames from each of the increasing `starts` on. The video is decoded only once."""
@@ -210,10 +230,14 @@ class Round:
         """The tick tables with recalled jumps, as the generator takes them. The state model takes them as recorded."""
         return {slot: with_recalled_jumps(ticks, self.game) for slot, ticks in self.ticks.items()}
 
-    @property
+    @functools.cached_property
     def mesh(self) -> raycast.Mesh | None:
         """The solid mesh of the round's map, or None if the recordings have none."""
-        return meshes.solid(self.root, self.id.map)
+        mesh = meshes.solid(self.root, self.id.map, self.game.scale)
+        if mesh is not None:
+            feet = np.concatenate([ticks.states.position[:: self.game.substeps * 16] for ticks in self.ticks.values()])
+            meshes.require_floor(meshes.solid_path(self.root, self.id.map), mesh, self.game, feet)
+        return mesh
 
     def latent_frames(self, slot: int, clock: Clock) -> int:
         """Returns the length of a player's recording in latent frames, cut to frame 0 and whole blocks."""
@@ -267,7 +291,9 @@ class Round:
 
     def video(self, slot: int, size: tuple[int, int], frames: int, *, start: int = 0) -> np.ndarray:
         """Returns `frames` video frames of a player's video, resized to `size`."""
-        return video.read_video(self.file(slot, "video.mp4"), size, frames, start=start, stride=self.game.frame_stride)
+        return (self.views.get(slot) or Recording(self, slot)).video.read(
+            size, frames, start=start, stride=self.game.frame_stride
+        )
 
     def replay(self, slots: list[int], segment: Segment, first_latents: np.ndarray) -> Replay:
         """Returns `segment` as the inputs of clients in `slots`, who start from `first_latents` [N, 1, H, W, C]."""

@@ -1,7 +1,6 @@
 """Making labels from a recording's video: when a flashbang blinds the player, and when it looks through a scope."""
 
-from pathlib import Path
-
+import av
 import numpy as np
 
 from wc_jax import video
@@ -22,17 +21,18 @@ def _corners(gray: np.ndarray, rows: int, columns: int) -> np.ndarray:
     return np.stack([gray[..., row, column].mean((-2, -1)) for row in sides[0] for column in sides[1]])
 
 
-def scan(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def scan(reader: video.Reader) -> tuple[np.ndarray, np.ndarray]:
     """Decodes a video of V source frames, and returns small gray frames [V, 36, 64] and a mask [V].
 
     The mask marks the frames that look scoped and their neighbours, in which visibility is not labelled.
     """
     small = []
     dark = []
-    for frame in video.decode(path):
-        small.append(frame.reformat(64, 36, "gray", interpolation="BICUBIC").to_ndarray())
-        luma = frame.to_ndarray(format="gray")
-        dark.append(_corners(luma, frame.height // 6, frame.width // 8).mean() < 0.25 * luma.mean())
+    for frame in video.decode(*reader):
+        luma = video.upright(frame, "gray")
+        shown = av.VideoFrame.from_ndarray(np.ascontiguousarray(luma), "gray") if frame.rotation else frame
+        small.append(shown.reformat(64, 36, "gray", interpolation="BICUBIC").to_ndarray())
+        dark.append(_corners(luma, shown.height // 6, shown.width // 8).mean() < 0.25 * luma.mean())
     return np.reshape(small, (-1, 36, 64)), np.convolve([0, *dark, 0], np.ones(3), "valid") > 0
 
 

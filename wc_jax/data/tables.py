@@ -1,6 +1,7 @@
 """Reading a tick table, which has a row for each tick of one player, from Parquet or CSV, and listing its problems."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,9 @@ from wc_jax.geometry import wrap_degrees
 MAX_TICKS = 1 << 20
 _MAX_CSV_BYTES = 1 << 28
 _MAX_BUTTONS = 128
+_MAX_TITLE_ROWS = 8
+_NAMES_ROW = re.compile(rb"""(?i)(^|[,;\t])[\s"']*team_num[\s"']*($|[,;\t])""")
+_ENOUGH_WALKING = 16  # The ticks of walking forward from which the unit of yaw is judged.
 _REQUIRED = "tick", "x", "y", "yaw", "team_num"
 _DEFAULTS = {"z": 0.0, "pitch": 0.0, "is_alive": 1.0}
 _DERIVED = "t", "delta_yaw", "delta_pitch"  # Optional columns that follow from the others.
@@ -41,6 +45,9 @@ def _read_csv(path: Path) -> pa.Table:
         lines = [line.encode() for line in path.read_text("utf-8-sig").split("\n") if line.strip()] or [b""]
     except UnicodeError:
         raise InputError(f"{path}: is not UTF-8 text; save it as CSV in UTF-8") from None
+    # Excel's `sep=` line, or a title, may stand above the names.
+    names_row = next((n for n, line in enumerate(lines[:_MAX_TITLE_ROWS]) if _NAMES_ROW.search(line)), 0)
+    lines = lines[names_row:]
     text = pa.py_buffer(b"\n".join([*lines, b""]))
     layout = pyarrow.csv.ParseOptions(delimiter=max(",;\t", key=lambda mark: lines[0].count(mark.encode())))
     names = pyarrow.csv.open_csv(text, parse_options=layout).schema.names
@@ -76,13 +83,16 @@ def _numbers(column: pa.ChunkedArray) -> np.ndarray:
     return column.cast(pa.float64(), safe=False).to_numpy()
 
 
-def _held(active: pa.ChunkedArray) -> dict[str, np.ndarray]:
+def _held(active: pa.ChunkedArray, game: Game) -> dict[str, np.ndarray]:
     """Returns the rows in which each button is held, given the column `active`.
 
-    A cell is a list of names, or text in which anything but a letter, a digit or an underscore separates them.
+    A cell is a list of names, or text in which they are separated by any marks that no button's name has.
     """
+    if pa.types.is_dictionary(active.type):
+        active = active.cast(active.type.value_type)
     if pa.types.is_string(active.type) or pa.types.is_large_string(active.type):
-        active = pc.split_pattern_regex(active, r"[^\pL\pN_]+")
+        marks = re.sub(r"[\w\s]", "", "".join([*game.buttons, *game.other_buttons, *game.ignored_buttons]))
+        active = pc.split_pattern_regex(active, rf"[^\pL\pN_{re.escape(marks)}]+")
     active = active.cast(pa.list_(pa.string()))
     names = pc.list_flatten(active).combine_chunks().fill_null("").dictionary_encode()
     if len(names.dictionary) > _MAX_BUTTONS:
@@ -102,9 +112,32 @@ def _problems(game: Game, numbers: dict[str, np.ndarray]) -> Iterator[str]:
             yield f"tick spans {offsets[-1]:.0f} ticks; split the table into rounds of at most {MAX_TICKS}"
         elif "t" in numbers and not np.allclose(numbers["t"], offsets / game.tick_rate, 0, 0.1 / game.tick_rate):
             yield f"t does not run from 0 at {game.tick_rate} ticks a second; correct it or tick_rate"
-    # OpenCS2 has 0 and 1 for players without a side.
-    if "team_num" in numbers and numbers["team_num"][0] not in range(max(team.id for team in game.teams) + 1):
-        yield f"team_num is {numbers['team_num'][0]:g}, which is none of the game's teams; correct it or the teams"
+    teams = [team.id for team in game.teams]
+    if "team_num" in numbers and (team := numbers["team_num"][0]) not in (*teams, *game.unassigned_teams):
+        yield f"team_num is {team:g}, which is none of the game's teams {teams}; correct it or the teams"
+    if "pitch" in numbers and (steep := np.abs(wrap_degrees(numbers["pitch"])) > 90.01).any():
+        yield f"pitch is {numbers['pitch'][steep][0]:g} in row {steep.argmax() + 1}; make it degrees below the horizon"
+
+
+def _misreadings(game: Game, table: Table) -> Iterator[str]:
+    """Yields a message for each sign that a complete table has other buttons, units or axes than it should."""
+    if unknown := sorted(table.held.keys() - {*game.buttons, *game.other_buttons, *game.ignored_buttons}):
+        yield f"active holds the unknown button {', '.join(map(repr, unknown))}; list it in the game's buttons"
+    yaw = table.numbers["yaw"]
+    moves = np.diff(table.numbers["x"] + 1j * table.numbers["y"])
+    forward, *others = (table.held.get(name, np.zeros(len(yaw), bool))[1:] for name in game.walk_buttons)
+    walking = forward & ~np.any(others, 0) & (np.abs(moves) > 0)
+    in_degrees = in_radians = 0.0
+    if walking.sum() >= _ENOUGH_WALKING:  # Each is the mean cosine between the way that it walks and that it faces.
+        in_degrees, in_radians = (np.cos(np.angle(moves) - x[1:])[walking].mean() for x in (np.radians(yaw), yaw))
+    could_be_radians = np.abs(yaw).max() <= 2 * np.pi + 0.01 and np.ptp(yaw) > 1
+    if could_be_radians and (in_radians > in_degrees or (not in_degrees and np.ptp(yaw) > 6)):
+        yield "yaw stays within a few degrees, as if it were in radians; convert it to degrees"
+    elif walking.sum() >= 3 * _ENOUGH_WALKING and in_degrees < 0.3:
+        yield (
+            f"x, y and yaw disagree: with {game.walk_buttons[0]!r} held, the player does not move as it faces; "
+            "make z point up, and yaw turn from +x towards +y"
+        )
 
 
 def read_table(path: Path, game: Game) -> Table:
@@ -127,7 +160,7 @@ def read_table(path: Path, game: Game) -> Table:
     def read(name: str) -> None:
         column = columns[name.lower()]
         if name == "active":
-            table.held = _held(column)
+            table.held = _held(column, game)
         elif name == "input_weapon":
             table.weapons = column.cast(pa.string()).to_pylist()
         elif not (finite := np.isfinite(values := _numbers(column))).all():
@@ -147,8 +180,11 @@ def read_table(path: Path, game: Game) -> Table:
     if not table.problems:
         table.held |= {name: table.numbers.pop(name) > 0.5 for name in buttons}
         table.numbers = {name: np.full(raw.num_rows, value) for name, value in _DEFAULTS.items()} | table.numbers
+        pitch = table.numbers["pitch"]
+        table.numbers["pitch"] = np.where(np.abs(pitch) > 180, wrap_degrees(pitch), pitch)
         for name in ("yaw", "pitch"):
             angles = table.numbers[name]
             table.numbers.setdefault(f"delta_{name}", wrap_degrees(np.diff(angles, prepend=angles[0])))
         table.weapons = table.weapons or [None] * raw.num_rows
+        table.problems += _misreadings(game, table)
     return table

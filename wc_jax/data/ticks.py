@@ -31,16 +31,12 @@ class Ticks:
     turns: np.ndarray  # [rows, 2]: degrees of pitch and yaw
     weapons: np.ndarray  # [rows]: indices of `Game.weapons`; a blank name repeats the one before
     weapon_named: np.ndarray  # [rows]: whether the row names a weapon
-    held: dict[str, np.ndarray]  # Button name to [rows]. It may hold names that the game does not list.
+    held: dict[str, np.ndarray]  # Button name to [rows].
 
     def buttons(self, names: tuple[str, ...]) -> np.ndarray:
         """Returns 1 where each of the buttons `names` is held and 0 elsewhere, [rows, names]."""
         never = np.zeros(len(self.offsets), bool)
         return np.stack([self.held.get(name, never) for name in names], -1).astype(np.float32)
-
-    def unknown_buttons(self, game: Game) -> list[str]:
-        """Returns the names of the table's buttons that the game does not list."""
-        return sorted(self.held.keys() - {*game.buttons, *game.other_buttons, *game.ignored_buttons})
 
     def last_row(self, offsets: np.ndarray) -> np.ndarray:
         """Returns the last row at or before each tick offset, or -1 if there is none."""
@@ -78,7 +74,7 @@ def read_ticks(path: Path, game: Game) -> Ticks:
     table = read_table(path, game)
     if table.problems:
         raise InputError(f"{path}: {table.problems[0]}")
-    numbers = table.numbers
+    numbers = table.numbers | {axis: game.scale * table.numbers[axis] for axis in "xyz"}
     states = PlayerState.from_columns(np.stack([numbers[name] for name in _STATE], -1).astype(np.float32))
     turns = np.stack([numbers["delta_pitch"], numbers["delta_yaw"]], -1).astype(np.float32)
     tick = numbers["tick"].astype(np.int64)

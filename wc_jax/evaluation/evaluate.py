@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +14,9 @@ from tqdm import tqdm
 from wc_jax.api.model import SceneMode, States, WorldModel
 from wc_jax.client.conditions import FieldMode
 from wc_jax.client.replay import Replay
+from wc_jax.data.recordings import Recordings
 from wc_jax.errors import InputError
-from wc_jax.evaluation import held_out, intervals, pictures, pretrained, report, scores
+from wc_jax.evaluation import held_out, intervals, matching, pictures, pretrained, report, scores
 from wc_jax.evaluation.bidirectional import generate_windows
 from wc_jax.evaluation.held_out import EvalExample
 from wc_jax.evaluation.scoring import MetricModels, Scorer, Video, ten_second_clips
@@ -24,6 +25,7 @@ from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.parallel import hosts
 from wc_jax.video import video_writer, write_rows
+from wc_jax.weights import tensors
 from wc_jax.weights.state_bundle import StateBundle
 
 METRICS = "metrics.json"
@@ -123,9 +125,11 @@ def _write_comparison(path: Path, model: WorldModel, example: EvalExample, video
     write_rows(path, model.game.fps, rows)
 
 
-def _summaries(scored: dict[str, list[scores.SegmentMeasures]], fps: float) -> dict[str, dict[str, Any]]:
+def _summaries(
+    scored: dict[str, list[scores.SegmentMeasures]], by_match: intervals.ByMatch, fps: float
+) -> dict[str, dict[str, Any]]:
     """Returns the scores of the model and of each baseline, with the FVD if there are features of several clips."""
-    rows = {name: scores.summarise(segments, fps) for name, segments in scored.items()}
+    rows = {name: scores.summarise(segments, by_match, fps) for name, segments in scored.items()}
     features = {
         name: [row for s in some if s.features is not None for row in s.features] for name, some in scored.items()
     }
@@ -138,7 +142,24 @@ def _summaries(scored: dict[str, list[scores.SegmentMeasures]], fps: float) -> d
 
 def differences(metrics: dict[str, Any], other: dict[str, Any]) -> dict[str, intervals.Interval]:
     """Returns each score of `metrics` minus that of `other`, paired by segment."""
-    return {name: intervals.difference(own, other["by_stretch"][name]) for name, own in metrics["by_stretch"].items()}
+    difference = intervals.ByMatch(metrics["matches"]).difference
+    return {name: difference(own, other["by_stretch"][name]) for name, own in metrics["by_stretch"].items()}
+
+
+def _by_match(segments: Iterable[held_out.SegmentId]) -> intervals.ByMatch:
+    return intervals.ByMatch([segment.round.match for segment in segments])
+
+
+def weights_hash(model: WorldModel) -> str:
+    """Returns a hash of all that `model` generates with: its settings, its weights, and those of its other networks."""
+    state_model = _state_model(model)
+    weights = model.bundle.params, model.bundle.autoencoder.params, state_model and state_model.params
+    return tensors.digest(weights, settings=(model.spec, model.fp8, state_model and state_model.spec))
+
+
+def round_hashes(recordings: Recordings, names: Iterable[str]) -> dict[str, str]:
+    """Returns a hash of the files of each round that is named."""
+    return {name: recordings.content_hash(recordings.find(name).id) for name in names}
 
 
 def evaluate(
@@ -153,9 +174,10 @@ def evaluate(
     stretches: int | None = None,
     seed: int = 0,
     against: Path | None = None,
-    lpips: str | None = None,
+    perceptual: str | None = None,
     fvd: str | None = None,
     detector: str | None = None,
+    matcher: str | None = None,
     clips: bool = False,
     baseline_cache: dict | None = None,
 ) -> None:
@@ -165,7 +187,9 @@ def evaluate(
     `out`. `baseline_cache` keeps the baselines' scores, for further calls with the same data and networks.
     """
     recordings = model.open_recordings(data)
-    game = recordings.game
+    model = model.for_game(recordings.game)
+    game = model.game
+    recordings = dataclasses.replace(recordings, game=game)
     cache = {} if baseline_cache is None else baseline_cache
     clock = model.clock
     length = clock.block * clock.blocks(seconds)
@@ -174,17 +198,25 @@ def evaluate(
     if not names:
         raise InputError(f"{data}: no held-out match has a view of {seconds} s; lower --seconds")
     other = read_json(against / METRICS, dict) if against else {}
-    if against and other.get("stretches") != names:
-        raise InputError(f"--against: {against} scored other segments; use its --data, --seconds and --stretches")
+    scored_rounds = dict.fromkeys(segment.round for segment in segments)
+    trained_on = set(model.bundle.provenance.get("trained_on", ()))
+    if seen := [str(round_id) for round_id in scored_rounds if recordings.play_hash(round_id) in trained_on]:
+        raise InputError(f"{data}: {model.name} was trained on round {seen[0]}, under whatever number; score others")
+    rounds = round_hashes(recordings, map(str, scored_rounds))
+    if against and (other.get("stretches"), other.get("rounds")) != (names, rounds):
+        raise InputError(
+            f"--against: {against} scored other segments or other files; use its --data, --seconds and --stretches"
+        )
     if model.spec.block_causal:
         generate = _by_clients(model, states=states, scene=scene, field=field)
     else:
         generate = _by_windows(model, states=states, field=field)
     metric_models = MetricModels(
         _state_model(model),
-        pretrained.Perceptual(lpips) if lpips else None,
+        pretrained.Perceptual(perceptual) if perceptual else None,
         pretrained.ClipFeatures(fvd) if fvd else None,
         pretrained.PersonDetector(detector) if detector else None,
+        pretrained.Loftr(matcher) if matcher else matching.sift,
     )
 
     def own_results(draft: Path | None) -> Iterator[_Result]:
@@ -201,7 +233,8 @@ def evaluate(
             yield _Result({"model": scorer.score(video)} | cache[key], track, video.pictures if clips else None)
 
     scored = collections.defaultdict(list)
-    tracked = []
+    tracked = {}
+    by_match = _by_match(segments)
     with atomic_folder(out) if hosts.is_first() else contextlib.nullcontext() as draft:
         results = hosts.in_order(own_results(draft), len(segments))
         progress = tqdm(results, "Evaluating", len(segments), unit="segment", disable=not draft)
@@ -209,13 +242,13 @@ def evaluate(
             for name, row in result.rows.items():
                 scored[name].append(row)
             if result.track is not None:
-                tracked.append(result.track)
+                tracked[segment] = result.track
             if draft and result.views is not None:
                 _write_clips(draft / "clips", game, segment, result.views)
         if not draft:
             return
 
-        summaries = _summaries(scored, game.fps)
+        summaries = _summaries(scored, by_match, game.fps)
         metrics: dict[str, Any] = {
             "model": model.name,
             "data": data,
@@ -228,16 +261,19 @@ def evaluate(
             "steps": model.spec.denoising_steps,
             "against": against and str(against),
             "detector": detector or "suit colours",
-            "lpips_network": lpips,
+            "matcher": matcher or "SIFT",
+            "perceptual_network": perceptual,
             "fvd_network": fvd,
             **summaries.pop("model"),
         }
         if tracked:
-            metrics |= scores.summarise_tracking(tracked, game.fps)
+            metrics |= scores.summarise_tracking(list(tracked.values()), _by_match(tracked), game.fps)
         metrics |= {"baselines": summaries, "stretches": names, "by_stretch": scores.by_segment(scored["model"])}
+        metrics |= {"matches": by_match.matches, "rounds": rounds, "weights": weights_hash(model)}
         if against:
             metrics |= {f"{name}_difference": gap for name, gap in differences(metrics, other).items()}
         write_json(draft / METRICS, metrics)
         report.write(draft / "report.html", metrics, draft / "comparison.mp4")
+    print(*report.summary(metrics), sep="\n", end="\n\n")
     print(report.as_text(list(zip(*report.table(report.videos_of(metrics)), strict=True))))
     print(f"\n{report.as_text(report.details(metrics))}\nWrote {out / 'report.html'}")

@@ -1,5 +1,6 @@
 """95% bootstrap intervals, resampled as in the paper."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,9 @@ import numpy as np
 
 _DRAWS = 10_000
 _SEED = 20260922
+
+MIN_MATCHES = 4
+"""The fewest matches from which an interval is given."""
 
 Interval = dict[str, float] | None
 """An estimate's `value`, `low` and `high`, or None if there is nothing to count."""
@@ -66,3 +70,42 @@ def pooled(
     picks, inverse = np.unique(np.sort(_picks(len(kept), draws, seed)), axis=0, return_inverse=True)
     resampled = np.array([statistic(np.concatenate([kept[n] for n in pick])) for pick in picks])
     return _interval(statistic(np.concatenate(kept)), resampled[inverse.ravel()])
+
+
+@dataclasses.dataclass(frozen=True)
+class ByMatch:
+    """Intervals for segments, of which those of one match are related and so are resampled together.
+
+    Each has the `count` of the matches that it rests on, and lacks `low` and `high` if those are too few.
+    """
+
+    matches: Sequence[int]  # The match of each segment.
+
+    def _grouped(self, rows: Sequence[Any]) -> list[list[Any]]:
+        pairs = list(zip(self.matches, rows, strict=True))
+        return [[row for own, row in pairs if own == match] for match in dict.fromkeys(self.matches)]
+
+    def _summed(self, terms: Terms) -> Any:
+        return np.array([np.sum(group, 0) for group in self._grouped(terms)], float)
+
+    @staticmethod
+    def _counted(interval: Interval, count: int) -> Interval:
+        if interval is None:
+            return None
+        return (interval if count >= MIN_MATCHES else {"value": interval["value"]}) | {"count": int(count)}
+
+    def ratio(self, terms: Terms) -> Interval:
+        """Returns `ratio` of the segments' terms."""
+        sums = self._summed(terms)
+        return self._counted(ratio(sums), sum(sums[:, 1] > 0))
+
+    def difference(self, terms: Terms, others: Terms) -> Interval:
+        """Returns `difference` of the segments' terms."""
+        ours = self._summed(terms)
+        theirs = self._summed(others)
+        return self._counted(difference(ours, theirs), sum(ours[:, 1] * theirs[:, 1] > 0))
+
+    def median(self, values: Sequence[np.ndarray]) -> Interval:
+        """Returns the median of all the segments' `values` that are not NaN."""
+        clusters = [np.concatenate(group, None) for group in self._grouped(values)]
+        return self._counted(pooled(clusters), sum(not np.isnan(cluster).all() for cluster in clusters))

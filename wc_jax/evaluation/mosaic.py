@@ -110,7 +110,7 @@ class MosaicWithReference:
         self._mosaic = mosaic
         self._title = title
         self.size = (height + _CAPTION + size[0], width)
-        self._frames = video.pictures(path, size, found.frames)
+        self._frames = video.Reader(path).pictures(size, found.frames)
         self._frame = np.zeros((*size, 3), np.uint8)
 
     def draw(self, views: np.ndarray, states: PlayerState) -> np.ndarray:

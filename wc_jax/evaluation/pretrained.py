@@ -1,8 +1,9 @@
 """Measures that need a pretrained network, from the Hugging Face Hub or a folder.
 
-They need the `torch` extra, and load only safetensors.
+They need the `torch` extra, and run no code from a weights file.
 """
 
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,10 +55,10 @@ class _Network:
 
 
 class Perceptual(_Network):
-    """LPIPS on any convolutional network, without the learnt channel weights, which are published only as pickles."""
+    """The distance between two frames' normalised features in a convolutional network, with every channel alike."""
 
     def __init__(self, name: str) -> None:
-        super().__init__("--lpips", "AutoModel", name)
+        super().__init__("--perceptual", "AutoModel", name)
 
     def __call__(self, video: np.ndarray, recorded: np.ndarray) -> np.ndarray:
         """Returns the distance [T] between each pair of uint8 frames [T, height, width, 3]."""
@@ -66,7 +67,9 @@ class Perceptual(_Network):
         for pair in zip(self._batches(video), self._batches(recorded), strict=True):
             ours, theirs = (self._run(x, output_hidden_states=True).hidden_states for x in pair)
             if ours[0].ndim != 4:
-                raise InputError(f"--lpips: {self.name} is not convolutional; name one such as microsoft/resnet-18")
+                raise InputError(
+                    f"--perceptual: {self.name} is not convolutional; name one such as microsoft/resnet-18"
+                )
             gaps = [(unit(a) - unit(b)).square().sum(1).mean((1, 2)) for a, b in zip(ours, theirs, strict=True)]
             distances += self._torch.stack(gaps).mean(0).tolist()
         return np.array(distances)
@@ -113,3 +116,31 @@ class PersonDetector(_Network):
             centre, extent = np.split(out.pred_boxes.cpu().numpy() * np.tile(size, 2), 2, -1)
             found += list(np.dstack([centre - extent / 2, centre + extent / 2, scores.cpu().numpy()]))
         return found
+
+
+class Loftr:
+    """The paper's matcher for inliers and rotation, from Kornia, with the weights in a file such as loftr_outdoor.ckpt.
+
+    The file is read by PyTorch's weights-only loader, which runs no code from it.
+    """
+
+    def __init__(self, path: str) -> None:
+        try:
+            import kornia
+            import torch
+        except ImportError:
+            raise InputError('--matcher: needs PyTorch and Kornia; run `pip install ".[torch]"` in the clone') from None
+        self._torch = torch
+        self._model = kornia.feature.LoFTR(pretrained=None).eval()
+        try:
+            self._model.load_state_dict(torch.load(path, "cpu", weights_only=True)["state_dict"])
+        except (pickle.UnpicklingError, EOFError, KeyError, RuntimeError, TypeError):
+            raise InputError(f"--matcher: {path} does not hold plain LoFTR weights; name loftr_outdoor.ckpt") from None
+
+    def __call__(self, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the confident matches between two grey uint8 frames, as a `Matcher` does."""
+        frames = (self._torch.tensor(frame[None, None] / np.float32(255)) for frame in (first, second))
+        with self._torch.no_grad():
+            found = self._model(dict(zip(("image0", "image1"), frames, strict=True)))
+        ours, theirs = (found[key][found["confidence"] > 0.5].numpy() + 0.5 for key in ("keypoints0", "keypoints1"))
+        return ours, theirs

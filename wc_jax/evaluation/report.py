@@ -5,33 +5,70 @@ import html
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from wc_jax.evaluation.intervals import Interval
+from wc_jax.evaluation.intervals import MIN_MATCHES, Interval
+
+
+class Measure(NamedTuple):
+    """A measure's title, and what a reader needs to know of it."""
+
+    title: str
+    better: str
+    meaning: str
+
 
 MEASURES = {
-    "rendered": "Rendered",
-    "unmatched": "Unmatched",
-    "both_draw": "Both draw",
-    "psnr": "PSNR (dB)",
-    "ssim": "SSIM",
-    "lpips": "Perceptual distance",
-    "fvd": "FVD",
-    "depth_agreement": "Depth agreement",
-    "depth_agreement_by_chance": "By chance",
-    "position_error": "Position error (u)",
-    "right_paint": "Right paint",
+    "f1": Measure("F1", "higher", "How well the players are drawn. Both missing and false players lower it."),
+    "f1_by_chance": Measure("F1 by chance", "", "F1 when frames are scored against the players of another time."),
+    "rendered": Measure(
+        "Rendered", "higher", "The share of players that are drawn where they are. Noise can raise it."
+    ),
+    "unmatched": Measure("Unmatched", "lower", "The share of drawn players that are not there."),
+    "both_draw": Measure("Both draw", "higher", "How often two clients both draw a player whom both should see."),
+    "psnr": Measure("PSNR (dB)", "higher", "Likeness to the recording, pixel by pixel. It favours blur."),
+    "ssim": Measure("SSIM", "higher", "Likeness to the recording in local structure. The most is 1."),
+    "perceptual": Measure(
+        "Perceptual distance", "lower", "Distance from the recording in an image network's features."
+    ),
+    "fvd": Measure("FVD", "lower", "Distance from the recordings as a distribution, in a video network's features."),
+    "depth_agreement": Measure("Depth agreement", "higher", "The share of depth on which two clients' views agree."),
+    "depth_agreement_by_chance": Measure("Agreement by chance", "", "The same with the depth of another time."),
+    "matched_pixels": Measure("Matched pixels", "higher", "The share of a view whose features another view has too."),
+    "inliers": Measure("Inliers", "higher", "The matches between two views that fit one pair of cameras."),
+    "rotation_error": Measure("Rotation error (°)", "lower", "How far those cameras' rotation is from the true one."),
+    "position_error": Measure("Position error (u)", "lower", "The median distance from the recorded position."),
+    "right_paint": Measure("Right paint", "higher", "How often a wall that only a peer had seen has its true colour."),
 }
-_SETTINGS = ("model", "data", "states", "scene", "field", "seconds", "seed", "few_steps", "steps", "against")
-_NETWORKS = ("detector", "lpips_network", "fvd_network")
+_VIDEOS = {
+    "model": "What the model generated from each view's first frame and its controls.",
+    "recording": "The recording itself. It shows how good the measures can get.",
+    "autoencoded": "The recording, encoded and decoded. No generator with this autoencoder does better.",
+    "first_frame": "The first frame, held still. A model must beat this.",
+}
+_SETTINGS = {
+    "model": "Model",
+    "data": "Recordings",
+    "seconds": "Seconds in a segment",
+    "states": "The players' positions are",
+    "scene": "Retrieval of shared blocks",
+    "field": "The player state field",
+    "steps": "Denoising steps for a block",
+    "seed": "Seed of the noise",
+    "against": "Differences are from",
+    "detector": "Players are found by",
+    "matcher": "Features are matched by",
+    "perceptual_network": "Network of the perceptual distance",
+    "fvd_network": "Network of the FVD",
+}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1220px; margin: 24px auto; padding: 0 16px; color: #1c1e22 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums } div { overflow-x: auto }
 th, td { padding: 4px 6px; border-bottom: 1px solid #d8dbe0; text-align: left; vertical-align: top }
-small { display: block; color: #667; white-space: nowrap } img, video { max-width: 100% }
+small { display: block; color: #667; white-space: nowrap } video { max-width: 100% } img { width: 100%; min-width: 760px }
 """
 
 Table = list[list[str]]
@@ -50,7 +87,7 @@ def table(rows: Mapping[str, dict | None], measures: Iterable[str] = MEASURES) -
     """Returns a table of the named `rows`, with a header and a column for each of `measures` that any row has."""
     filled = {name: row for name, row in rows.items() if row}
     keys = [key for key in measures if any(row.get(key) for row in filled.values())]
-    return [["", *map(MEASURES.__getitem__, keys)]] + [
+    return [["", *(MEASURES[key].title for key in keys)]] + [
         [name, *(cell(row.get(key)) for key in keys)] for name, row in filled.items()
     ]
 
@@ -78,16 +115,16 @@ def _data_url(kind: str, data: bytes) -> str:
 
 def _over_time(videos: dict[str, dict]) -> str:
     """Returns an HTML section that plots each score by second, with a line for the model and each baseline."""
-    keys = [
-        key for key in ("rendered", "unmatched", "psnr", "ssim", "lpips", "depth_agreement") if videos["model"][key]
-    ]
+    keys = [key for key in ("f1", "unmatched", "psnr", "ssim", "perceptual", "depth_agreement") if videos["model"][key]]
     figure = Figure((11.5, 3 * -(-len(keys) // 3)), layout="constrained")
     file = io.BytesIO()
     for index, key in enumerate(keys):
-        axes = figure.add_subplot(-(-len(keys) // 3), 3, index + 1, title=MEASURES[key], xlabel="Second")
+        axes = figure.add_subplot(-(-len(keys) // 3), 3, index + 1, title=MEASURES[key].title, xlabel="Second")
         for colour, (name, scores) in enumerate(videos.items()):
             points = [
-                (n + 1, *row[key].values()) for n, row in enumerate(scores["by_second"]) if row[key] and scores[key]
+                (n + 1, *(row[key].get(end, row[key]["value"]) for end in ("value", "low", "high")))
+                for n, row in enumerate(scores["by_second"])
+                if row[key] and scores[key]
             ]
             if points:
                 second, value, low, high = np.array(points).T
@@ -96,9 +133,8 @@ def _over_time(videos: dict[str, dict]) -> str:
         axes.grid(alpha=0.3)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(file, format="svg")
-    return (
-        f'<h2>Over time</h2><img alt="The scores in each second" src="{_data_url("image/svg+xml", file.getvalue())}">'
-    )
+    image = _data_url("image/svg+xml", file.getvalue())
+    return f'<h2>Over time</h2><div><img alt="The scores in each second" src="{image}"></div>'
 
 
 def videos_of(metrics: dict[str, Any]) -> dict[str, dict]:
@@ -114,22 +150,49 @@ def details(metrics: dict[str, Any]) -> Table:
     return [["Measure", "Model"]] + [[name.replace("_", " "), cell(metrics[name])] for name in names]
 
 
+def summary(metrics: dict[str, Any]) -> list[str]:
+    """Returns the main results as sentences."""
+
+    def value(key: str, video: str = "model") -> str:
+        interval = videos_of(metrics)[video][key]
+        return cell(interval and {"value": interval["value"]})
+
+    matches = len(set(metrics["matches"]))
+    lines = [f"{len(metrics['stretches'])} segment(s) of {metrics['seconds']:g} s from {matches} match(es) are scored."]
+    if metrics["f1"]:
+        lines.append(
+            f"The model draws players with an F1 of {value('f1')}, where chance gives {value('f1_by_chance')} and the "
+            f"recording {value('f1', 'recording')}."
+        )
+    lines.append(
+        f"Its PSNR is {value('psnr')} dB, where a still first frame has {value('psnr', 'first_frame')} and the "
+        f"autoencoder alone {value('psnr', 'autoencoded')}."
+    )
+    if matches < MIN_MATCHES:
+        return [*lines, f"There are no intervals, because those need at least {MIN_MATCHES} matches."]
+    return [*lines, "Brackets are 95% bootstrap intervals over the matches."]
+
+
 def write(path: Path, metrics: dict[str, Any], video: Path) -> None:
     """Writes the HTML report of `metrics`, with the comparison `video` embedded."""
     videos = videos_of(metrics)
-    count = len(metrics["stretches"])
     parts = [
-        f"<!doctype html><meta charset=utf-8><title>Evaluation</title><style>{_STYLE}</style><h1>Evaluation</h1>",
-        f"<p>{count} segments, with {metrics['scored_players']:,} scored players.",
-        "Brackets are 95% bootstrap intervals over segments.</p>",
+        '<!doctype html><meta charset=utf-8><meta name=viewport content="width=device-width">',
+        f"<title>Evaluation</title><style>{_STYLE}</style><h1>Evaluation of {html.escape(metrics['model'])}</h1>",
+        f"<p>{html.escape(' '.join(summary(metrics)))}</p>",
         _as_html("Scores", table(videos)),
-        "<h2>The first segment</h2><p>A column for each view. From the top: recorded, autoencoded, generated.</p>",
+        "<h2>The first segment</h2><p>Each column is one player's view.</p>",
         f'<video controls loop muted src="{_data_url("video/mp4", video.read_bytes())}"></video>',
         _over_time(videos) if metrics["by_second"] else "",
     ]
     for key, title in (("before_30_s", "Before 30 s"), ("after_30_s", "After 30 s")) if metrics["after_30_s"] else ():
         parts.append(_as_html(title, table({name: scores[key] for name, scores in videos.items()})))
-    settings = [["Setting", "Value"]] + [
-        [key, str(metrics[key])] for key in _SETTINGS + _NETWORKS if metrics.get(key) is not None
+    measures = [list(measure) for key, measure in MEASURES.items() if metrics.get(key)]
+    settings = [[text, str(metrics[key])] for key, text in _SETTINGS.items() if metrics.get(key) is not None]
+    parts += [
+        _as_html("The rows", [["Row", "Video"], *map(list, _VIDEOS.items())]),
+        _as_html("The measures", [["Measure", "Better", "Meaning"], *measures]),
+        _as_html("More", details(metrics)),
+        _as_html("Settings", [["Setting", "Value"], *settings]),
     ]
-    path.write_text("\n".join([*parts, _as_html("More", details(metrics)), _as_html("Settings", settings)]), "utf-8")
+    path.write_text("\n".join(parts), "utf-8")

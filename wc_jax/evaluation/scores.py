@@ -1,4 +1,4 @@
-"""Turns the measurements of each segment into scores with bootstrap intervals, for which segments are resampled."""
+"""Turns the measurements of each segment into scores with bootstrap intervals, for which matches are resampled."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from wc_jax.evaluation import agreement, intervals, pictures
 from wc_jax.evaluation.detector import Counts
-from wc_jax.evaluation.intervals import Terms, mean_terms
+from wc_jax.evaluation.intervals import ByMatch, Terms, mean_terms
 
 SPLIT_SECONDS = 30
 _MIN_COUNT = 8  # The scored players or detections that a view needs to have a rate.
@@ -18,12 +18,14 @@ class SegmentMeasures(NamedTuple):
 
     errors: np.ndarray  # [N, T]: mean squared errors
     ssim: np.ndarray
-    lpips: np.ndarray
+    perceptual: np.ndarray
     players: Counts  # With a leading axis N.
     depth: np.ndarray  # [kinds, latent frames, 2], from `agreement.by_frame`
     position_errors: np.ndarray  # [N, latent frames]
     paint: tuple[int, int] = (0, 0)  # Right first sights of a repainted panel, and all of them.
     features: np.ndarray | None = None  # [clips, width]
+    f1_by_chance: tuple[int, int] = (0, 0)  # `f1_terms` of frames that are scored against the states of another time.
+    pairs: np.ndarray = np.zeros((0, 3))  # The `matching.PairScore` of each pair of views that was matched.
 
     def at_latent_frames(self, frames: np.ndarray) -> np.ndarray:
         """Returns the values of `frames` [T] at which latent frames end."""
@@ -48,18 +50,25 @@ def _pairs(counts: np.ndarray) -> int:
     return int((counts * (counts - 1) // 2).sum())
 
 
+def f1_terms(counts: Counts) -> tuple[int, int]:
+    """Returns the numerator and the denominator of F1, which both missing and false players lower."""
+    rendered = int(counts.rendered.sum())
+    return 2 * rendered, rendered + int(counts.scored.sum() + counts.unmatched.sum())
+
+
 def _terms(s: SegmentMeasures, frames: np.ndarray) -> dict[str, tuple[Any, Any]]:
     """Returns each measure's numerator and denominator over a mask of the segment's `frames` [T]."""
     scored, rendered, blobs, unmatched = (x[:, frames] for x in s.players)
     depth = s.depth[:, s.at_latent_frames(frames)].sum(1)
     between, chance = (mean_terms(a / b if b else np.nan) for a, b in depth[[agreement.BETWEEN, agreement.CHANCE]])
     return {
+        "f1": f1_terms(Counts(scored, rendered, blobs, unmatched)),
         "rendered": (int(rendered.sum()), int(scored.sum())),
         "unmatched": (int(unmatched.sum()), int(blobs.sum())),
         "both_draw": (_pairs(rendered.sum(0)), _pairs(scored.sum(0))),
         "psnr": mean_terms(pictures.psnr(s.errors[:, frames])),
         "ssim": mean_terms(s.ssim[:, frames]),
-        "lpips": mean_terms(s.lpips[:, frames]),
+        "perceptual": mean_terms(s.perceptual[:, frames]),
         "depth_agreement": between,
         "depth_agreement_by_chance": chance,
     }
@@ -68,8 +77,9 @@ def _terms(s: SegmentMeasures, frames: np.ndarray) -> dict[str, tuple[Any, Any]]
 def by_segment(segments: Sequence[SegmentMeasures], frames: np.ndarray | None = None) -> dict[str, Terms]:
     """Returns each measure's numerator and denominator for each segment, over all frames or a mask of them."""
     rows = [_terms(s, np.ones(s.errors.shape[1], bool) if frames is None else frames) for s in segments]
-    paint: dict = {"right_paint": [s.paint for s in segments]} if frames is None else {}
-    return {name: [row[name] for row in rows] for name in rows[0]} | paint
+    whole: dict = {"f1_by_chance": [s.f1_by_chance for s in segments], "right_paint": [s.paint for s in segments]}
+    whole |= {key: [mean_terms(s.pairs[:, n]) for s in segments] for n, key in enumerate(("matched_pixels", "inliers"))}
+    return {name: [row[name] for row in rows] for name in rows[0]} | (whole if frames is None else {})
 
 
 def view_rates(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
@@ -80,38 +90,45 @@ def view_rates(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
     return tuple(top / np.where(bottom >= _MIN_COUNT, bottom, np.nan))
 
 
-def _over(segments: Sequence[SegmentMeasures], frames: np.ndarray) -> dict[str, Any]:
-    return {name: intervals.ratio(terms) for name, terms in by_segment(segments, frames).items()}
+def _over(segments: Sequence[SegmentMeasures], by_match: ByMatch, frames: np.ndarray) -> dict[str, Any]:
+    return {name: by_match.ratio(terms) for name, terms in by_segment(segments, frames).items()}
 
 
-def summarise(segments: Sequence[SegmentMeasures], fps: float) -> dict[str, Any]:
+def summarise(segments: Sequence[SegmentMeasures], by_match: ByMatch, fps: float) -> dict[str, Any]:
     """Returns every score with its interval: over all frames, before and after 30 s, and for each second."""
     terms = by_segment(segments)
     count = segments[0].errors.shape[1]
     times = np.arange(count) / fps  # When each frame's interval starts, in seconds.
-    scores: dict[str, Any] = {name: intervals.ratio(rows) for name, rows in terms.items()}
+    scores: dict[str, Any] = {name: by_match.ratio(rows) for name, rows in terms.items()}
     for name, rates in zip(
         ("rendered", "unmatched"), zip(*(view_rates(s.players) for s in segments), strict=True), strict=True
     ):
-        scores[f"{name}_median"] = intervals.pooled(rates)
+        scores[f"{name}_median"] = by_match.median(rates)
     for name, frames in ("before_30_s", times < SPLIT_SECONDS), ("after_30_s", times >= SPLIT_SECONDS):
         errors = [s.position_errors[:, s.at_latent_frames(frames)] for s in segments]
-        scores[name] = _over(segments, frames) | {"position_error": intervals.pooled(errors)} if frames.any() else None
+        scores[name] = (
+            _over(segments, by_match, frames) | {"position_error": by_match.median(errors)} if frames.any() else None
+        )
     return scores | {
-        "position_error": intervals.pooled([s.position_errors for s in segments]),
-        "by_second": [_over(segments, np.arange(count) // fps == second) for second in range(int(count // fps))],
+        "position_error": by_match.median([s.position_errors for s in segments]),
+        "rotation_error": by_match.median([s.pairs[:, 2] for s in segments]),
+        "by_second": [
+            _over(segments, by_match, np.arange(count) // fps == second) for second in range(int(count // fps))
+        ],
         "scored_players": sum(bottom for _, bottom in terms["rendered"]),
         "first_sights": sum(bottom for _, bottom in terms["right_paint"]),
     }
 
 
-def summarise_tracking(segments: Sequence[TrackingMeasures], fps: float) -> dict[str, intervals.Interval]:
+def summarise_tracking(
+    segments: Sequence[TrackingMeasures], by_match: ByMatch, fps: float
+) -> dict[str, intervals.Interval]:
     """Returns the closed loop's scores. Errors are medians in u, and `_at_end` means the last ten seconds."""
     video_per_latent = segments[0].on_floor.shape[1] // segments[0].error.shape[1]
     end = np.s_[:, -round(10 * fps / video_per_latent) :]
     return {
-        "position_error_at_end": intervals.pooled([s.error[end] for s in segments]),
-        "extrapolation_error_at_end": intervals.pooled([s.extrapolation_error[end] for s in segments]),
-        "on_floor": intervals.ratio([mean_terms(s.on_floor) for s in segments]),
-        "recorded_video_depth_accuracy": intervals.ratio([mean_terms(s.recorded_video_depth) for s in segments]),
+        "position_error_at_end": by_match.median([s.error[end] for s in segments]),
+        "extrapolation_error_at_end": by_match.median([s.extrapolation_error[end] for s in segments]),
+        "on_floor": by_match.ratio([mean_terms(s.on_floor) for s in segments]),
+        "recorded_video_depth_accuracy": by_match.ratio([mean_terms(s.recorded_video_depth) for s in segments]),
     }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wc_jax.data import raycast
-from wc_jax.evaluation import agreement, entities, paint, pictures, positions, scores
+from wc_jax.evaluation import agreement, entities, matching, paint, pictures, positions, scores
 from wc_jax.evaluation.detector import Counts, count_players
 from wc_jax.evaluation.held_out import EvalExample
 from wc_jax.evaluation.pretrained import ClipFeatures, Perceptual, PersonDetector
@@ -18,7 +18,8 @@ from wc_jax.world.players import PlayerState
 
 _CLIP_SECONDS = 10
 _PERSON_CONFIDENCE = 0.5
-_LPIPS_EVERY = 5  # In video frames. This stride meets every position within a latent frame.
+_CHANCE_EVERY = 5
+_PERCEPTUAL_EVERY = 5  # In video frames. This stride meets every position within a latent frame.
 
 
 class Video(NamedTuple):
@@ -34,9 +35,10 @@ class MetricModels:
     """The networks that some measures need. Without a network, its measure is left out."""
 
     state_model: StateBundle | None = None
-    lpips: Perceptual | None = None
+    perceptual: Perceptual | None = None
     fvd: ClipFeatures | None = None
     detector: PersonDetector | None = None  # Else players are found by their suits, if they have any.
+    matcher: matching.Matcher = matching.sift
 
 
 def ten_second_clips(game: Game, video: np.ndarray) -> list[np.ndarray]:
@@ -62,8 +64,11 @@ class Scorer:
         assert self._models.detector
         return list(map(self._models.detector, self._example.recorded))
 
-    def _players(self, view: int, video: Video) -> Counts:
-        """Counts the players in one view of `video`, with the person detector or else by their suits."""
+    def _players(self, view: int, video: Video) -> tuple[Counts, Counts]:
+        """Counts the players in one view of `video`, with the person detector or else by their suits.
+
+        The second count is of chance: some frames are scored against the states of half the segment earlier or later.
+        """
         game_round, slots, segment, recorded, _ = self._example
         game = self._game
         states = self._given(video)
@@ -73,17 +78,25 @@ class Scorer:
             share = game_round.screen_share(slot, segment)
         else:  # Players belong where the clients say they are, and there the recording has no labels.
             share = raycast.screen_share(game, game_round.mesh, states, slot)
+        times = np.arange(len(share))
+        shifted = np.roll(times, len(times) // 2)
         if detector is None:
-            return count_players(
-                game, video.pictures[view, 1:], states[1:], teams=self.replay.teams, slot=slot, share=share[1:]
-            )
+
+            def count(shown: np.ndarray, at: np.ndarray) -> Counts:
+                frames = video.pictures[view, shown]
+                return count_players(game, frames, states[at], teams=self.replay.teams, slot=slot, share=share[at])
+
+            return count(times[1:], times[1:]), count(shifted[::_CHANCE_EVERY], times[::_CHANCE_EVERY])
         gate = segment.by_latent_frame(share > 0).any(1).repeat(self._stride, 0)[self._stride - 1 :]
         found = self._detected[view] if video.pictures is recorded else detector(video.pictures[view])
         rule = entities.Criterion(recorded.shape[2:4], _PERSON_CONFIDENCE, min_side=recorded.shape[2] / 16)
-        judged = entities.judge(
-            game, rule, slot, gate=gate, recorded=(self._states, self._detected[view]), generated=(states, found)
-        )
-        return take(judged.counts, slice(1, None))
+
+        def judge(detections: entities.Detections) -> Counts:
+            truth = self._states, self._detected[view]
+            judged = entities.judge(game, rule, slot, gate=gate, recorded=truth, generated=(states, detections))
+            return take(judged.counts, slice(1, None))
+
+        return judge(found), judge([found[time] for time in shifted])
 
     def _given(self, video: Video) -> PlayerState:
         """Returns the states [T, P] on which `video` was conditioned."""
@@ -123,18 +136,27 @@ class Scorer:
     def _recorded_reading(self) -> tuple[np.ndarray, np.ndarray]:
         return self._read(self._example.latents)
 
+    @property
+    def _is_round(self) -> bool:
+        return len(self._states.alive) > 2 * _CLIP_SECONDS * self._game.fps
+
+    @functools.cached_property
+    def _overlapping(self) -> agreement.Comparisons:
+        """The pairs of views whose recorded cameras overlap."""
+        state_model = self._models.state_model
+        grid = state_model.spec.depth_grid if state_model else self._example.latents.shape[2:4]
+        cameras = self._cameras(self._states.position)
+        alive = np.asarray(self.replay.players.states.alive[:, self._example.slots].T)
+        lengths = [alive.shape[1]] * len(alive)
+        return agreement.list_comparisons(self._game, cameras, alive, lengths, grid, is_round=self._is_round)
+
     @functools.cached_property
     def _rows(self) -> tuple[agreement.Comparisons, np.ndarray]:
         """The depth comparisons, and a mask of those that count. As in the paper, all do in a ten-second window."""
-        game = self._game
-        cameras = self._cameras(self._states.position)
+        rows = self._overlapping
         depth = self._by_latent(self._recorded_reading[1])
-        is_round = len(self._states.alive) > 2 * _CLIP_SECONDS * game.fps
-        alive = self.replay.players.states.alive[:, self._example.slots].T
-        rows = agreement.list_comparisons(
-            game, cameras, np.asarray(alive), [alive.shape[1]] * len(alive), depth.shape[2:], is_round=is_round
-        )
-        return rows, agreement.covisible(rows, agreement.count_cells(game, rows, cameras, depth)) | (not is_round)
+        counts = agreement.count_cells(self._game, rows, self._cameras(self._states.position), depth)
+        return rows, agreement.covisible(rows, counts) | (not self._is_round)
 
     def _geometry(self, video: Video) -> tuple[np.ndarray, np.ndarray]:
         """Returns the depth agreement [kinds, F - 1, 2] and the position errors [N, F - 1].
@@ -154,6 +176,17 @@ class Scorer:
         errors = np.linalg.norm(estimated - true.position.swapaxes(0, 1), axis=-1)
         return agreement.by_frame(rows, counts, kept, frames)[:, 1:], np.where(true.alive.T, errors, np.nan)
 
+    def _matches(self, video: Video) -> np.ndarray:
+        """Returns the `PairScore` [pairs, 3] of co-visible views, at one instant in each second."""
+        rows, kept = self._rows if self._models.state_model else (self._overlapping, True)
+        every = max(round(self._game.fps / self._stride), 1)
+        chosen = rows.take(kept & (rows.kind == agreement.BETWEEN) & (rows.a < rows.b) & (rows.frame % every == 0))
+        cameras = self._cameras(self._states.position)
+        pairs = zip(np.stack([chosen.a, chosen.b], 1), chosen.frame, strict=True)
+        score = functools.partial(matching.score_pair, self._game, self._models.matcher)
+        found = [score(video.pictures[views, self._stride * frame], cameras[views, frame]) for views, frame in pairs]
+        return np.reshape(found, (-1, len(matching.PairScore._fields)))
+
     def score(self, video: Video) -> scores.SegmentMeasures:
         """Returns all measures of `video` after frame 0, which is given. The recording is not compared with itself."""
         game = self._game
@@ -164,9 +197,9 @@ class Scorer:
         for view, pair in enumerate(zip(video.pictures[:, 1:], recorded[:, 1:], strict=True)):
             if video.pictures is not recorded:
                 likeness[:2, view] = pictures.frame_error(*pair), pictures.ssim(*pair)
-            if video.pictures is not recorded and models.lpips:
-                likeness[2, view, ::_LPIPS_EVERY] = models.lpips(*(x[::_LPIPS_EVERY] for x in pair))
-        players = stack(self._players(view, video) for view in range(len(recorded)))
+            if video.pictures is not recorded and models.perceptual:
+                likeness[2, view, ::_PERCEPTUAL_EVERY] = models.perceptual(*(x[::_PERCEPTUAL_EVERY] for x in pair))
+        players, by_chance = stack(self._players(view, video) for view in range(len(recorded)))
         everyone = mesh is not None and len(recorded) == game.players
         sights = (
             paint.first_sights(game, mesh, self._panels, self._given(video), video.pictures)
@@ -176,7 +209,15 @@ class Scorer:
         clips = (clip for view in video.pictures for clip in ten_second_clips(game, view))
         features = np.stack(list(map(models.fvd, clips))) if models.fvd else None
         return scores.SegmentMeasures(
-            likeness[0], likeness[1], likeness[2], players, *self._geometry(video), sights, features
+            likeness[0],
+            likeness[1],
+            likeness[2],
+            players,
+            *self._geometry(video),
+            sights,
+            features,
+            scores.f1_terms(by_chance),
+            self._matches(video),
         )
 
     def track(self, published: PlayerState) -> scores.TrackingMeasures:

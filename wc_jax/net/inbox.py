@@ -19,7 +19,9 @@ _SILENCE = 64  # A peer that is silent for this long counts as gone. Its message
 _LISTENING = 24  # How long a new peer listens for the others' clock before it starts its own.
 _CORRECTION = 16  # A client that corrects its position may jump as far as it could run in this time.
 
+_FALLING = 4  # How many times as fast as it can run a player may move up or down.
 _CACHED = 64  # The entries fetched from each peer that are kept.
+_MAX_LEAD = 3600.0  # Seconds. A peer that has a clock follows none that is farther ahead.
 _CLOCK_SLACK = 0.05  # Seconds by which a peer's clock must lead to be followed, or jitter would push both forward.
 
 
@@ -56,7 +58,6 @@ class Inbox:
         self._codec = codec
         self._clock = codec.clock
         self.silent_blocks = max(_SILENCE // codec.clock.block_frames, 2)
-        self._opened = time.monotonic()
         self.changed = threading.Condition()
         self.peers = {other: PeerState() for other in config.slots if other != slot}
         self.own: dict[int, Payload] = {}
@@ -105,9 +106,12 @@ class Inbox:
     def _take_state(self, peer: PeerState, block: int, payload: Payload, now: float) -> None:
         """Stores a peer's states for a block, unless it has jumped too far, and follows its clock if that leads."""
         game = self._codec.game
+        lead = self.zero + block * self._clock.block_seconds - now
+        if self._config.mode == "latest" and _MAX_LEAD < lead < math.inf:
+            raise Refused("too_early", "is over an hour ahead of this peer's clock; start this peer again to follow it")
         if self._config.mode == "latest" and peer.states:
             last = max(peer.states)
-            jump = np.linalg.norm(payload["path"][0, 0, :2] - peer.states[last]["path"][0, 0, :2])
+            jump = np.linalg.norm((payload["path"][0, 0] - peer.states[last]["path"][0, 0]) / (1, 1, _FALLING))
             if jump > (_CORRECTION + abs(block - last) * self._clock.block_frames) / game.fps * game.speed_limit:
                 raise Refused("too_fast", "jumped farther than the game allows")
         self._add(peer.states, block, payload)
@@ -169,15 +173,16 @@ class Inbox:
             self.changed.wait_for(lambda: all(has(*row) for row in self.present().items()), deadline - time.monotonic())
 
     def wait_for_all(self, has: Callable[[int, PeerState], bool]) -> None:
-        """Waits until every peer `has` sent what is wanted, for lockstep. Raises if one is silent or refused."""
+        """Waits until every peer `has` sent what is wanted, for lockstep. Raises if one is stuck or refused."""
+        began = time.monotonic()
         with self.changed:
             while late := [slot for slot, peer in self.peers.items() if not has(slot, peer)]:
                 for slot in late:
                     if slot in self.refusals:
                         raise InputError(f"the peer in slot {slot} {self.refusals[slot]}")
-                    if time.monotonic() - max(self.peers[slot].time, self._opened) > self._config.timeout:
+                    if time.monotonic() - began > self._config.timeout:
                         raise InputError(
-                            f"the peer in slot {slot} has been silent for {self._config.timeout:g} s; "
+                            f"the peer in slot {slot} has not gone on for {self._config.timeout:g} s; "
                             "check that it runs with the same session file, or raise timeout there"
                         )
                 self.changed.wait(0.5)

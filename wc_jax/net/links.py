@@ -7,6 +7,7 @@ import itertools
 import os
 import queue
 import random
+import secrets
 import socket
 import threading
 import time
@@ -27,6 +28,7 @@ _MAX_FRAME = 1 << 22  # Above this and twice the largest message, ZeroMQ hangs u
 _GREET_SECONDS = 0.5
 _LINGER_SECONDS = 2.0
 _QUEUE = 16
+_EPOCHS_KEPT = 64
 _FAILED = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
 
@@ -69,6 +71,7 @@ class _Link:
         self.waiting: collections.deque[tuple[Kind, int, Payload]] = collections.deque(maxlen=_QUEUE)
         self.sent = itertools.count()  # Numbers the outgoing messages.
         self.seen = (0, 0)  # The epoch and the sequence number of the last accepted message.
+        self.retired: collections.deque[int] = collections.deque(maxlen=_EPOCHS_KEPT)  # Its earlier epochs.
         self.inward = TokenBucket(RATE)
         self.outward = TokenBucket(RATE / 2)
 
@@ -102,7 +105,7 @@ class Links:
         self._keys = keys
         self._codec = codec
         self._receiver = receiver
-        self._epoch = time.time_ns()
+        self._epoch = 1 + secrets.randbits(63)
         self._random = random.Random(f"{config.seed} {slot}")
         self._links = {peer.slot: _Link(peer) for peer in config.peers if peer.slot != slot}
         self._outbox: queue.SimpleQueue[tuple[int, Kind, int, Payload]] = queue.SimpleQueue()
@@ -275,10 +278,13 @@ class Links:
         message = self._codec.decode(frames[0].bytes)
         if message.slot != link.member.slot:
             raise Refused("impersonating")
-        if (message.epoch, message.sequence) <= link.seen:
+        epoch, sequence = link.seen
+        if message.epoch in link.retired or (message.epoch == epoch and message.sequence <= sequence):
             raise Refused("replayed")
         if message.kind == Kind.FETCH and not link.inward.take(_FETCH_COST):
             raise Refused("too_many")
+        if message.epoch != epoch:
+            link.retired.append(epoch)
         link.seen = (message.epoch, message.sequence)
         link.route = route
         self.received[message.kind] += len(frames[0])

@@ -45,7 +45,7 @@ class Message(NamedTuple):
 
     kind: Kind
     slot: int
-    epoch: int  # When the sender started. One that comes back has a later one.
+    epoch: int  # Drawn at random when the sender starts, so one that comes back has another.
     sequence: int
     block: int
     payload: Payload

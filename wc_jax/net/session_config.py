@@ -95,7 +95,7 @@ class SessionConfig:
     scene: Literal["on", "off"] = "on"
     seed: int = 0
     patience: float = 0.25  # Latest: the share of a block that is set aside for messages to arrive.
-    timeout: float = 120.0  # Lockstep: seconds of a peer's silence that end the session.
+    timeout: float = 120.0  # Lockstep: seconds of waiting for a peer that end the session.
     simulate: NetworkSimulation = dataclasses.field(default_factory=NetworkSimulation)
 
     def __post_init__(self) -> None:

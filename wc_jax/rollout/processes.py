@@ -83,7 +83,7 @@ def read_back(folders: dict[int, Path], model: WorldModel, *, blocks: int) -> It
     clock = model.clock
     frames = 1 + clock.block_frames * blocks
     paths = list(folders.values())
-    views = zip(*(video.pictures(path / "video.mp4", model.frame_size, frames) for path in paths), strict=True)
+    views = zip(*(video.Reader(path / "video.mp4").pictures(model.frame_size, frames) for path in paths), strict=True)
     latents = [np.load(path / "latents.npy", mmap_mode="r") for path in paths]
     players = np.load(paths[0] / "players.npy", mmap_mode="r")
     retrieved = np.stack([np.load(path / "retrieved.npy") for path in paths], -1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,10 @@ import jax
 import numpy as np
 
 from wc_jax import formats
-from wc_jax.api.model import load
-from wc_jax.data.dataset import MANIFEST
+from wc_jax.api.model import WorldModel, load
 from wc_jax.errors import InputError
 from wc_jax.evaluation import intervals, report
-from wc_jax.evaluation.evaluate import METRICS, differences, evaluate
+from wc_jax.evaluation.evaluate import METRICS, differences, evaluate, round_hashes, weights_hash
 from wc_jax.files import lock_workdir, read_json, write_json
 from wc_jax.parallel import hosts
 from wc_jax.training import config_files, start
@@ -24,7 +24,7 @@ CONFIGS = config_files.EXPERIMENTS / "configs" / "ablations"
 _TRAINED_HERE = "ablation:"
 """The prefix of an `init`, `teacher` or `critic` that names another ablation's config, and stands for its model."""
 
-_COMPARED = "rendered", "unmatched", "psnr", "lpips", "depth_agreement", "right_paint"
+_COMPARED = "f1", "f1_by_chance", "rendered", "unmatched", "psnr", "perceptual", "depth_agreement", "right_paint"
 
 
 def read(name: str, preset: str, settings: Sequence[str] = ()) -> StageConfig:
@@ -41,7 +41,8 @@ def read(name: str, preset: str, settings: Sequence[str] = ()) -> StageConfig:
 
 def _pooled(runs: list[dict]) -> dict[str, Any]:
     """Returns the terms of each metric by segment, summed over the seeds."""
-    return {"by_stretch": {key: np.sum([run["by_stretch"][key] for run in runs], 0).tolist() for key in _COMPARED}}
+    terms = {key: np.sum([run["by_stretch"][key] for run in runs], 0).tolist() for key in _COMPARED}
+    return {"by_stretch": terms, "matches": runs[0]["matches"]}
 
 
 def _compare(runs: dict[str, list[dict]], controls: dict[str, str]) -> dict[str, dict]:
@@ -50,7 +51,9 @@ def _compare(runs: dict[str, list[dict]], controls: dict[str, str]) -> dict[str,
     rows = {}
     for name, own in pooled.items():
         paired = name != controls[name] and runs[name][0]["stretches"] == runs[controls[name]][0]["stretches"]
-        rows[name] = {key: intervals.ratio(terms) for key, terms in own["by_stretch"].items()} | {
+        rows[name] = {
+            key: intervals.ByMatch(own["matches"]).ratio(terms) for key, terms in own["by_stretch"].items()
+        } | {
             "control": controls[name],
             "difference": differences(own, pooled[controls[name]]) if paired else None,
             "by_seed": [{key: run[key] and run[key]["value"] for key in _COMPARED} for run in runs[name]],
@@ -70,12 +73,15 @@ class Study:
     given: dict[str, str]  # Trained models, by the name of their config.
     settings: list[str]
     prepare: start.Prepare
+    _checked: set[Path] = dataclasses.field(default_factory=set, init=False)  # The folders that are up to date.
 
     def _read(self, name: str) -> StageConfig:
         return read(name, self.preset, self.settings)
 
     def _model(self, name: str, seed: int | None = None) -> str:
         """Returns the bundle of the config `name`, and trains it first if it does not exist.
+
+        One that was trained with other settings, data or parents is refused, with the difference.
 
         A model that others start from has no `seed`, because all runs share it.
         """
@@ -87,16 +93,17 @@ class Study:
         if name in self.given:
             return self.given[name]
         folder = self.out / name / ("train" if seed is None else f"seed{seed}")
-        if not (folder / "model").exists():
+        if folder not in self._checked:
             changes: dict[str, Any] = {"seed": config.seed + (seed or 0), "scoring": Scoring()}
             for role in ("init", "teacher", "critic"):
                 if (parent := getattr(config, role, "")).startswith(_TRAINED_HERE):
                     changes[role] = self._model(parent.removeprefix(_TRAINED_HERE))
-            if self.training_set is None and not (self.out / "data" / MANIFEST).exists():
+            if self.training_set is None and not self._checked:
                 self.prepare(self.data, self.out / "data")
-            print(f"Training {name} ...", flush=True)
+            print(f"{'Checking' if (folder / 'model').exists() else 'Training'} {name} ...", flush=True)
             config = dataclasses.replace(config, data=self.training_set or str(self.out / "data"), **changes)
             start.run(config_files.script(config.stage)["train"], config, str(folder), prepare=self.prepare)
+            self._checked.add(folder)
         return str(folder / "model")
 
     def _rows(self, names: Sequence[str]) -> dict[str, Scoring]:
@@ -109,6 +116,13 @@ class Study:
         names = [name.removesuffix(".py") for name in names]
         controls = filter(None, (self._read(name).scoring.control for name in names))
         return {name: self._read(name).scoring for name in [*controls, *names]}
+
+    def _still_holds(self, metrics: dict[str, Any], model: WorldModel, how: Scoring) -> bool:
+        """Returns whether `metrics` are of this model, these modes, and the held-out rounds as they are now."""
+        recordings = model.open_recordings(self.data)
+        rounds = round_hashes(recordings, metrics.get("rounds", ()))
+        weights = weights_hash(model.for_game(recordings.game))
+        return {"weights": weights, "scene": how.scene, "field": how.field, "rounds": rounds}.items() <= metrics.items()
 
     def run(self, names: Sequence[str], *, seeds: int, state_model: str | None, scoring: dict[str, Any]) -> None:
         """Trains and scores what is still missing, and prints the comparison. `scoring` goes to `evaluate`."""
@@ -126,8 +140,11 @@ class Study:
             for seed in range(seeds):
                 for name, how in rows.items():
                     folder = self.out / name / f"scores{seed}"
+                    model = load(self._model(name, seed), state_model=state_model)
+                    if folder.exists() and not self._still_holds(read_json(folder / METRICS, dict), model, how):
+                        print(f"The model, the data or the scoring of {name} has changed, so it is scored again.")
+                        shutil.rmtree(folder)
                     if not folder.exists():
-                        model = load(self._model(name, seed), state_model=state_model)
                         score(folder, model, scene=how.scene, field=how.field, seed=1000 * seed)
                     runs[name].append(read_json(folder / METRICS, dict))
             compared = _compare(runs, {name: how.control or name for name, how in rows.items()})

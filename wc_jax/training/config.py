@@ -20,7 +20,7 @@ MAY_CHANGE = (
     *("model.generator.remat", "model.generator.remat_keeps"),
     *("log_every", "validate_every", "val_batches", "checkpoint_every", "sample_every", "keep_steps"),
     *("profile_step", "wandb", "scoring"),
-    *("data", "synthetic_game", "init", "teacher", "critic"),
+    *("inherits", "data", "synthetic_game", "init", "teacher", "critic"),
 )
 """The keys that may differ when a run is resumed. Inputs are identified by hash, so only their paths may change."""
 
@@ -160,6 +160,8 @@ class StageConfig(RunConfig):
 
     stage: Literal[1, 2, 3, 4]
     init: str = ""  # A bundle to start from.
+    # The keys of `model` that were left as the preset has them. Those that `init`'s weights depend on follow `init`.
+    inherits: tuple[str, ...] = ()
     frames: int  # Latent frames in a window.
     short_share: float = 0.0  # The first fraction of the run, whose windows are just frame 0 and one block.
     detach_first: float = 0.0  # The fraction of windows whose frame 0 is replaced by some earlier frame.

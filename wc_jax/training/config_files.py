@@ -19,10 +19,12 @@ from wc_jax.errors import InputError
 from wc_jax.files import parse
 from wc_jax.presets import MODELS
 from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig, StateRunConfig
+from wc_jax.training.inheritance import LEARNT
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 USAGE = "--config=experiments/configs/FILE.py[:PRESET] --workdir=DIR [--config.KEY=VALUE ...]"
 _OVERRIDE = "--config."
+_PRESET = "model_preset"  # The key under which a config remembers the defaults that it began with.
 _KINDS: dict[int | str, Any] = {4: DistillConfig, "state": StateRunConfig}
 
 
@@ -30,7 +32,7 @@ def base_config(stage: int, preset: str, **settings: Any) -> ConfigDict:
     """Returns the full config of a stage: the defaults, overridden by the preset's model and by `settings`."""
     game = "counter-strike" if preset.startswith("paper") else "doom"
     defaults: dict[str, Any] = {"stage": stage, "model": MODELS[preset], "synthetic_game": game}
-    return ConfigDict(dataclasses.asdict(_KINDS.get(stage, FlowConfig)(**defaults | settings)))
+    return ConfigDict(dataclasses.asdict(_KINDS.get(stage, FlowConfig)(**defaults | settings)) | {_PRESET: preset})
 
 
 def require(preset: str, *known: str) -> None:
@@ -91,6 +93,10 @@ def read_config(arguments: Sequence[str]) -> StageConfig | StateRunConfig:
     settings, rest = _read_flags(argv)
     if rest or not settings:
         raise InputError(f"{rest[0] + ' is not expected' if rest else '--config is missing'}; pass {USAGE}")
+    if preset := MODELS.get(settings.pop(_PRESET, "")):
+        typed = {arg.split("=")[0].removeprefix(f"{_OVERRIDE}model.") for arg in argv}
+        usual, own = (flatten_dict(model, sep=".") for model in (dataclasses.asdict(preset), settings["model"]))
+        settings["inherits"] = [key for key in LEARNT if key not in typed and own[key] == usual[key]]
     return parse(settings, _KINDS.get(settings.get("stage", 0), FlowConfig), "config")
 
 

@@ -3,13 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from wc_jax.data.dataset import TRAIN, TrainingSet
@@ -25,7 +23,7 @@ from wc_jax.training.launch import Launch, held_out_split
 from wc_jax.training.plan import Plan
 from wc_jax.training.stand_ins import PROMPT_ROWS
 from wc_jax.training.validation import Rollouts
-from wc_jax.weights import bundle, sources
+from wc_jax.weights import bundle, sources, tensors
 from wc_jax.weights.bundle import Bundle
 
 _STARTS_FROM = {1: (1,), 2: (1, 2), 3: (2, 3), 4: (3, 4)}
@@ -87,17 +85,10 @@ def _parents(config: StageConfig, spec: ModelSpec, data: TrainingSet, *, rehears
     return parents
 
 
-def _digest(parent: Bundle) -> str:
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(parent.params):
-        digest.update(np.ascontiguousarray(leaf).view(np.uint8).data)
-    return digest.hexdigest()
-
-
 def _hash_inputs(config: StageConfig, data: TrainingSet, parents: dict[str, Bundle]) -> dict[str, str]:
     """Returns the hashes of the data and of each starting bundle's weights, which a resumed run must match."""
     with ThreadPoolExecutor() as threads:
-        digests = dict(zip(parents, threads.map(_digest, parents.values()), strict=True))
+        digests = dict(zip(parents, threads.map(tensors.digest, (x.params for x in parents.values())), strict=True))
     if isinstance(config, DistillConfig):
         digests.setdefault("critic", digests["teacher"])
     return data.hashes | digests
@@ -126,7 +117,9 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
     with launch.open_run(config, functools.partial(_hash_inputs, config, data, parents)) as run:
 
         def save_bundle(folder: Path, params: Params) -> None:
-            provenance = run.provenance | {"frames": config.last_frames}
+            earlier = (parent.provenance.get("trained_on", ()) for parent in parents.values())
+            trained_on = sorted(set(data.manifest.trained_on).union(*earlier))
+            provenance = run.provenance | {"frames": config.last_frames, "trained_on": trained_on}
             bundle.save(folder, Bundle(spec, params, data.autoencoder, init.prompt, provenance))
 
         run.step_flops = cost.step_flops(config, spec)

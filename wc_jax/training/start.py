@@ -23,7 +23,7 @@ from wc_jax.parallel import absent, hosts
 from wc_jax.parallel.devices import USABLE_MEMORY
 from wc_jax.parallel.pod import Pod
 from wc_jax.parallel.topology import Topology
-from wc_jax.training import report, stage_job, stand_ins, state_job
+from wc_jax.training import inheritance, report, stage_job, stand_ins, state_job
 from wc_jax.training.config import SYNTHETIC, DistillConfig, FlowConfig, StageConfig, StateRunConfig
 from wc_jax.training.job import Job
 from wc_jax.training.launch import Launch
@@ -114,6 +114,10 @@ def _open_job(config: Config, launch: Launch, data: TrainingSet) -> contextlib.A
 
 def run(train: Train, config: Config, workdir: str, *, prepare: Prepare) -> None:
     """Trains into `workdir`, or goes on from its last checkpoint."""
+    if isinstance(config, StageConfig) and config.init:
+        config, changed = inheritance.inherit(config, stage_job.load_parent(config, "init").spec)
+        for key, value in changed.items():
+            hosts.say(f"model.{key} is {value!r}, as in {config.init}.")
     pod = Pod.of_devices(jax.devices(), config.mesh_shape(jax.device_count()), deterministic=config.deterministic)
     with _open_data(config, prepare) as data, _open_job(config, Launch(pod, workdir), data) as job:
         if not job.run.finished:

@@ -10,20 +10,8 @@ from wc_jax.errors import InputError
 from wc_jax.files import differences
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
+from wc_jax.training.inheritance import MODULES
 from wc_jax.weights.bundle import Bundle
-
-_ADDED = {
-    "control_hidden": ("control_history", "weapon_dim", "adaln_rank"),
-    "injector_hidden": ("injector_block", "field_downsample", "field_channels"),
-    "state_hidden": ("injector_block",),
-    "signal_hidden": (),
-    "ray_hidden": ("ray_features", "ray_feature_std", "ray_details", "ray_plan"),
-    "body_hidden": (),
-    "map_cells": ("image_cells", "image_channels"),
-    "body_image": (),
-    "spread_hidden": (),
-}
-"""The width of each module that a stage may add, and that module's other settings."""
 
 _FREE = ("frames_per_block", "from_scratch", "dtype", "remat", "remat_keeps", "unroll")
 _FIELD_STEM = ("state_injector", "stem", "kernel")  # [3, 3, the field's channels, hidden]
@@ -40,14 +28,14 @@ def require_sizes(name: str, parent: Bundle, spec: ModelSpec) -> None:
     """Raises an error unless `spec` is the parent's generator, perhaps with whole modules or field channels added."""
     theirs = dataclasses.asdict(parent.spec.generator)
     ours = dataclasses.asdict(spec.generator)
-    added = [width for width in _ADDED if not theirs[width] and (ours[width] or width != "state_hidden")]
-    new = [key for width in added for key in (width, *_ADDED[width])]
+    added = [width for width in MODULES if not theirs[width] and (ours[width] or width != "state_hidden")]
+    new = [key for width in added for key in (width, *MODULES[width])]
     if theirs["views"] == 1:
         new += ["views", "side_by_side"]
     if ours["field_channels"][: len(theirs["field_channels"])] == theirs["field_channels"]:
         new.append("field_channels")
     if changes := differences(theirs | {key: ours[key] for key in (*new, *_FREE)}, ours):
-        raise InputError(f"config.init: in {name}, {changes}; use its preset, or set config.model.generator to match")
+        raise InputError(f"config.init: in {name}, {changes}; use its preset, or leave those keys out")
 
 
 def fill(spec: ModelSpec, seed: int, inherited: Params) -> Params:

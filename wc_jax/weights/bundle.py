@@ -44,7 +44,7 @@ class Bundle:
 
     def require_game(self, name: object, game: Game, data: object) -> None:
         """Raises an error unless the model is for `game`. `name` and `data` name both sides in the message."""
-        if changes := differences(dataclasses.asdict(self.spec.game), dataclasses.asdict(game)):
+        if changes := differences(self.spec.game.as_learnt(), game.as_learnt()):
             raise InputError(f"{name}: is for another game than {data} ({changes}); use a bundle and data of one game")
 
 

@@ -11,14 +11,14 @@ import numpy as np
 
 from wc_jax import presets
 from wc_jax.errors import InputError
-from wc_jax.files import atomic_folder, read_json
+from wc_jax.files import atomic_folder, differences, read_json
 from wc_jax.game import COUNTER_STRIKE
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.extensions.hook import NO_HOOK
 from wc_jax.models.extensions.select import hook_for
 from wc_jax.models.layers import Params
-from wc_jax.spec import ModelSpec
+from wc_jax.spec import ModelConfig, ModelSpec
 from wc_jax.weights import bundle, hub, infer_config, state_bundle, tensors, torch_names
 from wc_jax.weights.bundle import Bundle
 from wc_jax.weights.hub import File
@@ -195,6 +195,12 @@ def _state_files(state: StateBundle) -> list[Mapping]:
     return [state_model | constants, *depth]
 
 
+def _not_in_files(model: ModelConfig) -> dict[str, Any]:
+    """Returns the settings that the shapes of a model's tensors do not show, and which a reader must assume."""
+    generator = {key: getattr(model.generator, key) for key in ("injector_block", "frames_per_block", "patch", "eps")}
+    return generator | {key: dataclasses.asdict(getattr(model, key)) for key in ("conditioning", "schedule")}
+
+
 def to_authors(out: Path, source: str, *, state_model: str | None = None) -> None:
     """Writes the bundle `source` into `out` as the files that the authors' PyTorch code loads.
 
@@ -203,11 +209,13 @@ def to_authors(out: Path, source: str, *, state_model: str | None = None) -> Non
     model = bundle.load(source)
     spec = model.spec
     state_model = state_model or state_bundle.beside(source)
-    is_extended = hook_for(spec.generator) != NO_HOOK or spec.conditioning.ray_anchor != "window"
-    if model.prompt is None or is_extended or spec.block != presets.PAPER.block:
+    if model.prompt is None or hook_for(spec.generator) != NO_HOOK:
         raise InputError(
             f"{source}: has an architecture that the authors' code lacks; export a model of a paper preset"
         )
+    assumed = presets.PAPER if spec.generator.ray_hidden else presets.PAPER_NOSCENE
+    if changes := differences(_not_in_files(spec), _not_in_files(assumed)):
+        raise InputError(f"{source}: {changes}, which the authors' files cannot say; export one with the paper's")
     named = torch_names.export(model.params, spec.generator.patch)
     if spec.distilled:
         named = {name: tensors.cast(tensor, jnp.bfloat16) for name, tensor in named.items()}

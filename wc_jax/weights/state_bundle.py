@@ -57,7 +57,8 @@ def load(name: str | Path, generator: Bundle) -> StateBundle:
             f"{name}: not a state bundle (no {_MANIFEST}); name the `model` folder of train_state_model.py"
         )
     manifest = formats.read(folder / _MANIFEST, "bundle", _Manifest)
-    if (manifest.model.game, manifest.autoencoder_hash) != (generator.spec.game, generator.autoencoder.fingerprint):
+    same_game = manifest.model.game.as_learnt() == generator.spec.game.as_learnt()
+    if not same_game or manifest.autoencoder_hash != generator.autoencoder.fingerprint:
         raise InputError(
             f"{name}: has another game or autoencoder than the model; train one on the model's data and name it as "
             "the state model, or use recorded states with the scene off"

@@ -5,12 +5,14 @@ Tensors are memory-mapped when read and are written one by one, so none is held 
 
 import dataclasses
 import functools
+import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -103,6 +105,14 @@ def read(path: Path) -> dict[str, Lazy]:
         mapped = functools.partial(np.memmap, path, dtype, "r", start + entry["data_offsets"][0], (math.prod(shape),))
         found[name] = Lazy(shape, dtype, mapped)
     return found
+
+
+def digest(weights: Any, *, settings: Any = None) -> str:
+    """Returns the SHA-256 of all arrays in the pytree `weights`, and of the text of any `settings`."""
+    found = hashlib.sha256(b"" if settings is None else repr(settings).encode())
+    for leaf in jax.tree.leaves(weights):
+        found.update(np.ascontiguousarray(leaf).view(np.uint8).data)
+    return found.hexdigest()
 
 
 def save(path: Path, params: Params) -> None:
