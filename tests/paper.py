@@ -1,13 +1,11 @@
 """The `paper` configs and their inputs, as shapes."""
 
-import runpy
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from wc_jax.files import parse
-from wc_jax.training.config import DistillConfig, FlowConfig
+from wc_jax.training.config_files import read_config
 from wc_jax.world.controls import Controls, ObserverSignals
 from wc_jax.world.frames import Frames, PlayerInfo, Window
 from wc_jax.world.players import PlayerState, TickInput
@@ -18,8 +16,7 @@ PROMPT = np.zeros((1, 512, 4096), np.float32)
 
 
 def load_config(stage, preset="paper"):
-    settings = runpy.run_path(str(CONFIGS / f"stage{stage}.py"))["get_config"](preset).to_dict()
-    return parse(settings, DistillConfig if stage == 4 else FlowConfig, "config")
+    return read_config([f"--config={CONFIGS}/stage{stage}.py:{preset}"])
 
 
 def windows(size, frames):

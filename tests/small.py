@@ -29,6 +29,11 @@ SHIPPED_CLOCK = Clock(DOOM.fps, video_per_latent=1, block=4)
 OTHER_CLOCKS = [SHIPPED_CLOCK, Clock(DOOM.fps, video_per_latent=2, block=1)]
 
 
+_PRIOR_KEYS = "map_cells", "body_image", "prior_skip", "spread_hidden"
+_FEATURES = dict.fromkeys(_PRIOR_KEYS, 0) | {"ray_features": 64, "ray_details": True, "ray_plan": 16, "body_hidden": 16}
+PRIORS = {key: getattr(presets.TINY.generator, key) for key in _FEATURES}
+
+
 def for_clocks(*clocks):
     return pytest.mark.parametrize(
         "clock", clocks, ids=lambda clock: f"stride {clock.video_per_latent}, block {clock.block}"
@@ -36,7 +41,11 @@ def for_clocks(*clocks):
 
 
 def small_spec(stage, clock=CLOCK, **changes):
-    """`tiny`, with some of its parts' fields changed: small_spec(3, generator={"remat": True})."""
+    """`tiny`, with some of its parts' fields changed: small_spec(3, generator={"remat": True}).
+
+    Its priors are slow to compile, so it has the simpler ray and body features unless it is given `PRIORS`.
+    """
+    changes["generator"] = _FEATURES | changes.get("generator", {})
     parts = {name: dataclasses.replace(part, **changes.get(name, {})) for name, part in vars(presets.TINY).items()}
     parts["generator"] = dataclasses.replace(parts["generator"], frames_per_block=clock.block)
     return ModelSpec(
@@ -121,11 +130,13 @@ def standing(columns, grid=(24, 32), visible=(True,) * 4):
     players = frames.players.replace(states=states, history=None)
     return WindowView(
         game=DOOM,
-        config=dataclasses.replace(presets.DOOM.conditioning, ray_unit=160.0),
+        config=presets.DOOM.conditioning,
         clock=CLOCK,
         grid=grid,
         latent_channels=LATENT_SHAPE[-1],
         extent=np.array([[-300, -300, 0], [300, 300, 0]], np.float32),
+        centre=np.zeros(3, np.float32),
+        ray_unit=160.0,
         causal_block=4,
         info=PlayerInfo(0, np.array([2, 2, 3, 3]), 0),
         frames=frames.replace(players=players, visible=np.array([visible]), cameras=states[:, 0].camera(DOOM)),

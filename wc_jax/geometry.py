@@ -102,7 +102,7 @@ def cell_rays(grid: tuple[int, int], tan_half_fov: ArrayLike) -> jax.Array:
     return jnp.stack(jnp.broadcast_arrays(x * tangents[..., 0], y[:, None] * tangents[..., 1], 1.0), -1)
 
 
-def plucker_rays(cameras: Array, tan_half_fov: Array, anchor: Array, grid: tuple[int, int], unit: float) -> jax.Array:
+def plucker_rays(cameras: Array, tan_half_fov: Array, anchor: Array, grid: tuple[int, int], unit: Array) -> jax.Array:
     """Returns the direction and moment [F, h, w, 6] of each token's ray, relative to `anchor` and in `unit`s."""
     chex.assert_shape([cameras, tan_half_fov, anchor], [(None, 4, 4), (len(cameras), 2), (4, 4)])
     rays = cell_rays(grid, tan_half_fov)

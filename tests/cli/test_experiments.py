@@ -36,7 +36,7 @@ def train(train, training_set):
             "field_channels has 'sped', but EXTRA_CHANNELS in .* lists only speed",
         ),
         (2, {"model.generator.map_cells": 0}, "body_image and prior_skip need map_cells"),
-        (3, {"memory.recent": 8}, "for 4 recent frames .* prepare it with --recent 8"),
+        (3, {"memory.recent": 8}, "for 4 recent frames, .* prepare it with --recent 8"),
         (3, {"data": "nowhere"}, "nowhere: not a finished training set"),
         (3, {"data": "", "preset": "paper"}, "config.data: no training set is named"),
         (3, {"init": "nowhere"}, "nowhere: not a bundle"),

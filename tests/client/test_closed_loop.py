@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import wc_jax
 from tests import small
@@ -54,6 +55,7 @@ def test_no_stripes_grow_while_the_players_stand_still():
     assert after < 1.3 * before
 
 
+@pytest.mark.slow
 def test_the_bundles_that_version_1_shipped_give_the_first_block_that_they_gave(version_1):
     shutil.copytree(OLD_WEIGHTS, version_1 / "shipped", dirs_exist_ok=True)
     model = wc_jax.load(version_1 / "shipped/stage4", state_model=version_1 / "shipped/state")

@@ -11,6 +11,7 @@ from tests.small import (
     CLOCK,
     LATENT_SHAPE,
     OTHER_CLOCKS,
+    PRIORS,
     assert_close,
     normal,
     random_params,
@@ -69,7 +70,7 @@ OPENING = {"sampling": {"opening_blocks": 3, "context_level": 0.0}, "conditionin
 
 @pytest.mark.parametrize(
     ("settings", "clock"),
-    [(PADDED, CLOCK), (OPENING, CLOCK), (PADDED, OTHER_CLOCKS[0]), (OPENING, OTHER_CLOCKS[1])],
+    [(PADDED, CLOCK), (OPENING, CLOCK), (PADDED | {"generator": PRIORS}, OTHER_CLOCKS[0]), (OPENING, OTHER_CLOCKS[1])],
     ids=["padded window", "opening blocks", "stride 1", "stride 2 and blocks of 1"],
 )
 def test_the_start_of_a_round_equals_a_growing_cache(settings, clock):

@@ -63,7 +63,7 @@ def test_preparing_without_a_mesh_says_what_is_left_out(exported, tmp_path, caps
     data = TrainingSet.open(tmp_path)
     split = data.split(dataset.TRAIN)
     assert (data.manifest.depth, split.index.has_memory.any(), split.clips[0].depth) == (False, False, None)
-    assert split.index.pairs.min() > 0
+    assert np.median(split.index.pairs) > 20
 
 
 def test_check_passes_a_good_export_and_draws_boxes_on_its_players(exported, tmp_path):

@@ -49,7 +49,7 @@ def test_the_shipped_round_is_consistent():
 
 @pytest.mark.skipif(not isolation.available(), reason="the engine would open a port on every interface")
 def test_a_recorded_match_is_consistent_and_is_not_recorded_twice(tmp_path):
-    command = ["record", "--matches", "1", "--seconds", "8", "--out", str(tmp_path)]
+    command = ["record", "--matches", "1", "--seconds", "20", "--out", str(tmp_path)]
     main(command)
     game_round = Recordings.open(tmp_path).find(None)
     counts = check_round(game_round)

@@ -119,7 +119,7 @@ def test_each_unusable_file_is_named_and_counted_and_the_rest_is_prepared(tmp_pa
     first, second = map(recordings.round, recordings.split(held_out=False))
     pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
     damage = {
-        first.file(0, "video.mp4"): (lambda data: data[: len(data) // 2], "ends after|cannot be read"),
+        first.file(0, "video.mp4"): (lambda data: data[: len(data) // 2], "lasts|cannot be read"),
         first.file(1, "ticks.parquet"): (lambda data: data[: len(data) // 2], "cannot be read as a tick table"),
         first.file(2, "visibility.npz"): (lambda data: data[: len(data) // 2], "cannot be read"),
         second.file(0, "video.mp4"): (lambda data: b"", "is empty"),

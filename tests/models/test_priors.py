@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.small import assert_close, normal, random_params, small_spec, standing, states_of, windows
+from tests.small import PRIORS, assert_close, normal, random_params, small_spec, standing, states_of, windows
 from wc_jax import geometry
 from wc_jax.client.conditions import window_conditions
 from wc_jax.client.window import memory_block, memory_frames
@@ -49,7 +49,7 @@ def test_a_level_camera_has_a_column_for_each_column_of_pixels():
 
 
 def test_each_map_has_tables_of_its_own():
-    module = map_image.MapImage(small_spec(2).generator)
+    module = map_image.MapImage(small_spec(2, generator=PRIORS).generator)
     rays = map_image.map_rays(looking(0, 0), SIZE)._replace(maps=np.array([[0.0, 1.0, 0.0]]))
     params = jax.jit(module.init)(jax.random.key(0), rays)
     grads = jax.jit(jax.grad(lambda p: module.apply(p, rays)[0].sum()))(params)["params"]
@@ -92,7 +92,7 @@ def test_a_body_is_hidden_by_a_nearer_body_or_wall():
 
 
 def test_no_body_is_drawn_with_the_field_off_or_in_a_memory_block():
-    spec = small_spec(3)
+    spec = small_spec(3, generator=PRIORS)
     window = jax.device_put(take(windows(9), 0))
     window = window.replace(frames=window.frames.replace(players=window.frames.players.replace(path=None)))
     block = memory_block(take(window.frames, slice(1, 5)), 0)

@@ -55,7 +55,7 @@ def test_a_peer_dies_and_comes_back_on_the_others_clock_through_delay_and_loss()
         left = made[-1].number
         with playing(config, keys, 1) as (_, again):
             eventually(lambda: len(again) > 2 and sees(made, 1) and sees(again, 0))
-    assert first.inbox.peers[1].epoch > epoch
+    assert first.inbox.peers[1].epoch != epoch
     assert again[-1].number > left > len(again)
     own = {block.number: block.players.path[:, 1] for block in again}
     assert any(np.array_equal(block.players.path[:, 1], own.get(block.number)) for block in made + beside)

@@ -16,7 +16,7 @@ GRID = 6, 10
 def test_culled_retrieval_scores_as_the_plain_rule_does(seed):
     bank = full_bank(GAME, 16, 4, (4, *GRID))
     states = walks(16, 16, seed=seed)[seed]
-    states[-4:, 3] += 60 + 30 * seed  # It turns in a room that has an entry.
+    states.yaw[-4:] += 60 + 30 * seed  # It turns in a room that has an entry.
     cameras, depth = jax.device_get(room_views(GAME, states, GRID))
     held = jax.tree.map(lambda x: np.asarray(x).reshape(-1, *x.shape[2:]), bank.entries)
     points = [points_of(GAME, *entry) for entry in zip(held.cameras, held.depth, strict=True)]

@@ -100,7 +100,7 @@ def _prefill(spec: ModelSpec, generator: Generator, latents: jax.Array, length: 
         )
 
     cache = generator.prefill(latents[:, :1], t[:, :1], spare=_recent_frames(spec, opening=True))
-    return jax.lax.fori_loop(0, length // spec.block, write, cache)
+    return jax.lax.fori_loop(0, (length - 1) // spec.block, write, cache)
 
 
 def step(

@@ -42,16 +42,14 @@ def window_conditions(
     conditions = Conditions(controls.buttons, turns, controls.weapon, controls.signals, rays=None, field=None)
 
     extent = jnp.asarray(spec.map_extents)[window.info.map_id]
-    origin = None
+    centre = jnp.array([m.centre for m in spec.game.maps])[window.info.map_id]
     unit: Any = config.ray_unit
+    if config.ray_anchor == "extent":
+        centre = extent.mean(0).at[2].add(spec.game.eye_height)
+        unit = jnp.maximum((extent[1] - extent[0]).max() / 4, spec.game.body_width)
+    origin = None
     if anchor is not None:
-        if config.ray_anchor == "window":
-            origin = frames.cameras[anchor]
-        elif config.ray_anchor == "map":
-            origin = jnp.eye(4).at[:3, 3].set(jnp.array([m.centre for m in spec.game.maps])[window.info.map_id])
-        else:
-            origin = jnp.eye(4).at[:3, 3].set(extent.mean(0)).at[2, 3].add(spec.game.eye_height)
-            unit = jnp.maximum((extent[1] - extent[0]).max() / 4, spec.game.body_width)
+        origin = frames.cameras[anchor] if config.ray_anchor == "window" else jnp.eye(4).at[:3, 3].set(centre)
         rays = geometry.plucker_rays(frames.cameras, controls.tan_half_fov, origin, spec.token_grid, unit)
         conditions = conditions.replace(rays=rays)
 
@@ -76,6 +74,8 @@ def window_conditions(
         grid=spec.token_grid,
         latent_channels=spec.latent_shape[-1],
         extent=extent,
+        centre=centre,
+        ray_unit=unit,
         causal_block=spec.causal_block,
         info=window.info,
         frames=frames,

@@ -27,7 +27,7 @@ def memory_block(block: Frames, slot: Array) -> MemoryBlock:
 
 def memory_frames(first: Frames, slot: Array, block: MemoryBlock) -> Frames:
     """Returns `block` as if the client in `slot` had played it, while the others stood unseen as in frame 0."""
-    count = len(block.cameras)
+    count = len(block.own.weapons)
     idle = take(first.players, jnp.zeros(count, int))
     idle = idle.replace(ticks=jax.tree.map(jnp.zeros_like, idle.ticks))
     states = block.own.states

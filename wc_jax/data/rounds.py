@@ -64,13 +64,18 @@ class Recording:
 
     @functools.cached_property
     def source_frames(self) -> int:
-        """The length of the video in source frames. It raises an error unless that is the tick table's length."""
+        """The length of the video in source frames.
+
+        It raises an error unless that is the length of the player's tick table, or of the round for one who dies early.
+        """
         game = self._game
         path = self.file("video.mp4")
         seconds = describe(path).seconds
         frames = round(seconds * game.source_rate)
-        wanted = self._round.ticks[self._slot].offsets[-1] // game.ticks_per_source_frame + 1
-        if abs(frames - wanted) > _LENGTH_SLACK + game.ticks_after_round // game.ticks_per_source_frame:
+        lengths = {slot: x.offsets[-1] // game.ticks_per_source_frame + 1 for slot, x in self._round.ticks.items()}
+        wanted = lengths[self._slot]
+        gap = min(abs(frames - wanted), abs(frames - max(lengths.values())))
+        if gap > _LENGTH_SLACK + game.ticks_after_round // game.ticks_per_source_frame:
             raise InputError(
                 f"{path}: lasts {seconds:.2f} s, and its tick table {wanted / game.source_rate:.2f} s at a "
                 f"tick_rate of {game.tick_rate:g}; correct that, or cut both to the same first and last instant"

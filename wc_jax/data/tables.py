@@ -127,13 +127,18 @@ def _misreadings(game: Game, table: Table) -> Iterator[str]:
     moves = np.diff(table.numbers["x"] + 1j * table.numbers["y"])
     forward, *others = (table.held.get(name, np.zeros(len(yaw), bool))[1:] for name in game.walk_buttons)
     walking = forward & ~np.any(others, 0) & (np.abs(moves) > 0)
-    in_degrees = in_radians = 0.0
-    if walking.sum() >= _ENOUGH_WALKING:  # Each is the mean cosine between the way that it walks and that it faces.
-        in_degrees, in_radians = (np.cos(np.angle(moves) - x[1:])[walking].mean() for x in (np.radians(yaw), yaw))
+    agreement = np.zeros(3, complex)
+    if walking.sum() >= _ENOUGH_WALKING:
+        # The mean turn from the way that it faces to the way that it walks, as yaw is read in each of these ways.
+        readings = np.stack([np.radians(yaw), -np.radians(yaw), yaw])[:, 1:]
+        agreement = np.exp(1j * (np.angle(moves) - readings))[:, walking].mean(1)
+    as_given, mirrored, in_radians = agreement
     could_be_radians = np.abs(yaw).max() <= 2 * np.pi + 0.01 and np.ptp(yaw) > 1
-    if could_be_radians and (in_radians > in_degrees or (not in_degrees and np.ptp(yaw) > 6)):
+    if could_be_radians and (in_radians.real > as_given.real or (not as_given and np.ptp(yaw) > 6)):
         yield "yaw stays within a few degrees, as if it were in radians; convert it to degrees"
-    elif walking.sum() >= 3 * _ENOUGH_WALKING and in_degrees < 0.3:
+    elif (
+        walking.sum() >= max(2 * game.tick_rate, 48) and as_given.real < 0.3 and max(abs(as_given), abs(mirrored)) > 0.6
+    ):
         yield (
             f"x, y and yaw disagree: with {game.walk_buttons[0]!r} held, the player does not move as it faces; "
             "make z point up, and yaw turn from +x towards +y"

@@ -68,7 +68,8 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1220px; margin: 24px auto; padding: 0 16px; color: #1c1e22 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums } div { overflow-x: auto }
 th, td { padding: 4px 6px; border-bottom: 1px solid #d8dbe0; text-align: left; vertical-align: top }
-small { display: block; color: #667; white-space: nowrap } video { max-width: 100% } img { width: 100%; min-width: 760px }
+small { display: block; color: #667; white-space: nowrap }
+video { max-width: 100% } img { width: 100%; min-width: 760px }
 """
 
 Table = list[list[str]]

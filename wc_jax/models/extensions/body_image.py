@@ -64,7 +64,7 @@ def bodies_in_view(view: WindowView) -> Bodies:
     away = states.position[..., :2] - cameras[..., :2, 3]
     distance = jnp.linalg.norm(away, axis=-1)
     side = (jnp.radians(states.yaw) - jnp.arctan2(away[..., 1], away[..., 0])) / (2 * np.pi)
-    known = view.frames.visible | players.ticks.valid.any(-1)
+    known = players.ticks.valid.any(-1)
     in_view = (middle.depth > nearest) & (jnp.abs(middle.x) < 1 + half_width) & (top.y < 1) & (bottom.y > -1)
     everyone = Bodies(
         shown=view.shows_players & known & states.alive & in_view & (np.arange(game.players) != view.slot),

@@ -25,6 +25,8 @@ class WindowView(NamedTuple):
     grid: tuple[int, int]  # Of tokens.
     latent_channels: int
     extent: jax.Array  # [2, 3]: the lowest and the highest position at which players have stood on this map
+    centre: jax.Array  # [3]: the middle of the map, at eye level
+    ray_unit: jax.Array | float  # The length that rays are measured in.
     causal_block: int | None  # The frames in a block, or None if the model is bidirectional.
     info: PlayerInfo
     frames: Frames

@@ -39,7 +39,7 @@ def ray_details(view: WindowView) -> RayDetails:
     """Returns the details of the rays of a window that has an anchor."""
     players = view.frames.players
     tan_half_fov = view.frames.controls.tan_half_fov
-    unit = view.config.ray_unit
+    unit = view.ray_unit
     cameras = [states[:, view.info.slot].camera(view.game) for states in (players.states, early_states(view))]
     late, early = (geometry.plucker_rays(x, tan_half_fov, view.anchor, view.grid, unit) for x in cameras)
     direction, _ = jnp.split(late, 2, -1)

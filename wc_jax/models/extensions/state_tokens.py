@@ -28,7 +28,6 @@ def player_features(view: WindowView) -> jax.Array:
     """
     game = view.game
     table = view.frames.players
-    centre = jnp.array([m.centre for m in game.maps])[view.info.map_id]
     yaw = jnp.radians(table.states.yaw)
     scalars = jnp.broadcast_arrays(
         jnp.sin(yaw),
@@ -40,7 +39,7 @@ def player_features(view: WindowView) -> jax.Array:
         jnp.arange(game.players) == view.info.slot,
         *(table.held(game, button) for button in game.field_buttons),
     )
-    position = (table.states.position - centre) / view.config.ray_unit
+    position = (table.states.position - view.centre) / view.ray_unit
     return jnp.concatenate([position, jnp.stack(scalars, -1, dtype=jnp.float32)], -1)
 
 
