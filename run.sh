@@ -81,8 +81,11 @@ train() {
   preset=doom
   case "$1" in "" | -*) ;; *) preset="$1" && shift ;; esac
   case "$preset" in
-    doom) matches=32 seconds=30 fit=300 decoder=(--steps=1500) ;;
-    tiny) matches=3 seconds=20 fit=10 decoder=(--steps=10 --rounds=1) ;;
+    doom)
+      matches=32 seconds=30 fit=300 decoder=(--steps=1200 --rounds=10)
+      distil=(--config.steps=100 --config.model.generator.prior_grain=False) # Grain would flicker.
+      ;;
+    tiny) matches=3 seconds=20 fit=10 decoder=(--steps=10 --rounds=1) distil=() ;;
     *) fail "train knows the presets doom and tiny, not $preset; docs/training.md has the commands for others" ;;
   esac
   setup
@@ -107,7 +110,7 @@ train() {
     no_memory=(--config.model.sampling.bank=0)
   fi
   stage 3 stage3_causal --config.init="$parent" "${memory[@]}" "${no_memory[@]}"
-  stage 4 stage4_distill --config.init="$run/stage3/model" --config.teacher="$parent" "${no_memory[@]}"
+  stage 4 stage4_distill --config.init="$run/stage3/model" --config.teacher="$parent" "${no_memory[@]}" "${distil[@]}"
   clients=(--states recorded)
   if grep -q '"depth": true' "$run/data/dataset.json"; then
     .venv/bin/python experiments/train_state_model.py --config="experiments/configs/state_model.py:$preset" \

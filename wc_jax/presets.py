@@ -58,7 +58,7 @@ DOOM = ModelConfig(
         rays_in_distillation=True,
         history_in_training=True,
     ),
-    # With less noise on the context, a player who stands still copies its own errors until they grow into stripes.
+    # Without much noise on the context, a player who stands still copies its own errors until they grow.
     sampling=SamplingConfig(recent=4, opening_blocks=0, context_level=500.0, solver_steps=8),
 )
 

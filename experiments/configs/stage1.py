@@ -1,4 +1,11 @@
-"""Stage 1. `paper` starts from Wan2.2-TI2V-5B, and `paper_long` from `paper`. `doom` and `tiny` start from scratch."""
+"""Stage 1. `paper` starts from Wan2.2-TI2V-5B, and `paper_long` from `paper`. `doom` and `tiny` start from scratch.
+
+    python experiments/stage1_bidirectional.py --config=experiments/configs/stage1.py:doom --workdir=runs/stage1 \\
+        --config.data=runs/doom/data
+
+That takes 2 minutes on one Arm core, and `val_loss` falls from 1.2 to about 0.55.
+`wc-jax plan` gives the hours of `paper`.
+"""
 
 from ml_collections import ConfigDict
 

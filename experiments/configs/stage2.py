@@ -1,4 +1,11 @@
-"""Stage 2, from stage 1. Without `--config.init`, `doom` goes on from the shipped stage-2 bundle."""
+"""Stage 2, from stage 1. Without `--config.init`, `doom` goes on from the shipped stage-2 bundle.
+
+    python experiments/stage2_player_state.py --config=experiments/configs/stage2.py:doom --workdir=runs/stage2 \\
+        --config.data=runs/doom/data --config.init=runs/stage1/model
+
+That takes 25 minutes on two Arm cores, and `val_loss` falls from 0.71 to about 0.27.
+`wc-jax plan` gives the hours of `paper`.
+"""
 
 from ml_collections import ConfigDict
 

@@ -2,6 +2,12 @@
 
 `paper` starts from stage 2's EMA at step 20,000, and adds the rays and the observer signals. Without `--config.init`,
 `doom` goes on from the shipped stage-2 bundle.
+
+    python experiments/stage2_player_state.py --config=experiments/configs/stage2s.py:doom --workdir=runs/stage2s \\
+        --config.data=runs/doom/data --config.init=runs/stage2/model
+
+That takes 18 minutes on two Arm cores, and `val_loss`, now of longer windows, falls from 0.33 to about 0.30.
+`wc-jax plan` gives the hours of `paper`.
 """
 
 from ml_collections import ConfigDict

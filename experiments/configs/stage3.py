@@ -1,6 +1,12 @@
 """Stage 3, from stage 2s. Without `--config.init`, `doom` starts from the shipped stage-2s bundle.
 
 The `_noscene` presets train without memory windows. `paper_noscene` starts from stage 2.
+
+    python experiments/stage3_causal.py --config=experiments/configs/stage3.py:doom --workdir=runs/stage3 \\
+        --config.data=runs/doom/data --config.init=runs/stage2s/model
+
+That takes 15 minutes on two Arm cores. `val_loss` stays near 0.26, as the parent's blocks already need little context.
+`wc-jax plan` gives the hours of `paper`.
 """
 
 from ml_collections import ConfigDict

@@ -35,7 +35,11 @@ def get_config(preset: str = "paper") -> ConfigDict:
     # The student follows the difference of two scores, so any jitter of the critic's weights is noise in its gradient.
     config.critic_optimizer.update(lr=3e-4, b1=0.9, b2=0.99, decay_share=0.3)
     config.optimizer.update(lr=2e-4, b1=0.5, b2=0.99, decay_share=0.5)
+    config.optimizer.module_lrs.priors = 1e-5  # The tables hold what the recordings show, and need no more.
     config.ema.decay = 0.9
+    config.model.generator.prior_grain = True
+    config.model.schedule.steps = (1000,)
+    config.model.sampling.context_level = 150.0  # One step draws little noise of its own, and paint is read better.
     if preset == "tiny":
         config.update(init="", teacher="", steps=11, frames=5, val_batches=1)
     return config

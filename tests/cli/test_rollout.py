@@ -49,7 +49,7 @@ def test_steps_choose_the_sampler_that_suits_the_model():
     def spec(stage, steps):
         return wc_jax.load(f"shipped:stage{stage}", steps=steps).spec
 
-    assert spec(4, None) == spec(4, 2) == bundle.load("shipped:stage4").spec
+    assert spec(4, None) == spec(4, 1) == bundle.load("shipped:stage4").spec
     assert spec(4, 4).schedule.steps == (1000, 750, 500, 250)
     assert (spec(3, 3).distilled, spec(3, 3).denoising_steps) == (False, 3)
     assert (spec(3, 1).distilled, spec(3, 1).denoising_steps) == (True, 1)

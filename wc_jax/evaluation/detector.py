@@ -7,9 +7,9 @@ stated for 64 x 48 frames, and grow with the frame, so the same players are scor
 import functools
 from typing import NamedTuple
 
+import cv2
 import jax
 import numpy as np
-from scipy import ndimage
 
 from wc_jax import geometry
 from wc_jax.game import Game
@@ -50,11 +50,8 @@ def body_boxes(game: Game, states: PlayerState, slot: int, size: tuple[int, int]
 
 def _blob_centres(mask: np.ndarray) -> np.ndarray:
     """Returns the column and the row [n, 2] of the centre of each large enough blob in `mask`."""
-    labels, count = ndimage.label(mask)
-    sizes, rows, columns = (
-        np.bincount(labels.ravel(), w, count + 1)[1:] for w in (None, *np.indices(mask.shape).reshape(2, -1))
-    )
-    return (np.stack([columns, rows], -1) / sizes[:, None] + 0.5)[sizes >= _MIN_BLOB * mask.size / np.prod(_SIZE)]
+    _, _, statistics, centres = cv2.connectedComponentsWithStats(mask.view(np.uint8), connectivity=4)
+    return (centres[1:] + 0.5)[statistics[1:, cv2.CC_STAT_AREA] >= _MIN_BLOB * mask.size / np.prod(_SIZE)]
 
 
 def count_players(
@@ -71,16 +68,16 @@ def count_players(
     scored = (extent[..., 1] >= _MIN_HEIGHT * size[0] / _SIZE[0]) & (
         share * np.prod(size) >= _MIN_FILL * extent.prod(-1)
     )
-    window = np.maximum(np.multiply(_SMOOTHING, size) // _SIZE, 1)
-    colours = np.moveaxis(ndimage.uniform_filter(video / np.float32(255), (1, *window, 1)), -1, 0)
+    rows, columns = np.maximum(np.multiply(_SMOOTHING, size) // _SIZE, 1).tolist()
 
     counts = Counts(*np.zeros((2, *scored.shape), bool), *np.zeros((2, len(video)), int))
-    for team in game.teams:
-        if team.suit is None:
-            continue
-        for t, mask in enumerate(_SUITS[team.suit](*colours)):
+    for t, frame in enumerate(video):
+        colours = cv2.split(cv2.blur(frame / np.float32(255), (columns, rows), borderType=cv2.BORDER_REFLECT))
+        for team in game.teams:
+            if team.suit is None:
+                continue
             members = (teams == team.id) & (share[t] > 0)
-            gaps = np.abs(_blob_centres(mask)[:, None] - centres[t, members])
+            gaps = np.abs(_blob_centres(_SUITS[team.suit](*colours))[:, None] - centres[t, members])
             matches = (gaps <= extent[t, members] * (1, 0.5)).all(-1)  # A body's width across, half its height up.
             counts.scored[t, members] = scored[t, members]
             counts.rendered[t, members] = matches.any(0) & scored[t, members]

@@ -3,8 +3,9 @@
 Pixel values run from 0 to `top`.
 """
 
+import cv2
 import numpy as np
-from scipy import linalg, ndimage
+from scipy import linalg
 
 
 def frame_error(video: np.ndarray, recorded: np.ndarray, top: float = 255) -> np.ndarray:
@@ -21,7 +22,7 @@ def ssim(video: np.ndarray, recorded: np.ndarray, top: float = 255) -> np.ndarra
     """Returns the SSIM [T] of each frame [T, height, width, 3]. As in torchmetrics, the border is not cropped."""
 
     def smooth(x: np.ndarray) -> np.ndarray:
-        return ndimage.gaussian_filter(x, 1.5, mode="mirror", radius=5, axes=(0, 1))
+        return cv2.GaussianBlur(x, (11, 11), 1.5, borderType=cv2.BORDER_REFLECT_101)
 
     def of_frame(x: np.ndarray, y: np.ndarray) -> float:
         mean_x = smooth(x)

@@ -22,6 +22,7 @@ MODULES = {
     "map_cells": ("image_cells", "image_channels"),
     "body_image": (),
     "spread_hidden": (),
+    "prior_grain": (),
 }
 """The width of each module that a stage may add, and that module's other settings."""
 

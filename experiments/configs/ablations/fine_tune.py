@@ -16,7 +16,9 @@ def get_config(preset: str = "paper") -> ConfigDict:
         return config
     # The rates are a tenth of stage 3's, so that a few rounds do not wipe out what the parent has learnt.
     config.optimizer.update(lr=1.5e-4, muon_lr=4e-4)
-    config.update(steps=100, batch_size=4, log_every=20)
+    config.optimizer.module_lrs.priors = 5e-5
+    config.update(steps=100, batch_size=4, log_every=20, validate_every=0)
+    config.memory.share = 0.0  # One kind of window compiles sooner.
     config.ema.update(decay=0.9, start=0)
-    config.model.sampling.solver_steps = 4
+    config.model.sampling.solver_steps = 2
     return config

@@ -17,6 +17,7 @@ class GeneratorConfig(DiTConfig):
     body_image: bool = False  # Whether the players are drawn in it.
     prior_skip: bool = False  # Whether the DiT denoises around the image's guess of the latents.
     spread_hidden: int = 0  # The width of an MLP that says how sure each token's guess is. Without it, all are alike.
+    prior_grain: bool = False  # Lets pure noise through to the output, which a one-step sampler otherwise never sees.
 
     # ray_features.py
     ray_features: int = 0  # Fourier features of the Plücker coordinates.
@@ -48,8 +49,8 @@ class GeneratorConfig(DiTConfig):
             raise ValueError("map_cells must be a multiple of 8, and image_cells and image_channels must be positive")
         if (self.body_image or self.prior_skip) and not self.map_cells:
             raise ValueError("body_image and prior_skip need map_cells")
-        if self.spread_hidden and not self.prior_skip:
-            raise ValueError("spread_hidden needs prior_skip")
+        if (self.spread_hidden or self.prior_grain) and not self.prior_skip:
+            raise ValueError("spread_hidden and prior_grain need prior_skip")
         if self.ray_plan and not (self.ray_plan > 1 and self.ray_details):
             raise ValueError("ray_plan must be 0, or else at least 2 and go with ray_details")
         if unknown := [name for name in self.field_channels if name not in EXTRA_CHANNELS]:

@@ -23,6 +23,7 @@ from wc_jax.models.inputs import Conditions, Embeddings
 from wc_jax.models.layers import FAN_IN, ZEROS, Mlp
 
 _SPREAD_GAIN = 4.0
+_GRAIN_GAIN = 50.0  # It must grow to about 1 within a short distillation.
 _FIRST_SPREAD = 0.5
 _SPREAD_RANGE = 4.0  # The largest change of its logarithm.
 _FAINT = 0.05  # A guessed latent of less than this size counts as none.
@@ -105,6 +106,9 @@ class Priors(Hook):
         if guess is None:
             return embeddings
         terms = {"guess": Guess(guess, self._spread(tokens, guess, module))}
+        if self.config.prior_grain:
+            grain = _GRAIN_GAIN * module.param("prior_grain", ZEROS, guess.shape[-1:])
+            embeddings = embeddings.replace(extra=embeddings.extra | {"grain": grain})
         return embeddings.replace(extra_by_frame=embeddings.extra_by_frame | terms)
 
     def _spread(self, tokens: jax.Array, guess: jax.Array, module: nn.Module) -> jax.Array:
@@ -130,4 +134,6 @@ class Priors(Hook):
         if not self.config.prior_skip:
             return flow
         expected, deviation = cond.extra_by_frame["guess"].flow(latents, sigma)
+        if self.config.prior_grain:
+            flow += (sigma == 1) * cond.extra["grain"] * latents
         return expected + deviation * flow
