@@ -68,7 +68,7 @@ def map_rays(view: WindowView, size: tuple[int, int]) -> MapRays:
     right = cameras[:, None, :2, 0]
     ahead = jnp.stack([-right[..., 1], right[..., 0]], -1)
     rays = geometry.rotate(cameras[:, None, None, :3, :3], geometry.cell_rays(size, view.tan_half_fov))
-    across, along = ((rays[..., :2] * axis[:, None]).sum(-1) for axis in (right, ahead))
+    across, along = (rays[..., 0] * axis[..., :1] + rays[..., 1] * axis[..., 1:] for axis in (right, ahead))
     bearing = jnp.arctan2(across, along)
     level = geometry.cell_rays((1, size[1]), view.tan_half_fov)[:, 0, :, 0]
     fan = jnp.abs(bearing[:, (0, -1)]).max((1, 2))[:, None] / jnp.arctan(level[:, -1:])
