@@ -12,6 +12,11 @@ import orbax.checkpoint as ocp
 
 from tests.paper import CONFIGS
 
+NO_PRIORS = {
+    f"model.generator.{key}": 0 for key in ("map_cells", "body_image", "prior_skip", "spread_hidden", "prior_grain")
+}
+"""Settings for runs in which the priors do not matter, as they are slow to compile."""
+
 
 def stage(number, preset, workdir, **settings):
     overrides = (f"--config.{key}={value}" for key, value in settings.items())

@@ -52,6 +52,21 @@ def test_each_instant_gets_the_frame_that_is_nearest_to_it(tmp_path, seed):
     assert video.describe(path).seconds == pytest.approx((times[-1] + np.median(np.diff(times))) / 1000)
 
 
+def test_a_video_that_was_cut_without_encoding_starts_at_the_cut(tmp_path):
+    """As after `ffmpeg -ss 1 -c copy`, it keeps the frames since the key frame, and an edit list hides them."""
+    times = 50 * np.arange(60)
+    write(tmp_path / "whole.mp4", times, list(map(bar_code, times)))
+    with av.open(str(tmp_path / "whole.mp4")) as whole, av.open(str(tmp_path / "cut.mp4"), "w") as cut:
+        stream = cut.add_stream_from_template(whole.streams.video[0])
+        for packet in filter(lambda packet: packet.size, whole.demux()):
+            packet.pts = packet.dts = packet.pts - round(1 / packet.time_base)
+            packet.stream = stream
+            cut.mux(packet)
+    assert video.describe(tmp_path / "cut.mp4")[:2] == pytest.approx((40, 2))
+    shown = (video.Reader(tmp_path / "cut.mp4", 20).read(SIZE, 40)[:, 0, ::2, 0] > 127) @ (1 << np.arange(16))
+    np.testing.assert_array_equal(shown, times[20:])
+
+
 @pytest.mark.parametrize("turns", [1, 2, 3])
 @pytest.mark.parametrize("bilinear", [False, True])
 def test_a_rotation_tag_is_obeyed(tmp_path, turns, bilinear):

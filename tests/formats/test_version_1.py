@@ -83,10 +83,7 @@ def test_a_run_goes_on_as_it_would_have(version_1, train, monkeypatch, name):
         if key.split(".")[0] not in ("format", "inputs", "stage", "strips", "scoring")
     }
     if name != "state":  # The preset has gained priors, and this run has none.
-        settings |= {
-            f"model.generator.{key}": 0
-            for key in ("map_cells", "body_image", "prior_skip", "spread_hidden", "prior_grain")
-        }
+        settings |= runs.NO_PRIORS
         settings |= {"model.generator.image_cells": 10, "optimizer.module_lrs.priors": 0.0}
     if name == "stage4":
         settings |= {

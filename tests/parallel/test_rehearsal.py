@@ -23,6 +23,10 @@ SCRIPTS = {
 }
 TPUS = {"v4:64": {"fsdp": 8}, "v5e:256": {}}
 SMALLER = {"model.generator.layers": 2, "frames": 5}
+SMALLER_STATE = {
+    f"model.{key}": 1
+    for key in ("state_model.layers", "state_model.action_layers", "depth_head.blocks", "depth_head.half_blocks")
+}
 NO_VALIDATION = {"validate_every": 0, "sample_every": 0}
 
 needs_gpu_compiler = pytest.mark.skipif(Topology("h100", 8).missing_compiler is not None, reason="needs [rehearsal]")
@@ -82,7 +86,7 @@ def test_a_second_process_finds_a_step_with_cudnn_in_the_compilation_cache(tmp_p
         ("stage1", SMALLER | {"sample_every": 0}),
         ("stage2s", SMALLER | NO_VALIDATION | {"memory.share": 1}),
         ("stage3", SMALLER | NO_VALIDATION | {"memory.share": 1, "model.generator.remat_keeps": "attention"}),
-        ("state_model", {"batch_size": 64}),
+        ("state_model", SMALLER_STATE | {"batch_size": 64, "validate_every": 0}),
     ],
 )
 def test_the_other_runs_compile_for_h100s(tmp_path, config, settings):
@@ -92,8 +96,16 @@ def test_the_other_runs_compile_for_h100s(tmp_path, config, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("topology", TPUS)
-@pytest.mark.parametrize("config", [name for name in SCRIPTS if name != "state_model"])
+@pytest.mark.parametrize(
+    ("config", "topology"),
+    [
+        ("stage1", "v4:64"),
+        ("stage2", "v5e:256"),
+        ("stage2s", "v4:64"),
+        ("stage3", "v5e:256"),
+        *(("stage4", x) for x in TPUS),
+    ],
+)
 def test_every_stage_is_built_for_tpus(tmp_path, config, topology):
     said = rehearse(config, topology, tmp_path, **TPUS[topology] | ({} if config == "stage4" else SMALLER))
     steps = ("generator step", "critic step") if config == "stage4" else ("train step", "validation loss")

@@ -31,6 +31,7 @@ def test_a_run_that_is_killed_preempted_and_out_of_space_ends_like_one_left_alon
         "keep_steps": "(6,)",
         "ema.start": 14,
         "model.generator.layers": 1,
+        **runs.NO_PRIORS,
     }
     log = tmp_path / "log"
     whole = tmp_path / "whole"

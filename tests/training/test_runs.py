@@ -17,7 +17,7 @@ from wc_jax import video
 from wc_jax.training import losses
 from wc_jax.weights import bundle
 
-SMALL = {"model.generator.layers": 1, "batch_size": 4, "frames": 5, "log_every": 1}
+SMALL = {"model.generator.layers": 1, "batch_size": 4, "frames": 5, "log_every": 1} | runs.NO_PRIORS
 UNSEEN = {"validate_every": 0, "sample_every": 0}
 
 

@@ -71,9 +71,9 @@ def by_video_frame(game: Game, action: BlockAction, frames: int) -> list[Action]
         return [part] * frames
     is_list = isinstance(action, Sequence) and all(isinstance(part, Action) for part in action)
     if not is_list or len(action) != frames:
+        given = f"a list of {len(action)}" if is_list else f"{action!r:.60}"
         raise InputError(
-            f"actions: a player has {action!r:.60}; give it an Action, or a list of {frames} of them, one "
-            "for each video frame"
+            f"actions: a player has {given}; give it an Action, or a list of {frames} of them, one for each video frame"
         )
     for part in action:
         _require_possible(game, part, 1)
