@@ -36,6 +36,6 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.loss.timestep_weight = False
         config.optimizer.module_lrs.priors = 5e-3
         if preset == "tiny":
-            config.update(steps=100, batch_size=4)
+            config.update(steps=100, batch_size=4, sample_every=0)
     config.model.generator.update(injector_hidden=0, body_image=False, spread_hidden=0)
     return config

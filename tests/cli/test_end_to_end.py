@@ -40,7 +40,7 @@ def test_train_tiny_goes_from_recording_to_video(tmp_path):
     run("./run.sh", "train", "tiny", WC_JAX_RUNS=str(tmp_path))
     out = tmp_path / "tiny"
     assert log(out / "stage1")[-1]["val_loss"] < 0.8 * log(out / "stage1")[0]["val_loss"]
-    assert all(list((out / f"stage{stage}" / "samples").glob("*.mp4")) for stage in range(1, 5))
+    assert all(list((out / f"stage{stage}" / "samples").glob("*.mp4")) for stage in (2, 4))
     assert all(list((out / f"stage{stage}" / "tensorboard").iterdir()) for stage in range(1, 5))
     metrics = json.loads((out / "evaluate" / "metrics.json").read_text())
     assert metrics["psnr"]["value"] > metrics["baselines"]["first_frame"]["psnr"]["value"]

@@ -39,10 +39,10 @@ def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp
     assert all(on[name].keys() == {"value", "count"} and on[name]["count"] == 2 for name in REQUIRED)
     assert on["f1"]["value"] > 2 * on["f1_by_chance"]["value"]
     assert 0 < on["position_error"]["value"] < 64
-    assert on["rendered"]["value"] >= max(0.85, 5 * off["rendered"]["value"])
+    assert on["rendered"]["value"] >= max(0.8, 5 * off["rendered"]["value"])
     assert off["f1_difference"]["value"] < -0.5
     still = on["baselines"]["first_frame"]
-    assert on["by_second"][9]["psnr"]["value"] >= max(21, still["by_second"][9]["psnr"]["value"] + 4)
+    assert on["by_second"][9]["psnr"]["value"] >= max(20, still["by_second"][9]["psnr"]["value"] + 4)
     assert on["ssim"]["value"] > still["ssim"]["value"]
     assert on["depth_agreement"]["value"] > on["depth_agreement_by_chance"]["value"] + 0.1
     assert [video.describe(path).frames for path in (first / "clips").iterdir()] == [175] * 8

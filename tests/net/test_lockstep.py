@@ -32,7 +32,7 @@ def client_of(clock):
     return Client(spec, small_state_spec(clock), predicts_states=True, shares_scene=True)
 
 
-@for_clocks(OTHER_CLOCKS[1], pytest.param(OTHER_CLOCKS[0], marks=pytest.mark.slow))
+@for_clocks(OTHER_CLOCKS[1])  # tests/play/test_together.py has the shipped model's.
 def test_peers_in_lockstep_play_the_closed_loop_as_the_mesh_does(clock):
     client = client_of(clock)
     weights = Weights(random_params(client.spec), None, random_params(client.state_spec))

@@ -83,8 +83,7 @@ def test_a_second_process_finds_a_step_with_cudnn_in_the_compilation_cache(tmp_p
 @pytest.mark.parametrize(
     ("config", "settings"),
     [
-        ("stage1", SMALLER | {"sample_every": 0}),
-        ("stage2s", SMALLER | NO_VALIDATION | {"memory.share": 1}),
+        ("stage1", SMALLER | NO_VALIDATION),
         ("stage3", SMALLER | NO_VALIDATION | {"memory.share": 1, "model.generator.remat_keeps": "attention"}),
         ("state_model", SMALLER_STATE | {"batch_size": 64, "validate_every": 0}),
     ],

@@ -275,5 +275,5 @@ def evaluate(
         write_json(draft / METRICS, metrics)
         report.write(draft / "report.html", metrics, draft / "comparison.mp4")
     print(*report.summary(metrics), sep="\n", end="\n\n")
-    print(report.as_text(list(zip(*report.table(report.videos_of(metrics)), strict=True))))
+    print(report.as_text(report.transposed(report.table(report.videos_of(metrics)))))
     print(f"\n{report.as_text(report.details(metrics))}\nWrote {out / 'report.html'}")

@@ -93,6 +93,11 @@ def table(rows: Mapping[str, dict | None], measures: Iterable[str] = MEASURES) -
     ]
 
 
+def transposed(rows: Table) -> Table:
+    """Returns a table with its rows as columns. There are more measures than videos, so that is narrower."""
+    return list(map(list, zip(*rows, strict=True)))
+
+
 def as_text(rows: Sequence[Sequence[str]]) -> str:
     """Formats a table as aligned columns of text."""
     widths = np.char.str_len(rows).max(0)
@@ -181,17 +186,17 @@ def write(path: Path, metrics: dict[str, Any], video: Path) -> None:
         '<!doctype html><meta charset=utf-8><meta name=viewport content="width=device-width">',
         f"<title>Evaluation</title><style>{_STYLE}</style><h1>Evaluation of {html.escape(metrics['model'])}</h1>",
         f"<p>{html.escape(' '.join(summary(metrics)))}</p>",
-        _as_html("Scores", table(videos)),
+        _as_html("Scores", transposed(table(videos))),
         "<h2>The first segment</h2><p>Each column is one player's view.</p>",
         f'<video controls loop muted src="{_data_url("video/mp4", video.read_bytes())}"></video>',
         _over_time(videos) if metrics["by_second"] else "",
     ]
     for key, title in (("before_30_s", "Before 30 s"), ("after_30_s", "After 30 s")) if metrics["after_30_s"] else ():
-        parts.append(_as_html(title, table({name: scores[key] for name, scores in videos.items()})))
+        parts.append(_as_html(title, transposed(table({name: scores[key] for name, scores in videos.items()}))))
     measures = [list(measure) for key, measure in MEASURES.items() if metrics.get(key)]
     settings = [[text, str(metrics[key])] for key, text in _SETTINGS.items() if metrics.get(key) is not None]
     parts += [
-        _as_html("The rows", [["Row", "Video"], *map(list, _VIDEOS.items())]),
+        _as_html("The columns", [["Column", "Video"], *map(list, _VIDEOS.items())]),
         _as_html("The measures", [["Measure", "Better", "Meaning"], *measures]),
         _as_html("More", details(metrics)),
         _as_html("Settings", [["Setting", "Value"], *settings]),
