@@ -18,6 +18,8 @@ _MATRICES = "matrices"
 def make_optimizer(config: OptimizerConfig, updates: int) -> optax.GradientTransformation:
     """Returns the optimizer for a run of `updates` updates: gradient clipping, then AdamW or Muon by group."""
     module_lrs = {name: lr or config.lr for name, lr in dataclasses.asdict(config.module_lrs).items()}
+    if not config.module_lrs.priors:  # A group has a place in each checkpoint, and those of format 1 have none for it.
+        del module_lrs["priors"]
 
     def group(path: tuple) -> str:
         return path[0].key if path[0].key in module_lrs else _BACKBONE
