@@ -12,7 +12,7 @@ from PIL import Image
 
 from tests import runs
 from tests.paper import CONFIGS
-from tests.small import random_params, small_spec
+from tests.small import SHIPPED_CLOCK, random_params, small_spec
 from wc_jax import video
 from wc_jax.training import losses
 from wc_jax.weights import bundle
@@ -65,7 +65,9 @@ def test_weights_and_biases_gets_the_log_offline(tmp_path):
 @pytest.mark.slow
 def test_a_teacher_whose_output_is_not_finite_stops_even_a_short_run(train, tmp_path):
     shipped = bundle.load("shipped:stage2s")
-    spec = dataclasses.replace(small_spec(2, generator={"layers": 1}), latent_shape=shipped.spec.latent_shape)
+    spec = dataclasses.replace(
+        small_spec(2, SHIPPED_CLOCK, generator={"layers": 1}), latent_shape=shipped.spec.latent_shape
+    )
     params = random_params(spec)
     overflowing = params | {"head": jax.tree.map(lambda x: np.full_like(x, 3e38), params["head"])}
     for name, weights in ("teacher", overflowing), ("critic", params):
