@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -98,8 +100,11 @@ def test_no_body_is_drawn_with_the_field_off_or_in_a_memory_block():
     block = memory_block(take(window.frames, slice(1, 5)), 0)
     remembered = window.replace(frames=memory_frames(take(window.frames, slice(1)), 0, block))
 
+    params = jax.device_put(random_params(spec))
+
+    @functools.partial(jax.jit, static_argnums=1)
     def shown(window, field):
-        return window_conditions(spec, random_params(spec), window, anchor=0, field=field).extra["priors"].bodies.shown
+        return window_conditions(spec, params, window, anchor=0, field=field).extra["priors"].bodies.shown
 
     assert shown(window, "on").any()
     assert not shown(window, "off").any()
