@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from wc_jax import formats
@@ -14,6 +14,10 @@ from wc_jax.files import sha256
 from wc_jax.game import COUNTER_STRIKE, Game
 
 _SHORT_HASH = 12  # Hexadecimal digits. A bundle lists one hash for each of its training rounds.
+
+
+def _hash_of(paths: Iterable[Path]) -> str:
+    return hashlib.sha256("".join(map(sha256, paths)).encode()).hexdigest()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,16 +73,16 @@ class Recordings:
             )
         return self.round(ids[0])
 
+    def _tick_tables(self, round_id: RoundId) -> list[Path]:
+        return sorted(round_id.folder(self.roots[round_id]).glob("player=*/ticks.*"))
+
     def digest(self) -> str:
         """Returns a hash of the tick tables, which tells these rounds from others of the same names."""
-        folders = (round_id.folder(place) for round_id, place in self.roots.items())
-        paths = (path for folder in folders for path in sorted(folder.glob("player=*/ticks.*")))
-        return hashlib.sha256("".join(map(sha256, paths)).encode()).hexdigest()
+        return _hash_of(path for round_id in self.roots for path in self._tick_tables(round_id))
 
     def play_hash(self, round_id: RoundId) -> str:
         """Returns a short hash of a round's tick tables, by which it is known under any name."""
-        paths = sorted(round_id.folder(self.roots[round_id]).glob("player=*/ticks.*"))
-        return hashlib.sha256("".join(map(sha256, paths)).encode()).hexdigest()[:_SHORT_HASH]
+        return _hash_of(self._tick_tables(round_id))[:_SHORT_HASH]
 
     def files(self, round_id: RoundId) -> dict[str, Path]:
         """Returns every file that is read for a round, by a name that does not depend on where the recordings lie."""
@@ -90,4 +94,4 @@ class Recordings:
 
     def content_hash(self, round_id: RoundId) -> str:
         """Returns a hash of all of a round's files."""
-        return hashlib.sha256("".join(map(sha256, self.files(round_id).values())).encode()).hexdigest()
+        return _hash_of(self.files(round_id).values())
