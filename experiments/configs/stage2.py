@@ -33,7 +33,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
 
     optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.7)
     config = config_files.base_config(
-        2, preset, data="shipped:rounds", steps=7000, batch_size=8, frames=9, optimizer=optimizer
+        2, preset, data="shipped:rounds", steps=10000, batch_size=8, frames=9, optimizer=optimizer
     )
     # The priors explain most of a frame, so every step can be spent on windows of one block.
     config.update(init="shipped:stage2", short_share=1.0, detach_first=0.5, seed=2, log_every=50)

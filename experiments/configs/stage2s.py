@@ -36,7 +36,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
 
     optimizer = OptimizerConfig(lr=2e-3, muon_lr=6e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.8)
     config = config_files.base_config(
-        2, preset, data="shipped:rounds", steps=2600, batch_size=8, frames=9, optimizer=optimizer
+        2, preset, data="shipped:rounds", steps=1200, batch_size=8, frames=9, optimizer=optimizer
     )
     config.update(init="shipped:stage2", short_share=0.9, detach_first=0.5, seed=6, log_every=50, checkpoint_every=250)
     config.optimizer.module_lrs.priors = 1e-3

@@ -40,7 +40,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
 
     optimizer = OptimizerConfig(lr=1.5e-3, muon_lr=4e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.9)
     config = config_files.base_config(
-        3, preset, data="shipped:rounds", steps=1400, batch_size=8, frames=9, optimizer=optimizer
+        3, preset, data="shipped:rounds", steps=1200, batch_size=8, frames=9, optimizer=optimizer
     )
     config.update(init="shipped:stage2s", detach_first=0.5, seed=3, log_every=50, checkpoint_every=250)
     config.optimizer.module_lrs.priors = 5e-4

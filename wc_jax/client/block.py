@@ -155,7 +155,8 @@ def step(
 
     def bound(frames: Frames) -> Generator:
         batch = take(Window(info, frames), None)
-        return bind(spec, params, prompt, batch, anchor=0 if opening else position, field=field)
+        seen = len(frames.cameras) - spec.block
+        return bind(spec, params, prompt, batch, anchor=0 if opening else position, field=field, seen=seen)
 
     generator = bound(frames)
     cache = _prefill(spec, generator, frames.latents[None, : -spec.block], position, opening=opening)

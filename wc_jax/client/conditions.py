@@ -30,7 +30,7 @@ def round_floats(tree: Any) -> Any:
 
 
 def window_conditions(
-    spec: ModelSpec, params: Params, window: Window, *, anchor: jax.Array | int | None, field: FieldMode
+    spec: ModelSpec, params: Params, window: Window, *, anchor: jax.Array | int | None, field: FieldMode, seen: int = 1
 ) -> Conditions:
     """Returns the conditions of one window, without a prompt. `bind` explains the options."""
     config = spec.conditioning
@@ -79,6 +79,7 @@ def window_conditions(
         causal_block=spec.causal_block,
         info=window.info,
         frames=frames,
+        seen=None if frames.latents is None else frames.latents[:seen],
         anchor=origin,
         shows_players=shows_players,
     )
@@ -93,6 +94,7 @@ def bind(
     *,
     anchor: jax.Array | int | None = 0,
     field: FieldMode = "on",
+    seen: int = 1,
 ) -> Generator:
     """Returns the generator for a batch of windows.
 
@@ -103,9 +105,10 @@ def bind(
         batch: Windows, with B in front of every array.
         anchor: The frame to whose camera rays are relative. With None there are no rays.
         field: Whether the player state field is drawn as usual, or as one of the ablations.
+        seen: The number of leading frames whose latents the conditions of later blocks may depend on.
     """
     chex.assert_tree_shape_prefix(batch.frames.replace(latents=None), batch.frames.visible.shape[:2])
-    conditions = jax.vmap(lambda window: window_conditions(spec, params, window, anchor=anchor, field=field))(batch)
+    conditions = jax.vmap(lambda x: window_conditions(spec, params, x, anchor=anchor, field=field, seen=seen))(batch)
     return Generator.bind(
         spec.generator,
         len(spec.game.weapons),

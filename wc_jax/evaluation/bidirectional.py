@@ -20,6 +20,7 @@ def _denoised(
     spec: ModelSpec, field: FieldMode, weights: Weights, batch: Window, first: jax.Array, key: jax.Array
 ) -> jax.Array:
     noise = jax.random.normal(key, (len(first), batch.frames.cameras.shape[1] - 1, *spec.latent_shape))
+    batch = batch.replace(frames=batch.frames.replace(latents=first))
     generator = bind(spec, weights.generator, weights.prompt, batch, field=field)
     return samplers.sample_bidirectional(generator, spec.schedule, first, noise, spec.sampling.solver_steps)
 

@@ -55,7 +55,7 @@ def without_priors(config: ConfigDict) -> ConfigDict:
     generator = config.model.generator
     if not generator.map_cells:
         return config
-    generator.update(map_cells=0, body_image=False, prior_skip=False, spread_hidden=0)
+    generator.update(map_cells=0, recall_hidden=0, body_image=False, prior_skip=False, spread_hidden=0)
     generator.update(ray_features=64, ray_hidden=4 * generator.ray_hidden)
     generator.injector_hidden *= 4
     if generator.unroll:

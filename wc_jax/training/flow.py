@@ -94,16 +94,18 @@ def window_loss(
     pinned = 1 if mask is None or spec.block_causal else 1 + spec.block  # The leading frames that stay clean.
     x, t = losses.noise_window(schedule, clean, noise, sampled.indices, pinned=pinned)
 
-    generator = bind(spec, params, prompt, batch, anchor=0 if mask is None else scored)
+    anchor = 0 if mask is None else scored
     if spec.block_causal:
         context = losses.Noised(clean, jnp.zeros_like(t))
         if sampled.context_noise is not None and sampled.context_indices is not None:
             context = losses.noise_window(schedule, clean, sampled.context_noise, sampled.context_indices, pinned=0)
+        batch = batch.replace(frames=batch.frames.replace(latents=context.latents))
+        generator = bind(spec, params, prompt, batch, anchor=anchor, seen=frames - spec.block)
         # No other block sees a noisy one, so those without a loss need not run.
         flow = generator.teacher_forced(*context, x[:, scored:], t[:, scored:])
         flow = jnp.concatenate([jnp.zeros_like(x[:, :scored]), flow], 1)
     else:
-        flow = generator.bidirectional(x, t)
+        flow = bind(spec, params, prompt, batch, anchor=anchor, seen=pinned).bidirectional(x, t)
 
     frame_weight = schedule.weight(t) if config.timestep_weight else jnp.ones_like(t)
     foreground = jax.vmap(functools.partial(_foreground, spec, config.foreground_gain))(batch)

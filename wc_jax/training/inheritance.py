@@ -19,7 +19,7 @@ MODULES = {
     "signal_hidden": (),
     "ray_hidden": ("ray_features", "ray_feature_std", "ray_details", "ray_plan"),
     "body_hidden": (),
-    "map_cells": ("image_cells", "image_channels"),
+    "map_cells": ("image_cells", "image_channels", "recall_hidden"),
     "body_image": (),
     "spread_hidden": (),
     "prior_grain": (),

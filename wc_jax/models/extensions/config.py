@@ -14,6 +14,7 @@ class GeneratorConfig(DiTConfig):
     map_cells: int = 0  # Cells along a side of each map's floor plan. With 0 there is no image of features.
     image_cells: int = 10  # Pixels of that image along a side of a token.
     image_channels: int = 5
+    recall_hidden: int = 0  # The width of an MLP with which it reads what earlier frames showed at the same place.
     body_image: bool = False  # Whether the players are drawn in it.
     prior_skip: bool = False  # Whether the DiT denoises around the image's guess of the latents.
     spread_hidden: int = 0  # The width of an MLP that says how sure each token's guess is. Without it, all are alike.
@@ -47,8 +48,8 @@ class GeneratorConfig(DiTConfig):
             raise ValueError(f"state_hidden must be a multiple of a head's width, {self.head_dim}")
         if self.map_cells % 8 or min(self.image_cells, self.image_channels) < 1:
             raise ValueError("map_cells must be a multiple of 8, and image_cells and image_channels must be positive")
-        if (self.body_image or self.prior_skip) and not self.map_cells:
-            raise ValueError("body_image and prior_skip need map_cells")
+        if (self.recall_hidden or self.body_image or self.prior_skip) and not self.map_cells:
+            raise ValueError("recall_hidden, body_image and prior_skip need map_cells")
         if (self.spread_hidden or self.prior_grain) and not self.prior_skip:
             raise ValueError("spread_hidden and prior_grain need prior_skip")
         if self.ray_plan and not (self.ray_plan > 1 and self.ray_details):

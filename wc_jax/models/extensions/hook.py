@@ -29,7 +29,8 @@ class WindowView(NamedTuple):
     ray_unit: jax.Array | float  # The length that rays are measured in.
     causal_block: int | None  # The frames in a block, or None if the model is bidirectional.
     info: PlayerInfo
-    frames: Frames
+    frames: Frames  # Their latents are not to be read, since in training they include the answer.
+    seen: Any  # [G, H, W, C]: the latents of the first G frames. A frame may read those of earlier blocks.
     anchor: jax.Array | None  # [4, 4]: the camera to which rays are relative, if there are rays.
     shows_players: bool  # It is false while the field is turned off.
 

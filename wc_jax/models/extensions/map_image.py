@@ -17,6 +17,7 @@ import numpy as np
 from wc_jax import geometry
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.extensions.hook import WindowView
+from wc_jax.models.extensions.recall import Columns, Recall, sample_grid
 from wc_jax.models.layers import ZEROS, Mlp
 
 _STOPS = 72  # Distances at which a column samples the plan. Each is the same multiple of the one before.
@@ -40,6 +41,7 @@ class MapRays(NamedTuple):
     """The rays of each frame of a window, in units in which the map's extent runs from -1 to 1 on every axis."""
 
     maps: jax.Array  # [F, maps]: one-hot
+    unit: jax.Array  # [F, 2]: the length of 1 on the horizontal axes, in body widths
     eye: jax.Array  # [F, 3]
     stops: jax.Array  # [F, stops]: horizontal distances, in u
     heading: jax.Array  # [F, columns, 2]: the way that a column goes for each u
@@ -49,7 +51,7 @@ class MapRays(NamedTuple):
     @classmethod
     def blank(cls, maps: int, size: tuple[int, ...]) -> "MapRays":
         """Returns placeholders for one frame, without the axis F."""
-        return cls._make([*map(jnp.ones, (maps, 3, _STOPS, (size[1], 2))), jnp.zeros(size, int), jnp.zeros(size)])
+        return cls._make([*map(jnp.ones, (maps, 2, 3, _STOPS, (size[1], 2))), jnp.zeros(size, int), jnp.zeros(size)])
 
 
 def map_rays(view: WindowView, size: tuple[int, int]) -> MapRays:
@@ -79,6 +81,7 @@ def map_rays(view: WindowView, size: tuple[int, int]) -> MapRays:
     farthest = jnp.minimum(3 * half[:2].max(), 2 * game.far)
     return MapRays(
         maps=jnp.tile(jax.nn.one_hot(view.info.map_id, len(game.maps)), (frames, 1)),
+        unit=jnp.tile(half[:2] / game.body_width, (frames, 1)),
         eye=(cameras[:, :3, 3] - centre) / half,
         stops=jnp.tile(nearest * (farthest / nearest) ** np.linspace(0, 1, _STOPS), (frames, 1)),
         heading=(jnp.cos(bearings) * ahead + jnp.sin(bearings) * right) / half[:2],
@@ -175,9 +178,22 @@ class MapImage(nn.Module):
             plan = plan + gain * jax.image.resize(jnp.asarray(table, jnp.float32), (maps, side, side), "linear")
         return plan
 
+    def _recall(self, rays: MapRays, distance: jax.Array, codes: jax.Array, seen: jax.Array) -> jax.Array:
+        distance = jax.lax.stop_gradient(distance)
+        at = (slice(None), *sample_grid(rays.column.shape[1:], seen.shape[2:4]))
+        column = rays.column[at]
+        height = rays.eye[:, 2, None, None] + rays.climb[at] * jnp.take_along_axis(distance[:, None], column, 2)
+        place = (rays.eye[:, None, :2] + distance[..., None] * rays.heading) * rays.unit[:, None]
+        columns = Columns._make(x.reshape(len(seen), -1, *x.shape[1:]) for x in (codes, place, column, height))
+        recall = Recall(self.config.recall_hidden, self.config.frames_per_block, name="recall")
+        return jax.lax.collapse(recall(columns, seen), 0, 2)
+
     @nn.compact
-    def __call__(self, rays: MapRays) -> tuple[jax.Array, jax.Array]:
-        """Returns the features [F, rows, c, columns], and each pixel's horizontal distance to its wall."""
+    def __call__(self, rays: MapRays, seen: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+        """Returns the features [F, rows, c, columns], and each pixel's horizontal distance to its wall.
+
+        With recall, the frames are those of B windows, which begin with the tokens `seen` [B, G, h, w, n].
+        """
         config = self.config
         maps = rays.maps.shape[-1]
         distance = wall_distance(self._plan(maps), rays)
@@ -187,5 +203,8 @@ class MapImage(nn.Module):
         shade = jnp.log(distance / rays.stops[:, _STOPS // 2, None])[..., None]
         facing = rays.heading / jnp.maximum(jnp.linalg.norm(rays.heading, axis=-1, keepdims=True), 1e-9)
         mlp = Mlp(_STRIP_HIDDEN, _STRIP_HEIGHTS * config.image_channels, name="strip")
-        strips = mlp(jnp.concatenate([codes, shade, facing], -1))
+        codes = jnp.concatenate([codes, shade, facing], -1)
+        if seen is not None:
+            codes = jnp.concatenate([codes, self._recall(rays, distance, codes, seen)], -1)
+        strips = mlp(codes)
         return read_strips(strips.reshape(*distance.shape, _STRIP_HEIGHTS, -1), rays, distance)

@@ -34,6 +34,7 @@ class PriorInputs(flax.struct.PyTreeNode):
 
     rays: MapRays
     bodies: Bodies
+    seen: jax.Array | None  # For recall, the latents of the first G frames by token, [G, h, w, n]
     latent_channels: int = flax.struct.field(pytree_node=False)
 
 
@@ -47,7 +48,7 @@ class ImageEmbedding(nn.Module):
         config = self.config
         lead = inputs.rays.eye.shape[:2]
         rays, bodies = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (inputs.rays, inputs.bodies))
-        image, wall_distance = MapImage(config, name="map")(rays)
+        image, wall_distance = MapImage(config, name="map")(rays, inputs.seen)
         if config.body_image:
             image = BodyImage(name="bodies")(image, wall_distance, bodies)
         cells = config.image_cells
@@ -87,7 +88,12 @@ class Priors(Hook):
 
     def _inputs(self, view: WindowView) -> PriorInputs:
         rows, columns = (side * self.config.image_cells for side in view.grid)
-        return PriorInputs(map_rays(view, (rows, columns)), bodies_in_view(view), view.latent_channels)
+        seen = None
+        if self.config.recall_hidden:
+            patch = self.config.patch
+            seen = view.seen.reshape(len(view.seen), view.grid[0], patch, view.grid[1], -1).swapaxes(2, 3)
+            seen = jax.lax.collapse(seen, 3)
+        return PriorInputs(map_rays(view, (rows, columns)), bodies_in_view(view), seen, view.latent_channels)
 
     def inputs(self, conditions: Conditions, view: WindowView) -> Conditions:
         return conditions.replace(extra=conditions.extra | {"priors": self._inputs(view)})
@@ -98,7 +104,9 @@ class Priors(Hook):
         size = tuple(side * self.config.image_cells for side in conditions.rays.shape[2:4])
         blank = MapRays.blank(len(game.maps), size), Bodies.blank()
         rays, bodies = jax.tree.map(lambda x: jnp.broadcast_to(x, (*lead, *np.shape(x))), blank)
-        return conditions.replace(extra=conditions.extra | {"priors": PriorInputs(rays, bodies, latent_channels)})
+        seen = jnp.zeros((*conditions.rays.shape[:4], self.config.patch**2 * latent_channels))
+        inputs = PriorInputs(rays, bodies, seen if self.config.recall_hidden else None, latent_channels)
+        return conditions.replace(extra=conditions.extra | {"priors": inputs})
 
     def embed(self, embeddings: Embeddings, conditions: Conditions, module: Any) -> Embeddings:
         tokens, guess = ImageEmbedding(self.config, name="priors")(conditions.extra["priors"])
