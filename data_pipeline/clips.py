@@ -126,7 +126,7 @@ def round_clips(game_round: Round, recipe: Recipe, skip: Skip) -> list[Clip]:
     @functools.cache  # All players' clips with the same start share the segment and the player table.
     def shared(start: int) -> tuple[Segment, PlayerTable]:
         segment = game_round.segment(start, CLIP_FRAMES, recipe.clock)
-        return segment, jax.device_get(with_history(game, segment.table.replace(path=None)))
+        return segment, jax.device_get(with_history(game, segment.table.without_path()))
 
     def usable(start: int) -> bool:
         try:

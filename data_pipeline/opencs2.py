@@ -15,6 +15,7 @@ from wc_jax.data import layout
 from wc_jax.errors import InputError
 from wc_jax.files import lock_workdir, read_json, write_json
 from wc_jax.game import COUNTER_STRIKE
+from wc_jax.weights import hub, release
 from wc_jax.weights.hub import fetch_errors, require_space
 
 REPO = "blanchon/opencs2_dataset"
@@ -59,6 +60,9 @@ def choose(out: Path, maps: list[str], matches: int, held_out: int) -> Subset:
     path = out / layout.OPENCS2_INDEX
     if not path.exists():
         _download(out, commit, layout.OPENCS2_INDEX)
+    if not (out / layout.RESERVE).exists():  # So that nothing trains on the rounds that the authors evaluate on.
+        (manifest,) = hub.fetch(list(hub.listing(f"{hub.SCHEME}{release.DATA_REPO}/{layout.RESERVE}").values()))
+        write_json(out / layout.RESERVE, read_json(manifest, dict))
     index = pq.read_table(path, columns=["match_id", "map_name", "media_bytes", "video", "ticks_parquet_path"])
     files = {}
     count = 0

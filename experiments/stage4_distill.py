@@ -25,10 +25,10 @@ def train(job: DistillJob) -> None:
 
     @job.pod.jit_step
     def generator_step(
-        student: TrainState, teacher: Params, critic: Params, batch: Window, step: jax.Array
+        student: TrainState, critic: Params, frozen: distill.Frozen, batch: Window, step: jax.Array
     ) -> tuple[TrainState, Metrics]:
         """Moves the student's rollouts towards what the teacher finds likely, and away from what the critic does."""
-        loss, grads = dmd.generator_gradients(student.params, teacher, critic, batch, step)
+        loss, grads = dmd.generator_gradients(student.params, critic, frozen, batch, step)
         updates, opt_state = generator_optimizer.update(grads, student.opt_state, student.params)
         params = optax.apply_updates(student.params, updates)
         ema = student.ema and optax.incremental_update(params, student.ema, ema_rate(config.ema, step))
@@ -37,9 +37,11 @@ def train(job: DistillJob) -> None:
         return student, {"generator_loss": loss, "generator_grad_norm": grad_norm}
 
     @job.pod.jit_step
-    def critic_step(critic: TrainState, student: Params, batch: Window, step: jax.Array) -> tuple[TrainState, Metrics]:
+    def critic_step(
+        critic: TrainState, student: Params, frozen: distill.Frozen, batch: Window, step: jax.Array
+    ) -> tuple[TrainState, Metrics]:
         """Teaches the critic to denoise what the student generates now."""
-        loss, grads = dmd.critic_gradients(critic.params, student, batch, step)
+        loss, grads = dmd.critic_gradients(critic.params, student, frozen, batch, step)
         updates, opt_state = critic_optimizer.update(grads, critic.opt_state, critic.params)
         params = optax.apply_updates(critic.params, updates)
         grad_norm = optax.tree.norm(grads)
@@ -51,8 +53,8 @@ def train(job: DistillJob) -> None:
     for step in run.steps():
         metrics: Metrics = {}
         if step % config.generator_every == 0:
-            student, metrics = generator_step(student, job.teacher, critic.params, job.generator_batches[step], step)
-        critic, critic_metrics = critic_step(critic, student.params, job.batches[step], step)
+            student, metrics = generator_step(student, critic.params, job.frozen, job.generator_batches[step], step)
+        critic, critic_metrics = critic_step(critic, student.params, job.frozen, job.batches[step], step)
 
         run.log(step + 1, metrics | critic_metrics)
         run.save_if_due(step + 1, distill.DistillState(student, critic))

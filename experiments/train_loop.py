@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import optax
 
+from wc_jax.models.layers import Params
 from wc_jax.training.batches import Metrics
 from wc_jax.training.job import Job
 from wc_jax.training.objective import Objective
@@ -19,8 +20,8 @@ def minimise(objective: Objective, job: Job) -> None:
     held_out_loss = objective.validator(config, job.pod, job.held_out)
 
     @job.pod.jit_step
-    def train_step(state: TrainState, batch: Any, step: jax.Array) -> tuple[TrainState, Metrics]:
-        metrics, grads = objective.gradients(config, state.params, batch, step)
+    def train_step(state: TrainState, base: Params, batch: Any, step: jax.Array) -> tuple[TrainState, Metrics]:
+        metrics, grads = objective.gradients(config, state.params, batch, step, base)
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
         params = optax.apply_updates(state.params, updates)
         ema = state.ema and optax.incremental_update(params, state.ema, ema_rate(config.ema, step))
@@ -30,7 +31,7 @@ def minimise(objective: Objective, job: Job) -> None:
     state = job.initial_state()  # From the last checkpoint, if there is one.
     job.validate_if_due(run.start, held_out_loss, state.eval_params)
     for step in run.steps():
-        state, metrics = train_step(state, job.batches[step], step)
+        state, metrics = train_step(state, job.base, job.batches[step], step)
 
         run.log(step + 1, metrics)
         run.save_if_due(step + 1, state)

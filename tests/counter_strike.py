@@ -84,7 +84,16 @@ def write_match(root, match=1):
             write_video(round_id.file(root, slot, "video.mp4"), slot, flash=slice(8, 16) if slot == 5 else slice(0))
     round_id.file(root, 3, "video.mp4").write_bytes(b"not a video")
     (root / "index").mkdir(exist_ok=True)
-    (root / layout.OPENCS2_INDEX).touch()
+    sizes = [round_id.file(root, slot, "video.mp4").stat().st_size for slot in range(6)]
+    row = {
+        "match_id": match,
+        "map_name": "de_mirage",
+        "round": 1,
+        "capture_start_tick": 118864,
+        "video_frames": TICKS // 2,
+    }
+    rows = [row | {"player_slot": slot, "media_bytes": size} for slot, size in enumerate(sizes)]
+    pq.write_table(pa.Table.from_pylist(rows), root / layout.OPENCS2_INDEX)
     scene = trimesh.Scene()
     scene.add_geometry(ROOM, transform=TO_GLTF)
     (root / "maps").mkdir(exist_ok=True)

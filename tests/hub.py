@@ -47,7 +47,7 @@ def serving(root, cache, monkeypatch):
                 body = file.read_bytes()
                 headers = {"ETag": f'"{digest(file)}"', "X-Repo-Commit": COMMIT}
                 downloads.extend([match[2]] * (self.command == "GET"))
-            self.send_response(404 if body is None else 200)
+            self.send_response(401 if "gated" in path else 404 if body is None else 200)
             for name, value in (headers | {"Content-Length": len(body or b"")}).items():
                 self.send_header(name, value)
             self.end_headers()

@@ -59,7 +59,7 @@ def distil(distillation, student, teacher, batch_at, devices=1, critic=None):
         **common,
         initial_state=lambda: state,
         distillation=distillation,
-        teacher=run.pod.place(teacher),
+        frozen=distill.Frozen(run.pod.place(teacher)),
         generator_batches=common["batches"],
         score_rollouts=None,
     )

@@ -13,7 +13,8 @@ import orbax.checkpoint as ocp
 from tests.paper import CONFIGS
 
 NO_PRIORS = {
-    f"model.generator.{key}": 0 for key in ("map_cells", "body_image", "prior_skip", "spread_hidden", "prior_grain")
+    f"model.generator.{key}": 0
+    for key in ("map_cells", "recall_hidden", "body_image", "prior_skip", "spread_hidden", "prior_grain")
 }
 """Settings for runs in which the priors do not matter, as they are slow to compile."""
 

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 import wc_jax
+from data_pipeline.doom import arena
 from wc_jax import presets
+from wc_jax.client.client import Weights
 from wc_jax.clock import Clock
 from wc_jax.data.recordings import Recordings
 from wc_jax.game import DOOM
+from wc_jax.models import serving
 from wc_jax.models.cells import CellTable
 from wc_jax.models.depth_head import DepthConfig
 from wc_jax.models.extensions.hook import WindowView
@@ -29,7 +32,7 @@ SHIPPED_CLOCK = Clock(DOOM.fps, video_per_latent=1, block=4)
 OTHER_CLOCKS = [SHIPPED_CLOCK, Clock(DOOM.fps, video_per_latent=2, block=1)]
 
 
-_PRIOR_KEYS = "map_cells", "body_image", "prior_skip", "spread_hidden"
+_PRIOR_KEYS = "map_cells", "recall_hidden", "body_image", "prior_skip", "spread_hidden"
 _FEATURES = dict.fromkeys(_PRIOR_KEYS, 0) | {"ray_features": 64, "ray_details": True, "ray_plan": 16, "body_hidden": 16}
 PRIORS = {key: getattr(presets.TINY.generator, key) for key in _FEATURES}
 
@@ -59,7 +62,7 @@ def small_state_spec(clock=CLOCK):
     sizes |= {"grid_channels": (8, 8), "body": (8, 8), "embeddings": (2, 2, 2), "stage_hidden": 8}
     model = StateModelConfig(9, (8, 8), (1, 1), **sizes)
     cells = CellTable((128.0, 128.0, 64.0), ((0, 0, 0, 0),))
-    tracking = Tracking(gain=0.1, wall_cells=8)
+    tracking = Tracking(gain=0.1, wall_cells=8).in_mode("steady")
     return StateSpec(
         model,
         depth,
@@ -80,6 +83,12 @@ def random_params(spec, seed=0):
         return rng.normal(path[-1].key == "scale", scale, leaf.shape).astype(np.float32)
 
     return jax.tree.map_with_path(draw, spec.param_shapes())
+
+
+def client_weights(spec, state_spec=None):
+    """Random weights, in the form that clients take."""
+    generator = serving.for_clients(spec.generator, random_params(spec))
+    return Weights(generator, None, state_spec and random_params(state_spec))
 
 
 def states_of(columns):
@@ -140,6 +149,7 @@ def standing(columns, grid=(24, 32), visible=(True,) * 4):
         causal_block=4,
         info=PlayerInfo(0, np.array([2, 2, 3, 3]), 0),
         frames=frames.replace(players=players, visible=np.array([visible]), cameras=states[:, 0].camera(DOOM)),
+        seen=None,
         anchor=np.eye(4, dtype=np.float32),
         shows_players=True,
     )
@@ -147,3 +157,9 @@ def standing(columns, grid=(24, 32), visible=(True,) * 4):
 
 def assert_close(got, want, tolerance=1e-4):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance), got, want)
+
+
+def clearance(points):
+    """The true distance of `points` [..., 2] from the arena's walls, in the largest coordinate."""
+    to_pillars = np.abs(points[..., None, :] - np.array(list(arena.PILLARS))).max(-1).min(-1) - arena.PILLAR_HALF
+    return np.minimum(arena.HALF - np.abs(points).max(-1), to_pillars)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,15 @@ from wc_jax.models.depth_head import DepthConfig, DepthHead
 from wc_jax.models.layers import Params
 from wc_jax.models.state_model import Estimate, KVCaches, StateModel, StateModelConfig
 
+TrackingMode = Literal["steady", "plain", "uncorrected"]
+"""How a client keeps its position.
+
+With `steady`, walls and players stop it, and the state model's corrections glide. `plain` is the paper's filter, with
+the state bundle's own settings. `uncorrected` is `steady` without the state model.
+"""
+
+_WALL_CELLS = 64
+
 
 @dataclasses.dataclass(frozen=True)
 class Tracking:
@@ -23,6 +33,14 @@ class Tracking:
     gain: float = 1.0  # How far each block's extrapolated end moves towards the filter's.
     wall_cells: int = 0  # Cells along each side of the floor plan that it makes from depth. With 0, no wall stops it.
     solid_players: bool = False  # Whether it also slides around where it expects the others to be.
+    steady: bool = False  # Whether corrections are gated and glide, and an idle view stays out of its own context.
+
+    def in_mode(self, mode: TrackingMode) -> "Tracking":
+        """Returns these settings as a `mode` changes them."""
+        if mode == "plain":
+            return self
+        steady = dataclasses.replace(self, wall_cells=self.wall_cells or _WALL_CELLS, solid_players=True, steady=True)
+        return dataclasses.replace(steady, gain=0.0) if mode == "uncorrected" else steady
 
 
 @dataclasses.dataclass(frozen=True)

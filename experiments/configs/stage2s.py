@@ -1,6 +1,6 @@
 """Stage 2s, from stage 2: still bidirectional, now with a teammate's block. It runs with `stage2_player_state.py`.
 
-`paper` starts from stage 2's EMA at step 20,000, and adds the rays and the observer signals. Without `--config.init`,
+`paper` starts from the published stage 2, and adds the rays and the observer signals. Without `--config.init`,
 `doom` goes on from the shipped stage-2 bundle.
 
     python experiments/stage2_player_state.py --config=experiments/configs/stage2s.py:doom --workdir=runs/stage2s \\
@@ -17,6 +17,7 @@ from wc_jax.training.config import OptimizerConfig
 
 PRESETS = {
     "paper": "the paper's run with memory",
+    "paper_lora": "adapters on the published stage 2s, for one GPU",
     "doom": "the shipped model's recipe",
     "tiny": "a shrunken run that checks an installation",
 }
@@ -24,15 +25,16 @@ PRESETS = {
 
 def get_config(preset: str = "paper") -> ConfigDict:
     config_files.require(preset, *PRESETS)
-    if preset == "paper":
-        config = config_files.base_config(2, preset, data="", steps=5000, batch_size=64, frames=41, seed=20260902)
+    if preset.startswith("paper"):
+        config = config_files.base_config(2, "paper", data="", steps=5000, batch_size=64, frames=41, seed=20260902)
         config.update(checkpoint_every=125, weighted_clips=True)
         config.optimizer.clip = "per_group"
         config.optimizer.module_lrs.update(state_injector=1.4e-3, observer_signals=1.98e-4, ray_embedding=1e-4)
         config.ema.update(decay=0.999, start=300)
         config.loss.foreground_gain = 2.0
         config.memory.update(share=0.8, recent=32)
-        return config
+        config.init = config_files.published("2" if preset == "paper" else "2s")
+        return config if preset == "paper" else config_files.with_lora(config, steps=1000)
 
     optimizer = OptimizerConfig(lr=2e-3, muon_lr=6e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.8)
     config = config_files.base_config(

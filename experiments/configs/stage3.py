@@ -1,4 +1,4 @@
-"""Stage 3, from stage 2s. Without `--config.init`, `doom` starts from the shipped stage-2s bundle.
+"""Stage 3, from stage 2s. Without `--config.init`, `paper` starts from the published one and `doom` from the shipped.
 
 The `_noscene` presets train without memory windows. `paper_noscene` starts from stage 2.
 
@@ -17,6 +17,7 @@ from wc_jax.training.config import OptimizerConfig
 PRESETS = {
     "paper": "the paper's run",
     "paper_noscene": "the same without scene state, from stage 2",
+    "paper_lora": "adapters on the published stage 3, for one GPU",
     "doom": "the shipped model's recipe",
     "doom_noscene": "the same without scene state",
     "tiny": "a shrunken run that checks an installation",
@@ -26,17 +27,19 @@ PRESETS = {
 def get_config(preset: str = "paper") -> ConfigDict:
     config_files.require(preset, *PRESETS)
     if preset.startswith("paper"):
-        config = config_files.base_config(3, preset, data="", steps=15000, batch_size=64, frames=41, seed=20260901)
+        model = preset.removesuffix("_lora")
+        config = config_files.base_config(3, model, data="", steps=15000, batch_size=64, frames=41, seed=20260901)
         config.weighted_clips = True
         config.optimizer.clip = "per_group"
         config.optimizer.module_lrs.update(state_injector=1.4e-3, observer_signals=1.98e-4, ray_embedding=1e-4)
         config.ema.update(decay=0.999, start=300)
         config.loss.foreground_gain = 2.0
-        if preset == "paper":
+        config.init = config_files.published({"paper": "2s", "paper_noscene": "2", "paper_lora": "3"}[preset])
+        if model == "paper":
             config.update(seed=20260902, checkpoint_every=125)
             config.loss.context_levels = (16.0, 32.0)
             config.memory.share = 0.8
-        return config
+        return config_files.with_lora(config, steps=1000) if preset == "paper_lora" else config
 
     optimizer = OptimizerConfig(lr=1.5e-3, muon_lr=4e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.9)
     config = config_files.base_config(

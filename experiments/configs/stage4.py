@@ -1,4 +1,4 @@
-"""Stage 4, from stage 3, with stage 2 or 2s as teacher and first critic. `doom` has the shipped ones by default.
+"""Stage 4, from stage 3, with stage 2 or 2s as teacher and first critic. By default they are published or shipped.
 
     python experiments/stage4_distill.py --config=experiments/configs/stage4.py:doom --workdir=runs/stage4
 
@@ -13,6 +13,7 @@ from wc_jax.training import config_files
 PRESETS = {
     "paper": "the released model's run",
     "paper_noscene": "the same without scene state",
+    "paper_lora": "adapters for the student and the critic, for one GPU",
     "doom": "distils the shipped stage 3 on a laptop",
     "doom_noscene": "the same without scene state",
     "tiny": "a shrunken run that checks an installation",
@@ -22,11 +23,24 @@ PRESETS = {
 def get_config(preset: str = "paper") -> ConfigDict:
     config_files.require(preset, *PRESETS)
     if preset.startswith("paper"):
-        config = config_files.base_config(4, preset, data="", steps=600, batch_size=64, frames=41, seed=20260912)
+        model = preset.removesuffix("_lora")
+        config = config_files.base_config(4, model, data="", steps=600, batch_size=64, frames=41, seed=20260912)
         config.optimizer.lr = 2e-6
         config.critic_optimizer.lr = 4e-7
         config.ema.update(decay=0.99, start=200)
-        config.update(checkpoint_every=100, validate_every=50, sample_every=100, weighted_clips=True)
+        config.update(
+            checkpoint_every=100,
+            validate_every=50,
+            sample_every=100,
+            weighted_clips=True,
+            teacher=config_files.published("2"),
+        )
+        if model == "paper":
+            config.init = config_files.published("3")
+        if preset == "paper_lora":
+            config = config_files.with_lora(config, steps=600)
+            config.optimizer.update(lr=2e-5, b1=0.0)
+            config.critic_optimizer.lr = 2e-5
         return config
 
     config = config_files.base_config(

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from tests.attention_cases import MODES, flow_and_gradients, worst_error
+from wc_jax.bench.kernels import MODES, results, worst_error
 
 FUSED = {"gpu": "cudnn", "tpu": "splash"}.get(jax.default_backend())
 
@@ -11,10 +11,10 @@ pytestmark = [pytest.mark.skipif(not FUSED, reason="needs a GPU or a TPU"), pyte
 
 
 def test_fused_attention_equals_plain_forward_and_backward(mode):
-    assert worst_error(*(flow_and_gradients(mode, kernel, "bfloat16", (12, 21)) for kernel in (FUSED, "plain"))) < 0.03
+    assert worst_error(*(results(mode, kernel, "bfloat16", (12, 21)) for kernel in (FUSED, "plain"))) < 0.03
 
 
 def test_bfloat16_stays_near_float32(mode):
     with jax.default_matmul_precision("highest"):
-        exact = flow_and_gradients(mode, "plain", "float32", (12, 21))
-    assert worst_error(flow_and_gradients(mode, FUSED, "bfloat16", (12, 21)), exact) < 0.05
+        exact = results(mode, "plain", "float32", (12, 21))
+    assert worst_error(results(mode, FUSED, "bfloat16", (12, 21)), exact) < 0.05

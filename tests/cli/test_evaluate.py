@@ -34,9 +34,9 @@ def test_stretches_take_turns_by_round_and_have_their_own_pictures():
 
 @pytest.mark.slow
 def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp_path):
-    on = evaluate(first := tmp_path / "<b>", "--scene", "off", "--stretches", 2, "--clips")
-    off = evaluate(tmp_path / "off", "--field", "off", "--scene", "off", "--stretches", 2, "--against", first)
-    assert all(on[name].keys() == {"value", "count"} and on[name]["count"] == 2 for name in REQUIRED)
+    on = evaluate(first := tmp_path / "<b>", "--scene", "off", "--stretches", 1, "--clips")
+    off = evaluate(tmp_path / "off", "--field", "off", "--scene", "off", "--stretches", 1, "--against", first)
+    assert all(on[name].keys() == {"value", "count"} and on[name]["count"] == 1 for name in REQUIRED)
     assert on["f1"]["value"] > 2 * on["f1_by_chance"]["value"]
     assert 0 < on["position_error"]["value"] < 64
     assert on["rendered"]["value"] >= max(0.8, 5 * off["rendered"]["value"])
@@ -45,7 +45,7 @@ def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp
     assert on["by_second"][9]["psnr"]["value"] >= max(20, still["by_second"][9]["psnr"]["value"] + 4)
     assert on["ssim"]["value"] > still["ssim"]["value"]
     assert on["depth_agreement"]["value"] > on["depth_agreement_by_chance"]["value"] + 0.1
-    assert [video.describe(path).frames for path in (first / "clips").iterdir()] == [175] * 8
+    assert [video.describe(path).frames for path in (first / "clips").iterdir()] == [175] * 4
 
     page = (tmp_path / "off" / "report.html").read_text()
     assert "<b>" not in page

@@ -5,17 +5,22 @@ import re
 import shutil
 
 import av
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from huggingface_hub import constants
 
 from tests import counter_strike as cs
 from tests import hub as mock
+from tests import runs
+from tests.paper import load_config
 from wc_jax.cli.main import main
-from wc_jax.data import layout
-from wc_jax.weights import bundle, hub, sources, state_bundle, tensors
+from wc_jax.data import layout, published
+from wc_jax.training import stage_job
+from wc_jax.weights import bundle, hub, release, sources, state_bundle, tensors
 
 SIZE = (384, 672)
-MODEL = f"hf://{hub.RELEASE}"
+MODEL = f"hf://{release.REPO}"
 GENERATOR = "worldcast_4step_bf16.safetensors"
 VAE = "vae/diffusion_pytorch_model.safetensors"
 
@@ -24,21 +29,24 @@ VAE = "vae/diffusion_pytorch_model.safetensors"
 def site(tmp_path_factory):
     root = tmp_path_factory.mktemp("hub")
     scratch = tmp_path_factory.mktemp("scratch")
-    release = root / hub.RELEASE
-    cs.write_release(release, scratch / "4", SIZE)
+    folder = root / release.REPO
+    cs.write_release(folder, scratch / "4", SIZE)
     cs.write_release(scratch / "earlier", scratch / "2s", SIZE, stage=2)
-    shutil.copy(scratch / "earlier" / "worldcast_stage2.safetensors", release / "worldcast_stage2s.safetensors")
-    cs.write_vae(root / hub.WAN_DIFFUSERS / VAE, SIZE)
-    cs.write_published_round(release, "mirage_r16", layout.RoundId(2393226, "de_mirage", 16), [0, 1], (24, 42, 48))
-    cs.write_published_round(release, "dust2_r09", layout.RoundId(2392774, "de_dust2", 9), [5], (24, 42, 48))
+    whole = tensors.read(scratch / "earlier" / "worldcast_stage2.safetensors")
+    without_scene = {name: x for name, x in whole.items() if not name.startswith(("ray_", "observer_"))}
+    for stage, content in {"2": without_scene, "2s": whole, "3": whole}.items():
+        tensors.write(folder / release.GENERATORS[stage], content, {"stage": stage})
+    cs.write_vae(root / release.WAN_DIFFUSERS / VAE, SIZE)
+    cs.write_published_round(folder, "mirage_r16", layout.RoundId(2393226, "de_mirage", 16), [0, 1], (24, 42, 48))
+    cs.write_published_round(folder, "dust2_r09", layout.RoundId(2392774, "de_dust2", 9), [5], (24, 42, 48))
     return root
 
 
 @pytest.fixture
 def downloads(site, tmp_path, monkeypatch):
     """Serves the small release, and has its hashes be the published ones."""
-    for repo, name in hub.PUBLISHED_HASHES:
-        monkeypatch.setitem(hub.PUBLISHED_HASHES, (repo, name), (mock.digest(site / repo / name),))
+    for name in release.HASHES:
+        monkeypatch.setitem(release.HASHES, name, (mock.digest(site / release.REPO / name),))
     with mock.serving(site, tmp_path / "cache", monkeypatch) as names:
         yield names
 
@@ -52,7 +60,7 @@ def test_import_then_export_gives_back_the_same_tensors(site, downloads, tmp_pat
     assert re.search(r"Downloading 6 file\(s\), 0\.\d\d GB", capsys.readouterr().out)
     main(["convert", str(tmp_path / "bundle"), "--out", str(tmp_path / "again")])
     assert len(files := list((tmp_path / "again").iterdir())) == 5
-    assert all(contents(path) == contents(site / hub.RELEASE / path.name) for path in files)
+    assert all(contents(path) == contents(site / release.REPO / path.name) for path in files)
     model = bundle.load(tmp_path / "bundle")
     assert state_bundle.load(tmp_path / "bundle" / "state", model).spec.cells.cells[1] == (2, -1, 0, 0)
 
@@ -75,23 +83,24 @@ def test_a_model_is_downloaded_and_converted_once(downloads):
 
 def rewritten(site, tmp_path, change):
     """Converts a copy of the release, with its generator's tensors changed."""
-    folder = shutil.copytree(site / hub.RELEASE, tmp_path / "copy", ignore=shutil.ignore_patterns("examples"))
-    tensors.write(folder / GENERATOR, change(tensors.read(site / hub.RELEASE / GENERATOR)))
-    main(["convert", str(folder), "--autoencoder", str(site / hub.WAN_DIFFUSERS), "--out", str(tmp_path / "out")])
+    folder = shutil.copytree(site / release.REPO, tmp_path / "copy", ignore=shutil.ignore_patterns("examples"))
+    tensors.write(folder / GENERATOR, change(tensors.read(site / release.REPO / GENERATOR)))
+    main(["convert", str(folder), "--autoencoder", str(site / release.WAN_DIFFUSERS), "--out", str(tmp_path / "out")])
     shutil.rmtree(folder)
     made = contents(tmp_path / "out" / "generator.safetensors")
     shutil.rmtree(tmp_path / "out")
     return made
 
 
-def test_the_earlier_names_give_the_same_bundle(site, tmp_path):
+def test_the_earlier_names_with_comfyuis_prefix_give_the_same_bundle(site, tmp_path):
     earlier = {"controls.": "action.", ".control_adaln.": ".action_adaln.", "observer_signals.": "obs_signal."}
     earlier["ray_embedding.mlp."] = "rays.ray_mlp."
 
     def change(found):
         pattern = "|".join(map(re.escape, earlier))
         renamed = {re.sub(pattern, lambda match: earlier[match[0]], name): x for name, x in found.items()}
-        return renamed | {"visibility_head.norm.weight": np.ones(16, np.float32)}
+        renamed["visibility_head.norm.weight"] = np.ones(16, np.float32)
+        return {f"model.diffusion_model.{name}": x for name, x in renamed.items()}
 
     assert rewritten(site, tmp_path, change) == rewritten(site, tmp_path, dict)
 
@@ -117,20 +126,94 @@ def test_a_wrong_tensor_is_named_and_nothing_is_written(site, tmp_path, name, va
         ("hash", f"{GENERATOR}: is not the file that its authors published"),
         ("memory", r"3 client\(s\) on a device need about .* use a larger device"),
         ("round", "has no round 'mirage_r61'; name one of dust2_r09, mirage_r16"),
-        ("repository", "hf://nobody/nothing: cannot be fetched"),
+        ("nothing", "hf://nobody/nothing: cannot be fetched"),
+        ("gated", "hf://nobody/gated: is gated, .* `hf auth login`"),
     ],
 )
 def test_a_rollout_that_cannot_work_stops_before_downloading(downloads, tmp_path, monkeypatch, problem, message):
-    monkeypatch.setattr(sources, "client_mesh", lambda _: np.zeros(1))
+    monkeypatch.setattr(sources, "client_mesh", lambda *_, **__: np.zeros(1))
     if problem == "hash":
-        monkeypatch.setitem(hub.PUBLISHED_HASHES, (hub.RELEASE, GENERATOR), ("0" * 64,))
+        monkeypatch.setitem(release.HASHES, GENERATOR, ("0" * 64,))
     elif problem == "memory":
         monkeypatch.setattr(sources.devices, "memory_bytes", lambda: 1000)
-    model = "hf://nobody/nothing" if problem == "repository" else MODEL
+    model = f"hf://nobody/{problem}" if problem in ("nothing", "gated") else MODEL
     name = "r61" if problem == "round" else "r16"
     with pytest.raises(SystemExit, match=message):
         main(["rollout", "--model", model, "--round", f"mirage_{name}", "--out", str(tmp_path / "out")])
     assert not downloads
+
+
+@pytest.fixture
+def authors_folder(site, tmp_path):
+    """As their downloader leaves it."""
+    torch = pytest.importorskip("torch")
+    weights = tmp_path / "weights"
+    shutil.copytree(site / release.REPO, weights / "worldcast", ignore=shutil.ignore_patterns("examples"))
+    (vae := weights / "Wan2.2-TI2V-5B" / "Wan2.2_VAE.pth").parent.mkdir()
+    found = tensors.read(site / release.WAN_DIFFUSERS / VAE)
+    torch.save({name: torch.tensor(np.array(x)) for name, x in found.items()}, vae)
+    return weights, vae
+
+
+def test_the_authors_folder_converts_whole_without_a_network_if_its_pickle_is_theirs(
+    authors_folder, tmp_path, monkeypatch
+):
+    weights, vae = authors_folder
+    command = ["convert", str(weights), "--out", str(tmp_path / "out")]
+    with pytest.raises(SystemExit, match=r"Wan2\.2_VAE\.pth: is not the published"):
+        main(command)
+    monkeypatch.setitem(release.PICKLES, vae.name, mock.digest(vae))
+    main(command)
+    model = bundle.load(tmp_path / "out")
+    assert model.autoencoder.fingerprint == cs.small_vae(SIZE).fingerprint
+    assert state_bundle.load(tmp_path / "out" / "state", model).spec.cells.cells
+
+    (weights / "worldcast" / "depth_head.safetensors").unlink()
+    with pytest.raises(SystemExit, match=r"but no depth_head\.safetensors"):
+        main([*command[:-1], str(tmp_path / "other")])
+
+
+def test_a_cache_that_another_program_has_filled_serves_offline(downloads, tmp_path, monkeypatch):
+    for repo in (release.REPO, release.WAN_DIFFUSERS):
+        files = hub.fetch([file for file in hub.listing(f"hf://{repo}").values() if "examples" not in file.name])
+        (refs := next(x for x in files[0].parents if x.name == "snapshots").with_name("refs")).mkdir(exist_ok=True)
+        (refs / "main").write_text(mock.COMMIT)
+    shutil.rmtree(tmp_path / "cache" / "wc_jax" / "pins")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert state_bundle.beside(sources.model(MODEL))
+
+
+def test_a_revision_may_be_a_pull_request(downloads):
+    assert list(hub.listing(f"{MODEL}@refs/pr/1/{GENERATOR}")) == [GENERATOR]
+    assert hub.repository(f"{MODEL}@refs/pr/1/{GENERATOR}") == f"{MODEL}@refs/pr/1"
+
+
+def test_the_authors_evaluation_data_is_held_out_whatever_its_matches(site, downloads, tmp_path):
+    reserved = layout.RoundId(7, "de_dust2", 3)
+    cs.write_published_round(tmp_path, "eval", reserved, [5], (2, 2, 48))
+    data = shutil.copytree(tmp_path / "examples" / "data" / "eval", site / release.DATA_REPO / "eval")
+    (data / "manifest.json").write_text(json.dumps({"sets": {"rounds": {"windows": [[f"{reserved}-p05", 0]]}}}))
+    recordings = published.open_recordings(f"hf://{release.DATA_REPO}")
+    assert recordings.split(held_out=True) == [reserved]
+    assert list(recordings.find(None).views) == [5]
+
+
+@pytest.mark.parametrize(
+    ("stage", "preset", "parents"),
+    [
+        ("2s", "paper", ["2"]),
+        (3, "paper", ["2s"]),
+        (3, "paper_noscene", ["2"]),
+        (3, "paper_lora", ["3"]),
+        (4, "paper", ["3", "2"]),
+    ],
+)
+def test_a_stage_starts_from_the_published_parents_by_default(downloads, stage, preset, parents):
+    config = load_config(stage, preset)
+    for role, parent in zip(("init", "teacher"), parents, strict=False):
+        found = stage_job.load_parent(config, role)
+        assert release.GENERATORS[parent] in found.provenance["converted_from"][0]
+        assert (found.spec.stage, found.spec.generator.ray_hidden > 0) == (int(parent[0]), parent != "2")
 
 
 def test_a_damaged_download_is_named(downloads, tmp_path):
@@ -173,13 +256,23 @@ def test_one_command_goes_from_the_hub_to_a_video_beside_the_authors(downloads, 
 
 
 @pytest.mark.slow
-def test_distilling_takes_its_weights_and_its_rounds_from_the_hub(downloads, train, tmp_path):
-    settings = {f"model.generator.{key}": value for key, value in cs.SIZES.items()}
-    settings |= {"steps": 3, "generator_every": 2, "batch_size": 4, "frames": 5, "sample_every": 0, "log_every": 1}
-    settings |= {"validate_every": 0}
-    train(4, tmp_path / "run", "paper", data=MODEL, init=MODEL, teacher=MODEL, critic=MODEL, **settings)
-    assert cs.losses(tmp_path / "run")["generator_loss"] > 0
-    before, after = (
-        bundle.load(name).params["head"]["head"] for name in (sources.model(MODEL), tmp_path / "run/model")
-    )
-    assert 0 < np.abs(after["kernel"] - before["kernel"]).max() < 1e-3
+def test_adapters_distil_from_the_hub_and_merge_into_a_model_that_exports(downloads, train, tmp_path):
+    run = tmp_path / "run"
+    settings = {"steps": 3, "generator_every": 2, "frames": 5, "accumulate": 1, "sample_every": 0, "validate_every": 0}
+    train(4, run, "paper_lora", data=MODEL, **settings, log_every=1, **{"model.generator.remat": False})
+    assert cs.losses(run)["generator_loss"] > 0
+    saved = runs.checkpoint(run, 3)
+    assert saved["student"]["params"].keys() == saved["critic"]["params"].keys() == {"blocks", "state_injector"}
+
+    main(["convert", str(run), "--out", str(tmp_path / "again")])
+    names = sources.model(MODEL, stages=["3"]), run / "model", tmp_path / "again"
+    before, after, again = (bundle.load(name).params for name in names)
+    np.testing.assert_array_equal(after["head"]["head"]["kernel"], before["head"]["head"]["kernel"])
+    factors = saved["student"]["ema"]["blocks"]["ffn"]["out"]
+    change = factors["lora_down"] @ factors["lora_up"]
+    assert change.any()
+    rounded = np.float32(before["blocks"]["ffn"]["out"]["kernel"].astype(jnp.bfloat16))
+    for merged in (after, again):
+        np.testing.assert_allclose(merged["blocks"]["ffn"]["out"]["kernel"], rounded + change, atol=1e-7)
+    main(["convert", str(run / "model"), "--out", str(tmp_path / "theirs")])
+    assert (tmp_path / "theirs" / GENERATOR).exists()

@@ -11,7 +11,8 @@ import pytest
 
 import wc_jax
 from tests import small
-from tests.small import CLOCK, SHIPPED_CLOCK, shipped_model
+from tests.small import CLOCK, SHIPPED_CLOCK, clearance, shipped_model
+from wc_jax.evaluation import pictures
 
 OLD_WEIGHTS = Path(__file__).parents[1] / "formats" / "shipped"
 replay = functools.partial(small.replay, clock=SHIPPED_CLOCK)
@@ -48,17 +49,30 @@ def test_clients_follow_their_controls():
     assert missed.mean() < 0.5 * moved.mean()
 
 
-def test_no_stripes_grow_while_the_players_stand_still():
+def test_idle_players_stay_where_they_are_and_their_views_do_not_drift():
     session = shipped_model().session()
-    first, *_, last = (session.step([wc_jax.Action()] * 4) for _ in range(80))
-    before, after = (np.abs(np.diff(step.frames.astype(int), axis=3)).mean() for step in (first, last))
-    assert after < 1.3 * before
+    steps = [session.step([wc_jax.Action()] * 3 + [wc_jax.Action(yaw=20)]) for _ in range(60)]
+    assert np.abs(steps[-1].poses[..., :3] - session.first.poses[..., :3]).max() < 1
+    errors = pictures.frame_error(steps[-1].frames[:3], steps[8].frames[:3])
+    assert np.median(pictures.psnr(errors)) > 28
+    assert (session._state.context.kept == np.array([1, 1, 1, 60])).sum() > 1  # Unless it sees the one who turns.
+
+
+def test_random_keys_lead_nobody_through_a_wall():
+    rng = np.random.default_rng(0)
+    session = shipped_model().session()
+    buttons = shipped_model().game.buttons
+    keys = rng.integers(4, size=(8, 4)).repeat(5, 0)
+    steps = [session.step([wc_jax.Action([buttons[k]], yaw=rng.uniform(-9, 9)) for k in row]) for row in keys]
+    paths = np.concatenate([step.poses[..., :2] for step in steps], 1)
+    assert 8 < clearance(paths).min() < 17
+    assert np.linalg.norm(np.diff(paths, axis=1), axis=-1).max() <= 30
 
 
 @pytest.mark.slow
 def test_the_bundles_that_version_1_shipped_give_the_first_block_that_they_gave(version_1):
     shutil.copytree(OLD_WEIGHTS, version_1 / "shipped", dirs_exist_ok=True)
-    model = wc_jax.load(version_1 / "shipped/stage4", state_model=version_1 / "shipped/state")
+    model = wc_jax.load(version_1 / "shipped/stage4", state_model=version_1 / "shipped/state", tracking="plain")
     latents, states = play(replay(5, clock=CLOCK, model=model), model=model)
     want = np.load(version_1 / "expected/shipped.npz")
     np.testing.assert_allclose(latents, want["latents"], atol=1e-3)

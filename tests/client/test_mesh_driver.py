@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh
 
 from tests.small import (
     CLOCK,
@@ -13,6 +12,7 @@ from tests.small import (
     OTHER_CLOCKS,
     PRIORS,
     assert_close,
+    client_weights,
     normal,
     random_params,
     replay,
@@ -23,7 +23,8 @@ from wc_jax.client.client import Client, Weights
 from wc_jax.client.conditions import bind
 from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.diffusion import samplers
-from wc_jax.parallel.mesh import CLIENT, client_mesh
+from wc_jax.models import serving
+from wc_jax.parallel.mesh import client_mesh
 from wc_jax.world.frames import take
 
 SPEC = small_spec(4)
@@ -32,7 +33,7 @@ FIRST = normal(4, 1, *LATENT_SHAPE)
 
 @functools.cache
 def driver(devices, spec=SPEC):
-    return MeshDriver(Client(spec), Weights(random_params(spec)), Mesh(jax.devices()[:devices], (CLIENT,)))
+    return MeshDriver(Client(spec), client_weights(spec), client_mesh(devices))
 
 
 def play(driver, source, seed=0):
@@ -47,6 +48,16 @@ def play(driver, source, seed=0):
 
 def test_a_block_on_several_devices_equals_one_on_a_single_device():
     assert_close(play(driver(4), replay(5)), play(driver(1), replay(5)))
+
+
+def test_a_client_that_is_split_over_four_devices_equals_one_on_a_single_device():
+    spec = small_spec(4, generator={"heads": 4, "text_dim": 8, "text_len": 40, "layers": 1})
+    prompt = normal(1, 3, 8)
+    weights = Weights(serving.for_clients(spec.generator, random_params(spec), prompt), prompt)
+    drivers = [MeshDriver(Client(spec), weights, client_mesh(1, chips=chips)) for chips in (4, 1)]
+    hidden = drivers[0]._weights.generator["layers"][0]["ffn"]["hidden"]["kernel"]
+    assert hidden.addressable_shards[0].data.size == hidden.size // 4
+    assert_close(*(play(own, replay(9, slots=(1,))) for own in drivers))
 
 
 def test_a_peers_messages_say_what_the_recording_would():
@@ -70,7 +81,12 @@ OPENING = {"sampling": {"opening_blocks": 3, "context_level": 0.0}, "conditionin
 
 @pytest.mark.parametrize(
     ("settings", "clock"),
-    [(PADDED, CLOCK), (OPENING, CLOCK), (PADDED | {"generator": PRIORS}, OTHER_CLOCKS[0]), (OPENING, OTHER_CLOCKS[1])],
+    [
+        (PADDED, CLOCK),
+        (OPENING, CLOCK),
+        (PADDED | {"generator": PRIORS | {"recall_hidden": 0}}, OTHER_CLOCKS[0]),
+        (OPENING, OTHER_CLOCKS[1]),
+    ],
     ids=["padded window", "opening blocks", "stride 1", "stride 2 and blocks of 1"],
 )
 def test_the_start_of_a_round_equals_a_growing_cache(settings, clock):
@@ -100,3 +116,4 @@ def test_the_start_of_a_round_equals_a_growing_cache(settings, clock):
 @pytest.mark.parametrize(("clients", "devices"), [(1, 1), (3, 3), (4, 4), (10, 2), (16, 4)])
 def test_every_device_gets_as_many_clients(clients, devices):
     assert client_mesh(clients).size == devices
+    assert client_mesh(clients, chips=2).devices.shape == (2 - clients % 2, 2)

@@ -7,17 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh
 
-from tests.small import LATENT_SHAPE, assert_close, normal, random_params, replay, small_spec, small_state_spec
-from wc_jax.client.client import Client, Weights
+from tests.small import (
+    LATENT_SHAPE,
+    assert_close,
+    client_weights,
+    normal,
+    replay,
+    small_spec,
+    small_state_spec,
+)
+from wc_jax.client.client import Client
 from wc_jax.client.mesh_driver import MeshDriver
-from wc_jax.parallel.mesh import CLIENT
+from wc_jax.parallel.mesh import client_mesh
 from wc_jax.world.bank import NOTHING
 
 SPEC = small_spec(4, sampling={"bank": 3, "opening_blocks": 0})
 STATE_SPEC = small_state_spec()
-WEIGHTS = Weights(random_params(SPEC), None, random_params(STATE_SPEC))
+WEIGHTS = client_weights(SPEC, STATE_SPEC)
 
 
 @functools.cache
@@ -25,7 +32,7 @@ def driver(devices=1, predicted=True, scene=True):
     return MeshDriver(
         Client(SPEC, STATE_SPEC, predicts_states=predicted, shares_scene=scene),
         WEIGHTS,
-        Mesh(jax.devices()[:devices], (CLIENT,)),
+        client_mesh(devices),
     )
 
 
@@ -117,7 +124,7 @@ def test_the_ablations_of_memory(rule):
     if rule == "recorded":
         source = dataclasses.replace(source, inputs=source.inputs.replace(recorded=normal(4, 9, *LATENT_SHAPE)))
     client = Client(SPEC, STATE_SPEC, shares_scene=True, memory=rule)
-    *_, (output, state) = play(MeshDriver(client, WEIGHTS, Mesh(jax.devices()[:1], (CLIENT,))), source)
+    *_, (output, state) = play(MeshDriver(client, WEIGHTS, client_mesh(1)), source)
     owners = output.retrieved.owner
     if rule == "recorded":
         np.testing.assert_array_equal(output.retrieved, usual.retrieved)

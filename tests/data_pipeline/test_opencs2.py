@@ -1,5 +1,6 @@
 """OpenCS2's layout, on a synthetic match."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from wc_jax.data import dataset, layout, meshes
 from wc_jax.data.dataset import TrainingSet
 from wc_jax.data.recordings import Recordings
 from wc_jax.errors import InputError
+from wc_jax.weights import release
 
 SIZE = cs.FRAME
 HELD_OUT = 2393226
@@ -47,6 +49,21 @@ def test_a_match_with_every_quirk_is_prepared_with_labels_depth_and_memory(prepa
     assert 40 < clips[5].depth.min() < clips[5].depth.max() < 480
     assert split.index.has_memory[:3].any((0, 2)).all()
     assert not split.index.has_memory[3].any()  # Its teammates have no video.
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [("media_bytes", "index says"), ("video_frames", "index says"), ("capture_start_tick", "begins at tick 118864")],
+)
+def test_a_recording_that_differs_from_the_index_is_left_out(opencs2, tmp_path, column, message):
+    root = shutil.copytree(opencs2 / "recordings", tmp_path / "recordings")
+    rows = pq.read_table(root / layout.OPENCS2_INDEX).to_pylist()
+    rows[1][column] += 1
+    pq.write_table(pa.Table.from_pylist(rows), root / layout.OPENCS2_INDEX)
+    with pytest.raises(InputError, match=f"player=01.*{message}"):
+        Recordings.open(root).find(None).views[1].source_frames  # noqa: B018
+    recordings = Recordings.open(root)
+    assert recordings.round(recordings.ids[0], lambda _: None).views[0].source_frames == cs.TICKS // 2
 
 
 def test_a_latent_cache_is_imported_without_encoding_or_video(opencs2, prepared, tmp_path):
@@ -117,17 +134,21 @@ def test_fetch_states_the_size_first_and_takes_only_the_chosen_matches(tmp_path,
     (site / "index").mkdir()
     pq.write_table(pa.Table.from_pylist(rows), site / layout.OPENCS2_INDEX)
 
+    (manifest := tmp_path / "hub" / release.DATA_REPO / layout.RESERVE).parent.mkdir(parents=True)
+    manifest.write_text(json.dumps({"sets": {"rounds": {"windows": [["1-de_mirage-r02-p03", 0]]}}}))
+
     command = ["fetch", "--maps", "de_mirage", "--matches", "1", "--out", str(tmp_path / "out")]
     with mock.serving(tmp_path / "hub", tmp_path / "cache", monkeypatch) as downloads:
         with pytest.raises(SystemExit, match="pass --yes"):
             main(command)
         assert "4 files and 0.02 GB" in capsys.readouterr().out
-        assert downloads == [layout.OPENCS2_INDEX]
+        assert downloads == [layout.OPENCS2_INDEX, layout.RESERVE]
         for _ in range(2):
             main([*command, "--yes"])
-        assert len(downloads) == 5
+        assert len(downloads) == 6
+    layout.RoundId(1, "de_mirage", 2).folder(tmp_path / "out").mkdir()  # The authors evaluate on it.
     recordings = Recordings.open(tmp_path / "out")
-    assert [[i.match for i in recordings.split(held_out=kind)] for kind in (False, True)] == [[1], [HELD_OUT]]
+    assert [[i.match for i in recordings.split(held_out=kind)] for kind in (False, True)] == [[1], [1, HELD_OUT]]
 
 
 @pytest.mark.slow

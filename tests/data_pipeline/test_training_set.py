@@ -37,7 +37,7 @@ def test_a_window_holds_what_a_client_starting_there_would_be_given(training_set
         window.controls.replace(state_input=None), take(replay.inputs.controls, 0).replace(state_input=None)
     )
     np.testing.assert_array_equal(window.controls.state_input, replay.inputs.controls.state_input[0])
-    chex.assert_trees_all_equal(window.players.replace(history=None), replay.players.replace(path=None))
+    chex.assert_trees_all_equal(window.players.replace(history=None), replay.players.without_path())
     np.testing.assert_array_equal(window.visible[1:], replay.inputs.visible[0, 1:])
     latents = data.autoencoder.encode(game_round.video(2, (120, 160), 9, start=7))
     np.testing.assert_allclose(window.latents, latents, rtol=2e-3, atol=1e-3)

@@ -114,6 +114,7 @@ def test_its_bundles_play_its_recordings_as_they_did(version_1, monkeypatch):
             "--state-model=state/model",
             "--data=recordings",
             "--seconds=0.9",
+            "--tracking=plain",
             "--out=out",
         ]
     )

@@ -8,8 +8,9 @@ import pytest
 
 from tests.small import CLOCK, OTHER_CLOCKS, assert_close, first_window, for_clocks, normal, random_params, small_spec
 from wc_jax.client.conditions import bind
+from wc_jax.models.extensions.recall import Columns, Recall
 from wc_jax.models.inputs import without_padding
-from wc_jax.models.quantization import quantize_fp8
+from wc_jax.models.serving import for_clients
 from wc_jax.training import warm_start
 
 FRAMES = 13
@@ -74,6 +75,20 @@ def test_a_block_reads_earlier_context_but_not_its_own_answer(inputs):
     assert change[:, 9:].max() > 0.01
 
 
+def test_recall_reads_only_what_earlier_blocks_showed_near_the_same_place():
+    place = np.zeros((1, 9, 10, 2), np.float32)
+    place[:, 7] = 50  # This frame shows another part of the map.
+    samples = np.broadcast_to(np.arange(10), (1, 9, 3, 10))
+    columns = Columns(normal(1, 9, 10, 6), place, samples, np.zeros(samples.shape))
+    seen = normal(1, 9, 3, 2, 6)
+    recall = Recall(hidden=8, block=4)
+    params = recall.init(jax.random.key(0), columns, seen)
+    slopes = jax.jit(jax.jacrev(lambda seen: recall.apply(params, columns, seen).sum((0, 2, 3))))(seen)
+    blocks = np.array([0, 1, 1, 1, 1, 2, 2, 2, 2])
+    reads = (blocks < blocks[:, None]) & (np.arange(9) != 7)[:, None]
+    np.testing.assert_array_equal(np.any(slopes, (1, 3, 4, 5)), reads)
+
+
 def test_remat_and_unrolling_leave_the_gradient_alone(inputs):
     def gradient(**settings):
         spec = small_spec(3, generator=settings)
@@ -112,6 +127,25 @@ def test_one_row_of_padding_stands_for_all_of_it(inputs):
     assert_close(loss(params, without_padding(padded)), loss(params, padded), 1e-5)
 
 
-def test_fp8_stays_near_float32(inputs):
-    exact, rounded = (teacher_forced(SPEC, params, *inputs[1:]) for params in (inputs[0], quantize_fp8(inputs[0])))
+def test_a_clients_weights_give_the_same_flow_and_in_fp8_nearly_so(inputs):
+    spec = small_spec(3, generator={"text_dim": 8, "text_len": 40})
+    params = random_params(spec)
+    prompt = normal(1, 3, 8)
+    _, batch, x, t = inputs
+
+    @jax.jit
+    def last_block(params):
+        generator = bind(spec, params, prompt, batch)
+        cache = generator.prefill(x[:, :5], t[0, :, :5], spare=4)
+        return generator.cached(generator.write(cache, x[:, 5:9], t[0, :, 5:9]), x[:, 9:], t[1, :, 9:])
+
+    exact = last_block(params)
+    same, rounded = (last_block(for_clients(spec.generator, params, prompt, fp8=fp8)) for fp8 in (False, True))
+    assert_close(same, exact)
     assert 1e-3 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1
+
+
+def test_a_client_holds_a_trained_models_matrices_in_bfloat16():
+    config = dataclasses.replace(SPEC.generator, dtype="bfloat16")
+    (layer, _) = for_clients(config, random_params(SPEC))["layers"]
+    assert layer["ffn"]["out"]["kernel"].dtype == layer["self_attn"]["q"]["kernel"].dtype == jnp.bfloat16

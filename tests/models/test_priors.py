@@ -96,7 +96,7 @@ def test_a_body_is_hidden_by_a_nearer_body_or_wall():
 def test_no_body_is_drawn_with_the_field_off_or_in_a_memory_block():
     spec = small_spec(3, generator=PRIORS)
     window = jax.device_put(take(windows(9), 0))
-    window = window.replace(frames=window.frames.replace(players=window.frames.players.replace(path=None)))
+    window = window.replace(frames=window.frames.replace(players=window.frames.players.without_path()))
     block = memory_block(take(window.frames, slice(1, 5)), 0)
     remembered = window.replace(frames=memory_frames(take(window.frames, slice(1)), 0, block))
 

@@ -12,14 +12,14 @@ from tests.small import (
     LATENT_SHAPE,
     OTHER_CLOCKS,
     assert_close,
+    client_weights,
     for_clocks,
     normal,
-    random_params,
     replay,
     small_spec,
     small_state_spec,
 )
-from wc_jax.client.client import Client, Weights
+from wc_jax.client.client import Client
 from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.net.messages import Kind, Message, MessageCodec, Refused
 from wc_jax.net.peer import Peer
@@ -35,7 +35,7 @@ def client_of(clock):
 @for_clocks(OTHER_CLOCKS[1])  # tests/play/test_together.py has the shipped model's.
 def test_peers_in_lockstep_play_the_closed_loop_as_the_mesh_does(clock):
     client = client_of(clock)
-    weights = Weights(random_params(client.spec), None, random_params(client.state_spec))
+    weights = client_weights(client.spec, client.state_spec)
     source = replay(1 + 3 * clock.block, slots=(0, 1), clock=clock)
     source = dataclasses.replace(source, first_latents=normal(2, 1, *LATENT_SHAPE))
     config, keys = session(2, mode="lockstep")

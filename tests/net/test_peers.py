@@ -7,12 +7,11 @@ import threading
 import numpy as np
 
 from tests.network import CLIENT, LATENT_SPACE, eventually, session
-from tests.small import LATENT_SHAPE, normal, random_params, replay
-from wc_jax.client.client import Weights
+from tests.small import LATENT_SHAPE, assert_close, client_weights, normal, replay
 from wc_jax.net.peer import Peer
 from wc_jax.net.session_config import NetworkSimulation
 
-WEIGHTS = Weights(random_params(CLIENT.spec), None, random_params(CLIENT.state_spec))
+WEIGHTS = client_weights(CLIENT.spec, CLIENT.state_spec)
 
 
 @contextlib.contextmanager
@@ -63,6 +62,32 @@ def test_a_peer_dies_and_comes_back_on_the_others_clock_through_delay_and_loss()
     latents = {(slot, block.number): block.latents for slot, run in ((0, made), (2, beside)) for block in run}
     for block in (block for block in made + beside if block.retrieved in latents):
         np.testing.assert_array_equal(block.memory, latents[block.retrieved].astype(np.float16))
+
+
+def test_under_delay_a_peers_memory_is_fetched_ahead():
+    config, keys = session(2, simulate=NetworkSimulation(0.3))  # No answer comes within a block's patience.
+    with playing(config, keys, 0) as (peer, made), playing(config, keys, 1):
+        eventually(lambda: any(block.retrieved[0] == 1 for block in made))
+    assert peer.inbox.peers[1].round_trip > config.patience * CLIENT.spec.clock.block_seconds
+
+
+def test_a_refresh_repeats_its_bits_and_only_the_last_version_becomes_the_past():
+    config, keys = session(1, mode="lockstep")
+    source = dataclasses.replace(replay(41), first_latents=normal(4, 1, *LATENT_SHAPE)).only(0)
+    first, second, other = source.by_block(3)
+
+    def play(blocks, revisions):
+        peer = Peer(config, CLIENT, WEIGHTS, source, keys=keys[0], latent_space=LATENT_SPACE)
+        with peer.links.open():
+            return [x.latents for x in peer.play(iter(blocks), lambda _: revisions.pop(0))], peer.state._replace(
+                context=peer.state.context.replace(key=None)
+            )
+
+    (_, guessed, repeated, changed), state = play([first, second], [None, second, other, None])
+    np.testing.assert_array_equal(repeated, guessed)
+    assert np.abs(changed - guessed).mean() > 0.01
+    (_, direct), direct_state = play([first, other.replace(bystanders=second.bystanders)], [None, None])
+    assert_close((changed, state), (direct, direct_state))
 
 
 def test_a_peer_that_hears_nothing_plays_on_alone():

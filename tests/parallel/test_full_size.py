@@ -1,80 +1,66 @@
 """The paper's model as clients, and in the plan. Lowering shows that a program is valid, not that it compiles."""
 
+import json
+import os
 import re
+import subprocess
+import sys
 
 import jax
-import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from tests import paper
+from wc_jax.bench import roofline, workload
 from wc_jax.cli.main import main
-from wc_jax.client.block import PlayerInputs
-from wc_jax.client.client import Client, Weights
-from wc_jax.client.mesh_driver import BlockInputs, jitted_functions
-from wc_jax.models.cells import CellTable
 from wc_jax.parallel import attention
-from wc_jax.parallel.absent import without_cudnn
-from wc_jax.parallel.mesh import CLIENT
-from wc_jax.state_spec import StateSpec
-from wc_jax.training.stand_ins import assumed_spec
-from wc_jax.world.frames import take
+from wc_jax.parallel.mesh import CLIENT, TENSOR
+from wc_jax.parallel.topology import Topology
 
-PLATFORMS = {
-    "tpu": (AbstractDevice(device_kind="TPU v5", num_cores=2, platform="tpu"), "tpu_custom_call"),
-    "gpu": (
-        AbstractDevice(device_kind="NVIDIA H100 80GB HBM3", num_cores=None, platform="gpu"),
-        "dot_product_attention_fwd",
-    ),
-}
-
-SCORES = re.compile(r"[x,\[<]24[x,]\d{4,}[x,](\d{4,}|512)[x\]]")
-
-
-def placed(tree, where):
-    return jax.tree.map(
-        lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), tree, jax.tree.broadcast(where, tree)
-    )
+SCORES = re.compile(r"[x,\[<]6[x,]\d{4,}[x,](\d{4,}|512)[x\]]")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("platform", PLATFORMS)
-def test_a_closed_loop_block_is_built_with_two_clients_on_each_device(platform):
-    """It must use the fused kernel, and have no scores of 24 heads between all of a block's tokens and any keys."""
-    device, kernel = PLATFORMS[platform]
-    mesh = AbstractMesh((32,), (CLIENT,), (AxisType.Auto,), abstract_device=device)
-    spec = assumed_spec(paper.load_config(4))
-    heads = StateSpec(
-        game=spec.game, latent_shape=spec.latent_shape, cells=CellTable((256.0, 256.0, 64.0), ((0,) * 4,))
-    )
-    weights = placed(Weights(spec.param_shapes(), paper.PROMPT, heads.param_shapes()), NamedSharding(mesh, P()))
-
-    def feed(window):
-        frames = window.frames
-        table = frames.players.replace(path=jax.numpy.zeros((*frames.visible.shape, 4, 3)))
-        return BlockInputs(PlayerInputs(frames.controls, frames.visible), take(table, np.s_[:, :, 0]), take(table, 0))
-
-    first = paper.windows(64, 1)
-    start, steps, _ = jitted_functions(Client(spec, heads, predicts_states=True, shares_scene=True), mesh)
-    with jax.sharding.use_abstract_mesh(mesh), without_cudnn(), jax.default_matmul_precision("default"):
-        state = jax.eval_shape(start, weights, 0, first.info, first.frames.latents, jax.eval_shape(feed, first))
-        inputs = placed(state, NamedSharding(mesh, P(CLIENT))), jax.eval_shape(feed, paper.windows(64, 4))
-        traced = steps[False].trace(weights, *inputs)
-        # cuDNN's call cannot be lowered without devices.
-        text = traced.lower(lowering_platforms=("tpu",)).as_text() if platform == "tpu" else str(traced.jaxpr)
-    assert kernel in text
+def test_a_closed_loop_block_of_two_clients_lowers_for_four_v5e_chips():
+    """It must use the fused kernel, and have no scores of a chip's heads between a block's tokens and any keys."""
+    chip = AbstractDevice(device_kind="TPU v5 lite", num_cores=1, platform="tpu")
+    mesh = AbstractMesh((1, 4), (CLIENT, TENSOR), (AxisType.Auto,) * 2, abstract_device=chip)
+    with jax.default_matmul_precision("default"):
+        traced = roofline.traced_block(workload.shapes_of_preset("paper", None, fp8=False), mesh, clients=2)
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "tpu_custom_call" in text
+    assert "all_reduce" in text
     assert not SCORES.search(text)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
-def test_plain_attention_would_show_such_scores(platform):
-    queries, keys = (jax.ShapeDtypeStruct((1, 24, frames * 252, 128), "bfloat16") for frames in (4, 21))
+@pytest.mark.slow
+@pytest.mark.skipif(Topology("h100", 1).missing_compiler is not None, reason="needs [rehearsal]")
+def test_a_block_on_an_h100_copies_neither_weights_nor_cache():
+    code = """
+import dataclasses
+from wc_jax import presets
+from wc_jax.cli.main import main
+presets.PAPER = dataclasses.replace(presets.PAPER, generator=dataclasses.replace(presets.PAPER.generator, layers=3))
+main("bench --compile_for=h100 --json".split())
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, check=True)
+    figures = json.loads(done.stdout)
+    assert figures["weight_and_cache_copies_gb"] < 0.2  # One copy of the three layers' caches would be 0.39.
+    assert figures["products_ms"] + figures["attention_ms"] > 0.8 * figures["roofline_ms"]
+
+
+def test_plain_attention_would_show_such_scores():
+    queries, keys = (jax.ShapeDtypeStruct((1, 6, frames * 252, 128), "bfloat16") for frames in (4, 21))
     with attention.using("plain"):
         traced = jax.jit(attention.attend).trace(queries, keys, keys)
-    assert SCORES.search(
-        traced.lower(lowering_platforms=("tpu",)).as_text() if platform == "tpu" else str(traced.jaxpr)
-    )
+    assert SCORES.search(traced.lower(lowering_platforms=("tpu",)).as_text())
+
+
+@pytest.mark.parametrize("stage", ["2s", 3, 4])
+def test_adapters_are_planned_to_train_on_one_h100(capsys, stage):
+    main(["plan", f"--config={paper.CONFIGS}/stage{stage}.py:paper_lora", "--devices", "1"])
+    assert "It fits" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("device", "count", "layout"), [("v4", 64, "sequence 1"), ("v5e", 256, "sequence 4")])

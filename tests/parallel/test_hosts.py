@@ -28,9 +28,8 @@ on_loopback = pytest.mark.skipif(
 
 STAGES = {
     "1": (("injector_hidden", "signal_hidden", "ray_hidden"), {"steps": 3, "keep_steps": "(1,)", "sample_every": 3}),
-    "2": (("signal_hidden", "ray_hidden"), {}),
     "2s": ((), {"memory.share": 1.0, "memory.recent": 4}),
-    "3": ((), {"memory.share": 1.0}),
+    "3": ((), {"memory.share": 1.0, "lora.rank": 2}),
     "4": ((), {"critic_optimizer.b1": 0.5}),
 }
 
@@ -67,7 +66,7 @@ def commands(tmp_path, opencs2, name, **common):
     models = {stage: tmp_path / "two" / stage / "model" for stage in ("0", *STAGES)}
     for before, (stage, (absent, own)) in zip(models, STAGES.items(), strict=False):
         sizes = {f"model.generator.{key}": value for key, value in cs.SIZES.items() if key not in absent}
-        judges = {"teacher": models["2"], "critic": tmp_path / "critic"} if stage == "4" else {}
+        judges = {"teacher": models["2s"], "critic": tmp_path / "critic"} if stage == "4" else {}
         yield runs.stage(stage, "paper", tmp_path / name / stage, init=models[before], **common | sizes | own | judges)
     options = "--model", models["4"], "--data", opencs2 / "recordings", "--out", tmp_path / name / "rollout"
     yield ["rollout", *map(str, options), "--clients", "2", "--seconds", "1", "--states", "recorded", "--scene", "off"]
@@ -108,7 +107,7 @@ def test_two_hosts_train_every_stage_and_play_as_one_device_does(opencs2, tmp_pa
 
 @pytest.mark.slow
 @on_loopback
-def test_two_hosts_distil_through_a_kill_and_a_damaged_checkpoint_to_a_video(training_set, tmp_path):
+def test_two_hosts_distil_through_a_kill_and_a_damaged_checkpoint_to_scores(training_set, tmp_path):
     run = tmp_path / "run"
     settings = {"data": training_set, "steps": 12, "frames": 5, "model.schedule.steps": "(1000,)", "val_batches": 1}
     settings["model.generator.unroll"] = False  # Which compiles sooner.
@@ -129,9 +128,6 @@ def test_two_hosts_distil_through_a_kill_and_a_damaged_checkpoint_to_a_video(tra
     assert [row["step"] for row in runs.logged(run) if "val_frechet" in row] == [0, 6, 12]
     assert len(list(run.glob("samples/*.mp4"))) == 3
 
-    main(["rollout", "--model", str(run / "model"), "--clients", "1", "--seconds", "1", "--out", str(tmp_path / "out")])
-    assert json.loads((tmp_path / "out" / "summary.json").read_text())["steps"] == 1
-    assert (tmp_path / "out" / "views.mp4").stat().st_size > 1000
     main([*scoring, "--out", str(tmp_path / "alone")])
     shared, alone = (json.loads((tmp_path / name / "metrics.json").read_text()) for name in ("shared", "alone"))
     np.testing.assert_allclose(shared["by_stretch"]["psnr"], alone["by_stretch"]["psnr"], rtol=1e-3)

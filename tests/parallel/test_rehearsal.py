@@ -83,7 +83,6 @@ def test_a_second_process_finds_a_step_with_cudnn_in_the_compilation_cache(tmp_p
 @pytest.mark.parametrize(
     ("config", "settings"),
     [
-        ("stage1", SMALLER | NO_VALIDATION),
         ("stage3", SMALLER | NO_VALIDATION | {"memory.share": 1, "model.generator.remat_keeps": "attention"}),
         ("state_model", SMALLER_STATE | {"batch_size": 64, "validate_every": 0}),
     ],
@@ -98,8 +97,7 @@ def test_the_other_runs_compile_for_h100s(tmp_path, config, settings):
 @pytest.mark.parametrize(
     ("config", "topology"),
     [
-        ("stage1", "v4:64"),
-        ("stage2", "v5e:256"),
+        ("stage1", "v5e:256"),
         ("stage2s", "v4:64"),
         ("stage3", "v5e:256"),
         *(("stage4", x) for x in TPUS),

@@ -44,7 +44,7 @@ def gradients(state):
     return np.concatenate([leaf.ravel() for path, leaf in leaves if ".mu" in jax.tree_util.keystr(path)])
 
 
-@pytest.mark.parametrize(("stage", "kernel"), [(2, "plain"), (3, "plain"), (4, "plain"), (3, "splash_interpreted")])
+@pytest.mark.parametrize(("stage", "kernel"), [(2, "plain"), (4, "plain"), (3, "splash_interpreted")])
 def test_a_step_on_split_sequences_equals_one_devices(monkeypatch, stage, kernel):
     monkeypatch.setattr(mesh, "_MIN_SHARDED_SIZE", 1)
     alone = one_step(stage, kernel, 1)

@@ -1,19 +1,42 @@
 """The page's server and a person's controls, without a model."""
 
 import asyncio
-import types
+import time
 
 import aiohttp
+import numpy as np
 import pytest
 
 from tests.small import states_of
-from wc_jax.game import DOOM
-from wc_jax.play.controllers import BlockPlan, Bot, KeyboardInput, key_map
+from wc_jax.api import actions
+from wc_jax.game import COUNTER_STRIKE, DOOM
+from wc_jax.play import server as page
+from wc_jax.play.bot import BlockPlan, Bot
+from wc_jax.play.hands import Hands, key_map
 from wc_jax.play.server import Server
+from wc_jax.world.controls import Controls, encode_turn
+
+
+class Seat:
+    hands = None
+
+    def __init__(self, slot):
+        self.slot = slot
+
+    def new_hands(self):
+        self.hands = Hands(4, 17.5, (0, 10))
+        return self.hands
+
+
+async def heard(tab, kind, **expected):
+    """Returns the tab's next message of a `kind` that has the `expected` values."""
+    while not (found := (await tab.receive_json(timeout=60)).get(kind)) or not expected.items() <= found.items():
+        pass
+    return found
 
 
 def serve(test):
-    seats = [types.SimpleNamespace(slot=slot, keyboard=None) for slot in range(2)]
+    seats = [Seat(slot) for slot in range(2)]
     server = Server(seats, {"seats": [], "keys": key_map(DOOM)}, "127.0.0.1")
 
     async def run():
@@ -41,33 +64,88 @@ def test_only_its_own_origin_gets_in_and_any_other_name_needs_the_token():
     serve(test)
 
 
-def test_a_seat_has_one_person_and_is_freed_when_that_tab_misbehaves():
+def test_a_seat_has_one_person_and_is_kept_a_while_for_a_tab_that_has_gone(monkeypatch):
     async def test(link, client, seats, server):
-        async def seating(tab, **expected):
-            while (await tab.receive_json(timeout=60)).get("seating") != expected:
-                pass
+        first, second, reloaded = [await client.ws_connect(link + "socket") for _ in range(3)]
+        await first.send_json({"place": {"name": "first", "seat": 1}})
+        hands = (await heard(first, "seating", taken=[1], own=1))["hands"]
+        await first.send_json({"hands": hands, "held": ["forward", "<script>"]})
+        await second.send_json({"place": {"name": "second", "seat": 1}, "hands": hands, "held": ["back"]})
+        await heard(first, "seating", taken=[1], own=1)
+        assert seats[1].hands.next_block(0)[0][-1].buttons == ["forward"]
 
-        first, second = [await client.ws_connect(link + "socket") for _ in range(2)]
-        await first.send_json({"seat": 1, "held": ["forward", "<script>"]})
-        await seating(first, taken=[1], own=1)
-        await second.send_json({"seat": 1, "held": ["back"]})
-        await seating(first, taken=[1], own=1)
-        assert seats[1].keyboard.take(16)[0].frames_down == {"forward": 16}
-        await first.send_str('{"seat": 1, "turn": [NaN, 0]}')
-        await seating(second, taken=[1], own=None)
-        await seating(second, taken=[], own=None)
+        await first.send_str('{"turned": [NaN, 0]}')
+        async for _ in first:  # Until it is closed.
+            pass
+        await second.send_json({"place": {"name": "second", "seat": 1}})
+        await reloaded.send_json({"place": {"name": "first", "seat": 1}})
+        await heard(reloaded, "seating", own=1)
+        monkeypatch.setattr(page, "_KEPT_SECONDS", 0)
+        await reloaded.close()
+        await heard(second, "seating", taken=[1], own=None)
+        await heard(second, "seating", taken=[])
+        await second.send_json({"place": {"name": "second", "seat": 1}})
+        await heard(second, "seating", own=1)
 
     serve(test)
 
 
-def test_a_tap_between_two_blocks_is_not_lost_and_counts_once():
-    keyboard = KeyboardInput()
-    keyboard.update({"back", "turn_left"}, (0, 3), 10.0)
-    keyboard.update({"turn_left"}, (0, 0), 20.0)
-    first, stamp = keyboard.take(16)
-    second, no_stamp = keyboard.take(16)
-    assert (first.frames_down["back"], first.yaw, stamp) == (4, 67, 10.0)
-    assert ("back" in second.frames_down, second.yaw, no_stamp) == (False, 64, None)
+def test_a_refreshed_frame_replaces_one_that_is_waiting_or_on_screen_but_no_older_one():
+    async def test(link, client, seats, server):
+        tab = await client.ws_connect(link + "socket")
+        await tab.send_json({"place": {"name": "", "seat": 0}})
+        await heard(tab, "seating", own=0)
+        shown = []
+        for versions in ([(1, "old"), (1, "new")], [(0, "late"), (1, "newer")]):
+            for number, view in versions:
+                server.show({"slot": 0, "number": number, "view": view}, time.monotonic() + 0.01)
+            shown.append((await heard(tab, "frame"))["view"])
+        assert shown == ["new", "newer"]
+
+    serve(test)
+
+
+def yaws(cut):
+    return [round(action.yaw, 2) for action in cut[0]]
+
+
+def test_a_key_counts_from_the_first_frame_that_can_be_replaced_and_a_tap_counts_once():
+    hands = Hands(4, 17.5, (0, 10))
+    hands.next_block(0)
+    hands.update([], (0, 0.5), (0, 0), 5.0)
+    assert hands.revision(1, 0) is None
+    for held in (["back", "forward"], ["forward"]):
+        hands.update(held, (0, 0), (0, 0), 10.0 * len(held))
+    cut, stamp = hands.revision(1, 0)
+    assert ([action.buttons for action in cut], stamp) == ([[], ["back", "forward"], ["forward"], ["forward"]], 20.0)
+    assert hands.revision(1, 0) is None
+    assert [action.buttons for action in hands.next_block(0)[0]] == [["forward"]] * 4
+
+
+def test_a_turn_comes_early_in_a_long_block_and_what_does_not_fit_is_carried():
+    hands = Hands(16, 16, (20, 20 / 1.45))
+    hands.next_block(0)
+    hands.update([], (0, 10), (0, 0), 0)
+    assert yaws(hands.revision(3, 0)) == [0] * 3 + [5, 5] + [0] * 11
+    hands.update([], (0, 50), (0, 0), 0)
+    assert yaws(hands.revision(14, 0))[14:] == [13.79] * 2
+    assert yaws(hands.next_block(0))[:3] == [6.21, 6.21, 0]
+    assert hands.totals[-1, 1] == pytest.approx(50)
+
+
+def test_a_steady_turn_needs_no_refresh():
+    hands = Hands(4, 17.5, (0, 10))
+    hands.update([], (0, 0), (0, 70), 0)
+    shown_at = time.monotonic() + 1 / 17.5
+    assert yaws(hands.next_block(shown_at)) == pytest.approx([4] * 4, abs=1)
+    assert hands.revision(2, shown_at + 2 / 17.5) is None
+
+
+def test_only_the_generator_is_told_of_the_yaw_gain():
+    usual = Controls(None, None, np.zeros(1, int), None, np.ones(2))
+    controls, ticks = actions.encode(COUNTER_STRIKE, [actions.Action(yaw=10, pitch=4)] * 4, usual, 4, yaw_gain=1.45)
+    np.testing.assert_array_equal(controls.turns[0, 0], encode_turn(np.array([4, 14.5])))
+    np.testing.assert_allclose(5 * ticks.turn.sum((0, 1)), (16, 40), rtol=1e-6)
 
 
 def test_a_plan_holds_keys_for_their_frames_and_turns_no_faster_than_allowed():

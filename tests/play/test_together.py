@@ -23,7 +23,13 @@ from wc_jax.net.session_config import free_addresses
 pytestmark = pytest.mark.slow
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
-PIXELS = "c => [...c.getContext('2d').getImageData(0, 200, c.width, 1).data]"
+PIXELS = "c => [...c.getContext('2d').getImageData(0, 50, c.width, 1).data]"
+TURN_BY_MOUSE = f"""async () => {{
+  const pixels = () => ({PIXELS})(document.querySelector("figure > canvas")), before = pixels();
+  dispatchEvent(new MouseEvent("mousemove", {{ movementX: 300 }}));
+  await new Promise(requestAnimationFrame);
+  return [before, pixels()];
+}}"""
 
 
 @contextlib.contextmanager
@@ -64,15 +70,16 @@ def forwarded(link):
 
 @contextlib.contextmanager
 def browser():
-    """Yields a function that opens a tab and takes a seat."""
+    """Yields a function that opens a tab and presses any seat's button."""
     errors = []
 
-    def sit(link, button):
-        tab = chromium.new_page(viewport={"width": 1200, "height": 760})
+    def sit(link, button=None, **options):
+        tab = chromium.new_page(viewport={"width": 1200, "height": 760}, **options)
         tab.on("pageerror", lambda error: errors.append(error))
         tab.goto(link)
-        tab.click(button)
-        expect(tab.locator("#fps")).to_contain_text("fps", timeout=120_000)
+        if button:
+            tab.click(button)
+            expect(tab.locator("#fps")).to_contain_text("fps", timeout=120_000)
         return tab
 
     with sync_playwright() as driver:
@@ -86,14 +93,49 @@ def position(tab, slot):
     return np.array(text.groups(), float)
 
 
+def check_a_race_a_reload_and_touch(link, sit):
+    """Seat 1 is being kept for a tab that has gone, and seat 0 is taken."""
+    tab = sit(link, has_touch=True)
+    expect(tab.locator("#welcome")).to_be_visible()
+    eventually(
+        lambda: len(set(tab.locator("#map").evaluate(PIXELS.replace("50", "0").replace("1)", "c.height)")))) > 20
+    )
+    tab.evaluate("document.getElementById('seat-0').onclick()")  # As if it had still looked free.
+    expect(tab.locator("#notice")).to_contain_text("Someone else has seat 0")
+    tab.click("#seat-1", timeout=60_000)
+    expect(tab.locator("#seat-1")).to_contain_text("you")
+    tab.reload()
+    expect(tab.locator("#seat-1")).to_contain_text("you")
+    expect(tab.locator("#fps")).to_contain_text("fps", timeout=120_000)
+
+    touch = tab.context.new_cdp_session(tab)
+    for start, end in ((700, 300), (600, 300)), ((200, 300), (200, 380)):  # To turn, and to walk backwards.
+        before = picture(tab)
+        for kind, (x, y) in ("touchStart", start), ("touchMove", end):
+            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y}]})
+        eventually(lambda before=before: np.abs(picture(tab) - before).mean() > 5)
+        touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    tab.close()
+
+
 def picture(tab, index=0):
-    return np.array(tab.locator("#views canvas").nth(index).evaluate(PIXELS), float)
+    return np.array(tab.locator("#views figure > canvas").nth(index).evaluate(PIXELS), float)
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH, or its path in CHROMIUM")
 def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_path):
-    address = free_addresses(1)[0]
-    with play(tmp_path / "host", "--players", 3, "--invite", f"guest.json={address}") as link, browser() as sit:
+    guest_address, inside = free_addresses(2)
+    hosting = (
+        "--players",
+        3,
+        "--invite",
+        f"guest.json={guest_address}",
+        "--address",
+        inside.replace("127.0.0.1", "localhost"),
+        "--listen",
+        inside,
+    )
+    with play(tmp_path / "host", *hosting) as link, browser() as sit:
         with forwarded(link) as outside:
             first = sit(link, "#seat-0")
             second = sit(outside, "#seat-1")
@@ -105,10 +147,16 @@ def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_pat
             eventually(lambda: np.linalg.norm(position(second, 0) - start) > 100)
             eventually(lambda: np.abs(picture(first) - before).mean() > 10)
             expect(first.locator("#delay")).to_contain_text("ms")
+            second.click("#views figure")
+            eventually(lambda: second.evaluate("document.pointerLockElement !== null"))
+            before, after = second.evaluate(TURN_BY_MOUSE)
+            assert np.abs(np.subtract(after, before)).mean() > 3
+            second.evaluate("document.exitPointerLock()")
             second.check("#depth")
             eventually(lambda: np.diff(picture(second).reshape(-1, 4)[:, :2]).mean() < -8)  # Its colours are warm.
             expect(second.locator("#peer-2")).to_contain_text("away")
             second.close()
+            check_a_race_a_reload_and_touch(link, sit)
         with play(tmp_path / "guest", "--join", tmp_path / "host" / "guest.json") as other:
             guest = sit(other, "#seat-2")
             for tab, peer in (guest, "#peer-0"), (first, "#peer-2"):

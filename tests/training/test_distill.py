@@ -126,5 +126,5 @@ def test_the_student_learns_from_its_own_blocks_as_context_and_not_from_the_reco
     recorded = np.full((256, 9, 8, 8, 4), -50, np.float32)
     recorded[:, 0] = 3
     dmd = distill.Distillation(config, Counting, Watching, Watching)
-    dmd.critic_gradients(gaussian(0, 1), gaussian(1, 1), Batch(Latents(recorded)), 0)
+    dmd.critic_gradients(gaussian(0, 1), gaussian(1, 1), distill.Frozen({}), Batch(Latents(recorded)), 0)
     np.testing.assert_allclose(seen[0], [3, 4, 4, 4, 4, 5, 5, 5, 5], atol=0.05)

@@ -32,7 +32,7 @@ def test_a_memory_window_is_scored_on_its_target_and_reads_the_memory(stage):
     spec = small_spec(stage)
     config = load_config(3, "tiny")
     batch = windows(9)
-    batch = batch.replace(frames=batch.frames.replace(players=batch.frames.players.replace(path=None)))
+    batch = batch.replace(frames=batch.frames.replace(players=batch.frames.players.without_path()))
     block = jax.vmap(memory_block)(take(batch.frames, np.s_[::-1, 1:5]), batch.info.slot[::-1])
     params = random_params(spec)
 

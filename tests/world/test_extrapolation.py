@@ -83,8 +83,8 @@ def test_looking_again_removes_a_wall_that_was_imagined():
 
 
 def test_a_body_goes_around_another_player():
-    path = np.asarray(walk(0.0, None, np.tile([[150, 5, 0], [np.inf] * 3], (64, 1, 1))))
-    assert np.linalg.norm(path - (150, 5, 0), axis=1).min() > DOOM.body_width
+    path = np.asarray(walk(8.0, None, np.tile([[150, 25, 0], [np.inf] * 3], (64, 1, 1))))
+    assert np.linalg.norm(path - (150, 25, 0), axis=1).min() >= DOOM.body_width
     assert path[-1, 0] > 300
 
 

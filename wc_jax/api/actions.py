@@ -80,10 +80,13 @@ def by_video_frame(game: Game, action: BlockAction, frames: int) -> list[Action]
     return list(action)
 
 
-def encode(game: Game, actions: Sequence[Action], usual: Controls, video_per_latent: int) -> tuple[Controls, TickInput]:
+def encode(
+    game: Game, actions: Sequence[Action], usual: Controls, video_per_latent: int, *, yaw_gain: float = 1.0
+) -> tuple[Controls, TickInput]:
     """Returns the controls and the ticks of one player's `actions`, of which there is one for each video frame.
 
-    The signals and the field of view are those of `usual`, a single latent frame. So is the weapon, by default.
+    The signals and the field of view are those of `usual`, a single latent frame. So is the weapon, by default. Only
+    the generator's code for a turn has the `yaw_gain`.
     """
     frames = len(actions) // video_per_latent
     degrees = np.array([(action.pitch, action.yaw) for action in actions], np.float32)
@@ -101,7 +104,7 @@ def encode(game: Game, actions: Sequence[Action], usual: Controls, video_per_lat
 
     controls = stack([usual] * frames).replace(
         buttons=by_latent_frame(held(game.buttons)),
-        turns=by_latent_frame(encode_turn(degrees)),
+        turns=by_latent_frame(encode_turn(degrees * (1, yaw_gain))),
         weapon=by_latent_frame(np.array(weapons, np.int32)),
         state_input=ticks(game.state_model_buttons).columns(),
     )
@@ -111,7 +114,8 @@ def encode(game: Game, actions: Sequence[Action], usual: Controls, video_per_lat
 class ActionEncoder:
     """Turns actions into the inputs of the clients that start at frame 0 of `start`. All other players are absent."""
 
-    def __init__(self, game: Game, start: Replay) -> None:
+    def __init__(self, game: Game, start: Replay, *, yaw_gain: float = 1.0) -> None:
+        self._yaw_gain = yaw_gain
         self._game = game
         self._clock = start.clock
         block = start.clock.block
@@ -129,7 +133,13 @@ class ActionEncoder:
         clock = self._clock
         pairs = zip(actions, self._usual, strict=True)
         controls, ticks = stack(
-            encode(game, by_video_frame(game, action, clock.block_frames), usual, clock.video_per_latent)
+            encode(
+                game,
+                by_video_frame(game, action, clock.block_frames),
+                usual,
+                clock.video_per_latent,
+                yaw_gain=self._yaw_gain,
+            )
             for action, usual in pairs
         )
         own: PlayerTable = self._own.replace(ticks=ticks, weapons=controls.weapon[..., -1])

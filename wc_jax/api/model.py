@@ -7,8 +7,8 @@ import typing
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+import jax
+from jax.sharding import Mesh
 
 from wc_jax.api.session import Session
 from wc_jax.api.starts import Start, first_frame, recorded_starts
@@ -24,12 +24,13 @@ from wc_jax.data.rounds import Round
 from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, even_steps
 from wc_jax.errors import InputError
 from wc_jax.game import MAX_CLIENTS, Game
+from wc_jax.models import serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.inputs import without_padding
-from wc_jax.models.quantization import as_bits, quantize_fp8
 from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.spec import ModelSpec
+from wc_jax.state_spec import TrackingMode
 from wc_jax.weights import bundle, hub, sources, state_bundle
 from wc_jax.weights.bundle import Bundle
 from wc_jax.weights.state_bundle import StateBundle
@@ -62,6 +63,8 @@ class WorldModel:
         autoencoder_name: The autoencoder that replaces the bundle's own, if one does.
         few_steps: Whether it is a stage-3 model that is sampled as if it were distilled.
         fp8: Whether clients multiply by the large matrices in FP8.
+        chips: The devices over which each client's generator is split.
+        tracking: How clients in the closed loop keep their positions.
     """
 
     bundle: Bundle
@@ -71,6 +74,8 @@ class WorldModel:
     autoencoder_name: str | None = None
     few_steps: bool = False
     fp8: bool = False
+    chips: int = 1
+    tracking: TrackingMode = "steady"
     _weights_on_mesh: dict[tuple, Weights] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
@@ -111,8 +116,8 @@ class WorldModel:
     @functools.cached_property
     def generator_weights(self) -> Weights:
         """The generator's weights and its prompt, in the form in which clients take them."""
-        params = as_bits(self.bundle.params)
-        return Weights(quantize_fp8(params) if self.fp8 else params, without_padding(self.bundle.prompt))
+        prompt = without_padding(self.bundle.prompt)
+        return Weights(serving.for_clients(self.spec.generator, self.bundle.params, prompt, fp8=self.fp8), prompt)
 
     def session(
         self,
@@ -212,14 +217,14 @@ class WorldModel:
         """
         _require_integer("seed", seed, 0, 2**31 - 1)
         client, weights = self.client(players=len(replay.teams), states=states, scene=scene, field=field)
-        mesh = client_mesh(len(replay.first_latents), local=local)
-        return Session(MeshDriver(client, self._on_mesh(weights, mesh), mesh), self.autoencoder, replay, seed=int(seed))
+        mesh = client_mesh(len(replay.first_latents), chips=self.chips, local=local)
+        return Session(MeshDriver(client, self.on_mesh(weights, mesh), mesh), self.autoencoder, replay, seed=int(seed))
 
-    def _on_mesh(self, weights: Weights, mesh: Mesh) -> Weights:
+    def on_mesh(self, weights: Weights, mesh: Mesh) -> Weights:
         """Returns `weights` on the devices. All sessions on a mesh share one copy."""
         key = mesh, weights.state is None
         if key not in self._weights_on_mesh:
-            self._weights_on_mesh[key] = hosts.place(weights, NamedSharding(mesh, P()))
+            self._weights_on_mesh[key] = hosts.place(weights, serving.shardings(weights, mesh))
         return self._weights_on_mesh[key]
 
     def require_causal(self) -> None:
@@ -256,8 +261,11 @@ class WorldModel:
                 f"{self.state_model_name or state_bundle.DEFAULT}: its window of {window} frames is not 1 plus whole "
                 f"blocks of {self.spec.block}; train a state model with such a window, or use recorded states"
             )
-        client = dataclasses.replace(client, state_spec=dataclasses.replace(self.state_model.spec, game=game))
-        return client, self.generator_weights._replace(state=self.state_model.params)
+        tracking = self.state_model.spec.tracking.in_mode(self.tracking)
+        state_spec = dataclasses.replace(self.state_model.spec, game=game, tracking=tracking)
+        floors = self.state_model.floors if tracking.steady else None
+        weights = self.generator_weights._replace(state=self.state_model.params, floors=floors)
+        return dataclasses.replace(client, state_spec=state_spec), weights
 
 
 def _with_steps(spec: ModelSpec, steps: int) -> ModelSpec:
@@ -280,6 +288,8 @@ def load(
     steps: int | None = None,
     few_steps: bool = False,
     fp8: bool = False,
+    chips: int = 1,
+    tracking: TrackingMode = "steady",
     clients: int = 0,
 ) -> WorldModel:
     """Loads a model.
@@ -292,15 +302,21 @@ def load(
         steps: The denoising steps for each block. By default it is the number that the model was made for.
         few_steps: Samples a stage-3 model as if it were distilled, instead of with UniPC.
         fp8: Multiplies by the generator's large matrices in FP8, which suits an H100.
+        chips: Splits each client's generator over this many of a host's devices, which then need less memory each.
+        tracking: With "steady", walls stop a player and corrections glide. "plain" is the paper's filter, and
+            "uncorrected" is "steady" without the state model.
         clients: Refuses to download a model if this many clients would not fit the devices.
 
     Raises:
         InputError: If a file is missing or does not suit the others. The message says what to do.
     """
     name = os.fspath(name)
-    folder = bundle.DEFAULT if name == "doom" else sources.model(name, clients=clients)
+    _require_integer("chips", chips, 1, jax.local_device_count())
+    _require_choice("tracking", tracking, typing.get_args(TrackingMode))
+    folder = bundle.DEFAULT if name == "doom" else sources.model(name, clients=clients, chips=chips)
     loaded = bundle.load(folder)
     spec = loaded.spec
+    serving.require_chips(spec.generator, chips)
     if few_steps and not spec.block_causal:
         raise InputError(f"{name}: is from stage {spec.stage}, and cannot take few steps; name one from stage 3")
     if few_steps:
@@ -314,7 +330,14 @@ def load(
         loaded = dataclasses.replace(loaded, autoencoder=other)
     state_model = state_bundle.beside(folder) if state_model is None else os.fspath(state_model)
     return WorldModel(
-        loaded, name=name, state_model_name=state_model, autoencoder_name=autoencoder, few_steps=few_steps, fp8=fp8
+        loaded,
+        name=name,
+        state_model_name=state_model,
+        autoencoder_name=autoencoder,
+        few_steps=few_steps,
+        fp8=fp8,
+        chips=chips,
+        tracking=tracking,
     )
 
 

@@ -122,10 +122,10 @@ def first_frame(
 
     states = take(stack(_state(game, start) for start in starts), None)
     weapons = np.stack([own.weapon[:, -1] for own in controls], 1)
-    path = states.position[:, :, None].repeat(clock.video_per_latent, 2)
+    table = PlayerTable(states, stack(ticks, 1), weapons).with_still_path(clock.video_per_latent)
     inputs = PlayerInputs(stack(controls), np.zeros((count, 1, count), bool))
     latents = np.stack([_latent(autoencoder, start) for start in starts])
-    return Replay(infos, latents, inputs, PlayerTable(states, stack(ticks, 1), weapons, path=path), clock)
+    return Replay(infos, latents, inputs, table, clock)
 
 
 def recorded_starts(game_round: Round, clock: Clock, autoencoder: Autoencoder, count: int) -> list[Start]:

@@ -15,6 +15,7 @@ from wc_jax import timing
 from wc_jax.bench.workload import Workload
 from wc_jax.client.conditions import bind
 from wc_jax.data.made_up import windows
+from wc_jax.models import serving
 from wc_jax.models.layers import Params
 from wc_jax.models.random_weights import random_params
 from wc_jax.spec import ModelSpec
@@ -45,8 +46,10 @@ def time_dit(work: Workload, layers: int) -> tuple[float, float]:
         return jnp.square(generator.bidirectional(batch.frames.latents, jnp.full((1, FRAMES), 500.0))).mean()
 
     batch = windows(spec.game, spec.clock, spec.latent_shape, size=1, frames=FRAMES)
-    arguments = random_params(spec.param_shapes(), sizes.dtype), work.weights.prompt, batch
-    return timing.jitted_seconds(loss, *arguments), timing.jitted_seconds(jax.grad(loss), *arguments)
+    params = random_params(spec.param_shapes(), sizes.dtype)
+    prompt = work.weights.prompt
+    forward = timing.jitted_seconds(loss, serving.for_clients(sizes, params, prompt), prompt, batch)
+    return forward, timing.jitted_seconds(jax.grad(loss), params, prompt, batch)
 
 
 def seconds_per_player(work: Workload, players: int, *, jointly: bool) -> float:

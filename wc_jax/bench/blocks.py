@@ -17,6 +17,7 @@ from wc_jax.data import made_up
 from wc_jax.data.made_up import windows
 from wc_jax.diffusion import samplers
 from wc_jax.models.generator import Generator, KVCache
+from wc_jax.parallel import compiler
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.world.frames import Window, take
 
@@ -83,12 +84,12 @@ def generator_block(work: Workload, clients: int) -> tuple[Any, tuple]:
 
     def step(weights: Weights, table: Any, has_memory: jax.Array, context: block.Context, inputs: Any) -> jax.Array:
         memory = (scene.latest_block(context), has_memory) if work.client.shares_scene else None
-        return block.step(
-            spec, weights.generator, context, inputs, table, prompt=weights.prompt, memory=memory
-        ).latest.latents
+        after, _ = block.step(spec, weights.generator, context, inputs, table, prompt=weights.prompt, memory=memory)
+        return after.latest.latents
 
     arguments = take(source.players, slice(1, None)), True, started, next(source.by_block()).inputs
-    return jax.jit(jax.vmap(step, (None, None, None, 0, 0))), jax.device_put(arguments)
+    options = compiler.client_options(client_mesh(1))
+    return jax.jit(jax.vmap(step, (None, None, None, 0, 0)), compiler_options=options), jax.device_put(arguments)
 
 
 def generator_parts(work: Workload, clients: int) -> dict[str, float]:
@@ -108,9 +109,8 @@ def generator_parts(work: Workload, clients: int) -> dict[str, float]:
         return generator(weights, embeddings).prefill(context, jnp.zeros(context.shape[:2]))
 
     def steps(weights: Weights, embeddings: Any, cache: KVCache, noise: jax.Array) -> jax.Array:
-        return samplers.sample_distilled(
-            spec.schedule, samplers.block_flow(generator(weights, embeddings), cache), noise
-        )[0]
+        flow = samplers.block_flow(generator(weights, embeddings), cache.in_place())
+        return samplers.sample_distilled(spec.schedule, flow, noise)[0]
 
     context, target = jnp.split(batch.frames.latents, [window_frames(work) - spec.block], 1)
     embed = jax.jit(embed)

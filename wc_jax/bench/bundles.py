@@ -1,5 +1,6 @@
 """`wc-jax bench`: the benchmark on a bundle's weights where there is one, and through the Python API."""
 
+import dataclasses
 import functools
 import json
 import time
@@ -76,8 +77,14 @@ def main(*, model: str | None = None, minutes: int = 0, **options: Any) -> None:
         raise InputError("--model excludes --preset, and --minutes takes only --clients; leave one out")
     if minutes:
         return _long_session(minutes, **options)
-    if model or options.get("preset", "doom") == "doom":
+    if model and "compile_for" in options:
+        raise InputError("--compile_for: takes a --preset and no --model; leave that out")
+    if model or (options.get("preset", "doom") == "doom" and "compile_for" not in options):
         loaded = load(model or "doom")
-        options |= {"given": Workload(*loaded.client(), loaded.bundle.autoencoder), "preset": loaded.name}
+
+        def given(fp8: bool) -> Workload:
+            return Workload(*dataclasses.replace(loaded, fp8=fp8).client(), loaded.bundle.autoencoder)
+
+        options |= {"given": given, "preset": loaded.name}
         options |= {"time_api": functools.partial(api_step_seconds, loaded)}
     report.main(**options)

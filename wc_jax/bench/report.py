@@ -1,6 +1,5 @@
 """Runs the benchmark's parts, and prints what they found."""
 
-import dataclasses
 import json
 import math
 import os
@@ -13,9 +12,10 @@ import jax
 import numpy as np
 
 from wc_jax import timing
-from wc_jax.bench import backbone, blocks, options, retrieval, training, workload
+from wc_jax.bench import backbone, blocks, options, retrieval, roofline, training, workload
 from wc_jax.bench.workload import Workload
-from wc_jax.models.quantization import quantize_fp8
+from wc_jax.parallel import absent
+from wc_jax.parallel.topology import Topology
 from wc_jax.training import cost
 
 Figures = dict[str, Any]
@@ -48,20 +48,20 @@ def _fp8_error(exact: Workload, rounded: Workload, clients: int) -> float:
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
-def measure(exact: Workload, parts: Sequence[str], *, clients: int, fp8: bool) -> Iterator[Figures]:
-    """Yields the figures as they come. The closed loop goes first, so that the peak of memory is its own."""
-    spec = exact.spec
-    work = exact
+def measure(load: Callable[[bool], Workload], parts: Sequence[str], *, clients: int, fp8: bool) -> Iterator[Figures]:
+    """Yields the figures as they come. The closed loop goes first, so that the peak of memory is its own.
+
+    `load` returns the workload on the device, with or without FP8.
+    """
+    work = load(fp8)
+    spec = work.spec
     yield _setting(work, clients) | {"fp8": fp8}
-    if fp8:
-        work = dataclasses.replace(
-            exact, weights=exact.weights._replace(generator=quantize_fp8(exact.weights.generator))
-        )
-        yield {"fp8_error": _fp8_error(exact, work, clients)}
     if "block" in parts:
         seconds = blocks.closed_loop(work, clients)
         realtime = spec.clock.block_seconds / seconds["block"]
         yield _ms(seconds) | {"realtime_factor": realtime, "peak_gib": timing.peak_bytes() / 2**30}
+    if fp8:
+        yield {"fp8_error": _fp8_error(load(False), work, clients)}
     ceiling = timing.matmul_ceiling(spec.generator.dtype)
     yield {"matmul_tflops": ceiling / 1e12}
     if "generator" in parts:
@@ -76,7 +76,7 @@ def measure(exact: Workload, parts: Sequence[str], *, clients: int, fp8: bool) -
     if "diffusers" in parts and backbone.comparable(spec):
         # Without rematerialisation, and with both frameworks on the device, few of the paper's layers fit.
         layers = min(spec.generator.layers, 4)
-        pairs = zip(backbone.time_dit(exact, layers), backbone.time_diffusers(exact, layers), strict=True)
+        pairs = zip(backbone.time_dit(work, layers), backbone.time_diffusers(work, layers), strict=True)
         for name, (ours, theirs) in zip(("forward", "train_step"), pairs, strict=True):
             yield _ms({name: ours, f"diffusers_{name}": theirs}) | {f"{name}_vs_diffusers": theirs / ours}
     elif "diffusers" in parts:
@@ -84,13 +84,13 @@ def measure(exact: Workload, parts: Sequence[str], *, clients: int, fp8: bool) -
     for players in (2, 4, 8, 16) if "crowd" in parts else ():
         yield _ms(
             {
-                f"{kind}_{players}_players": backbone.seconds_per_player(exact, players, jointly=kind == "joint")
+                f"{kind}_{players}_players": backbone.seconds_per_player(work, players, jointly=kind == "joint")
                 for kind in ("client", "joint")
             }
         )
     for stage in (2, 4) if "training" in parts else ():
-        config, cut = training.fitting(exact, stage)
-        step = training.step_seconds(config, cut, exact.weights.prompt)
+        config, cut = training.fitting(work, stage)
+        step = training.step_seconds(config, cut, work.weights.prompt)
         yield {
             f"stage{stage}_sizes": f"{config.batch_size} x {config.frames} frames, {cut.generator.layers} layers",
             f"stage{stage}_step_ms": 1e3 * step,
@@ -105,33 +105,45 @@ def _rounded(value: Any) -> Any:
 
 def main(
     *,
-    preset: str = "doom",
+    preset: str | None = None,
     parts: Sequence[str] = options.PARTS,
     clients: int | None = None,
     precision: str | None = None,
     fp8: bool = False,
     as_json: bool = False,
-    given: Workload | None = None,
+    compile_for: str | None = None,
+    given: Callable[[bool], Workload] | None = None,
     time_api: Callable[[int], float] | None = None,
 ) -> None:
     """Runs the benchmark's `parts`, and prints a table of their figures.
 
-    `given` replaces the preset's random weights. `time_api` returns the seconds of a `Session.step` for a number of
-    clients. With `as_json`, the figures are printed as one JSON object, and the table goes to standard error as
-    progress.
+    `given` takes `fp8`, and replaces the preset's random weights. `time_api` returns the seconds of a `Session.step`
+    for a number of clients. With `compile_for`, only the roofline is printed. With `as_json`, the figures are printed
+    as one JSON object, and the table goes to standard error as progress.
     """
+    preset = preset or ("paper" if compile_for else "doom")
     clients = clients or (2 if preset == "doom" else 1)
     figures = {"preset": preset}
-    work = (given or workload.of_preset(preset, precision)).changed(clients, precision)
+
+    def load(fp8: bool) -> Workload:
+        work = given(fp8) if given else workload.of_preset(preset, precision, fp8=fp8)
+        return jax.device_put(work.changed(clients, precision))
 
     def show(found: Figures) -> None:
         for key, value in found.items():
             figures[key] = _rounded(value)
             text = "not run" if value is None else figures[key]
-            print(f"{key:28}{text}", file=sys.stderr if as_json else None, flush=True)
+            print(f"{key:30}{text}", file=sys.stderr if as_json else None, flush=True)
 
-    for found in measure(jax.device_put(work), parts, clients=clients, fp8=fp8):
-        show(found)
+    if compile_for:
+        topology = Topology.parse(compile_for if ":" in compile_for else f"{compile_for}:1")
+        absent.leave_accelerators_alone()
+        shapes = workload.shapes_of_preset(preset, precision, fp8=fp8).changed(clients, precision)
+        print("Compiling; the times are floors, and not measurements ...", file=sys.stderr, flush=True)
+        show(roofline.report(shapes, topology, clients))
+    else:
+        for found in measure(load, parts, clients=clients, fp8=fp8):
+            show(found)
     if "api" in parts:
         show(_ms({"api_step": time_api(clients)}) if time_api else {"api_step_ms": None})
     if as_json:

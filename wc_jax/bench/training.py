@@ -65,7 +65,7 @@ def step_seconds(config: StageConfig, spec: ModelSpec, prompt: jax.Array | None)
             return state.replace(params=optax.apply_updates(state.params, updates), opt_state=opt_state)
 
         compiled = jax.jit(update, donate_argnums=0)
-        states = [TrainState.create(random_params(spec.param_shapes()), optimizer)]
+        states = [TrainState.create(jax.device_put(random_params(spec.param_shapes())), optimizer)]
 
         def step() -> TrainState:
             states[0] = compiled(states[0], *fixed, batch, 0)
@@ -79,5 +79,8 @@ def step_seconds(config: StageConfig, spec: ModelSpec, prompt: jax.Array | None)
     assert isinstance(config, DistillConfig)
     bidirectional = dataclasses.replace(spec, stage=2)
     dmd = distill.Distillation.of_generators(config, spec, bidirectional, bidirectional, prompt)
-    others = random_params(spec.param_shapes())
-    return timed(dmd.generator_gradients, others, others) / config.generator_every + timed(dmd.critic_gradients, others)
+    others = jax.device_put(random_params(spec.param_shapes()))
+    student, critic = (
+        timed(x, others, distill.Frozen(others)) for x in (dmd.generator_gradients, dmd.critic_gradients)
+    )
+    return student / config.generator_every + critic

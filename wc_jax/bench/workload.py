@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.struct
@@ -13,10 +14,10 @@ from wc_jax import geometry, presets
 from wc_jax.client.client import Client, Weights
 from wc_jax.data.made_up import ROOM, walks
 from wc_jax.game import COUNTER_STRIKE, DOOM, Game
+from wc_jax.models import serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.tae import TinyVae
 from wc_jax.models.cells import CellTable
-from wc_jax.models.quantization import as_bits
 from wc_jax.models.random_weights import random_params
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import StateConfig, StateSpec
@@ -53,8 +54,11 @@ class Workload(flax.struct.PyTreeNode):
         return dataclasses.replace(self, client=client)
 
 
-def of_preset(name: str, precision: str | None) -> Workload:
-    """Returns a preset's workload with random weights. `mid` is `paper` with a smaller generator and 6 x 10 tokens."""
+def of_preset(name: str, precision: str | None, *, fp8: bool = False, draw: Callable = random_params) -> Workload:
+    """Returns a preset's workload, with the weights that `draw` makes of their shapes in the form that clients take.
+
+    `mid` is `paper` with a smaller generator and 6 x 10 tokens.
+    """
     autoencoder: Any
     if name == "doom":
         model = presets.DOOM
@@ -78,16 +82,27 @@ def of_preset(name: str, precision: str | None) -> Workload:
     }
     spec = ModelSpec(**vars(model), stage=4, **world)
     cells = CellTable((256.0, 256.0, 64.0), tuple((0, *divmod(n, 43), 0) for n in range(_CELLS)))
+    state_spec = dataclasses.replace(state_spec, tracking=state_spec.tracking.in_mode("steady"))
     state = StateSpec(**vars(state_spec), cells=cells, **world)
     text = spec.generator.text_dim
-    generator = random_params(spec.param_shapes(), precision or spec.generator.dtype)
+    sizes = dataclasses.replace(spec.generator, dtype=precision or spec.generator.dtype)  # type: ignore[arg-type]
     prompt = jax.random.normal(jax.random.key(0), (1, PROMPT_ROWS, text)) if text else None
-    weights = Weights(as_bits(generator), prompt, random_params(state.param_shapes()))
+    generator = serving.for_clients(sizes, draw(spec.param_shapes(), sizes.dtype), prompt, fp8=fp8)
+    weights = Weights(generator, prompt, draw(state.param_shapes()))
     return Workload(
         Client(spec, state, predicts_states=True, shares_scene=True),
         weights,
-        Autoencoder(autoencoder, random_params(autoencoder.param_shapes())),
+        Autoencoder(autoencoder, draw(autoencoder.param_shapes())),
     )
+
+
+def shapes_of_preset(name: str, precision: str | None, *, fp8: bool) -> Workload:
+    """Returns `of_preset` with only the shapes of its weights."""
+
+    def zeros(shapes: Any, dtype: str = "float32") -> Any:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), shapes)
+
+    return jax.eval_shape(functools.partial(of_preset, name, precision, fp8=fp8, draw=zeros))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

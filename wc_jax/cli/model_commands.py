@@ -82,6 +82,7 @@ def play(
     port: Annotated[int, between(0, 65535)] | None = None,
     invite: list[str] | None = None,
     address: str | None = None,
+    listen: str | None = None,
     join: Local | None = None,
     seed: Seed = 0,
 ) -> None:
@@ -90,11 +91,12 @@ def play(
     Args:
         data: A folder of recordings. By default it is those that come with the model.
         round: Where the players start. By default it is the first round that is held out.
-        players: The number of seats, with those of guests. By default it is 4.
+        players: The number of seats, with those of guests. By default it is as many as run in real time, up to 4.
         host: Where the page listens. Beyond loopback, its link has a token.
         port: The page's port. By default it is 8600, or any if that is taken.
         invite: FILE[=HOST:PORT]. Keep a seat for a guest, and write its key. Repeat it for more guests.
         address: HOST[:PORT], where guests reach this machine. By default it is loopback.
+        listen: HOST[:PORT], where to listen for guests if that address is forwarded to this machine.
         join: Take the seat of this invitation.
         seed: The seed of the noise.
     """
@@ -104,17 +106,8 @@ def play(
 
     devices.share_gpus()
     load = functools.partial(load_with_round, **model.arguments, data=data)
-    game.play(
-        load,
-        round=round,
-        players=players,
-        host=host,
-        port=port,
-        invite=invite or [],
-        address=address,
-        join=join,
-        seed=seed,
-    )
+    hosting = game.Hosting(invite or [], address, listen)
+    game.play(load, hosting, round=round, players=players, host=host, port=port, join=join, seed=seed)
 
 
 def client(
@@ -148,9 +141,8 @@ def client(
     devices.share_gpus()
     require_new(out)
     config, keys = session_config.read_for_peer(session, slot=slot, key=key, listen=listen)
-    devices.use_device(device)
     loaded = load_with_round(**model.arguments, data=data, round=config.round, clients=1)
-    write_peer_rollout(out, *loaded, config, slot=slot, keys=keys, listen=listen)
+    write_peer_rollout(out, *loaded, config, slot=slot, keys=keys, listen=listen, device=device)
 
 
 def keys(*, out: Local) -> None:

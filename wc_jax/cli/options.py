@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, Token
 from cyclopts.validators import Number
@@ -51,6 +51,10 @@ class ModelOptions:
     """Denoising steps for each block. By default it is the model's own number."""
     fp8: bool = False
     """Multiply by the generator's large matrices in FP8, for an H100."""
+    chips: Count = 1
+    """Split each client's generator over this many devices."""
+    tracking: Literal["steady", "plain", "uncorrected"] = "steady"
+    """Walls and gliding corrections; the paper's filter; or walls and no state model."""
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -151,7 +151,7 @@ def convert(
     elif bundle.is_bundle(source):
         conversion.to_authors(out, source, state_model=state_model)
     else:
-        files = conversion.plan(source, stage=int(stage[0]) if stage else None, autoencoder=autoencoder, prompt=prompt)
+        files = conversion.plan(source, stage=stage, autoencoder=autoencoder, prompt=prompt)
         conversion.to_bundle(out, files, size=size)
     print(f"Wrote {out}")
 
@@ -161,6 +161,8 @@ def plan(
     devices: Count,
     device: Literal["h100", "a100", "v4", "v5e", "v5p", "v6e"] = "h100",
     utilisation: Annotated[float, Parameter(validator=Number(gte=0.01, lte=1))] = 0.4,
+    serve: Count | None = None,
+    fp8: bool = False,
 ) -> None:
     """Say whether a stage fits, by part. It takes a training script's --config=FILE[:PRESET] and --config.KEY=VALUE.
 
@@ -168,9 +170,16 @@ def plan(
         devices: How many there are, over all hosts.
         device: Their kind.
         utilisation: The fraction of their peak rate to assume.
+        serve: Instead, plan for this many clients of the paper's model.
+        fp8: They are served in FP8.
     """
+    from wc_jax.bench import serving_plan
     from wc_jax.training import config_files, report
 
+    if serve and not config:
+        return serving_plan.print_plan(serve, devices=devices, kind=device, utilisation=utilisation, fp8=fp8)
+    if serve or fp8:
+        raise InputError("--serve and --fp8 are for clients, and --config for training; leave one out")
     report.print_plan(config_files.read_config(config), devices=devices, kind=device, utilisation=utilisation)
 
 

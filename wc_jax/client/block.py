@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import chex
 import flax.struct
@@ -40,6 +41,13 @@ class PlayerInputs(flax.struct.PyTreeNode):
     controls: Controls
     visible: Array  # [F, P]. The closed loop ignores it, and judges visibility from depth.
     recorded: Array = None  # The recording's latents, which only the ablation with recorded memory is given.
+
+
+class Prefill(NamedTuple):
+    """The part of a block's work that is kept if the block is generated again with other controls."""
+
+    cache: KVCache
+    anchor: jax.Array  # [4, 4]: the camera to which the cached frames' rays are relative
 
 
 def block_solver(spec: ModelSpec) -> samplers.BlockSolver:
@@ -115,8 +123,9 @@ def step(
     opening: bool = False,
     field: FieldMode = "on",
     retest: Callable[[jax.Array], jax.Array] | None = None,
-) -> Context:
-    """Generates a block, and returns the context with that block as its `latest`.
+    prefill: Prefill | None = None,
+) -> tuple[Context, Prefill]:
+    """Generates a block. Returns the context with that block as its `latest`, and the block's `Prefill`.
 
     Args:
         spec: The model.
@@ -130,6 +139,7 @@ def step(
             first had as context. That equals the growing KV cache on which the released model starts a round.
         field: Whether the player state field is drawn as usual, or as one of the ablations.
         retest: Returns who is visible [K, P] in the first step's prediction, for the later steps of a distilled model.
+        prefill: That of an earlier version of this block. The noise is the same too.
     """
     chex.assert_tree_shape_prefix((inputs, table), (spec.block,))
     info = context.info
@@ -153,13 +163,17 @@ def step(
     if opening and not spec.conditioning.history_in_training:
         frames = frames.replace(players=frames.players.replace(history=None))
 
+    anchor = prefill.anchor if prefill else frames.cameras[0 if opening else position]
+
     def bound(frames: Frames) -> Generator:
         batch = take(Window(info, frames), None)
         seen = len(frames.cameras) - spec.block
-        return bind(spec, params, prompt, batch, anchor=0 if opening else position, field=field, seen=seen)
+        return bind(spec, params, prompt, batch, anchor=anchor, field=field, seen=seen)
 
     generator = bound(frames)
-    cache = _prefill(spec, generator, frames.latents[None, : -spec.block], position, opening=opening)
+    context_latents = frames.latents[None, : -spec.block]
+    prefill = prefill or Prefill(_prefill(spec, generator, context_latents, position, opening=opening), anchor)
+    cache = prefill.cache.in_place()
 
     def revise(estimate: jax.Array) -> Flow:
         assert retest is not None
@@ -173,4 +187,4 @@ def step(
 
     latest = target.replace(latents=latents[0])
     recent = concatenate(take(context.recent, slice(spec.block, None)), latest)
-    return context.replace(blocks=context.blocks + 1, kept=context.kept + 1, recent=recent, latest=latest)
+    return context.replace(blocks=context.blocks + 1, kept=context.kept + 1, recent=recent, latest=latest), prefill

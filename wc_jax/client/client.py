@@ -6,18 +6,20 @@ For each block, a driver calls these in order:
     retrieve   and then fetches that block from its owner
     generate   and then exchanges the bank updates
     receive
+
+A person may change its controls while a block is on screen. So `publish` is `review` and then `plan`, and `generate` is
+`draft` and then `commit`. A driver can repeat `plan` and `draft` from the same state, and commit only the last version.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from wc_jax.client import block, closed_loop, scene
-from wc_jax.client.block import Context, PlayerInputs
+from wc_jax.client import block, closed_loop, idle, scene, view_geometry
+from wc_jax.client.block import Context, PlayerInputs, Prefill
 from wc_jax.client.conditions import FieldMode, window_conditions
 from wc_jax.client.depths import DepthCache
 from wc_jax.client.scene import BankUpdate, SceneState
@@ -26,6 +28,7 @@ from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import StateSpec
 from wc_jax.world.bank import NOTHING, Retrieval
+from wc_jax.world.floor import Floor
 from wc_jax.world.frames import PlayerInfo, Window, concatenate
 from wc_jax.world.table import PlayerTable
 
@@ -36,6 +39,7 @@ class Weights(NamedTuple):
     generator: Params
     prompt: Any = None
     state: Any = None  # The weights of the state model and the depth head.
+    floors: Floor | None = None
 
 
 class ClientState(NamedTuple):
@@ -45,6 +49,13 @@ class ClientState(NamedTuple):
     depths: DepthCache | None = None
     loop: closed_loop.ClosedLoopState | None = None
     scene: SceneState | None = None
+
+
+class Draft(NamedTuple):
+    """A version of the next block, which has not yet become part of the past."""
+
+    context: Context  # With the block as its `latest`.
+    ahead: view_geometry.ViewGeometry | None  # The block's geometry, in the closed loop.
 
 
 def _is_finite(tree: Any) -> jax.Array:
@@ -93,24 +104,37 @@ class Client:
         depth_of = functools.partial(self.state_spec.depth, weights.state)
         state = state._replace(depths=DepthCache.start(depth_of, latent, recent=sampling.recent, block=self.spec.block))
         if self.predicts_states:
-            loop = closed_loop.start(self.state_spec, weights.state, state.context, recent=sampling.recent)
+            loop = closed_loop.start(
+                self.state_spec, weights.state, state.context, recent=sampling.recent, floors=weights.floors
+            )
             state = state._replace(loop=loop)
         if self.shares_scene:
             empty = scene.start(state.context, owners=owners, bound=sampling.bank, grid=self.state_spec.depth_grid)
             state = state._replace(scene=empty)
         return state
 
-    def publish(self, state: ClientState, own: PlayerTable, *, opening: bool) -> tuple[ClientState, PlayerTable]:
+    def review(self, state: ClientState, *, opening: bool) -> ClientState:
+        """Returns the state with what the closed loop has learnt from the last block's depth."""
+        if state.depths is None or state.loop is None:
+            return state
+        context, loop = closed_loop.update_context(
+            self.spec.game, state.context, state.loop, state.depths, opening=opening
+        )
+        return state._replace(context=context, loop=loop)
+
+    def plan(self, state: ClientState, own: PlayerTable) -> tuple[ClientState, PlayerTable]:
         """Returns the new state, and the client's rows of the player table for the next block.
 
         The rows are `own`, with the player's states filled in if the client runs the closed loop.
         """
-        if self.state_spec is None or state.depths is None or state.loop is None:
+        if self.state_spec is None or state.loop is None:
             return state, own
-        game = self.spec.game
-        context, loop = closed_loop.update_context(game, state.context, state.loop, state.depths, opening=opening)
-        loop, own = closed_loop.publish(self.state_spec, context, loop, own)
-        return state._replace(context=context, loop=loop), own
+        loop, own = closed_loop.publish(self.state_spec, state.context, state.loop, own)
+        return state._replace(loop=loop), own
+
+    def publish(self, state: ClientState, own: PlayerTable, *, opening: bool) -> tuple[ClientState, PlayerTable]:
+        """Returns the `plan` that follows a `review`."""
+        return self.plan(self.review(state, opening=opening), own)
 
     def retrieve(self, state: ClientState, own: PlayerTable) -> Retrieval:
         """Picks the memory block for the next block, given the rows `own` that `publish` has returned."""
@@ -118,6 +142,61 @@ class Client:
         game = self.spec.game
         cameras = own.states.camera(game)
         return scene.retrieve(game, state.scene, state.context, state.depths, cameras, least=self.memory == "least")
+
+    def draft(
+        self,
+        weights: Weights,
+        state: ClientState,
+        inputs: PlayerInputs,
+        table: PlayerTable,
+        memory: tuple[MemoryBlock, jax.Array] | None,
+        prefill: Prefill | None = None,
+        *,
+        opening: bool,
+    ) -> tuple[Draft, Prefill]:
+        """Generates a version of the next block. `block.step` explains the arguments."""
+        options: dict[str, Any] = {"memory": memory, "opening": opening, "field": self.field, "prefill": prefill}
+        ahead = None
+        if (state_spec := self.state_spec) and state.depths and state.loop:
+            game = self.spec.game
+            depth = state.depths.of_recent(opening=opening)
+            ahead, visible = closed_loop.look_ahead(game, state.context, state.loop, depth, table)
+            inputs = inputs.replace(visible=visible)
+            options["retest"] = lambda x: view_geometry.visible(game, ahead, state_spec.depth(weights.state, x))
+        context, prefill = block.step(
+            self.spec, weights.generator, state.context, inputs, table, prompt=weights.prompt, **options
+        )
+        return Draft(context, ahead), prefill
+
+    def commit(
+        self, weights: Weights, state: ClientState, draft: Draft, recorded: jax.Array | None = None, *, opening: bool
+    ) -> tuple[ClientState, BankUpdate | None]:
+        """Makes a draft part of the past. Returns the new state, and the bank update if the client shares the scene.
+
+        A block that is idle or not finite is neither stored nor published. `recorded` is as in `PlayerInputs`.
+        """
+        context, ahead = draft
+        _, depths, loop, _ = state
+        is_idle = jnp.array(False)
+        if self.state_spec and loop and ahead:
+            loop = closed_loop.correct(self.state_spec, weights.state, context, loop, ahead)
+            if self.state_spec.tracking.steady and not opening:
+                is_idle = idle.is_idle(self.spec, state.context, context)
+                context = idle.with_context_of(state.context, context, is_idle)
+        if self.state_spec and depths:
+            depths = depths.add(functools.partial(self.state_spec.depth, weights.state), context.latest.latents)
+
+        # Latents travel as float16, so they must fit that too.
+        finite = _is_finite((context.latest.latents.astype(jnp.float16), loop and (loop.corrected, loop.body)))
+        restarted = state._replace(context=_restarted(state.context, context), scene=None)
+        new = jax.tree.map(lambda a, b: jax.lax.select(finite, a, b), ClientState(context, depths, loop), restarted)
+        if state.scene is None:
+            return new, None
+        stored = new.context
+        if self.memory == "recorded":
+            stored = stored.replace(latest=stored.latest.replace(latents=recorded))
+        scene_state, update = scene.store(self.spec.game, state.scene, stored, new.depths, keep=finite & ~is_idle)
+        return new._replace(scene=scene_state), update
 
     def generate(
         self,
@@ -129,47 +208,9 @@ class Client:
         *,
         opening: bool,
     ) -> tuple[ClientState, BankUpdate | None]:
-        """Generates the next block. Returns the new state, and the bank update if the client shares the scene.
-
-        `block.step` explains the arguments. A block that is not finite is neither stored nor published.
-        """
-        generate: Callable = functools.partial(
-            block.step,
-            self.spec,
-            weights.generator,
-            prompt=weights.prompt,
-            memory=memory,
-            opening=opening,
-            field=self.field,
-        )
-        context, depths, loop, _ = state
-        if self.state_spec and depths and loop:
-            context, loop = closed_loop.step(
-                self.state_spec,
-                weights.state,
-                context,
-                loop,
-                generate=generate,
-                depth=depths.of_recent(opening=opening),
-                inputs=inputs,
-                table=table,
-            )
-        else:
-            context = generate(context, inputs, table)
-        if self.state_spec and depths:
-            depths = depths.add(functools.partial(self.state_spec.depth, weights.state), context.latest.latents)
-
-        # Latents travel as float16, so they must fit that too.
-        finite = _is_finite((context.latest.latents.astype(jnp.float16), loop and loop.corrected))
-        restarted = state._replace(context=_restarted(state.context, context), scene=None)
-        new = jax.tree.map(lambda a, b: jax.lax.select(finite, a, b), ClientState(context, depths, loop), restarted)
-        if state.scene is None:
-            return new, None
-        stored = new.context
-        if self.memory == "recorded":
-            stored = stored.replace(latest=stored.latest.replace(latents=inputs.recorded))
-        scene_state, update = scene.store(self.spec.game, state.scene, stored, new.depths, finite=finite)
-        return new._replace(scene=scene_state), update
+        """Returns the `commit` of the first `draft`."""
+        draft, _ = self.draft(weights, state, inputs, table, memory, opening=opening)
+        return self.commit(weights, state, draft, inputs.recorded, opening=opening)
 
     def receive(self, state: ClientState, slots: jax.Array, updates: BankUpdate) -> ClientState:
         """Applies the bank `updates` [owners, ...] of the players in `slots`, the client's own among them."""

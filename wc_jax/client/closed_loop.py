@@ -3,16 +3,17 @@
 Before a block it extrapolates its own path and publishes that. It judges visibility against the depth of its recent
 frames, and again against the depth of the first denoising step's prediction. Afterwards the state model corrects its
 position from the frames that it generated.
-"""
 
-from collections.abc import Callable
+The paper's filter moves the position at once. A steady client instead spreads the correction over its next steps, so
+that it never jumps, never passes a wall, and stays where it is while it stands.
+"""
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 
 from wc_jax.client import tracker, view_geometry
-from wc_jax.client.block import Context, PlayerInputs
+from wc_jax.client.block import Context
 from wc_jax.client.depths import DepthCache
 from wc_jax.client.view_geometry import ViewGeometry
 from wc_jax.game import Game
@@ -20,12 +21,16 @@ from wc_jax.models.layers import Params
 from wc_jax.state_spec import StateSpec
 from wc_jax.world import extrapolation
 from wc_jax.world.extrapolation import Kinematics
+from wc_jax.world.floor import Floor
 from wc_jax.world.frames import concatenate, take
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import PlayerTable, video_angles
 from wc_jax.world.walls import Walls, observe
 
 _COASTING = 0.9  # The fraction of its speed that another player is taken to keep in each video frame.
+# These are in body widths.
+_DEAD_ZONE = 0.75  # So much of the state model's disagreement counts as its noise.
+_GATE = 12.0  # A larger one counts only if it comes twice in a row.
 
 
 class ClosedLoopState(flax.struct.PyTreeNode):
@@ -37,7 +42,8 @@ class ClosedLoopState(flax.struct.PyTreeNode):
     first: ViewGeometry  # The geometry of frame 0.
     recent: ViewGeometry
     corrected: jax.Array  # [F, 3]: the recent frames' positions, after the filter
-    walls: Walls | None
+    walls: Walls | Floor | None
+    doubts: jax.Array  # Whether the last estimate was beyond the gate.
 
 
 def _own_angles(context: Context) -> tuple[jax.Array, jax.Array]:
@@ -53,22 +59,28 @@ def _block_angles(game: Game, angles: tuple[jax.Array, jax.Array], turns: jax.Ar
     return yaw.reshape(len(turns), -1), pitch.reshape(len(turns), -1)
 
 
-def start(spec: StateSpec, params: Params, context: Context, *, recent: int) -> ClosedLoopState:
-    """Returns the state of a client at frame 0, whose pose is known. It has room for `recent` latent frames."""
+def start(spec: StateSpec, params: Params, context: Context, *, recent: int, floors: Floor | None) -> ClosedLoopState:
+    """Returns the state of a client at frame 0, whose pose is known. It has room for `recent` latent frames.
+
+    Its map's floor, if there are `floors`, stands in for the walls that it would otherwise take from predicted depth.
+    """
     first = context.first
     own = take(first.players, (0, context.info.slot))
     position = own.states.position
     yaw = jnp.full((1, spec.video_per_latent), own.states.yaw)
     pitch = jnp.full((1, spec.video_per_latent), own.states.pitch)
     view = view_geometry.from_table(spec.game, context.info.slot, first.players, yaw, pitch)
+    body = extrapolation.initial_kinematics(spec.game, own.states, own.ticks)
+    unseen = Walls.unseen(spec.tracking.wall_cells) if spec.tracking.wall_cells else None
     return ClosedLoopState(
         tracker=tracker.start(spec, params, first.latents, first.controls.state_input, context.info.map_id, position),
-        body=extrapolation.initial_kinematics(spec.game, own.states, own.ticks),
+        body=body._replace(correction=jnp.zeros(3)) if spec.tracking.steady else body,
         origin=position,
         first=view,
         recent=take(view, jnp.zeros(recent, int)),
         corrected=jnp.tile(position, (recent, 1)),
-        walls=Walls.unseen(spec.tracking.wall_cells) if spec.tracking.wall_cells else None,
+        walls=take(floors, context.info.map_id) if floors else unseen,
+        doubts=jnp.array(False),
     )
 
 
@@ -93,7 +105,7 @@ def update_context(
         visible = view_geometry.visible(game, loop.recent, depth)
         recent = recent.replace(cameras=move_cameras(game, recent.cameras, loop.corrected))
     recent = recent.replace(visible=recent.visible.at[-len(visible) :].set(visible))
-    if loop.walls is not None:
+    if isinstance(loop.walls, Walls):
         loop = loop.replace(walls=observe(game, loop.walls, loop.recent.cameras[-block:, -1], depth[-block:, -1]))
     first = context.first.replace(visible=view_geometry.visible(game, loop.first, depths.of_first(opening=opening)))
     return context.replace(first=first, recent=recent), loop
@@ -105,7 +117,7 @@ def extrapolate_block(
     angles: tuple[jax.Array, jax.Array],
     own: PlayerTable,
     *,
-    walls: Walls | None = None,
+    walls: Walls | Floor | None = None,
     others: jax.Array | None = None,
 ) -> tuple[Kinematics, PlayerTable]:
     """Fills in a player's states and path for a block that starts at the yaw and pitch `angles`.
@@ -123,7 +135,7 @@ def _coasting(recent: ViewGeometry, frames: int) -> jax.Array:
     """Returns where the others will be [frames, P, 3] if they slow down. Their plans for the block are not known."""
     feet = jax.lax.collapse(recent.feet, 0, 2)[-2:]
     travelled = jnp.cumsum(_COASTING ** jnp.arange(frames))[:, None, None]
-    return jnp.where(recent.others[-1, :, None], feet[-1] + travelled * (feet[-1] - feet[0]), jnp.inf)
+    return jnp.where(recent.others[-1, -1, :, None], feet[-1] + travelled * (feet[-1] - feet[0]), jnp.inf)
 
 
 def publish(
@@ -135,38 +147,41 @@ def publish(
     return loop.replace(body=body, origin=loop.body.position), own
 
 
-def step(
-    spec: StateSpec,
-    params: Params,
-    context: Context,
-    loop: ClosedLoopState,
-    *,
-    generate: Callable[..., Context],
-    depth: jax.Array,
-    inputs: PlayerInputs,
-    table: PlayerTable,
-) -> tuple[Context, ClosedLoopState]:
-    """Advances a client by a block, and corrects its position from the frames that it generated.
-
-    `generate` is `block.step` with its model filled in, and `depth` is that of the recent frames.
-    """
-    game = spec.game
+def look_ahead(
+    game: Game, context: Context, loop: ClosedLoopState, depth: jax.Array, table: PlayerTable
+) -> tuple[ViewGeometry, jax.Array]:
+    """Returns the next block's geometry, and who will be visible in it [K, P], given the recent frames' `depth`."""
     slot = context.info.slot
-    block = len(table.weapons)
     angles = _block_angles(game, _own_angles(context), table.turns(game)[:, slot])
     ahead = view_geometry.from_table(game, slot, table, *angles)
     expected_depth = view_geometry.reproject_depth(game, loop.recent, depth, ahead)
-    inputs = inputs.replace(visible=view_geometry.visible(game, ahead, expected_depth))
-    context = generate(
-        context, inputs, table, retest=lambda x: view_geometry.visible(game, ahead, spec.depth(params, x))
-    )
+    return ahead, view_geometry.visible(game, ahead, expected_depth)
 
-    tracked, estimate = tracker.read(spec, params, loop.tracker, context.latest.latents, inputs.controls.state_input)
-    published = table.states.position[:, slot]
-    corrected = published + spec.tracking.gain * (tracker.locate(spec, tracked, estimate, loop.origin) - published)
-    return context, loop.replace(
+
+def _gated(game: Game, error: jax.Array, doubts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the part of an `error` [3] that is to be believed, and whether it is beyond the gate."""
+    size = jnp.linalg.norm(error) / game.body_width
+    is_far = size > _GATE
+    return error * jax.nn.relu(1 - _DEAD_ZONE / (size + 1e-6)) * (doubts | ~is_far), is_far
+
+
+def correct(
+    spec: StateSpec, params: Params, context: Context, loop: ClosedLoopState, ahead: ViewGeometry
+) -> ClosedLoopState:
+    """Corrects a client's position from its latest block, whose geometry is `ahead`."""
+    latest = context.latest
+    block = len(latest.cameras)
+    tracked, estimate = tracker.read(spec, params, loop.tracker, latest.latents, latest.controls.state_input)
+    positions = latest.players.states.position[:, context.info.slot]
+    error = tracker.locate(spec, tracked, estimate, loop.origin) - positions
+    if spec.tracking.steady:
+        believed, doubts = _gated(spec.game, error[-1], loop.doubts)
+        loop = loop.replace(body=loop.body._replace(correction=spec.tracking.gain * believed), doubts=doubts)
+    else:
+        positions += spec.tracking.gain * error
+        loop = loop.replace(body=loop.body._replace(position=positions[-1]))
+    return loop.replace(
         tracker=tracked,
-        body=loop.body._replace(position=corrected[-1]),
         recent=take(concatenate(loop.recent, ahead), slice(block, None)),
-        corrected=jnp.concatenate([loop.corrected[block:], corrected]),
+        corrected=jnp.concatenate([loop.corrected[block:], positions]),
     )

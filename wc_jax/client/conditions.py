@@ -47,9 +47,12 @@ def window_conditions(
     if config.ray_anchor == "extent":
         centre = extent.mean(0).at[2].add(spec.game.eye_height)
         unit = jnp.maximum((extent[1] - extent[0]).max() / 4, spec.game.body_width)
-    origin = None
+    origin: Any = None
     if anchor is not None:
-        origin = frames.cameras[anchor] if config.ray_anchor == "window" else jnp.eye(4).at[:3, 3].set(centre)
+        origin = jnp.eye(4).at[:3, 3].set(centre)
+        if config.ray_anchor == "window":
+            origin = anchor if jnp.ndim(anchor) else window.frames.cameras[anchor]
+            origin = round_floats(origin) if config.round_inputs else origin
         rays = geometry.plucker_rays(frames.cameras, controls.tan_half_fov, origin, spec.token_grid, unit)
         conditions = conditions.replace(rays=rays)
 
@@ -103,7 +106,7 @@ def bind(
         params: Its weights.
         prompt: The embedded prompt, if the model has cross-attention.
         batch: Windows, with B in front of every array.
-        anchor: The frame to whose camera rays are relative. With None there are no rays.
+        anchor: The camera [4, 4] to which rays are relative, or the frame that has it. With None there are no rays.
         field: Whether the player state field is drawn as usual, or as one of the ablations.
         seen: The number of leading frames whose latents the conditions of later blocks may depend on.
     """

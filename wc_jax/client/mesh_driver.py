@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.struct
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 
 from wc_jax.arrays import Array
@@ -15,7 +15,8 @@ from wc_jax.client import scene
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.client import Client, ClientState, Weights
 from wc_jax.client.window import MemoryBlock
-from wc_jax.parallel import hosts
+from wc_jax.models import serving
+from wc_jax.parallel import compiler, hosts
 from wc_jax.parallel.mesh import CLIENT
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.frames import PlayerInfo, take
@@ -50,7 +51,7 @@ class ClientFunctions(NamedTuple):
     """A client's functions, mapped over the clients of a mesh and jitted."""
 
     start: Callable
-    step: dict[bool, Callable]  # By whether the block is an opening one.
+    step: dict[bool, Any]  # By whether the block is an opening one.
     inspect: Callable
 
 
@@ -116,17 +117,30 @@ def _step(
     return state, BlockOutput(latest.latents, latest.players, retrieved, state.context.restarts)
 
 
+def with_weights(function: Callable, mesh: Mesh | AbstractMesh, inputs: tuple, outputs: object) -> Callable:
+    """Returns `function` of the weights and other `inputs`, run on each device's part of them."""
+
+    def mapped(weights: Weights, *arguments: object) -> object:
+        layouts = (serving.layouts(weights), *inputs)
+        # `check_vma` is off because the samplers' loops start from constants, which it takes to be replicated.
+        return jax.shard_map(function, mesh=mesh, in_specs=layouts, out_specs=outputs, check_vma=False)(
+            weights, *arguments
+        )
+
+    return mapped
+
+
 @functools.lru_cache(maxsize=8)
 def jitted_functions(client: Client, mesh: Mesh | AbstractMesh) -> ClientFunctions:
     """Returns the jitted functions of `client` on `mesh`. They are cached, so later sessions do not compile again."""
 
     def on_mesh(function: Callable, *layouts: object) -> Callable:
-        # `check_vma` is off because the samplers' loops start from constants, which it takes to be replicated.
-        return jax.shard_map(function, mesh=mesh, in_specs=(P(), *layouts), out_specs=P(CLIENT), check_vma=False)
+        return with_weights(function, mesh, layouts, P(CLIENT))
 
     def step(opening: bool) -> Callable:
         function = functools.partial(_step, client, opening=opening)
-        return jax.jit(on_mesh(function, P(CLIENT), _INPUTS_LAYOUT), donate_argnums=1)
+        mapped = on_mesh(function, P(CLIENT), _INPUTS_LAYOUT)
+        return jax.jit(mapped, donate_argnums=1, compiler_options=compiler.client_options(mesh))
 
     return ClientFunctions(
         start=jax.jit(on_mesh(functools.partial(_start, client), P(), P(CLIENT), P(CLIENT), _INPUTS_LAYOUT)),
@@ -141,7 +155,7 @@ class MeshDriver:
     def __init__(self, client: Client, weights: Weights, mesh: Mesh) -> None:
         self.client = client
         self.mesh = mesh
-        self._weights = hosts.place(weights, NamedSharding(mesh, P()))
+        self._weights = hosts.place(weights, serving.shardings(weights, mesh))
         self._programs = jitted_functions(client, mesh)
 
     def start(self, infos: PlayerInfo, latents: Array, first: BlockInputs, *, seed: int) -> ClientState:

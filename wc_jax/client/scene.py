@@ -72,10 +72,10 @@ def place_of(held: jax.Array, block: jax.Array) -> jax.Array:
 
 
 def store(
-    game: Game, scene: SceneState, context: Context, depths: DepthCache, *, finite: jax.Array
+    game: Game, scene: SceneState, context: Context, depths: DepthCache, *, keep: jax.Array
 ) -> tuple[SceneState, BankUpdate]:
-    """Stores the client's latest block if it is `finite`. Returns the new scene state and the bank update to send."""
-    number = jnp.where(finite, context.blocks - 1, NOTHING)
+    """Stores the client's latest block if it is to `keep` it. Returns the new scene state and the bank update."""
+    number = jnp.where(keep, context.blocks - 1, NOTHING)
     cameras = context.latest.cameras
     entry = Entry(number, cameras, _stored_depth(game, depths.alone(len(cameras))))
     place = scene.local.free_place

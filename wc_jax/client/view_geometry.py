@@ -17,20 +17,20 @@ class ViewGeometry(NamedTuple):
 
     cameras: jax.Array  # [F, V, 4, 4]
     feet: jax.Array  # [F, V, P, 3]
-    others: jax.Array  # [F, P]: alive, and not the client
+    others: jax.Array  # [F, V, P]: alive, and not the client
 
 
 def from_table(game: Game, slot: jax.Array, players: PlayerTable, yaw: jax.Array, pitch: jax.Array) -> ViewGeometry:
     """Returns the geometry of the client in `slot`, from a table with paths and its `yaw` and `pitch` [F, V]."""
     feet = players.path.swapaxes(1, 2)
-    others = players.states.alive & (jnp.arange(game.players) != slot)
+    others = players.path_alive.swapaxes(1, 2) & (jnp.arange(game.players) != slot)
     return ViewGeometry(geometry.camera(feet[:, :, slot], yaw, pitch, game.eye_height), feet, others)
 
 
 def visible(game: Game, view: ViewGeometry, depth: jax.Array) -> jax.Array:
     """Returns which players [F, P] are visible in any video frame, given `depth` [F, V, rows, columns]."""
     test = jax.vmap(jax.vmap(functools.partial(visibility.visible_players, game)))
-    return test(view.cameras, depth, view.feet).any(1) & view.others
+    return (test(view.cameras, depth, view.feet) & view.others).any(1)
 
 
 def reproject_depth(game: Game, seen: ViewGeometry, depth: jax.Array, target: ViewGeometry) -> jax.Array:

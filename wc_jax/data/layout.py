@@ -10,6 +10,7 @@ from pathlib import Path
 GAME = "game.json"
 PLAYER_FILES = "video.mp4", "ticks.parquet", "visibility.npz", "depth.npz", "flash.npz", "scope.npz", "latents.npz"
 OPENCS2_INDEX = "index/pov_rounds.parquet"
+RESERVE = "eval/manifest.json"
 
 _ROUND = re.compile(r"match_id=(\d+)/map_name=([^/]+)/round=(\d+)")
 _VIDEO_NAMES = "video.mp4", "video.mkv", "video.mov", "video.webm"

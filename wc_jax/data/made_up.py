@@ -37,7 +37,6 @@ def replay(game: Game, clock: Clock, latent_shape: tuple[int, int, int], *, clie
     valid = np.ones((frames, game.players, ticks), bool)
     buttons = np.eye(len(game.buttons), dtype=np.float32)[np.zeros(valid.shape, int)]
     inputs = TickInput(buttons, np.zeros((*valid.shape, 2), np.float32), valid)
-    path = states.position[:, :, None].repeat(clock.video_per_latent, 2)
     video = clients, frames, clock.video_per_latent
     controls = Controls(
         buttons=np.zeros((*video, len(game.buttons)), np.float32),
@@ -52,7 +51,7 @@ def replay(game: Game, clock: Clock, latent_shape: tuple[int, int, int], *, clie
         PlayerInfo(slots, np.full((clients, game.players), game.teams[0].id, np.int32), np.zeros_like(slots)),
         np.random.default_rng(0).standard_normal((clients, 1, *latent_shape), np.float32),
         PlayerInputs(controls, np.ones((clients, frames, game.players), bool)),
-        PlayerTable(states, inputs, np.zeros(states.shape, np.int32), path=path),
+        PlayerTable(states, inputs, np.zeros(states.shape, np.int32)).with_still_path(clock.video_per_latent),
         clock,
     )
 

@@ -25,6 +25,10 @@ _SIZES = {
 }
 
 
+def _is_data_set(name: str) -> bool:
+    return name.startswith(f"{hub.SCHEME}datasets/")
+
+
 def usual_data(model: str) -> str:
     """Returns the recordings that come with a model: its own if it is on the Hub, or else the shipped ones."""
     return model if hub.is_address(model) else bundle.ROUNDS
@@ -32,7 +36,7 @@ def usual_data(model: str) -> str:
 
 def usual_round(data: str) -> str | None:
     """Returns the round to fetch from the Hub if none is named. A folder needs none."""
-    return "mirage_r16" if hub.is_address(data) else None
+    return "mirage_r16" if hub.is_address(data) and not _is_data_set(data) else None
 
 
 def usual_size(round: str | None) -> RoundSize:
@@ -48,6 +52,8 @@ def reference_video(round_root: Path) -> Path | None:
 
 def require_round(name: str, round: str | None) -> None:
     """Raises an error unless the repository `name` publishes that round, or any round if none is named."""
+    if _is_data_set(name):
+        return
     rounds = sorted({file.split("/")[2] for file in hub.listing(name) if file.startswith("examples/data/")})
     if not rounds:
         raise InputError(f"{name}: has no published rounds; name a folder of recordings as the data")
@@ -56,9 +62,16 @@ def require_round(name: str, round: str | None) -> None:
 
 
 def open_recordings(name: str, *, round: str | None = None) -> Recordings:
-    """Opens recordings. From the Hub it fetches the published `round` with its authors' video, or else all rounds."""
+    """Opens recordings. From the Hub it fetches the published `round` with its authors' video, or else all rounds.
+
+    A data set on the Hub is fetched whole. It is the folder that the address names, or else the authors' `eval`.
+    """
     if not hub.is_address(name):
         return Recordings.open(bundle.locate(name))
+    if _is_data_set(name):
+        inside = name.rstrip("/").removeprefix(hub.repository(name)).strip("/") or "eval"
+        files = list(hub.listing(f"{hub.repository(name).rstrip('/')}/{inside}").values())
+        return Recordings.open(hub.fetch(files)[0].parents[files[0].name.count("/")] / inside)
     require_round(name, round)
     wanted = (f"examples/data/{round}/", f"examples/expected/{round}.mp4") if round else ("examples/data/",)
     files = [file for file in hub.listing(name).values() if file.name.startswith(wanted)]

@@ -2,11 +2,11 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from wc_jax import formats
-from wc_jax.data import layout
+from wc_jax.data import layout, opencs2_lists
 from wc_jax.data.layout import RoundId
 from wc_jax.data.rounds import Round
 from wc_jax.errors import InputError
@@ -14,10 +14,6 @@ from wc_jax.files import sha256
 from wc_jax.game import COUNTER_STRIKE, Game
 
 _SHORT_HASH = 12  # Hexadecimal digits. A bundle lists one hash for each of its training rounds.
-
-
-def _hash_of(paths: Iterable[Path]) -> str:
-    return hashlib.sha256("".join(map(sha256, paths)).encode()).hexdigest()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +24,8 @@ class Recordings:
     game: Game
     roots: dict[RoundId, Path]  # The root under which each round lies.
     holds_out: bool = True  # If false, every round is a training round.
+    reserved: frozenset[RoundId] = frozenset()  # Rounds that are held out, whatever their match.
+    _table_hashes: dict[RoundId, str] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def open(cls, root: Path) -> "Recordings":
@@ -45,7 +43,7 @@ class Recordings:
             raise InputError(f"{root / layout.GAME}: maps does not list {', '.join(sorted(unknown))}; add it")
         if not (found := {round_id: place for round_id, place in found.items() if round_id.map not in unknown}):
             raise InputError(f"{root}: holds no folder like rounds/match_id=1/map_name=MAP/round=01; add some")
-        return cls(root, game, found)
+        return cls(root, game, found, reserved=frozenset() if described else opencs2_lists.reserved(root))
 
     @property
     def ids(self) -> tuple[RoundId, ...]:
@@ -58,7 +56,8 @@ class Recordings:
 
     def split(self, *, held_out: bool) -> list[RoundId]:
         """Returns the ids of the held-out rounds, or else of the training rounds."""
-        return [i for i in self.roots if (self.holds_out and self.game.is_held_out(i.match)) == held_out]
+        kept_out = {i for i in self.roots if self.holds_out and (self.game.is_held_out(i.match) or i in self.reserved)}
+        return [i for i in self.roots if (i in kept_out) == held_out]
 
     def find(self, name: str | None) -> Round:
         """Returns the round that has this name, or lies in a folder of this name.
@@ -73,16 +72,20 @@ class Recordings:
             )
         return self.round(ids[0])
 
-    def _tick_tables(self, round_id: RoundId) -> list[Path]:
-        return sorted(round_id.folder(self.roots[round_id]).glob("player=*/ticks.*"))
+    def _tick_hashes(self, round_id: RoundId) -> str:
+        """Returns the hashes of a round's tick tables, one after another."""
+        if round_id not in self._table_hashes:
+            paths = sorted(round_id.folder(self.roots[round_id]).glob("player=*/ticks.*"))
+            self._table_hashes[round_id] = "".join(map(sha256, paths))
+        return self._table_hashes[round_id]
 
     def digest(self) -> str:
         """Returns a hash of the tick tables, which tells these rounds from others of the same names."""
-        return _hash_of(path for round_id in self.roots for path in self._tick_tables(round_id))
+        return hashlib.sha256("".join(map(self._tick_hashes, self.roots)).encode()).hexdigest()
 
     def play_hash(self, round_id: RoundId) -> str:
         """Returns a short hash of a round's tick tables, by which it is known under any name."""
-        return _hash_of(self._tick_tables(round_id))[:_SHORT_HASH]
+        return hashlib.sha256(self._tick_hashes(round_id).encode()).hexdigest()[:_SHORT_HASH]
 
     def files(self, round_id: RoundId) -> dict[str, Path]:
         """Returns every file that is read for a round, by a name that does not depend on where the recordings lie."""
@@ -94,4 +97,4 @@ class Recordings:
 
     def content_hash(self, round_id: RoundId) -> str:
         """Returns a hash of all of a round's files."""
-        return _hash_of(self.files(round_id).values())
+        return hashlib.sha256("".join(map(sha256, self.files(round_id).values())).encode()).hexdigest()

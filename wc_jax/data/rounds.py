@@ -14,7 +14,7 @@ import numpy as np
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.replay import Replay
 from wc_jax.clock import Clock
-from wc_jax.data import controls, labels, meshes, raycast, screen, sight_lines
+from wc_jax.data import controls, labels, meshes, opencs2_lists, raycast, screen, sight_lines
 from wc_jax.data.layout import RoundId
 from wc_jax.data.ticks import MAX_GAP_LOOSE, Ticks, read_ticks, with_recalled_jumps
 from wc_jax.errors import InputError
@@ -72,6 +72,12 @@ class Recording:
         path = self.file("video.mp4")
         seconds = describe(path).seconds
         frames = round(seconds * game.source_rate)
+        listed = opencs2_lists.listed(self._round.root, self._round.id, self._slot)
+        if listed and (frames, path.stat().st_size) != listed[1:]:
+            raise InputError(
+                f"{path}: has {frames} frames in {path.stat().st_size} bytes, and OpenCS2's index says "
+                f"{listed.video_frames} in {listed.media_bytes}; fetch it again, or remove it"
+            )
         lengths = {slot: x.offsets[-1] // game.ticks_per_source_frame + 1 for slot, x in self._round.ticks.items()}
         wanted = lengths[self._slot]
         gap = min(abs(frames - wanted), abs(frames - max(lengths.values())))
@@ -207,13 +213,23 @@ class Round:
         """Returns the path of a player's file, which may not exist."""
         return self.id.file(self.root, slot, name)
 
+    def _read_ticks(self, slot: int) -> Ticks:
+        ticks = read_ticks(self.file(slot, "ticks.parquet"), self.game)
+        listed = opencs2_lists.listed(self.root, self.id, slot)
+        if listed and ticks.first_tick != listed.capture_start_tick:
+            raise InputError(
+                f"{ticks.path}: begins at tick {ticks.first_tick}, and its video at {listed.capture_start_tick}; "
+                "fetch it again, or remove this player"
+            )
+        return ticks
+
     @functools.cached_property
     def ticks(self) -> dict[int, Ticks]:
         """The players' tick tables, by slot. A slot that nobody plays is left out."""
         tables = {}
         for slot in (slot for slot in range(self.game.players) if self.id.player(self.root, slot).exists()):
             try:
-                tables[slot] = read_ticks(self.file(slot, "ticks.parquet"), self.game)
+                tables[slot] = self._read_ticks(slot)
             except InputError as error:
                 if self.on_bad_table is None:
                     raise

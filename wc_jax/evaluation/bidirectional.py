@@ -3,11 +3,13 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
 from wc_jax.client.client import Weights
 from wc_jax.client.conditions import FieldMode, bind
+from wc_jax.client.mesh_driver import with_weights
 from wc_jax.client.replay import Replay
 from wc_jax.diffusion import samplers
 from wc_jax.spec import ModelSpec
@@ -15,22 +17,27 @@ from wc_jax.world.frames import Frames, Window, take
 from wc_jax.world.table import with_history
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _denoised(
-    spec: ModelSpec, field: FieldMode, weights: Weights, batch: Window, first: jax.Array, key: jax.Array
+    spec: ModelSpec, field: FieldMode, mesh: Mesh, weights: Weights, batch: Window, key: jax.Array
 ) -> jax.Array:
-    noise = jax.random.normal(key, (len(first), batch.frames.cameras.shape[1] - 1, *spec.latent_shape))
-    batch = batch.replace(frames=batch.frames.replace(latents=first))
-    generator = bind(spec, weights.generator, weights.prompt, batch, field=field)
-    return samplers.sample_bidirectional(generator, spec.schedule, first, noise, spec.sampling.solver_steps)
+    """Returns the later frames of a `batch` that has only the latents of frame 0."""
+
+    def denoise(weights: Weights, batch: Window, key: jax.Array) -> jax.Array:
+        first = batch.frames.latents
+        noise = jax.random.normal(key, (len(first), batch.frames.cameras.shape[1] - 1, *spec.latent_shape))
+        generator = bind(spec, weights.generator, weights.prompt, batch, field=field)
+        return samplers.sample_bidirectional(generator, spec.schedule, first, noise, spec.sampling.solver_steps)
+
+    return with_weights(denoise, mesh, (P(), P()), P())(weights, batch, key)
 
 
 def generate_windows(
-    spec: ModelSpec, weights: Weights, replay: Replay, *, field: FieldMode, span: int, seed: int
+    spec: ModelSpec, weights: Weights, replay: Replay, *, mesh: Mesh, field: FieldMode, span: int, seed: int
 ) -> np.ndarray:
     """Returns the latents [N, F, H, W, C] of every view in `replay`.
 
-    Each window is frame 0 and a run of `span` later frames, and sees no other window.
+    Each window is frame 0 and a run of `span` later frames, and sees no other window. `weights` are on `mesh`.
     """
     slots = replay.infos.slot
     total = len(replay.players.weapons)
@@ -40,13 +47,12 @@ def generate_windows(
         else replay.players
     )
     cameras = np.asarray(table.states[:, slots].camera(spec.game)).swapaxes(0, 1)
-    players = jax.tree.map(lambda x: np.broadcast_to(x, (len(slots), *x.shape)), table.replace(path=None))
+    players = jax.tree.map(lambda x: np.broadcast_to(x, (len(slots), *x.shape)), table.without_path())
     frames = Frames(None, replay.inputs.controls, cameras, players, replay.inputs.visible)
     latents = np.repeat(replay.first_latents, total, 1)
     for start in (min(start, total - span) for start in range(1, total, span)):
-        batch = Window(replay.infos, take(frames, np.s_[:, [0, *range(start, start + span)]]))
+        chosen = take(frames, np.s_[:, [0, *range(start, start + span)]])
+        batch = Window(replay.infos, chosen.replace(latents=replay.first_latents))
         key = jax.random.fold_in(jax.random.key(seed), start)
-        latents[:, start : start + span] = _denoised(
-            spec, field, weights, batch, jnp.asarray(replay.first_latents), key
-        )
+        latents[:, start : start + span] = _denoised(spec, field, mesh, weights, batch, key)
     return latents

@@ -24,6 +24,7 @@ from wc_jax.files import atomic_folder, read_json, write_json
 from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.parallel import hosts
+from wc_jax.parallel.mesh import client_mesh
 from wc_jax.video import video_writer, write_rows
 from wc_jax.weights import tensors
 from wc_jax.weights.state_bundle import StateBundle
@@ -86,11 +87,12 @@ def _by_windows(model: WorldModel, *, states: States, field: FieldMode) -> Video
     """Returns a video maker that denoises whole windows, for a bidirectional model, which no client can run."""
     if states == "predicted":
         raise InputError(f"--states: no client runs a model from stage {model.spec.stage}; use recorded states")
-    weights = jax.device_put(model.generator_weights)
+    mesh = client_mesh(1, chips=model.chips, local=True)
+    weights = model.on_mesh(model.generator_weights, mesh)
 
     def generate(example: EvalExample, replay: Replay, seed: int) -> Video:
         span = min(model.bundle.provenance.get("frames", _PAPER_FRAMES), example.latents.shape[1]) - 1
-        latents = generate_windows(model.spec, weights, replay, field=field, span=span, seed=seed)
+        latents = generate_windows(model.spec, weights, replay, mesh=mesh, field=field, span=span, seed=seed)
         _require_finite(np.isfinite(latents).all())
         return _decoded(model.autoencoder, latents)
 
@@ -153,13 +155,27 @@ def _by_match(segments: Iterable[held_out.SegmentId]) -> intervals.ByMatch:
 def weights_hash(model: WorldModel) -> str:
     """Returns a hash of all that `model` generates with: its settings, its weights, and those of its other networks."""
     state_model = _state_model(model)
-    weights = model.bundle.params, model.bundle.autoencoder.params, state_model and state_model.params
-    return tensors.digest(weights, settings=(model.spec, model.fp8, state_model and state_model.spec))
+    weights = (
+        model.bundle.params,
+        model.bundle.autoencoder.params,
+        state_model and (state_model.params, state_model.floors),
+    )
+    return tensors.digest(weights, settings=(model.spec, model.fp8, model.tracking, state_model and state_model.spec))
 
 
 def round_hashes(recordings: Recordings, names: Iterable[str]) -> dict[str, str]:
     """Returns a hash of the files of each round that is named."""
     return {name: recordings.content_hash(recordings.find(name).id) for name in names}
+
+
+def segments_of(
+    model: WorldModel, recordings: Recordings, *, seconds: float, stretches: int | None
+) -> dict[str, held_out.SegmentId]:
+    """Returns the segments that `evaluate` scores, by their names in its metrics."""
+    clock = model.clock
+    length = clock.block * clock.blocks(seconds)
+    found = held_out.segment_ids(recordings, length, clock, views=model.spec.generator.views, limit=stretches)
+    return {f"{segment}+{length}": segment for segment in found}
 
 
 def evaluate(
@@ -193,8 +209,9 @@ def evaluate(
     cache = {} if baseline_cache is None else baseline_cache
     clock = model.clock
     length = clock.block * clock.blocks(seconds)
-    segments = held_out.segment_ids(recordings, length, clock, views=model.spec.generator.views, limit=stretches)
-    names = [f"{segment}+{length}" for segment in segments]
+    named = segments_of(model, recordings, seconds=seconds, stretches=stretches)
+    names = list(named)
+    segments = list(named.values())
     if not names:
         raise InputError(f"{data}: no held-out match has a view of {seconds} s; lower --seconds")
     other = read_json(against / METRICS, dict) if against else {}
@@ -253,6 +270,7 @@ def evaluate(
             "model": model.name,
             "data": data,
             "states": states,
+            "tracking": model.tracking,
             "scene": scene,
             "field": field,
             "seconds": seconds,

@@ -1,5 +1,7 @@
 """What WorldCast adds to the backbone's input: controls, observer signals, camera rays and the player state field."""
 
+from typing import Any
+
 import chex
 import flax.linen as nn
 import jax
@@ -93,25 +95,27 @@ class StateInjector(nn.Module):
         return nn.Dense(config.dim, dtype=config.dtype, kernel_init=out_init, name="proj")(nn.silu(x))
 
 
+def embed_text(config: DiTConfig, prompt: jax.Array | None, params: Params | None = None) -> jax.Array:
+    """Embeds the prompt, as a submodule of the calling module or else with a generator's `params`."""
+    if prompt is None:
+        raise ValueError("a generator with text_dim needs a prompt")
+    # The padding is not masked: the biases make it a token that every query sees. One copy of it is enough.
+    rows = prompt.shape[1]
+    padding = config.text_len - rows
+    if config.heads * (rows + 1) <= config.dim:
+        padding = min(padding, 1)
+    init = nn.initializers.normal(0.02)
+    embed: Any = Mlp(config.dim, config.dim, config.dtype, nn.gelu, init, init, name="text_embedding")
+    padded = jnp.pad(prompt, ((0, 0), (0, padding), (0, 0)))
+    return embed.apply({"params": params["text_embedding"]}, padded) if params else embed(padded)
+
+
 class Conditioner(nn.Module):
     """Embeds all of a batch's conditions."""
 
     config: DiTConfig
     weapons: int
     hook: Hook = NO_HOOK
-
-    def _text(self, prompt: jax.Array | None) -> jax.Array:
-        config = self.config
-        if prompt is None:
-            raise ValueError("a generator with text_dim needs a prompt")
-        # The padding is not masked: the biases make it a token that every query sees. One copy of it is enough.
-        rows = prompt.shape[1]
-        padding = config.text_len - rows
-        if config.heads * (rows + 1) <= config.dim:
-            padding = min(padding, 1)
-        init = nn.initializers.normal(0.02)
-        embed = Mlp(config.dim, config.dim, config.dtype, nn.gelu, init, init, name="text_embedding")
-        return embed(jnp.pad(prompt, ((0, 0), (0, padding), (0, 0))))
 
     @nn.compact
     def __call__(self, conditions: Conditions) -> Embeddings:
@@ -129,5 +133,5 @@ class Conditioner(nn.Module):
             residual = StateInjector(config, self.weapons, name="state_injector")(self.hook.field(conditions.field))
             terms["field_residual"] = jax.lax.collapse(residual, 2, 4)
         if config.text_dim:
-            terms["text"] = self._text(conditions.prompt)
+            terms["text"] = embed_text(config, conditions.prompt)
         return self.hook.embed(Embeddings(**terms), conditions, self)

@@ -30,7 +30,7 @@ class DiTConfig:
 
     # With a pretrained backbone, each added path starts at zero. From scratch, paths and gates start open.
     from_scratch: bool = False
-    dtype: Literal["float32", "bfloat16"] = "bfloat16"  # For matrix products. Weights and residuals are float32.
+    dtype: Literal["float32", "bfloat16"] = "bfloat16"  # For matrix products. Training keeps all else in float32.
     remat: bool = True  # The backward pass computes each layer again from its input, which saves memory.
     remat_keeps: Literal["nothing", "attention", "products"] = "nothing"  # The results that remat saves.
     unroll: bool = False  # Unrolls the scan over layers, which is faster on a CPU.

@@ -1,6 +1,7 @@
 """The Wan2.2 diffusion transformer (DiT), with a low-rank adapter for the controls in each adaLN modulation."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import chex
 import flax.linen as nn
@@ -12,10 +13,21 @@ from wc_jax.models.config import DiTConfig
 from wc_jax.models.extensions.hook import NO_HOOK, Hook
 from wc_jax.models.gathering import gathered
 from wc_jax.models.inputs import Embeddings
-from wc_jax.models.layers import XAVIER, ZEROS, Linear, Mlp, RopeTable, apply_rope, frequencies, modulate, rope_table
+from wc_jax.models.layers import (
+    XAVIER,
+    ZEROS,
+    Linear,
+    Mlp,
+    Params,
+    RopeTable,
+    apply_rope,
+    frequencies,
+    modulate,
+    rope_table,
+)
 from wc_jax.models.quantization import from_bits
-from wc_jax.parallel.attention import FrameMask, attend, attend_frames, save_attention_policy
-from wc_jax.parallel.mesh import HEADS, TOKENS, constrain
+from wc_jax.parallel.attention import FrameMask, Length, attend, attend_frames, save_attention_policy
+from wc_jax.parallel.mesh import HEADS, TENSOR, TOKENS, constrain, tensor_ways
 
 KeysValues = tuple[jax.Array, jax.Array]
 """Keys with RoPE applied, and values: [B, heads, F, S, d] in a layer, with a leading layer axis outside."""
@@ -29,13 +41,21 @@ _REMAT_POLICIES = {
 }
 
 
+class Buffers(NamedTuple):
+    """References to a layer's KV cache, into which it writes its new keys and values in place."""
+
+    keys: Any
+    values: Any
+
+
 class SharedInputs(NamedTuple):
     """The inputs that are the same for every layer."""
 
     time: jax.Array  # [B, F, 6, D]: the timestep's part of the modulation
     cond: Embeddings
     rope: RopeTable
-    key_valid: jax.Array | None  # [key frames]: which of them may be attended to
+    start: jax.Array | int  # The position of the first frame in its window.
+    filled: Length  # If the keys are a KV cache, the number of its frames that exist, with the new ones.
 
 
 class LayerInputs(NamedTuple):
@@ -43,14 +63,33 @@ class LayerInputs(NamedTuple):
 
     injects: jax.Array  # Whether the field's residual is added to this layer's output.
     keys_only: jax.Array | None  # Whether it may stop once it has its keys and values.
-    past: KeysValues | None  # The KV cache.
+    past: KeysValues | Buffers | None  # The KV cache.
+
+
+@jax.custom_batching.custom_vmap
+def _written(cache: jax.Array, new: jax.Array, start: jax.Array) -> jax.Array:
+    """Returns `cache` [B, heads, F, S, d] with the frames `new` from `start` on."""
+    return jax.lax.dynamic_update_slice_in_dim(cache, new, start, 2)
+
+
+@_written.def_vmap
+def _written_by_client(clients: int, is_mapped: list[bool], *arrays: jax.Array) -> tuple[jax.Array, bool]:
+    """Writes for one client after another. The usual rule gives a scatter, into which XLA fuses nothing."""
+    cache, new, start = (x if y else jax.lax.broadcast(x, [clients]) for x, y in zip(arrays, is_mapped, strict=True))
+    for client in range(clients):
+        cache = jax.lax.dynamic_update_slice(cache, new[client, None], (client, 0, 0, start[client], 0, 0))
+    return cache, True
+
+
+def _tensor_axis() -> str | None:
+    return TENSOR if tensor_ways() > 1 else None
 
 
 class Attention(nn.Module):
     """Multi-head attention with RMS-normalised queries and keys.
 
     Under sequence parallelism a device holds some of the tokens outside attention, and some of the attention heads of
-    all tokens inside it.
+    all tokens inside it. Under tensor parallelism it holds some of the heads throughout, and only their weights.
     """
 
     config: DiTConfig
@@ -58,11 +97,14 @@ class Attention(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-        self.q, self.k, self.v, self.o = (Linear(config.dim, dtype=config.dtype, kernel_init=XAVIER) for _ in range(4))
-        self.norm_q, self.norm_k = (nn.RMSNorm(config.eps, config.dtype) for _ in range(2))  # Each spans all heads.
+        linear = functools.partial(Linear, dtype=config.dtype, kernel_init=XAVIER)
+        self.q, self.k, self.v = (linear(config.dim // tensor_ways()) for _ in range(3))
+        self.o = linear(config.dim, split_over=_tensor_axis())
+        # Each norm spans all heads.
+        self.norm_q, self.norm_k = (nn.RMSNorm(config.eps, config.dtype, axis_name=_tensor_axis()) for _ in range(2))
 
     def _split(self, x: jax.Array) -> jax.Array:
-        return jnp.moveaxis(x.reshape(*x.shape[:-1], self.config.heads, -1), -2, 1)
+        return jnp.moveaxis(x.reshape(*x.shape[:-1], -1, self.config.head_dim), -2, 1)
 
     def _to_heads(self, x: jax.Array) -> jax.Array:
         """Turns [B, F, S, D] into [B, heads, F, S, d]."""
@@ -77,33 +119,55 @@ class Attention(nn.Module):
         return apply_rope(self._to_heads(self.norm_k(self.k(x))), rope), self._to_heads(self.v(x))
 
     def self_attention(
-        self, x: jax.Array, shared: SharedInputs, past: KeysValues | None, mask: FrameMask
+        self, x: jax.Array, shared: SharedInputs, past: KeysValues | Buffers | None, mask: FrameMask
     ) -> tuple[jax.Array, KeysValues]:
-        """Attends to the frames of `past` and of `x` that `mask` allows. Also returns the keys and values of `x`."""
+        """Attends to the frames of `x` and of `past` that `mask` allows. Also returns the keys and values of `x`."""
         q = apply_rope(self._to_heads(self.norm_q(self.q(x))), shared.rope)
         own = self.keys_values(x, shared.rope)
-        both = own if past is None else jax.tree.map(lambda *parts: jnp.concatenate(parts, 2), past, own)
+        both: Any = own
+        if isinstance(past, Buffers):
+            for buffer, new in zip(past, own, strict=True):
+                buffer[...] = _written(buffer[...], new, shared.start)
+            both = past.keys[...], past.values[...]
+        elif past is not None:
+            both = jax.tree.map(lambda *parts: jnp.concatenate(parts, 2), own, past)
         k, v = self.hook.keys_values(both)
-        return self._from_heads(attend_frames(q, k, v, mask, shared.key_valid)), own
+        return self._from_heads(attend_frames(q, k, v, mask, shared.filled)), own
+
+    def read_prompt(self, text: jax.Array) -> Params:
+        """Returns the `keys` of a short embedded prompt, and its `values` [B, heads, rows, D] after the output layer.
+
+        With so few rows, it is cheaper to apply that layer to the values than to the tokens.
+        """
+        config = self.config
+        out = jax.tree.map(lambda x: x.astype(config.dtype), self.o.variables["params"])
+        v = self._split(self.v(text))
+
+        def by_head(matrix: jax.Array) -> jax.Array:
+            return jnp.einsum("bhkd,hdo->bhko", v, matrix.reshape(-1, config.head_dim, matrix.shape[-1]))
+
+        values = by_head(out["kernel"]) + (by_head(out["lora_down"]) @ out["lora_up"] if "lora_up" in out else 0)
+        return {"keys": self._split(self.norm_k(self.k(text))), "values": values, "bias": out["bias"]}
 
     def cross_attention(self, x: jax.Array, text: jax.Array) -> jax.Array:
-        """Attends from the tokens `x` [B, F, S, D] to the embedded prompt `text`."""
+        """Attends from the tokens `x` [B, F, S, D] to the embedded prompt `text`.
+
+        A client's weights have the result of `read_prompt` as `prompt`, in place of the matrices that it takes.
+        """
         config = self.config
         rows = text.shape[1]
         q = self.norm_q(self.q(x))
-        k = self._split(self.norm_k(self.k(text)))
-        v = self._split(self.v(text))
         if rows == config.text_len or self.is_initializing():
             q = self._to_heads(q)
+            k, v = map(self._split, (self.norm_k(self.k(text)), self.v(text)))
             return self._from_heads(attend(jax.lax.collapse(q, 2, 4), k, v).reshape(q.shape))
-        # The last row stands for all the padding, so its logit gains the log of the number of copies. With so few keys,
-        # it is cheaper to apply the output layer to the values than to the tokens.
+        prompt: Params = self.get_variable("params", "prompt") or self.read_prompt(text)
+        # The last row stands for all the padding, so its logit gains the log of the number of copies.
         repeats = np.log([1] * (rows - 1) + [config.text_len - rows + 1], dtype=np.float32)
-        logits = jnp.einsum("bhfsd,bhkd->bfshk", self._split(q), k, preferred_element_type=jnp.float32)
-        weights = jax.nn.softmax(logits * k.shape[-1] ** -0.5 + repeats).astype(config.dtype)
-        kernel, bias = (self.o.variables["params"][name].astype(config.dtype) for name in ("kernel", "bias"))
-        values = jnp.einsum("bhkd,hdo->bhko", v, kernel.reshape(config.heads, -1, config.dim))
-        return jnp.einsum("bfshk,bhko->bfso", weights, values) + bias
+        logits = jnp.einsum("bhfsd,bhkd->bfshk", self._split(q), prompt["keys"], preferred_element_type=jnp.float32)
+        weights = jax.nn.softmax(logits * config.head_dim**-0.5 + repeats).astype(config.dtype)
+        read = jnp.einsum("bfshk,bhko->bfso", weights, prompt["values"])
+        return (jax.lax.psum(read, TENSOR) if _tensor_axis() else read).astype(jnp.float32) + prompt["bias"]
 
 
 def _adaln(
@@ -151,18 +215,28 @@ class DiTBlock(nn.Module):
         def whole(_: nn.Module) -> tuple[jax.Array, KeysValues]:
             attention = Attention(config, self.hook, name="self_attn")
             attended, own = attention.self_attention(normed, shared, layer.past, self.mask)
-            y = x + gate * attended
+            y = (x + gate * attended).astype(x.dtype)
             if cond.text is not None:
-                queries = nn.LayerNorm(config.eps, name="norm3")(y)
-                y = y + Attention(config, name="cross_attn").cross_attention(queries, cond.text)
-            ffn = Mlp(config.ffn_dim, config.dim, config.dtype, nn.gelu, XAVIER, XAVIER, name="ffn")
+                queries = nn.LayerNorm(config.eps, jnp.float32, name="norm3")(y)
+                y = (y + Attention(config, name="cross_attn").cross_attention(queries, cond.text)).astype(x.dtype)
+            hidden = config.ffn_dim // tensor_ways()
+            ffn = Mlp(hidden, config.dim, config.dtype, nn.gelu, XAVIER, XAVIER, split_over=_tensor_axis(), name="ffn")
             y = y + ffn_gate * ffn(modulate(y, ffn_shift, ffn_scale, config.eps))
             y = self.hook.after_layer(y, cond, layer.injects)
             if cond.field_residual is not None:
                 y = jnp.where(layer.injects, y + cond.field_residual, y)
-            return y, own
+            return y.astype(x.dtype), own
 
         return whole(self) if layer.keys_only is None else nn.cond(layer.keys_only, keys_only, whole, self)
+
+
+@functools.partial(jax.jit, static_argnames=("block", "filled"), inline=True)
+def _apply_layer(
+    block: DiTBlock, params: Params, x: jax.Array, layer: LayerInputs, shared: SharedInputs, filled: int | None
+) -> jax.Array:
+    """Applies a layer that has arrays of its own. It is traced once for all. A static `shared.filled` is `filled`."""
+    y, _ = block.apply({"params": params}, x, layer, shared._replace(filled=filled or shared.filled))
+    return y  # type: ignore[return-value]
 
 
 class OutputHead(nn.Module):
@@ -178,7 +252,10 @@ class OutputHead(nn.Module):
 
 
 class DiT(nn.Module):
-    """The diffusion transformer. It predicts the flow, which is noise minus clean latents."""
+    """The diffusion transformer. It predicts the flow, which is noise minus clean latents.
+
+    Training stacks the layers' weights, as `blocks`. A client has a tuple of them instead, as `layers`.
+    """
 
     config: DiTConfig
     hook: Hook = NO_HOOK
@@ -209,20 +286,20 @@ class DiT(nn.Module):
         mask: FrameMask,
         *,
         start: jax.Array | int = 0,
-        past: KeysValues | None = None,
-        key_valid: jax.Array | None = None,
+        past: Any = None,
+        filled: Length = None,
         keys_only: bool = False,
-    ) -> tuple[jax.Array, KeysValues]:
-        """Returns the flow of `latents`, and every layer's keys and values.
+    ) -> tuple[jax.Array, Any]:
+        """Returns the flow of `latents`, and the keys and values of all layers if they are stacked.
 
         Args:
             latents: Noisy latents, [B, F, H, W, C].
             timestep: The timestep of each frame, [B, F].
             cond: The embedded conditions of these frames.
-            mask: Which frames, of `past` and then of `latents`, each frame attends to.
+            mask: Which frames, of `latents` and then of `past`, or else of its `Buffers`, each frame attends to.
             start: The position of the first frame in its window, for RoPE.
-            past: The KV cache of earlier frames.
-            key_valid: Masks further key frames at run time. It has one entry for each column of `mask`.
+            past: The keys and values of earlier frames, or `Buffers` for each of a client's `layers`.
+            filled: If `past` is a KV cache, how many of the mask's first columns exist.
             keys_only: Stops the last layer at its keys and values. The flow is then not to be used.
         """
         chex.assert_rank(latents, 5)
@@ -250,11 +327,19 @@ class DiT(nn.Module):
 
         positions = start + jnp.arange(frames)
         rope = self.hook.rope(rope_table(positions, grid, config.head_dim), positions, grid, batch)
-        shared = SharedInputs(modulation.reshape(batch, frames, 6, config.dim), cond, rope, key_valid)
+        shared = SharedInputs(modulation.reshape(batch, frames, 6, config.dim), cond, rope, start, filled)
         index = jnp.arange(config.layers)
-        # If the layers are unrolled, the compiler drops the unused part of the last one by itself.
-        stops = index == config.layers - 1 if keys_only and not config.unroll else None
-        x, keys_values = self._layers(mask)(x, LayerInputs(index == config.injector_block, stops, past), shared)
+        keys_values = None
+        # Unless the layers are a loop, the compiler drops the unused part of the last one by itself.
+        if self.has_variable("params", "layers"):
+            block = DiTBlock(config, mask, self.hook, parent=None)
+            x = x.astype(config.dtype)  # As in the release. Only training needs the residual in float32.
+            for number, params in enumerate(self.variables["params"]["layers"]):
+                layer = LayerInputs(jnp.array(number == config.injector_block), None, past and past[number])
+                x = _apply_layer(block, params, x, layer, shared, filled if isinstance(filled, int) else None)
+        else:
+            stops = index == config.layers - 1 if keys_only and not config.unroll else None
+            x, keys_values = self._layers(mask)(x, LayerInputs(index == config.injector_block, stops, past), shared)
 
         flow = OutputHead(config, patch * patch * channels, name="head")(constrain(x, TOKENS), time, cond.control)
         flow = flow.reshape(batch, frames, *grid, patch, patch, channels).swapaxes(3, 4)

@@ -1,6 +1,7 @@
 """The generator: one set of weights, bound to a batch's conditions, in three attention modes."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.models.conditioning import Conditioner
-from wc_jax.models.dit import DiT, KeysValues
+from wc_jax.models.dit import Buffers, DiT
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.extensions.select import hook_for
 from wc_jax.models.gathering import gathered
 from wc_jax.models.inputs import Conditions, Embeddings
 from wc_jax.models.layers import Params
 from wc_jax.parallel.attention import frame_mask, using
+from wc_jax.parallel.mesh import tensor_ways
 
 _FRAME_AXIS = 3  # The axis of frames in a KV cache.
 
@@ -24,8 +26,18 @@ _FRAME_AXIS = 3  # The axis of frames in a KV cache.
 class KVCache(flax.struct.PyTreeNode):
     """The keys and values of a window's earlier frames, with room for more."""
 
-    layers: KeysValues  # [layers, B, heads, capacity, S, d]
+    layers: Any  # Keys and values [layers, B, heads, capacity, S, d], or a pair for each of a client's layers.
     length: jax.Array  # The number of frames written. The next call's frames follow them.
+
+    def in_place(self) -> "KVCache":
+        """Returns a client's cache as `Buffers`, so that all the denoising steps of a block use the same memory."""
+        if isinstance(self.layers[0], Buffers) or not isinstance(self.layers[0], tuple):
+            return self
+        return self.replace(layers=tuple(Buffers(*map(jax.new_ref, pair)) for pair in self.layers))
+
+    def frozen(self) -> "KVCache":
+        """Returns the arrays that the `Buffers` of `in_place` hold."""
+        return self.replace(layers=tuple(tuple(buffer[...] for buffer in pair) for pair in self.layers))
 
 
 def block_index(frames: int, block: int) -> np.ndarray:
@@ -82,7 +94,7 @@ class Generator:
 
     def _run(
         self, x: jax.Array, t: jax.Array, allowed: np.ndarray, *, start: jax.Array | int = 0, **options: Any
-    ) -> tuple[jax.Array, KeysValues]:
+    ) -> tuple[jax.Array, Any]:
         cond = self.embeddings.frames(start, x.shape[1])
         apply: Callable = DiT(self.config, hook_for(self.config)).apply
         return apply({"params": self.params}, x, t, cond, frame_mask(allowed), start=start, **options)
@@ -102,26 +114,38 @@ class Generator:
         residual = self.embeddings.field_residual if self.field_on_context else None
         writer = dataclasses.replace(self, embeddings=self.embeddings.replace(signal=None, field_residual=residual))
         _, past = writer._run(context[:, : len(earlier)], context_t[:, : len(earlier)], earlier <= earlier[:, None])
-        allowed = np.concatenate([earlier < own[:, None], own == own[:, None]], 1)
+        allowed = np.concatenate([own == own[:, None], earlier < own[:, None]], 1)
         return self._run(x, t, allowed, start=len(blocks) - len(own), past=past)[0]
 
     def prefill(self, x: jax.Array, t: jax.Array, *, spare: int = 0) -> KVCache:
         """Returns the KV cache of a window's first frames, from one block-causal pass, with room for `spare` more."""
         blocks = block_index(x.shape[1], self.frames_per_block)
+        if "layers" in self.params:
+            config = self.config
+            batch, frames, *grid, _ = x.shape
+            room = spare + self.frames_per_block  # Each denoising step writes the block's keys and values there.
+            tokens = math.prod(grid) // config.patch**2
+            empty = jnp.zeros(
+                (batch, config.heads // tensor_ways(), frames + room, tokens, config.head_dim), config.dtype
+            )
+            cache = KVCache(((empty, empty),) * config.layers, jnp.array(frames)).in_place()
+            self._run(x, t, np.pad(blocks <= blocks[:, None], ((0, 0), (0, room))), past=cache.layers, filled=frames)
+            # Without the barrier, a step could write before the prefill has read, and so would need a copy.
+            return jax.lax.optimization_barrier(cache.frozen())
         _, layers = self._run(x, t, blocks <= blocks[:, None], keys_only=True)
         padding = [(0, spare if axis == _FRAME_AXIS else 0) for axis in range(layers[0].ndim)]
         return KVCache(jax.tree.map(lambda y: jnp.pad(y, padding), layers), jnp.array(x.shape[1]))
 
-    def _after(self, cache: KVCache, x: jax.Array, t: jax.Array, *, keys_only: bool) -> tuple[jax.Array, KeysValues]:
+    def _after(self, cache: KVCache, x: jax.Array, t: jax.Array, *, keys_only: bool) -> tuple[jax.Array, Any]:
         frames = x.shape[1]
-        written = jnp.arange(cache.layers[0].shape[_FRAME_AXIS]) < cache.length
-        valid = jnp.concatenate([written, jnp.ones(frames, bool)])
-        allowed = np.ones((frames, len(valid)), bool)
-        return self._run(x, t, allowed, start=cache.length, past=cache.layers, key_valid=valid, keys_only=keys_only)
+        capacity = jax.tree.leaves(cache.layers)[0].shape[-3]
+        allowed = np.ones((frames, capacity if "layers" in self.params else frames + capacity), bool)
+        options = {"past": cache.layers, "filled": cache.length + frames, "keys_only": keys_only}
+        return self._run(x, t, allowed, start=cache.length, **options)
 
     def cached(self, cache: KVCache, x: jax.Array, t: jax.Array) -> jax.Array:
         """Returns the flow of the block that follows the cached frames."""
-        return self._after(cache, x, t, keys_only=False)[0]
+        return self._after(cache.in_place(), x, t, keys_only=False)[0]
 
     def write(self, cache: KVCache, x: jax.Array, t: jax.Array) -> KVCache:
         """Returns the KV cache with the keys and values of the block `x` appended."""
@@ -129,5 +153,7 @@ class Generator:
         def append(cached: jax.Array, new: jax.Array) -> jax.Array:
             return jax.lax.dynamic_update_slice_in_dim(cached, new, cache.length, _FRAME_AXIS)
 
+        cache = cache.in_place()
         _, own = self._after(cache, x, t, keys_only=True)
-        return KVCache(jax.tree.map(append, cache.layers, own), cache.length + x.shape[1])
+        layers = cache.frozen().layers if own is None else jax.tree.map(append, cache.layers, own)
+        return KVCache(layers, cache.length + x.shape[1])

@@ -18,25 +18,39 @@ FAN_IN = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 ZEROS = nn.initializers.zeros
 
 
-def to_fp8(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
-    """Returns `x` in FP8, and the scale by which each vector along `axis` was divided to fill FP8's range."""
+def to_fp8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns `x` in FP8, and the scale by which each of its rows was divided to fill FP8's range."""
     x = jnp.asarray(x, jnp.float32)
     top = float(jnp.finfo(jnp.float8_e4m3fn).max)
-    scale = jnp.maximum(jnp.abs(x).max(axis, keepdims=True), 1e-12) / top
+    scale = jnp.maximum(jnp.abs(x).max(-1, keepdims=True), 1e-12) / top
     return jnp.clip(x / scale, -top, top).astype(jnp.float8_e4m3fn), scale
 
 
 class Linear(nn.Dense):
-    """A dense layer that multiplies in FP8 if its weights are a `kernel` and a `kernel_scale` from `to_fp8`."""
+    """A dense layer that also takes the other forms of its weights.
+
+    In place of `kernel`, they may have `kernel_fp8` [out, in] and `kernel_scale`. Beside it, they may have the two
+    factors of a low-rank adapter (LoRA), `lora_down` and `lora_up`.
+    """
+
+    split_over: str | None = None  # A mesh axis whose devices each have some of the inputs, and sum their products.
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        if not self.has_variable("params", "kernel_scale"):
+        weights = self.variables.get("params", {})
+        if weights.keys() <= {"kernel", "bias"} and not self.split_over:
             return super().__call__(x)
-        weights = self.variables["params"]
-        x, scale = to_fp8(x, -1)
-        y = jnp.matmul(x, weights["kernel"], preferred_element_type=jnp.float32)
-        return (y * scale * weights["kernel_scale"] + weights["bias"]).astype(self.dtype)
+        if "kernel_fp8" in weights:
+            rounded, scale = to_fp8(x)
+            y = jnp.einsum("...i,oi->...o", rounded, weights["kernel_fp8"], preferred_element_type=self.dtype)
+            y = y * scale * weights["kernel_scale"]
+        else:
+            y = x.astype(self.dtype) @ weights["kernel"].astype(self.dtype)
+        if "lora_down" in weights:
+            y += x.astype(self.dtype) @ weights["lora_down"].astype(self.dtype) @ weights["lora_up"].astype(self.dtype)
+        if self.split_over:
+            y = jax.lax.psum(y.astype(self.dtype), self.split_over)
+        return (y + weights.get("bias", 0)).astype(self.dtype)
 
 
 class Mlp(nn.Module):
@@ -49,11 +63,13 @@ class Mlp(nn.Module):
     hidden_init: nn.initializers.Initializer = FAN_IN
     out_init: nn.initializers.Initializer = FAN_IN
     hidden_bias: bool = True
+    split_over: str | None = None  # A mesh axis whose devices each have `hidden` of the hidden units.
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         x = Linear(self.hidden, self.hidden_bias, self.dtype, kernel_init=self.hidden_init, name="hidden")(x)
-        return Linear(self.features, dtype=self.dtype, kernel_init=self.out_init, name="out")(self.activation(x))
+        out = Linear(self.features, dtype=self.dtype, kernel_init=self.out_init, split_over=self.split_over, name="out")
+        return out(self.activation(x))
 
 
 def conv3(features: int, name: str, stride: int = 1) -> nn.Conv:
@@ -68,6 +84,7 @@ def group_norm(name: str) -> nn.GroupNorm:
 
 def modulate(x: jax.Array, shift: jax.Array | float, scale: jax.Array | float, eps: float) -> jax.Array:
     """Applies adaptive layer norm (adaLN): normalises the last axis, multiplies by `1 + scale` and adds `shift`."""
+    x = x.astype(jnp.float32)
     x = x - x.mean(-1, keepdims=True)
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * (1 + scale) + shift
 
@@ -93,5 +110,6 @@ def rope_table(frames: jax.Array, grid: tuple[int, int], head_dim: int) -> RopeT
 def apply_rope(x: jax.Array, table: RopeTable) -> jax.Array:
     """Rotates adjacent channel pairs of `x` [..., F, S, d] by the angles in `table`."""
     cos, sin = table
-    even, odd = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
-    return jnp.stack([even * cos - odd * sin, even * sin + odd * cos], -1).reshape(x.shape).astype(x.dtype)
+    pairs = x.reshape(*x.shape[:-1], -1, 2)
+    rotated = pairs * cos[..., None] + pairs[..., ::-1] * jnp.stack([-sin, sin], -1)
+    return rotated.reshape(x.shape).astype(x.dtype)

@@ -10,12 +10,12 @@ from wc_jax.models.layers import Params
 
 
 def random_params(shapes: Params, dtype: str = "float32") -> Params:
-    """Returns random weights of these `shapes`, quickly at any size. No array is zero, and norms' scales are near 1."""
+    """Returns random weights of these `shapes` on the host, quickly. No array is zero, and norms' scales are near 1."""
     noise = np.random.default_rng(0).uniform(-1, 1, 1_000_003).astype(np.float32)
 
-    def draw(path: tuple, leaf: Any) -> jax.Array:
+    def draw(path: tuple, leaf: Any) -> np.ndarray:
         mean = 1 if path[-1].key == "scale" else 0
         spread = leaf.shape[-2] ** -0.5 if path[-1].key == "kernel" else 0.05
-        return jnp.asarray(np.resize((mean + spread * noise[: leaf.size]).astype(dtype), leaf.shape))
+        return np.resize((mean + spread * noise[: leaf.size]).astype(jnp.dtype(dtype)), leaf.shape)
 
     return jax.tree.map_with_path(draw, shapes)

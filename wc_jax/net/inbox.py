@@ -38,6 +38,7 @@ class PeerState:
     held: np.ndarray | None = None  # The blocks in its local bank, by that update.
     fetched: dict[int, Payload | None] = dataclasses.field(default_factory=dict)  # None until it has come.
     gone: int = NOTHING  # The last block that it could not serve.
+    asked: dict[int, float] = dataclasses.field(default_factory=dict)  # When each entry on its way was asked for.
 
 
 class Inbox:
@@ -149,14 +150,25 @@ class Inbox:
             return {slot: peer for slot, peer in self.peers.items() if peer.states and peer.time > since}
 
     def want(self, slot: int, block: int) -> bool:
-        """Notes that a peer's bank entry is wanted. Returns whether it has to be fetched, as it is not cached."""
+        """Notes that a peer's bank entry is wanted. Returns whether it is neither here nor on its way."""
+        now = time.monotonic()
         with self.changed:
-            fetched = self.peers[slot].fetched
+            peer = self.peers[slot]
+            fetched = peer.fetched
+            peer.asked = {n: then for n, then in peer.asked.items() if now - then < min(2 * peer.round_trip, 2)}
+            if self._config.mode == "lockstep":  # Nothing is lost, but the answer may have been that it is gone.
+                peer.asked = {}
             fetched[block] = fetched.pop(block, None)
             if len(fetched) > _CACHED:
                 del fetched[next(iter(fetched))]
-            self.counts["fetches" if fetched[block] is None else "cached"] += 1
-            return fetched[block] is None
+            is_new = fetched[block] is None and block not in peer.asked
+            self.counts["fetches" if is_new else "cached"] += 1
+            peer.asked.setdefault(block, now)
+            return is_new
+
+    def at_hand(self, slot: int, block: int) -> Payload | None:
+        """Returns a bank entry if it is this peer's own or has been fetched."""
+        return (self.peers[slot].fetched if slot in self.peers else self.own).get(block)
 
     def keep(self, block: int, payload: Payload, held: np.ndarray) -> None:
         """Stores a new block to serve, and drops those that the local bank no longer lists as `held`.

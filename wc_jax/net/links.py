@@ -11,7 +11,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import zmq
@@ -128,10 +128,11 @@ class Links:
             self.send(slot, kind, block, payload)
 
     @contextlib.contextmanager
-    def open(self, listen: str | None = None) -> Iterator[None]:
+    def open(self, listen: str | None = None, *, nearby: Mapping[int, str] | None = None) -> Iterator[None]:
         """Opens the sockets and runs their thread, for the length of a `with` block.
 
-        It listens at the member's own address, or at `listen` if that is another on this machine.
+        It listens at the member's own address, or at `listen` if that is another on this machine. Peers that are
+        `nearby`, behind the same router, are dialled at those addresses in place of their own.
         """
         with contextlib.ExitStack() as stack:
             context = zmq.Context()
@@ -150,7 +151,9 @@ class Links:
                 self._bind(address)
             for link in self._links.values():
                 if self._own.dials(link.member):
-                    link.dealer = stack.enter_context(self._dial(context, link.member))
+                    link.dealer = stack.enter_context(
+                        self._dial(context, link.member, (nearby or {}).get(link.member.slot))
+                    )
             thread = threading.Thread(target=self._run, name=f"links {self._own.slot}", daemon=True)
             thread.start()
             try:
@@ -184,13 +187,13 @@ class Links:
             cause = str(error.strerror).split(" (")[0]
             raise InputError(f"{address}: cannot be listened on ({cause}); use a free port of this machine") from None
 
-    def _dial(self, context: zmq.Context, other: Member) -> zmq.Socket:
+    def _dial(self, context: zmq.Context, other: Member, address: str | None) -> zmq.Socket:
         dealer = self._socket(context, zmq.DEALER)
         dealer.immediate = True
         dealer.routing_id = bytes([1 + self._own.slot]) + os.urandom(15)
         if other.key:
             dealer.curve_serverkey = other.key.encode()
-        dealer.connect(f"tcp://{other.address}")
+        dealer.connect(f"tcp://{address or other.address}")
         return dealer
 
     def _run(self) -> None:

@@ -89,6 +89,7 @@ def _layouts(client: Client) -> dict[Kind, dict[str, _Field]]:
     player = {
         "states": _Field("<f4", (clock.block, 6), *place),
         "path": _Field("<f4", (*video, 3), *place),
+        "path_alive": _Field("u1", video, 0, 1),
         "weapons": _Field("<u2", (clock.block,), *weapons),
         "tick_buttons": _Field("u1", (*ticks, buttons), 0, 1),
         "tick_valid": _Field("u1", ticks, 0, 1),
@@ -214,6 +215,7 @@ def player_payload(own: PlayerTable) -> Payload:
     return {
         "states": own.states.columns(),
         "path": own.path,
+        "path_alive": own.path_alive,
         "weapons": own.weapons,
         "tick_buttons": own.ticks.buttons,
         "tick_turns": own.ticks.turn,
@@ -225,7 +227,8 @@ def player_table(payload: Payload) -> PlayerTable:
     """Returns the player's rows from a payload that `player_payload` has made."""
     ticks = TickInput(payload["tick_buttons"].astype(np.float32), payload["tick_turns"], payload["tick_valid"] > 0)
     states = PlayerState.from_columns(payload["states"])
-    return PlayerTable(states, ticks, payload["weapons"].astype(np.int32), path=payload["path"])
+    table = PlayerTable(states, ticks, payload["weapons"].astype(np.int32))
+    return table.replace(path=payload["path"], path_alive=payload["path_alive"] > 0)
 
 
 def block_payload(block: MemoryBlock) -> Payload:

@@ -17,7 +17,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedShar
 from jax.sharding import PartitionSpec as P
 
 from wc_jax.parallel import compiler, hlo
-from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY
+from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY, Device
 from wc_jax.parallel.mesh import BATCH, TRAINING_AXES, MeshShape, training_mesh
 from wc_jax.parallel.pod import Pod
 from wc_jax.parallel.topology import Topology
@@ -58,13 +58,30 @@ class ProgramCost:
     was_cached: bool = False
 
 
-def _placed(tree: Any, layout: Any) -> Any:
+def placed(tree: Any, layout: Any) -> Any:
     """Returns the shapes of `tree`, with the shardings in `layout`."""
 
     def shape(x: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     return jax.tree.map(shape, tree, jax.tree.broadcast(layout, tree))
+
+
+def compile_without_device(
+    lowered: jax.stages.Lowered, device: Device, options: compiler.Options
+) -> tuple[jax.stages.Compiled, bool]:
+    """Returns a program that is compiled for an absent `device`, and whether it was in the compilation cache."""
+    with warnings.catch_warnings(record=True) as found:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", _FOUND_IN_CACHE)
+        return lowered.compile(options | (_WITHOUT_A_GPU if device.platform == "gpu" else {})), bool(found)
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """Returns the size of a program's arguments, results and temporaries on each device."""
+    memory: Any = compiled.memory_analysis()
+    new_results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + new_results + memory.temp_size_in_bytes
 
 
 class AbsentPod(Pod):
@@ -87,7 +104,7 @@ class AbsentPod(Pod):
         super().__init__(mesh, USABLE_MEMORY * self.device.memory, deterministic=deterministic)
 
     def place(self, tree: Any, layout: P | None = None) -> Any:
-        return _placed(tree, self._laid_out(tree, layout))
+        return placed(tree, self._laid_out(tree, layout))
 
     def own_rows(self, batch_size: int) -> list[int]:
         return [0]
@@ -108,25 +125,14 @@ class AbsentPod(Pod):
     def _compile(self, name: str, traced: jax.stages.Traced, layout: Any) -> Callable:
         lowered = traced.lower(lowering_platforms=("cuda" if self.device.platform == "gpu" else "tpu",))
         self.built.append(ProgramCost(name) if self.topology.missing_compiler else self._measured(name, lowered))
-        results = _placed(traced.out_info, layout)
+        results = placed(traced.out_info, layout)
         return lambda *_: results
 
     def _measured(self, name: str, lowered: jax.stages.Lowered) -> ProgramCost:
-        is_gpu = self.device.platform == "gpu"
-        with warnings.catch_warnings(record=True) as found:
-            warnings.simplefilter("ignore")
-            warnings.filterwarnings("always", _FOUND_IN_CACHE)
-            compiled = lowered.compile(self.compiler_options | (_WITHOUT_A_GPU if is_gpu else {}))
-        memory: Any = compiled.memory_analysis()
-        new_results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        compiled, was_cached = compile_without_device(lowered, self.device, self.compiler_options)
         module = hlo.Module.parse(compiled.as_text() or "", devices=self.mesh.size, unknown_trips=self._trips)
-        return ProgramCost(
-            name,
-            memory.argument_size_in_bytes + new_results + memory.temp_size_in_bytes,
-            tuple(module.transfers()),
-            module.roofline_seconds(self.device) if is_gpu else None,
-            bool(found),
-        )
+        roofline = module.roofline_seconds(self.device) if self.device.platform == "gpu" else None
+        return ProgramCost(name, peak_bytes(compiled), tuple(module.transfers()), roofline, was_cached)
 
     def _accepts(self, options: compiler.Options) -> bool:
         with warnings.catch_warnings():

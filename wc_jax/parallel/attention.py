@@ -5,7 +5,6 @@ attention mask, and none computes a masked block.
 """
 
 import contextlib
-import contextvars
 import functools
 import itertools
 import math
@@ -23,20 +22,20 @@ FrameMask = tuple[tuple[bool, ...], ...]
 
 Kernel = Literal["plain", "cudnn", "splash", "splash_interpreted"]
 
+Length = jax.Array | int | None
+"""How many of the first keys may be attended to. With None, all may."""
+
 _LANES = 128
 _SPLASH_BLOCK = 1024  # The most queries, and the most keys, that splash holds in fast memory.
 _SPLASH_RESIDUALS = "splash_residuals"
-_chosen: contextvars.ContextVar[Kernel | None] = contextvars.ContextVar("attention kernel", default=None)
+_chosen = jax.make_user_context(None)  # It is part of the key under which JAX caches a trace.
 
 
 @contextlib.contextmanager
 def using(kernel: Kernel) -> Iterator[None]:
     """Overrides the platform's kernel in the functions that are traced in this context, to compare kernels."""
-    token = _chosen.set(kernel)
-    try:
+    with _chosen(kernel):
         yield
-    finally:
-        _chosen.reset(token)
 
 
 def _kernel(q: jax.Array) -> Kernel:
@@ -44,8 +43,8 @@ def _kernel(q: jax.Array) -> Kernel:
     platform = device.platform if device else jax.default_backend()
     width = q.shape[-1]
     if platform == "gpu" and q.dtype == jnp.bfloat16 and width % 8 == 0 and width <= 128:
-        return _chosen.get() or "cudnn"
-    return _chosen.get() or ("splash" if platform == "tpu" and width % _LANES == 0 else "plain")
+        return _chosen.value or "cudnn"
+    return _chosen.value or ("splash" if platform == "tpu" and width % _LANES == 0 else "plain")
 
 
 def save_attention_policy(primitive: Any, *_: Any, **parameters: Any) -> bool:
@@ -53,10 +52,10 @@ def save_attention_policy(primitive: Any, *_: Any, **parameters: Any) -> bool:
     return primitive.name.startswith("dot_product_attention_fwd") or parameters.get("name") == _SPLASH_RESIDUALS
 
 
-def _plain(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None) -> jax.Array:
+def _plain(q: jax.Array, k: jax.Array, v: jax.Array, length: Length) -> jax.Array:
     logits = jnp.einsum("bhqd,bhkd->bhqk", q * q.shape[-1] ** -0.5, k, preferred_element_type=jnp.float32)
-    if valid is not None:
-        logits = jnp.where(valid, logits, -1e30)
+    if length is not None:
+        logits = jnp.where(jnp.arange(k.shape[2]) < length, logits, -1e30)
     return jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(logits).astype(v.dtype), v)
 
 
@@ -69,22 +68,18 @@ def _mapped_together(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
     return {name: jnp.where(zero == 0, x, 0) for name, x in arrays.items()}
 
 
-def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None) -> jax.Array:
-    if valid is not None:  # cuDNN takes the number of valid keys, which must come first.
-        order = jnp.argsort(~valid, stable=True)
-        k = k[:, :, order]
-        v = v[:, :, order]
-
+def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, length: Length) -> jax.Array:
     def run(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         operands = {"query": q.swapaxes(1, 2), "key": k.swapaxes(1, 2), "value": v.swapaxes(1, 2)}
-        if valid is not None:
+        if length is not None:
             operands["query_seq_lengths"] = jnp.full(len(q), q.shape[2], jnp.int32)
-            operands["key_value_seq_lengths"] = jnp.full(len(q), valid.sum(), jnp.int32)
+            operands["key_value_seq_lengths"] = jnp.full(len(q), length, jnp.int32)
         attention: Callable = jax.nn.dot_product_attention
         return attention(**_mapped_together(operands), implementation="cudnn").swapaxes(1, 2)
 
-    # cuDNN can partition itself, but only through a callback whose address defeats the compilation cache.
-    return per_device(run, HEADS)(q, k, v)
+    with jax.named_scope(f"keys_{length if isinstance(length, int) else k.shape[2]}"):  # For the roofline.
+        # cuDNN can partition itself, but only through a callback whose address defeats the compilation cache.
+        return per_device(run, HEADS)(q, k, v)
 
 
 def _splash_block(length: int) -> int:
@@ -93,7 +88,7 @@ def _splash_block(length: int) -> int:
     return _LANES * math.ceil(length / blocks / _LANES)
 
 
-def _splash(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None, interpret: bool = False) -> jax.Array:
+def _splash(q: jax.Array, k: jax.Array, v: jax.Array, length: Length, interpret: bool = False) -> jax.Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # It takes a second to import.
 
     queries, width = q.shape[2:]
@@ -108,7 +103,7 @@ def _splash(q: jax.Array, k: jax.Array, v: jax.Array, valid: jax.Array | None, i
     at_once = max(n for n in range(_LANES, _SPLASH_BLOCK // 2 + 1, _LANES) if columns % n == 0)
     blocks = splash.BlockSizes(rows, columns, at_once, rows, columns, at_once, rows, at_once)
     # Padded and invalid keys are in a segment of their own, in which there is no query.
-    open_keys = jnp.pad(jnp.ones(keys, bool) if valid is None else valid, (0, k.shape[2] - keys))
+    open_keys = jnp.arange(k.shape[2]) < (keys if length is None else length)
 
     def run(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         mask = splash.MultiHeadMask([splash.FullMask((q.shape[2], k.shape[2]))] * q.shape[1])
@@ -129,13 +124,13 @@ _KERNELS: dict[str, Callable] = {
 }
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, key_valid: jax.Array | None = None) -> jax.Array:
-    """Returns the attention of `q` [B, heads, queries, d] over `k` and `v` [B or 1, heads, keys, d].
-
-    Keys for which `key_valid` [keys] is false are ignored.
-    """
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, length: Length = None) -> jax.Array:
+    """Returns the attention of `q` [B, heads, queries, d] over `length` of `k` and `v` [B or 1, heads, n, d]."""
     k, v = (jnp.broadcast_to(x, (len(q), *x.shape[1:])) for x in (k, v))
-    return _KERNELS[_kernel(q)](q, k, v, key_valid)
+    kernel = _kernel(q)
+    if isinstance(length, int) and kernel != "cudnn":  # Only cuDNN skips the others without a copy.
+        return _KERNELS[kernel](q, k[:, :, :length], v[:, :, :length], None)
+    return _KERNELS[kernel](q, k, v, length)
 
 
 def frame_mask(allowed: np.ndarray) -> FrameMask:
@@ -143,21 +138,24 @@ def frame_mask(allowed: np.ndarray) -> FrameMask:
     return tuple(map(tuple, allowed.tolist()))
 
 
-def attend_frames(q: jax.Array, k: jax.Array, v: jax.Array, mask: FrameMask, key_valid: jax.Array | None) -> jax.Array:
+def attend_frames(q: jax.Array, k: jax.Array, v: jax.Array, mask: FrameMask, length: Length = None) -> jax.Array:
     """Returns the attention of `q` over `k` and `v`, all [B, heads, frames, S, d], under the static `mask`.
 
-    `key_valid` [key frames] masks further frames at run time.
+    With a `length` the keys are a KV cache, of which that many frames are filled. Each row of the mask must then allow
+    some first frames of it, and the kernel reads them where they are.
     """
-    batch, heads, _, tokens, width = k.shape
+    tokens = k.shape[3]
     outputs = []
     for start, stop, row in _runs(mask):
         spans = [slice(a, b) for a, b, is_open in _runs(row) if is_open]
-        queries, keys, values = (
-            x.reshape(batch, heads, -1, width)
-            for x in (q[:, :, start:stop], *(jnp.concatenate([x[:, :, s] for s in spans], 2) for x in (k, v)))
-        )
-        valid = None if key_valid is None else jnp.repeat(key_valid[np.flatnonzero(row)], tokens)
-        outputs.append(attend(queries, keys, values, valid))
+        if length is None:
+            seen = None
+            keys, values = (jnp.concatenate([x[:, :, span] for span in spans], 2) for x in (k, v))
+        else:
+            seen = tokens * (length if all(row) else spans[0].stop)
+            keys, values = k, v
+        queries, keys, values = (jax.lax.collapse(x, 2, 4) for x in (q[:, :, start:stop], keys, values))
+        outputs.append(attend(queries, keys, values, seen))
     return jnp.concatenate(outputs, 2).reshape(q.shape)
 
 

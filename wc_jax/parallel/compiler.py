@@ -1,7 +1,12 @@
-"""The options that XLA compiles training programs with, by platform."""
+"""The options that XLA compiles programs with, by platform."""
 
+import functools
 import os
 from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh
 
 from wc_jax.parallel.devices import DEVICES
 
@@ -16,6 +21,12 @@ _GPU: Options = {
     # Products go to cuBLAS. Triton takes longer to compile, and finds no tiling for some under sequence parallelism.
     "xla_gpu_enable_triton_gemm": False,
 }
+_GPU_CLIENT: Options = {
+    "xla_gpu_dot_merger_threshold_mb": 0,  # It would join the q, k and v matrices anew in every block.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_enable_cublaslt": True,  # It adds the bias and applies GELU within a product.
+    "xla_disable_hlo_passes": "cublas-pad-for-gemms",  # It would copy every activation to add 4 rows to 4,284.
+}
 _TPU: Options = {"xla_enable_async_all_gather": True, "xla_tpu_overlap_compute_collective_tc": True}
 _TPU_AFTER_V4: Options = {
     "xla_tpu_enable_async_collective_fusion": True,
@@ -24,13 +35,34 @@ _TPU_AFTER_V4: Options = {
 }
 
 
+def _without_users(options: Options) -> Options:
+    """Returns `options` without those that the user has set in `XLA_FLAGS` or `LIBTPU_INIT_ARGS`."""
+    flags = f"{os.environ.get('XLA_FLAGS', '')} {os.environ.get('LIBTPU_INIT_ARGS', '')}".split()
+    chosen = {flag.lstrip("-").partition("=")[0] for flag in flags}
+    return {name: value for name, value in options.items() if name not in chosen}
+
+
+@functools.cache
+def _is_known(name: str, value: Any) -> bool:
+    try:
+        jax.jit(jnp.negative).lower(0.0).compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def client_options(mesh: Mesh | AbstractMesh) -> Options:
+    """Returns the options for a client's block on `mesh` that this version of XLA knows."""
+    device = mesh.abstract_mesh.abstract_device
+    options = _GPU_CLIENT if device and device.platform == "gpu" else {}
+    return {name: value for name, value in _without_users(options).items() if _is_known(name, value)}
+
+
 def tuned_options(platform: str, kind: str, *, deterministic: bool = False) -> Options:
-    """Returns the options for a device, without those that the user has set in `XLA_FLAGS` or `LIBTPU_INIT_ARGS`."""
+    """Returns the options for training on a device."""
     options: Options = {}
     if platform == "gpu":
         options = _GPU | ({"xla_gpu_deterministic_ops": True} if deterministic else {})
     elif platform == "tpu":
         options = _TPU if kind == DEVICES["v4"].kind else _TPU | _TPU_AFTER_V4
-    flags = f"{os.environ.get('XLA_FLAGS', '')} {os.environ.get('LIBTPU_INIT_ARGS', '')}".split()
-    chosen = {flag.lstrip("-").partition("=")[0] for flag in flags}
-    return {name: value for name, value in options.items() if name not in chosen}
+    return _without_users(options)

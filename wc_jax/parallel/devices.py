@@ -8,8 +8,6 @@ from typing import Literal, NamedTuple
 
 import jax
 
-from wc_jax.errors import InputError
-
 USABLE_MEMORY = 0.9
 """The share of a device's memory that training counts on, and has JAX reserve on a GPU."""
 
@@ -52,10 +50,3 @@ def memory_bytes() -> int:
     """Returns the memory that JAX may use on this host's first device."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def use_device(index: int) -> None:
-    """Makes this host's device number `index` the default one."""
-    if index >= jax.local_device_count():
-        raise InputError(f"--device: there are {jax.local_device_count()}, which count from 0; name one of them")
-    jax.config.update("jax_default_device", jax.local_devices()[index])

@@ -2,10 +2,11 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from wc_jax.parallel.devices import Device
 
@@ -16,6 +17,21 @@ _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _NO_WORK = "parameter", "get-tuple-element", "tuple", "bitcast", "constant", "after-all", "opt-barrier"
 _READS_PART = "dynamic-slice", "slice", "gather"
+_UPDATES_PART = {"dynamic-update-slice": 1, "scatter": 2}  # With the operand that is the update.
+_MOVES = (
+    *_NO_WORK,
+    *_READS_PART,
+    *_UPDATES_PART,
+    "fusion",
+    "copy",
+    "transpose",
+    "reshape",
+    "concatenate",
+    "pad",
+    "convert",
+)
+_FEW = 256
+_COST_OF_TYPE = {"f32": 2.0, "f8e4m3fn": 0.5}  # Relative to bfloat16. float32 products run as TensorFloat-32.
 _ATTENTION_PRODUCTS = {False: 2, True: 5}  # Matrix products in the forward and in the backward kernel.
 
 
@@ -71,6 +87,21 @@ class Transfer(NamedTuple):
         """The bytes that a device receives. An all-reduce is a reduce-scatter and an all-gather."""
         share = 1 if self.collective == "collective-permute" else 1 - 1 / self.devices
         return self.times * self.whole.bytes * share * (2 if self.collective == "all-reduce" else 1)
+
+
+class Kernel(NamedTuple):
+    """The work of one GPU kernel."""
+
+    name: str
+    kind: Literal["products", "attention", "copy", "elementwise"]
+    flops: float  # As many of bfloat16 as take the same time.
+    traffic: int  # The bytes that it reads and writes.
+    times: float  # How often it runs in one call of the program.
+    sizes: list[int]  # The number of values in each of its results, and then of its operands.
+
+    def seconds(self, device: Device) -> float:
+        """Returns the time of all its runs, at the peak of arithmetic or of memory."""
+        return self.times * max(self.flops / device.flops, self.traffic / device.bandwidth)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +187,8 @@ class Module:
         left, right = (computation[name].results[0] for name in instruction.operands[:2])
         results = math.prod(instruction.results[0].shape)
         if "fmha" in target:
-            return 2 * math.prod(left.shape) * right.shape[1] * _ATTENTION_PRODUCTS["Backward" in target], left.dtype
+            keys = int(instruction.find(r"keys_(\d+)") or right.shape[1])
+            return 2 * math.prod(left.shape) * keys * _ATTENTION_PRODUCTS["Backward" in target], left.dtype
         if "conv" in target:
             outputs = right.shape[instruction.find(r"dim_labels=\w+_(\w+)->").index("o")]
             return (2 * results * math.prod(right.shape) / outputs if "Forward" in target else 0.0), left.dtype
@@ -167,8 +199,11 @@ class Module:
         """Returns the bytes that a kernel reads and writes. A slice or an update touches only its own part."""
         if instruction.operation in _READS_PART:
             return 2 * instruction.bytes
-        if instruction.operation == "dynamic-update-slice":
-            return 2 * computation[instruction.operands[1]].bytes
+        if instruction.operation in _UPDATES_PART:
+            return 2 * computation[instruction.operands[_UPDATES_PART[instruction.operation]]].bytes
+        if keys := instruction.find(r'fmhaSoftmax".*keys_(\d+)'):
+            queries, cached = (computation[name].results[0] for name in instruction.operands[:2])
+            return 2 * queries.bytes + 2 * cached.bytes * int(keys) // cached.shape[1]
         if instruction.operation != "fusion":
             written = instruction.results[0].bytes if instruction.operation == "custom-call" else instruction.bytes
             return written + sum(computation[name].bytes for name in instruction.operands)
@@ -181,22 +216,32 @@ class Module:
                     total += read(user.name)
                 elif user.operation in _READS_PART:
                     total += user.bytes
-                elif not (user.operation == "dynamic-update-slice" and user.operands[0] == name):
+                elif not (user.operation in _UPDATES_PART and user.operands[0] == name):
                     total += inner[name].bytes
             return min(total, inner[name].bytes)
 
-        updates = [x for x in inner.values() if x.operation == "dynamic-update-slice"]
-        written = instruction.bytes - sum(x.bytes - inner[x.operands[1]].bytes for x in updates)
+        updates = [x for x in inner.values() if x.operation in _UPDATES_PART]
+        written = instruction.bytes - sum(
+            x.bytes - inner[x.operands[_UPDATES_PART[x.operation]]].bytes for x in updates
+        )
         return max(written, 0) + sum(read(x.name) for x in inner.values() if x.operation == "parameter")
 
-    def roofline_seconds(self, device: Device) -> float:
-        """Returns the time if each GPU kernel ran at the peak of arithmetic or memory, and transfers were free."""
-        seconds = 0.0
+    def kernels(self) -> Iterator[Kernel]:
+        """Yields the kernels of one call of the program, other than its collectives."""
         for instruction, computation, times in self._executed(self.entry):
             if instruction.operation.startswith(COLLECTIVES):
                 continue
-            work = (self._flops(*part) for part in [(instruction, computation), *self._fused(instruction)])
-            # float32 products run as TensorFloat-32, at half the rate of bfloat16.
-            arithmetic = sum(flops * (2 if dtype == "f32" else 1) for flops, dtype in work) / device.flops
-            seconds += times * max(arithmetic, self._traffic(instruction, computation) / device.bandwidth)
-        return seconds
+            parts = [(instruction, computation), *self._fused(instruction)]
+            flops = sum(count * _COST_OF_TYPE.get(dtype, 1) for count, dtype in itertools.starmap(self._flops, parts))
+            # Arithmetic on a few indices, and filling with a constant, do not make a copy anything else.
+            large = (x for x, _ in parts if x.results and math.prod(x.results[0].shape) > _FEW)
+            kind: Any = "copy" if all(x.operation in (*_MOVES, "broadcast") for x in large) else "elementwise"
+            if flops:
+                kind = "attention" if "fmha" in instruction.attributes else "products"
+            arrays = (x for name in (instruction.name, *instruction.operands) for x in computation[name].results)
+            sizes = [math.prod(array.shape) for array in arrays]
+            yield Kernel(instruction.name, kind, flops, self._traffic(instruction, computation), times, sizes)
+
+    def roofline_seconds(self, device: Device) -> float:
+        """Returns the time if each GPU kernel ran at the peak of arithmetic or memory, and transfers were free."""
+        return sum(kernel.seconds(device) for kernel in self.kernels())

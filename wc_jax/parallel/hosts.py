@@ -107,8 +107,8 @@ def place(tree: Any, shardings: Any) -> Any:
 
     def put(x: Any, sharding: NamedSharding) -> jax.Array:
         if sharding.is_fully_addressable:
-            return jax.device_put(x, sharding)
-        return jax.make_array_from_callback(x.shape, sharding, lambda index: np.asarray(x)[index])
+            return jax.device_put(x if isinstance(x, jax.Array) else np.asarray(x), sharding)
+        return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index] if x.shape else np.asarray(x))
 
     return jax.tree.map(put, tree, jax.tree.broadcast(shardings, tree))
 

@@ -2,6 +2,8 @@
 
 A training mesh has three axes. Samples are split over `data` and `fsdp`, and each sample's tokens over `sequence`.
 Weights are split over `fsdp` and `sequence`, so `data` counts their copies.
+
+A mesh of clients has the axis `client`, and `tensor` too if each client's generator is split over several devices.
 """
 
 import math
@@ -9,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -19,6 +22,7 @@ DATA = "data"
 FSDP = "fsdp"
 SEQUENCE = "sequence"
 CLIENT = "client"
+TENSOR = "tensor"
 TRAINING_AXES = DATA, FSDP, SEQUENCE
 
 BATCH = P((DATA, FSDP))
@@ -90,14 +94,31 @@ def training_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
     return Mesh(arranged, TRAINING_AXES)
 
 
-def client_mesh(clients: int, *, local: bool = False) -> Mesh:
-    """Returns the largest mesh that shares `clients` equally, over all hosts or over just the `local` one."""
+def client_mesh(clients: int, *, chips: int = 1, local: bool = False) -> Mesh:
+    """Returns the largest mesh that shares `clients` equally, over all hosts or over just the `local` one.
+
+    Each client runs on `chips` devices of one host.
+    """
     hosts = [jax.process_index()] if local else range(jax.process_count())
     own, left = divmod(clients, len(hosts))
     if left:
         raise InputError(f"--clients: {len(hosts)} hosts cannot share {clients}; use a multiple of {len(hosts)}")
-    each = max(count for count in range(1, jax.local_device_count() + 1) if own % count == 0)
-    return Mesh([device for host in hosts for device in jax.local_devices(host)[:each]], (CLIENT,))
+    each = max(count for count in range(1, jax.local_device_count() // chips + 1) if own % count == 0)
+    devices = [device for host in hosts for device in jax.local_devices(host)[: each * chips]]
+    return Mesh(np.reshape(devices, (-1, chips)), (CLIENT, TENSOR))
+
+
+def peer_mesh(first: int, chips: int = 1) -> Mesh:
+    """Returns the mesh of one client on `chips` of this host's devices, from number `first` on."""
+    if first + chips > jax.local_device_count():
+        raise InputError(f"--device: there are {jax.local_device_count()}, which count from 0; name a lower one")
+    return Mesh(jax.local_devices()[first : first + chips], (TENSOR,))
+
+
+def tensor_ways() -> int:
+    """Returns the number of devices that share the generator in the function that is being traced."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh.shape[TENSOR] if TENSOR in mesh.manual_axes else 1
 
 
 def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:

@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
-import math
 import signal
 import socket
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from wc_jax.api.model import WorldModel
 from wc_jax.client.replay import Replay
@@ -21,51 +21,110 @@ from wc_jax.data.rounds import Round
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import team_colours
 from wc_jax.files import read_json
+from wc_jax.game import Game
 from wc_jax.net import session_config
 from wc_jax.net.peer import Peer
-from wc_jax.net.session_config import Invitation, Keys, SessionConfig
-from wc_jax.play.controllers import key_map
+from wc_jax.net.session_config import Invitation, Keys, Member, SessionConfig
+from wc_jax.parallel.mesh import peer_mesh
+from wc_jax.play.hands import key_map, yaw_gain
 from wc_jax.play.runner import PlayerRunner
 from wc_jax.play.server import Server
 from wc_jax.rollout import outputs
 from wc_jax.rollout.inputs import replay_for_peers
 
 _PLAYERS = 4
+_BUSY = 0.8  # The fraction of a device's time that its clients' blocks may take.
 _PORT = 8600
 _PEER_PORT = 8610
 
 
-def _hosted(
-    slots: list[int], guests: list[str | None], address: str | None, **settings: Any
-) -> tuple[SessionConfig, dict[int, Keys]]:
-    """Returns a session that this machine hosts, and each slot's keys.
+@dataclasses.dataclass(frozen=True)
+class Hosting:
+    """How a game is opened to guests. The fields are options of `wc-jax play`."""
 
-    The `guests` get the last seats. The others listen at `address` and the ports after it, or else on loopback.
-    """
-    if (own := len(slots) - len(guests)) < 1:
-        raise InputError(f"--invite: {len(slots)} seats leave none for this machine; raise --players")
+    invite: Sequence[str]
+    address: str | None
+    listen: str | None
+
+    def __post_init__(self) -> None:
+        if taken := [file for file in self.guests if file.exists()]:
+            raise InputError(f"--invite: {taken[0]} already exists; remove it, or name a new file")
+        if self.listen and not self.address:
+            raise InputError("--listen: needs --address, where guests reach this machine; pass both")
+        for option, address in ("--address", self.address), ("--listen", self.listen):
+            _in_a_row(option, address, 0)
+
+    @property
+    def guests(self) -> dict[Path, str | None]:
+        """Each guest's invitation, and any address at which the others reach that guest."""
+        return {Path(file).expanduser(): at or None for file, _, at in (text.partition("=") for text in self.invite)}
+
+    def session(self, slots: list[int], **settings: Any) -> tuple[SessionConfig, dict[int, Keys]]:
+        """Returns a session of `slots`, of which the guests get the last, and each slot's keys."""
+        own = len(slots) - len(self.guests)
+        places = _in_a_row("--address", self.address, own) or session_config.free_addresses(own)
+        try:
+            return session_config.with_new_keys(slots, [*places, *self.guests.values()], **settings)
+        except ValueError as error:
+            raise InputError(f"--invite: {error}; write FILE=HOST:PORT for all guests but one") from None
+
+    def listening(self, own: Sequence[int]) -> dict[int, str]:
+        """Returns where this machine's seats really listen, if that is not at their addresses."""
+        return dict(zip(own, _in_a_row("--listen", self.listen, len(own)), strict=False))
+
+
+def _in_a_row(option: str, address: str | None, count: int) -> list[str]:
+    """Returns `count` addresses from HOST[:PORT] on, or none without an `address`."""
+    if not address:
+        return []
     try:
-        if address:
-            host, port = session_config.split_address(address if ":" in address else f"{address}:{_PEER_PORT}")
-        places = [f"{host}:{port + n}" for n in range(own)] if address else session_config.free_addresses(own)
-        return session_config.with_new_keys(slots, [*places, *guests], **settings)
+        host, port = session_config.split_address(address if ":" in address else f"{address}:{_PEER_PORT}")
     except ValueError as error:
-        raise InputError(f"--address or --invite: {error}; write FILE=HOST:PORT for all guests but one") from None
+        raise InputError(f"{option}: {error}; correct it") from None
+    return [f"{host}:{port + n}" for n in range(count)]
 
 
-def _runners(config: SessionConfig, keys: dict[int, Keys], model: WorldModel, replay: Replay) -> list[PlayerRunner]:
+def _turn_limits(game: Game, replay: Replay) -> np.ndarray:
+    """Returns the most degrees of pitch and yaw that a player may turn in a video frame.
+
+    Whatever the game allows, a model has not learnt to look up or down if nobody in its rounds does.
+    """
+    looks_up = replay.players.turns(game)[..., 0].any()
+    return np.array([game.max_pitch_per_frame * looks_up, game.max_yaw_per_frame / yaw_gain(game)])
+
+
+def _at_rest(replay: Replay) -> Replay:
+    """Returns a round whose players hold nothing in frame 0, and so do not coast away from their starts."""
+    ticks = replay.players.ticks
+    buttons = np.concatenate([0 * ticks.buttons[:1], ticks.buttons[1:]])
+    return dataclasses.replace(replay, players=replay.players.replace(ticks=ticks.replace(buttons=buttons)))
+
+
+def _runners(
+    config: SessionConfig, keys: Mapping[int, Keys | None], model: WorldModel, replay: Replay, owners: Sequence[int]
+) -> list[PlayerRunner]:
     """Returns a runner for each of `keys`, on this machine's devices in turn. Those on one device share its weights."""
     client, weights = model.client(players=len(replay.teams), scene=config.scene)
-    autoencoder = model.bundle.autoencoder
-    copies = {device: jax.device_put((weights, autoencoder), device) for device in jax.local_devices()[: len(keys)]}
+    firsts = range(0, jax.local_device_count() - model.chips + 1, model.chips)[: len(keys)]
+    meshes = [peer_mesh(first, model.chips) for first in firsts]
+    decoders = {mesh: jax.device_put(model.bundle.autoencoder, mesh.devices[-1]) for mesh in meshes}
+    common: dict[str, Any] = {"latent_space": model.bundle.autoencoder.fingerprint, "owners": owners}
     runners = []
-    for slot, device in zip(keys, itertools.cycle(copies)):
-        own_weights, own_autoencoder = copies[device]
+    for slot, mesh in zip(keys, itertools.cycle(meshes)):
         start = replay.only(slot)
-        with jax.default_device(device):
-            peer = Peer(config, client, own_weights, start, keys=keys[slot], latent_space=autoencoder.fingerprint)
-            runners.append(PlayerRunner(peer, own_autoencoder, start, device=device))
+        peer = Peer(config, client, model.on_mesh(weights, mesh), start, keys=keys[slot], mesh=mesh, **common)
+        runners.append(PlayerRunner(peer, decoders[mesh], start, turn_limits=_turn_limits(model.game, replay)))
     return runners
+
+
+def _seats_in_real_time(model: WorldModel, replay: Replay, slots: list[int]) -> int:
+    """Times one client, and returns how many this machine keeps in real time, with room for their refreshes."""
+    alone = SessionConfig((Member(slots[0]),))
+    seconds = _runners(alone, {slots[0]: None}, model, replay, slots)[0].warm_up()
+    each = int(_BUSY * model.clock.block_seconds / seconds)
+    if not each:
+        print(f"A block of {model.clock.block_seconds:.2f} s takes {seconds:.2f} s here, so play will be slow.")
+    return max(each, 1) * (jax.local_device_count() // model.chips)
 
 
 def _world(model: WorldModel, game_round: Round, replay: Replay, *, slots: list[int], local: Collection[int]) -> dict:
@@ -75,8 +134,10 @@ def _world(model: WorldModel, game_round: Round, replay: Replay, *, slots: list[
     centre, extent = plan.square(game)
     return {
         "fps": game.fps,
-        "blockFrames": model.clock.block_frames,
-        "blockLatents": model.clock.block,
+        "walk": game.walk_buttons,
+        "turnRates": (game.fps * _turn_limits(game, replay)).tolist(),
+        "pitchLimit": game.pitch_limit,
+        "depthRange": (game.body_width, game.far),
         "size": model.frame_size,
         "keys": key_map(game),
         "seats": [{"slot": slot, "local": slot in local} for slot in slots],
@@ -84,7 +145,7 @@ def _world(model: WorldModel, game_round: Round, replay: Replay, *, slots: list[
         "walls": plan.walls.round().tolist(),
         "centre": centre.tolist(),
         "extent": extent,
-        "halfView": math.atan(game.tan_h),
+        "tanHalfView": game.tan_half_fov,
     }
 
 
@@ -111,13 +172,12 @@ def _usual_port(host: str) -> int:
 
 def play(
     load: Callable[..., tuple[WorldModel, Round]],
+    hosting: Hosting,
     *,
     round: str | None,
     players: int | None,
     host: str,
     port: int | None,
-    invite: Sequence[str],
-    address: str | None,
     join: Path | None,
     seed: int,
 ) -> None:
@@ -125,38 +185,41 @@ def play(
 
     `load` takes a `round` and a number of `clients`, which an invitation may fix, and returns the model and the round.
     """
-    if join and (invite or address or players or round):
+    guests = hosting.guests
+    if join and (guests or hosting.address or players or round):
         raise InputError("--join: the invitation fixes the seats and the round; leave out the options for those")
     invitation = read_json(join, Invitation, session_config.FORMAT) if join else None
-    guests = {Path(file).expanduser(): at or None for file, _, at in (text.partition("=") for text in invite)}
-    if taken := [file for file in guests if file.exists()]:
-        raise InputError(f"--invite: {taken[0]} already exists; remove it, or name a new file")
     if invitation:
         model, game_round = load(round=invitation.session.round, clients=1)
-        config = invitation.session
-        keys = {invitation.slot: invitation.keys}
+        slots = invitation.session.slots
     else:
-        model, game_round = load(round=round, clients=max((players or _PLAYERS) - len(guests), 1))
+        model, game_round = load(round=round, clients=max((players or 1) - len(guests), 1))
         slots = list(game_round.views)[: players or _PLAYERS]
         if players and players > len(slots):  # The added ones start where the recorded ones do.
             slots = list(range(players))
-        config, keys = _hosted(slots, list(guests.values()), address, round=round, seed=seed)
+        if len(slots) <= len(guests):
+            raise InputError(f"--invite: {len(slots)} seats leave none for this machine; raise --players")
+    config, keys = (invitation.session, {invitation.slot: invitation.keys}) if invitation else hosting.session(slots)
+    replay = _at_rest(replay_for_peers(game_round, model, dataclasses.replace(config, states="predicted"))[0])
+    print("Compiling; the first time, this takes a minute ...", flush=True)
+    if not invitation:
+        seats = players or len(guests) + _seats_in_real_time(model, replay, slots)
+        config, keys = hosting.session(slots[:seats], round=round, seed=seed)
     away = dict(zip(guests, config.slots[len(config.slots) - len(guests) :], strict=True))
 
     live = dataclasses.replace(config, round=str(game_round.id), mode="latest", states="predicted")
-    replay, _ = replay_for_peers(game_round, model, live)
-    print("Compiling; the first time, this takes a minute ...", flush=True)
     own = {slot: keys[slot] for slot in keys if slot not in away.values()}
-    runners = _runners(live, own, model, replay)
+    runners = _runners(live, own, model, replay, slots)
     server = Server(runners, _world(model, game_round, replay, slots=config.slots, local=own), host)
+    listening = hosting.listening(list(own))
     with contextlib.ExitStack() as stack:
         for runner in runners:
-            stack.enter_context(runner.peer.links.open())
+            stack.enter_context(runner.peer.links.open(listening.get(runner.slot), nearby=listening))
         for file, slot in away.items():
             session_config.write_secret(file, Invitation(config, keys[slot]))
             stack.callback(file.unlink, missing_ok=True)  # Its keys end with this game.
             print(f"Give {file} to one person, who takes seat {slot} with `wc-jax play --join {file.name}`.")
         for runner in runners:
             runner.warm_up()
-        note = "\nGuests must be on this machine; --address lets others in." if guests and not address else ""
+        note = "\nGuests must be on this machine; --address lets others in." if guests and not hosting.address else ""
         asyncio.run(_serve(server, runners, _usual_port(host) if port is None else port, note))

@@ -1,7 +1,9 @@
 """One player of a game in the browser: a peer on a thread of its own, controlled by a person or else by a bot."""
 
+import functools
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,72 +11,128 @@ import jax
 import numpy as np
 
 from wc_jax.api.actions import ActionEncoder
-from wc_jax.client.client import Client
+from wc_jax.client.client import Client, ClientState, Draft, Weights
 from wc_jax.client.mesh_driver import BlockInputs
 from wc_jax.client.replay import Replay
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.net.peer import Peer, PeerOutput
 from wc_jax.play import overlays
-from wc_jax.play.controllers import Bot, KeyboardInput
+from wc_jax.play.bot import Bot
+from wc_jax.play.hands import Hands, yaw_gain
 from wc_jax.world import field
 from wc_jax.world.table import in_play, video_states
 
+Show = Callable[[dict[str, Any], float], None]
+"""Takes a video frame as the page does, and the time at which it is due. A later version replaces an earlier one."""
+
 _BOT_LAG = 0.4  # The fraction of a block that a bot waits, so that people's views are generated first.
-_inspect = jax.jit(Client.inspect, static_argnums=0)
+_CATCHING_UP = 0.92  # After a late block, each starts this fraction of a block after the last, until the delay is gone.
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _field_and_depth(client: Client, weights: Weights, draft: Draft) -> tuple[jax.Array, jax.Array]:
+    assert client.state_spec is not None
+    drawn, _ = client.inspect(weights, ClientState(draft.context))
+    depth = client.state_spec.depth(weights.state, draft.context.latest.latents)
+    return None if drawn is None else drawn[..., field.CHANNELS.index("coverage")], depth  # type: ignore[return-value]
 
 
 class PlayerRunner:
     """The loop of one seat.
 
-    `start` has its client alone, and `device` holds the weights of `peer` and `autoencoder`.
+    Attributes:
+        hands: The input of the person in it, if there is one.
+        wanted: What the pages show of it, out of "map", "view", "field", "depth" and "memory".
+        relayed: Seats on other machines, whose views it fetches for spectators.
     """
 
-    def __init__(self, peer: Peer, autoencoder: Autoencoder, start: Replay, *, device: Any) -> None:
+    def __init__(self, peer: Peer, autoencoder: Autoencoder, start: Replay, *, turn_limits: np.ndarray) -> None:
+        """Prepares the seat of `peer`. `start` has its client alone, which may turn by `turn_limits` in a frame."""
         self.peer = peer
         self.slot = peer.slot
         self.game = peer.client.spec.game
-        self.device = device
-        self.keyboard: KeyboardInput | None = None
-        self.watched = False  # Whether any page shows it.
-        self.relayed: list[int] = []  # Seats on other machines, whose views it fetches for spectators.
+        self.hands: Hands | None = None
+        self.wanted: set[str] = set()
+        self.relayed: list[int] = []
         self._clock = start.clock
         self._autoencoder = autoencoder
         self._first_latents = start.first_latents
-        self._encoder = ActionEncoder(self.game, start)
+        self._limits = turn_limits
+        self._encoder = ActionEncoder(self.game, start, yaw_gain=yaw_gain(self.game))
         self._bot = Bot(self.game, self.slot)
         self._states = start.players.states[0]
-        self._stamp: float | None = None
-        self._decoder_states: dict[int, Any] = {}
+        self._decoder_states: dict[
+            int, list
+        ] = {}  # For each view, before each latent frame of its block and after all.
         self._asked: dict[int, int] = {}
-        # Whatever the game allows, a model has not learnt to look up or down if nobody in its rounds does.
-        recorded_pitch, recorded_yaw = np.abs(start.players.turns(self.game)).max((0, 1, 2)).tolist()
-        self._turn_limits = {
-            "max_yaw": min(recorded_yaw, self.game.max_yaw_per_frame),
-            "max_pitch": min(recorded_pitch, self.game.max_pitch_per_frame),
-        }
+        self._steering: Hands | None = None  # The hands from which the open block was cut.
+        self._stamp: float | None = None
+        self._replaced: int | None = None  # The first video frame of the version under way, unless it is a new block.
+        self._shown_from = -math.inf  # When the open block's first frame is due.
+        self._refresh_began = 0.0
+        self._refresh_seconds = 0.0  # From the start of a refresh to its first frame, lately.
 
-    def warm_up(self) -> None:
-        """Compiles all that a block needs."""
-        with jax.default_device(self.device):
-            self.peer.warm_up()
-            _, self._decoder_states[self.slot] = self._autoencoder.decode(self._first_latents)
-            self._decode(self.slot, self._first_latents[0].repeat(self._clock.block, 0), keep=False)
-            _inspect(self.peer.client, self.peer.weights, self.peer.state)
+    def new_hands(self) -> Hands:
+        """Gives the seat to a person, and returns that person's input."""
+        self.hands = Hands(self._clock.block_frames, self._clock.fps, tuple(self._limits))
+        return self.hands
 
-    def _decode(self, slot: int, latents: np.ndarray, *, keep: bool = True) -> np.ndarray:
-        """Decodes the next block of a slot's view. Without `keep`, the block does not count as part of that view."""
-        before = self._decoder_states.get(slot, self._decoder_states[self.slot])
-        video, after = self._autoencoder.decode(latents[None].astype(np.float32), before)
-        self._decoder_states[slot] = after if keep else before
-        return np.asarray(video[0])
+    def warm_up(self) -> float:
+        """Compiles all that a block needs, and returns the seconds that one then takes."""
+        seconds, draft = self.peer.warm_up()
+        latents, _ = jax.device_get(
+            (draft.context.latest.latents, _field_and_depth(self.peer.client, self.peer.weights, draft))
+        )
+        self._decoder_states[self.slot] = [self._autoencoder.decode(self._first_latents)[1]]
+        self._autoencoder.decode(self._first_latents, self._decoder_states[self.slot][0])
+        began = time.perf_counter()
+        list(self._decoded(self.slot, latents))
+        self._refresh_seconds = seconds / 2
+        return seconds + time.perf_counter() - began
+
+    def _decoded(self, slot: int, latents: np.ndarray, replaced: int | None = None) -> Iterator[tuple[int, np.ndarray]]:
+        """Yields the index and the pixels of each video frame of a view's next block, or from frame `replaced` on."""
+        stride = self._clock.video_per_latent
+        states = self._decoder_states.get(slot, self._decoder_states[self.slot])
+        states = self._decoder_states[slot] = states[-1:] if replaced is None else states[: 1 + replaced // stride]
+        for index in range(len(states) - 1, len(latents)):
+            video, state = self._autoencoder.decode(latents[None, index, None].astype(np.float32), states[-1])
+            states.append(state)
+            yield from (row for row in enumerate(np.asarray(video[0]), index * stride) if row[0] >= (replaced or 0))
+
+    def _due(self, frame: int) -> float:
+        return self._shown_from + frame / self._clock.fps
 
     def _live_inputs(self, stop: threading.Event) -> Iterator[BlockInputs]:
         frames = self._clock.block_frames
         while not stop.is_set():
-            keyboard = self.keyboard
-            plan, self._stamp = keyboard.take(frames) if keyboard else (self._bot.act(self._states, frames), None)
-            self.peer.lag = 0.0 if keyboard else _BOT_LAG
-            yield self._encoder([plan.actions(self.game, frames, **self._turn_limits)])
+            hands = self._steering = self.hands
+            self._replaced = None
+            self.peer.lag = 0.0 if hands else _BOT_LAG
+            if hands:
+                actions, self._stamp = hands.next_block(max(self._due(frames), time.monotonic()))
+            else:
+                plan = self._bot.act(self._states, frames)
+                actions = plan.actions(self.game, frames, max_pitch=self._limits[0], max_yaw=self._limits[1])
+            yield self._encoder([actions])
+
+    def _revise(self, deadline: float) -> BlockInputs | None:
+        """Waits for new input, for as long as a refresh would end before the next block is due."""
+        while (hands := self._steering) and hands is self.hands:
+            if not hands.changed.wait(deadline - self._refresh_seconds - time.monotonic()):
+                break
+            now = time.monotonic()
+            first = max(math.floor((now + self._refresh_seconds - self._shown_from) * self._clock.fps), 0)
+            if first >= self._clock.block_frames or now + self._refresh_seconds > deadline:
+                break
+            hands.changed.clear()
+            if revision := hands.revision(first, self._due(first)):
+                actions, self._stamp = revision
+                self._replaced = first
+                self._refresh_began = now
+                return self._encoder([actions])
+        self._refresh_seconds *= 0.99  # So that one slow refresh does not rule out all later ones.
+        return None
 
     def _peer_rows(self, number: int) -> list[dict]:
         """Returns how each other peer is doing in block `number`, for the page's table."""
@@ -89,42 +147,65 @@ class PlayerRunner:
             rows.append({"slot": slot, "state": state, "ping": ping})
         return rows
 
-    def _message(self, output: PeerOutput) -> dict[str, Any]:
-        """Returns a block as the page takes it."""
+    def _overlays(self, output: PeerOutput, wanted: set[str]) -> list[dict[str, Any]]:
+        """Returns the `wanted` overlays of each video frame."""
+        frames: list[dict[str, Any]] = [{} for _ in range(self._clock.block_frames)]
+        if wanted & {"field", "depth"}:
+            coverage, depth = jax.device_get(_field_and_depth(self.peer.client, self.peer.weights, output.draft))
+            for index, (frame, own_depth) in enumerate(zip(frames, np.concatenate(depth), strict=True)):
+                if "depth" in wanted:
+                    frame["depth"] = overlays.depth_picture(self.game, own_depth)
+                if "field" in wanted and coverage is not None:
+                    frame["field"] = overlays.field_picture(coverage[index // self._clock.video_per_latent])
+        if "memory" in wanted and self._replaced is None:
+            frames[0]["retrieved"] = output.retrieved
+            if output.memory is not None:
+                last = output.memory[None, -1:].astype(np.float32)
+                frames[0]["memory"] = overlays.picture(np.asarray(self._autoencoder.decode(last)[0][0, -1]))
+        return frames
+
+    def _show(self, output: PeerOutput, show: Show) -> None:
+        """Hands over the frames of a new block, or those that a refresh replaces, each as soon as it is decoded."""
+        wanted = self.wanted
+        count = self._clock.block_frames
         states = video_states(self.game, output.players)
-        drawn, depth = jax.device_get(_inspect(self.peer.client, self.peer.weights, self.peer.state))
-        memory = None
-        if output.memory is not None:
-            memory = overlays.strip(self._decode(self.slot, output.memory, keep=False)[-1:])
         on_map = np.dstack([states.position[..., :2], states.yaw, in_play(self.game, states, self.slot)])
-        return {
-            "slot": self.slot,
-            "number": output.number,
-            "view": overlays.strip(self._decode(self.slot, output.latents)),
-            "field": overlays.field_strip(drawn[..., field.CHANNELS.index("coverage")]),
-            "depth": overlays.depth_strip(self.game, depth),
-            "memory": memory,
-            "retrieved": output.retrieved,
-            "players": on_map.astype(float).round(1).tolist(),
-            "peers": self._peer_rows(output.number),
-            "stamp": self._stamp,
-        }
+        frames = self._overlays(output, wanted)
+        first = self._replaced or 0
+        frames[first] |= {"stamp": self._stamp if self._steering else None, "peers": self._peer_rows(output.number)}
+        blank = ((index, None) for index in range(first, count))
+        for index, pixels in self._decoded(self.slot, output.latents, self._replaced) if "view" in wanted else blank:
+            now = time.monotonic()
+            if self._replaced is None and index == 0:
+                self._shown_from = max(now, self._shown_from + _CATCHING_UP * self._clock.block_seconds)
+            elif index == first:
+                self._refresh_seconds += (now - self._refresh_began - self._refresh_seconds) / 4
+            frame = frames[index] | {"slot": self.slot, "number": output.number * count + index}
+            frame["players"] = on_map[index].astype(float).round(1).tolist()
+            if pixels is not None:
+                frame["view"] = overlays.picture(pixels)
+            if hands := self._steering:
+                pitch = float(states.pitch[index, self.slot])
+                frame |= {"hands": hands.name, "turned": hands.totals[index].tolist(), "pitch": pitch}
+            show(frame, self._due(index))
 
-    def _relay(self) -> Iterator[dict[str, Any]]:
-        """Yields the views of other machines that were asked for a block ago, and asks for their next ones."""
+    def _relay(self, show: Show) -> None:
+        """Shows the views of other machines that were asked for a block ago, and asks for their next ones."""
         for slot, peer in self.peer.inbox.present().items():
-            if payload := peer.fetched.get(self._asked.pop(slot, -1)):
-                yield {"slot": slot, "view": overlays.strip(self._decode(slot, payload["latents"]))}
-            if slot in self.relayed and peer.held is not None:
-                self._asked[slot] = peer.last_update
-                self.peer.fetch(slot, peer.last_update)
+            number = self._asked.pop(slot, -1)
+            if payload := peer.fetched.get(number):
+                for index, pixels in self._decoded(slot, payload["latents"]):
+                    frame = {"slot": slot, "number": number * self._clock.block_frames + index}
+                    show(frame | {"view": overlays.picture(pixels)}, self._due(index))
+            if slot in self.relayed and peer.held is not None and peer.held.max() >= 0:
+                self._asked[slot] = int(peer.held.max())
+                self.peer.fetch(slot, self._asked[slot])
 
-    def run(self, stop: threading.Event, show: Callable[[dict[str, Any]], None]) -> None:
-        """Plays until `stop` is set, and calls `show` with each block that a page is watching."""
-        with jax.default_device(self.device):
-            for output in self.peer.play(self._live_inputs(stop)):
-                self._states = output.players.states[-1]
-                if self.watched:
-                    show(self._message(output))
-                for message in self._relay():
-                    show(message)
+    def run(self, stop: threading.Event, show: Show) -> None:
+        """Plays until `stop` is set, and has each frame shown that a page wants."""
+        for output in self.peer.play(self._live_inputs(stop), self._revise):
+            self._states = output.players.states[-1]
+            if self.wanted:
+                self._show(output, show)
+            if self._replaced is None:
+                self._relay(show)

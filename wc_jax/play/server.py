@@ -8,7 +8,7 @@ import json
 import secrets
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from aiohttp import WSMsgType, web
@@ -17,31 +17,42 @@ from wc_jax.errors import InputError
 from wc_jax.files import parse
 from wc_jax.net.links import TokenBucket
 from wc_jax.net.session_config import is_loopback
-from wc_jax.play.controllers import KeyboardInput
 from wc_jax.play.runner import PlayerRunner
 
 _STATIC = Path(__file__).with_name("static")
-_FILES = {"/": "index.html", "/play.js": "play.js", "/play.css": "play.css"}
+_FILES = {"/": "index.html"} | {f"/{path.name}": path.name for path in _STATIC.glob("*.*s")}
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
 _MAX_BYTES = 1024  # The size of a message from a tab.
 _RATE = 250  # The messages that a tab may send in a second.
 _MAX_TABS = 32
 _BACKLOG = 32  # The messages that may wait to be sent to a tab.
+_KEPT_SECONDS = 8.0  # How long a seat waits for a tab that has lost its connection.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """Where a tab asks to be: in a seat, watching everyone, or neither."""
+
+    name: str  # Its own choice, by which it gets its seat back.
+    seat: int | None = None
+    spectate: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class _Request:
-    """A message from a browser tab: the seat that it wants, and its keyboard and mouse input."""
+    """A message from a browser tab: any new place that it asks for, its overlays, and its person's input."""
 
-    seat: int | None = None
-    spectate: bool = False
+    place: _Place | None = None
+    overlays: tuple[Literal["field", "depth", "memory"], ...] = ()
+    hands: str = ""  # The `Hands.name` that the input is for.
     held: tuple[str, ...] = ()
-    turn: tuple[float, float] = (0.0, 0.0)
+    turned: tuple[float, float] = (0.0, 0.0)
+    rate: tuple[float, float] = (0.0, 0.0)
     stamp: float = 0.0
 
     def __post_init__(self) -> None:
-        if max(map(abs, self.turn)) > 1e4:
-            raise ValueError("turn is too large")
+        if max(map(abs, self.turned)) > 1e9 or max(map(abs, self.rate)) > 1e4:
+            raise ValueError("the turn is too large")
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,6 +61,8 @@ class _Tab:
 
     seat: PlayerRunner | None = None
     spectating: bool = False
+    name: str = ""
+    overlays: tuple[str, ...] = ()
     outbox: asyncio.Queue[str] = dataclasses.field(default_factory=lambda: asyncio.Queue(_BACKLOG))
 
     def send(self, text: str) -> None:
@@ -70,17 +83,34 @@ class Server:
         self._host = host
         self._token = secrets.token_urlsafe(16)
         self._tabs: set[_Tab] = set()
+        self._kept: dict[int, str] = {}  # The name of the tab for which each seat is kept.
+        self._waiting: dict[tuple[int, int], dict[str, Any]] = {}  # Frames that are not due yet, by slot and number.
+        self._on_screen: dict[int, int] = {}  # The number of each slot's newest frame.
 
-    def show(self, block: dict[str, Any]) -> None:
-        """Sends a block to the tab in its seat and to all spectators. A seat's thread may call it."""
-        text = json.dumps({"block": block})
+    def show(self, frame: dict[str, Any], due: float) -> None:
+        """Has a video frame sent when it is `due`, or in place of an earlier version. A seat's thread may call it."""
 
-        def send() -> None:
-            for tab in self._tabs:
-                if tab.spectating or (tab.seat and tab.seat.slot == block["slot"]):
-                    tab.send(text)
+        def schedule() -> None:
+            key = frame["slot"], frame["number"]
+            if key not in self._waiting:
+                self._loop.call_at(due, self._send, key)
+            self._waiting[key] = self._waiting.get(key, {}) | frame
 
-        self._loop.call_soon_threadsafe(send)
+        self._loop.call_soon_threadsafe(schedule)
+
+    def _send(self, key: tuple[int, int]) -> None:
+        """Sends a frame to the tab in its seat and to all spectators, and its map to those who have no place yet."""
+        slot, number = key
+        frame = self._waiting.pop(key)
+        if number < self._on_screen.get(slot, 0):
+            return
+        self._on_screen[slot] = number
+        text = json.dumps({"frame": frame})
+        for tab in self._tabs:
+            if tab.spectating or (tab.seat and tab.seat.slot == slot):
+                tab.send(text)
+            elif not tab.seat and slot == min(self._seats):
+                tab.send(json.dumps({"players": frame["players"]}))
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Callable[[web.Request], Awaitable]) -> web.StreamResponse:
@@ -108,23 +138,65 @@ class Server:
     async def _file(self, request: web.Request) -> web.StreamResponse:
         return web.FileResponse(_STATIC / _FILES[request.path], headers={"Cache-Control": "no-cache"})
 
-    def _place(self, tab: _Tab, slot: int | None, spectating: bool) -> None:
-        """Gives a tab the seat in `slot` if it is free, and tells all tabs."""
+    def _place(self, tab: _Tab, place: _Place) -> None:
+        """Gives a tab the seat that it asks for, if that is free or was its own before a reload."""
         if tab.seat:
-            tab.seat.keyboard = None
-        seat = self._seats.get(slot) if slot is not None else None
-        tab.seat = seat if seat and not seat.keyboard else None
-        tab.spectating = spectating
+            tab.seat.hands = None
+        seat = self._seats.get(place.seat) if place.seat is not None else None
+        holders = [other for other in self._tabs if seat and other.seat is seat and other is not tab]
+        names = {other.name for other in holders} | {self._kept.get(seat.slot if seat else -1, place.name)}
+        tab.seat = seat if names == {place.name} else None
+        tab.name = place.name
+        tab.spectating = place.spectate
         if tab.seat:
-            tab.seat.keyboard = KeyboardInput()
-        spectators = any(other.spectating for other in self._tabs)
-        seats = list(self._seats.values())
-        for seat in seats:
-            seat.watched = spectators or seat.keyboard is not None
-        seats[0].relayed = [row["slot"] for row in self._world["seats"] if spectators and not row["local"]]
-        for other in self._tabs:
-            taken = [seat.slot for seat in seats if seat.keyboard]
-            other.send(json.dumps({"seating": {"taken": taken, "own": other.seat and other.seat.slot}}))
+            for earlier in holders:  # Its old connection may not have been found dead yet.
+                earlier.seat = None
+            self._kept.pop(tab.seat.slot, None)
+            tab.seat.new_hands()
+        self._announce()
+
+    def _leave(self, tab: _Tab) -> None:
+        """Removes a tab. Its player stands still for a while, in case the tab comes back."""
+        self._tabs.remove(tab)
+        if seat := tab.seat:
+            self._kept[seat.slot] = tab.name
+            hands = seat.new_hands()
+
+            def release() -> None:
+                if seat.hands is hands:
+                    del self._kept[seat.slot]
+                    seat.hands = None
+                    self._announce()
+
+            self._loop.call_later(_KEPT_SECONDS, release)
+        self._announce()
+
+    def _note_wishes(self) -> None:
+        """Tells each seat what the tabs show of it."""
+        lead = self._seats[min(self._seats)]
+        for seat in self._seats.values():
+            tabs = [tab for tab in self._tabs if tab.spectating or tab.seat is seat]
+            wanted = {name for tab in tabs for name in ("view", *tab.overlays)}
+            seat.wanted = wanted | {"map"} if seat is lead and self._tabs else wanted
+        spectators = any(tab.spectating for tab in self._tabs)
+        lead.relayed = [row["slot"] for row in self._world["seats"] if spectators and not row["local"]]
+
+    def _announce(self) -> None:
+        """Tells all tabs which seats are taken, and which is their own."""
+        self._note_wishes()
+        taken = [seat.slot for seat in self._seats.values() if seat.hands]
+        for tab in self._tabs:
+            own = {"own": tab.seat and tab.seat.slot, "hands": tab.seat and tab.seat.hands and tab.seat.hands.name}
+            tab.send(json.dumps({"seating": {"taken": taken, "spectating": tab.spectating, **own}}))
+
+    def _hear(self, tab: _Tab, said: _Request) -> None:
+        if said.place:
+            self._place(tab, said.place)
+        if said.overlays != tab.overlays:
+            tab.overlays = said.overlays
+            self._note_wishes()
+        if tab.seat and (hands := tab.seat.hands) and hands.name == said.hands:
+            hands.update(set(said.held) & set(self._world["keys"].values()), said.turned, said.rate, said.stamp)
 
     async def _socket(self, request: web.Request) -> web.StreamResponse:
         """Serves one tab's WebSocket, until the tab leaves or sends too much or anything invalid."""
@@ -142,10 +214,9 @@ class Server:
                     await socket.send_str(await tab.outbox.get())
 
         sending = asyncio.create_task(forward())
-        place: tuple[int | None, bool] = None, False
         self._tabs.add(tab)
         try:
-            self._place(tab, *place)
+            self._announce()
             async for message in socket:
                 if message.type != WSMsgType.TEXT or not allowance.take():
                     break
@@ -153,14 +224,9 @@ class Server:
                     said = parse(json.loads(message.data), _Request, "a tab")
                 except (ValueError, RecursionError):
                     break
-                if place != (said.seat, said.spectate):
-                    place = said.seat, said.spectate
-                    self._place(tab, *place)
-                if tab.seat and tab.seat.keyboard:
-                    tab.seat.keyboard.update(set(said.held) & set(self._world["keys"].values()), said.turn, said.stamp)
+                self._hear(tab, said)
         finally:
-            self._tabs.remove(tab)
-            self._place(tab, None, False)
+            self._leave(tab)
             sending.cancel()
         await socket.close()
         return socket

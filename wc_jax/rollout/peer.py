@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from wc_jax.api.model import WorldModel
@@ -16,6 +17,7 @@ from wc_jax.files import atomic_folder, write_json
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.net.peer import Peer
 from wc_jax.net.session_config import Keys, SessionConfig
+from wc_jax.parallel.mesh import peer_mesh
 from wc_jax.rollout import outputs
 from wc_jax.rollout.inputs import replay_for_peers
 from wc_jax.timing import CompileClock
@@ -55,6 +57,7 @@ def write_peer_rollout(
     slot: int,
     keys: Keys | None,
     listen: str | None,
+    device: int,
 ) -> None:
     """Plays the session `config` as the peer in `slot`, and writes its view into the new folder `out`."""
     replay, blocks = replay_for_peers(game_round, model, config)
@@ -65,7 +68,11 @@ def write_peer_rollout(
 
     print(f"Compiling the client in slot {slot} ...", flush=True)
     compiling = CompileClock()
-    peer = Peer(config, client, weights, replay, keys=keys, latent_space=model.bundle.autoencoder.fingerprint)
+    mesh = peer_mesh(device, model.chips)
+    jax.config.update("jax_default_device", mesh.devices[0])  # For decoding.
+    peer = Peer(
+        config, client, weights, replay, keys=keys, latent_space=model.bundle.autoencoder.fingerprint, mesh=mesh
+    )
     times = []
     with peer.links.open(listen), atomic_folder(out) as draft:
         append_players = outputs.array_writer(

@@ -43,7 +43,7 @@ def run_clients(folders: dict[int, Path], model: WorldModel, *, data: Path, summ
     """
     if jax.default_backend() == "tpu":
         raise InputError("--transport: one process owns a host's TPU chips; use the mesh")
-    devices = jax.local_device_count() if jax.default_backend() == "gpu" else 1
+    devices = jax.local_device_count() // model.chips if jax.default_backend() == "gpu" else 1
     settings = {name: summary[name] for name in ("round", "seconds", "states", "scene", "seed")}
     config, keys = with_new_keys(list(folders), mode="lockstep", timeout=3600, **settings)
     options = {
@@ -51,6 +51,8 @@ def run_clients(folders: dict[int, Path], model: WorldModel, *, data: Path, summ
         "state-model": model.state_model_name,
         "autoencoder": model.autoencoder_name,
         "steps": model.spec.denoising_steps,
+        "chips": model.chips,
+        "tracking": model.tracking,
         "data": data,
     }
     processes = {}
@@ -59,7 +61,7 @@ def run_clients(folders: dict[int, Path], model: WorldModel, *, data: Path, summ
         config.write(scratch / "session.json")
         for index, (slot, folder) in enumerate(folders.items()):
             write_secret(scratch / f"{slot}.key", keys[slot])
-            own = {"slot": slot, "key": scratch / f"{slot}.key", "out": folder, "device": index % devices}
+            own = {"slot": slot, "key": scratch / f"{slot}.key", "out": folder, "device": index % devices * model.chips}
             flags = [f"--{name}={value}" for name, value in (options | own).items() if value is not None]
             if model.fp8:
                 flags.append("--fp8")

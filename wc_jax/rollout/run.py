@@ -71,7 +71,7 @@ def write_rollout(
             summary |= processes.run_clients(folders, model, data=game_round.root, summary=summary)
             summary |= drive(processes.read_back(folders, model, blocks=blocks))
         else:
-            used = client_mesh(len(slots)).devices
+            used = client_mesh(len(slots), chips=model.chips).devices.ravel()
             print(f"Compiling {len(slots)} client(s) for {len(used)} x {used[0].device_kind} ...", flush=True)
             compiling = CompileClock()
             began = time.perf_counter()

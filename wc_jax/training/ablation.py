@@ -14,7 +14,7 @@ from wc_jax import formats
 from wc_jax.api.model import WorldModel, load
 from wc_jax.errors import InputError
 from wc_jax.evaluation import intervals, report
-from wc_jax.evaluation.evaluate import METRICS, differences, evaluate, round_hashes, weights_hash
+from wc_jax.evaluation.evaluate import METRICS, differences, evaluate, round_hashes, segments_of, weights_hash
 from wc_jax.files import lock_workdir, read_json, write_json
 from wc_jax.parallel import hosts
 from wc_jax.training import config_files, start
@@ -117,12 +117,13 @@ class Study:
         controls = filter(None, (self._read(name).scoring.control for name in names))
         return {name: self._read(name).scoring for name in [*controls, *names]}
 
-    def _still_holds(self, metrics: dict[str, Any], model: WorldModel, how: Scoring) -> bool:
+    def _still_holds(self, metrics: dict[str, Any], model: WorldModel, how: Scoring, scoring: dict[str, Any]) -> bool:
         """Returns whether `metrics` are of this model, these modes, and the held-out rounds as they are now."""
         recordings = model.open_recordings(self.data)
-        rounds = round_hashes(recordings, metrics.get("rounds", ()))
-        weights = weights_hash(model.for_game(recordings.game))
-        return {"weights": weights, "scene": how.scene, "field": how.field, "rounds": rounds}.items() <= metrics.items()
+        segments = segments_of(model, recordings, seconds=scoring["seconds"], stretches=scoring.get("stretches"))
+        rounds = round_hashes(recordings, {str(segment.round) for segment in segments.values()})
+        now = {"weights": weights_hash(model.for_game(recordings.game)), "rounds": rounds, "stretches": list(segments)}
+        return (now | {"scene": how.scene, "field": how.field}).items() <= metrics.items()
 
     def run(self, names: Sequence[str], *, seeds: int, state_model: str | None, scoring: dict[str, Any]) -> None:
         """Trains and scores what is still missing, and prints the comparison. `scoring` goes to `evaluate`."""
@@ -141,7 +142,9 @@ class Study:
                 for name, how in rows.items():
                     folder = self.out / name / f"scores{seed}"
                     model = load(self._model(name, seed), state_model=state_model)
-                    if folder.exists() and not self._still_holds(read_json(folder / METRICS, dict), model, how):
+                    if folder.exists() and not self._still_holds(
+                        read_json(folder / METRICS, dict), model, how, scoring
+                    ):
                         print(f"The model, the data or the scoring of {name} has changed, so it is scored again.")
                         shutil.rmtree(folder)
                     if not folder.exists():

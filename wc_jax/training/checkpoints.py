@@ -20,7 +20,10 @@ from wc_jax.files import atomic_folder, read_json, write_json
 from wc_jax.models.layers import Params
 from wc_jax.parallel import hosts
 from wc_jax.paths import is_bucket, local_path
-from wc_jax.weights import tensors
+from wc_jax.training import adapters
+from wc_jax.training.merging import as_frozen, merged
+from wc_jax.training.warm_start import published_stages
+from wc_jax.weights import bundle, sources, tensors
 from wc_jax.weights.tensors import Lazy
 
 FOLDER = "checkpoints"
@@ -158,6 +161,24 @@ def stored_weights(run: str, step: int | None, *, live: bool) -> tuple[int, Para
     return step, unflatten_dict(leaves, sep="/")
 
 
+def _with_base(run: Path, trained: Params) -> Params:
+    """Returns the whole model of a run that has `trained` only part of it. The rest is that of its `init`."""
+    record = read_json(run / "config.json", dict)
+    if not (record.get("frozen") or record.get("lora", {}).get("rank")):
+        return trained
+    parent = bundle.load(
+        sources.model(
+            record["init"], stages=published_stages(record["stage"], record["model"]["generator"]["ray_hidden"] > 0)
+        )
+    )
+    if tensors.digest(parent.params) != record["inputs"]["init"]:
+        raise InputError(
+            f"{record['init']}: has changed since {run} began from it; restore it, or name it in config.json"
+        )
+    base = as_frozen(parent.params, parent.spec.generator.dtype)
+    return merged(*adapters.separated(adapters.joined(base, trained)))
+
+
 def to_bundle(workdir: str, out: Path, *, step: int | None, live: bool) -> None:
     """Writes the `stored_weights` of the run in `workdir` as a bundle in `out`, using the run's template."""
     step, params = stored_weights(workdir, step, live=live)
@@ -165,6 +186,7 @@ def to_bundle(workdir: str, out: Path, *, step: int | None, live: bool) -> None:
     (manifest,) = (run / TEMPLATE).glob("*.json")
     description = read_json(manifest, dict)
     description["provenance"] |= {"steps": step, "live": live}
+    params = _with_base(run, params)
     with atomic_folder(out) as draft:
         write_json(draft / manifest.name, description)
         for path in (run / TEMPLATE).glob("*.safetensors"):

@@ -91,6 +91,18 @@ class MemoryConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class LoraConfig:
+    """The settings of low-rank adapters (LoRA) on the layers' attention and feed-forward matrices."""
+
+    rank: int = 0  # With more than 0, only the adapters train, and any weights that the stage adds,
+    also_trains: tuple[str, ...] = ()  # and these modules.
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank <= 1024:
+            raise ValueError("rank must be between 0 and 1024")
+
+
+@dataclasses.dataclass(frozen=True)
 class Scoring:
     """How `wc-jax ablate` scores a run, and the control that it compares it with. Training ignores these settings."""
 
@@ -162,6 +174,8 @@ class StageConfig(RunConfig):
     init: str = ""  # A bundle to start from.
     # The keys of `model` that were left as the preset has them. Those that `init`'s weights depend on follow `init`.
     inherits: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()  # Modules that neither train nor get adapters, such as "controls" or "blocks/ffn".
+    lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
     frames: int  # Latent frames in a window.
     short_share: float = 0.0  # The first fraction of the run, whose windows are just frame 0 and one block.
     detach_first: float = 0.0  # The fraction of windows whose frame 0 is replaced by some earlier frame.

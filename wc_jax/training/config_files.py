@@ -18,8 +18,9 @@ from ml_collections import ConfigDict, config_flags
 from wc_jax.errors import InputError
 from wc_jax.files import parse
 from wc_jax.presets import MODELS
-from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig, StateRunConfig
+from wc_jax.training.config import SYNTHETIC, DistillConfig, FlowConfig, StageConfig, StateRunConfig
 from wc_jax.training.inheritance import LEARNT
+from wc_jax.weights import release
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 USAGE = "--config=experiments/configs/FILE.py[:PRESET] --workdir=DIR [--config.KEY=VALUE ...]"
@@ -44,6 +45,21 @@ def require(preset: str, *known: str) -> None:
 def load(beside: str | Path, name: str, preset: str) -> ConfigDict:
     """Returns the config in the file `name`.py, which is relative to the file `beside`."""
     return runpy.run_path(str(Path(beside).parent / f"{name}.py"))["get_config"](preset)
+
+
+def published(stage: str) -> str:
+    """Returns the address of the authors' weights of a `stage`, such as "2s"."""
+    return f"hf://{release.REPO}/{release.GENERATORS[stage]}"
+
+
+def with_lora(config: ConfigDict, *, steps: int) -> ConfigDict:
+    """Turns a paper's config into one that trains adapters on one GPU, in place, and returns it."""
+    config.lora.update(rank=32, also_trains=("state_injector",))
+    config.update(steps=steps, batch_size=4, accumulate=4, checkpoint_every=100)
+    config.optimizer.update(lr=1e-4, b1=0.9, warmup_steps=20, clip="global")
+    config.optimizer.module_lrs.update(dict.fromkeys(config.optimizer.module_lrs, 0.0))
+    config.ema.update(decay=0.99, start=50)
+    return config
 
 
 def without_priors(config: ConfigDict) -> ConfigDict:
@@ -93,6 +109,10 @@ def read_config(arguments: Sequence[str]) -> StageConfig | StateRunConfig:
     settings, rest = _read_flags(argv)
     if rest or not settings:
         raise InputError(f"{rest[0] + ' is not expected' if rest else '--config is missing'}; pass {USAGE}")
+    if settings.get("data") == SYNTHETIC:  # Measuring a pod is not worth a download, unless one is asked for.
+        for role in {"init", "teacher"} & settings.keys():
+            if settings[role].startswith("hf://") and not any(arg.startswith(_OVERRIDE + role) for arg in argv):
+                settings[role] = ""
     if preset := MODELS.get(settings.pop(_PRESET, "")):
         typed = {arg.split("=")[0].removeprefix(f"{_OVERRIDE}model.") for arg in argv}
         usual, own = (flatten_dict(model, sep=".") for model in (dataclasses.asdict(preset), settings["model"]))

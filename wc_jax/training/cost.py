@@ -7,8 +7,6 @@ from wc_jax.models.generator import block_index
 from wc_jax.spec import ModelSpec
 from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig
 
-_BACKWARD = 3  # The cost of a pass with gradients, in forward passes. Rematerialisation is not counted.
-
 
 class Pass(NamedTuple):
     """The size of one forward pass of a window through the DiT's layers."""
@@ -79,12 +77,14 @@ def gradient_pass(config: StageConfig) -> Pass:
 
 def step_flops(config: StageConfig, spec: ModelSpec) -> float:
     """Returns the mean FLOPs of a run's steps. The teacher and the critic count as having the student's size."""
+    # The cost of a pass with gradients, in forward passes. Frozen matrices need none, and remat is not counted.
+    backward = 2 if config.lora.rank or "blocks" in config.frozen else 3
     if isinstance(config, FlowConfig):
-        return config.batch_size * _BACKWARD * sum(w * forward_flops(spec, work) for w, work in flow_passes(config))
+        return config.batch_size * backward * sum(w * forward_flops(spec, work) for w, work in flow_passes(config))
     assert isinstance(config, DistillConfig)
     works = _causal(config.frames, spec.block), gradient_pass(config), _bidirectional(config.frames)
     causal, exit_step, score = (forward_flops(spec, work) for work in works)
     rollout = causal * (1 + config.rollout_steps)  # One more pass writes the KV cache.
-    student = rollout + _BACKWARD * exit_step + 2 * score
-    critic = rollout + exit_step + _BACKWARD * score
+    student = rollout + backward * exit_step + 2 * score
+    critic = rollout + exit_step + backward * score
     return config.batch_size * (student / config.generator_every + critic)

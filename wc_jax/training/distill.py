@@ -19,6 +19,7 @@ from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import BATCH, constrain
 from wc_jax.spec import ModelSpec
 from wc_jax.training import losses, self_forcing
+from wc_jax.training.adapters import joined
 from wc_jax.training.batches import as_trained, mean_over_microbatches
 from wc_jax.training.config import DistillConfig
 from wc_jax.training.optimizer import TrainState, make_optimizer
@@ -34,6 +35,22 @@ class DistillState(NamedTuple):
 
     student: TrainState
     critic: TrainState
+
+
+class Frozen(NamedTuple):
+    """All weights that stage 4 does not train."""
+
+    teacher: Params
+    student: Params | None = None  # The student's base, if only part of it trains.
+    critic: Params | None = None  # The critic's, if only part of it trains. It is empty if the teacher is that base.
+
+    def whole_student(self, trained: Params) -> Params:
+        """Returns all of the student's weights."""
+        return joined(self.student or {}, trained)
+
+    def whole_critic(self, trained: Params) -> Params:
+        """Returns all of the critic's weights."""
+        return trained if self.critic is None else joined(self.critic or self.teacher, trained)
 
 
 def optimizers(config: DistillConfig) -> tuple[optax.GradientTransformation, optax.GradientTransformation]:
@@ -83,41 +100,41 @@ class Distillation:
         return cls(config, binder(student), binder(teacher), binder(critic), gather_student)
 
     def generator_gradients(
-        self, student: Params, teacher: Params, critic: Params, batch: Window, step: jax.Array
+        self, student: Params, critic: Params, frozen: Frozen, batch: Window, step: jax.Array
     ) -> tuple[jax.Array, Params]:
         """Returns the DMD loss, and its gradient with respect to the student's weights."""
-        frozen = self._frozen(student)
+        fixed = self._fixed(frozen.whole_student(student))
 
         def loss(params: Params, batch: Window, sampled: Noise) -> jax.Array:
-            sample = self._sample(frozen, params, batch, sampled)
-            real = self.teacher(teacher, batch).bidirectional
-            fake = self.critic(critic, batch).bidirectional
+            sample = self._sample(fixed, frozen.whole_student(params), batch, sampled)
+            real = self.teacher(frozen.teacher, batch).bidirectional
+            fake = self.critic(frozen.whole_critic(critic), batch).bidirectional
             return losses.dmd_loss(self.config.model.schedule, real, fake, sample, *self._score_noise(sampled))
 
         return self._gradients(loss, student, batch, step, stream=0)
 
     def critic_gradients(
-        self, critic: Params, student: Params, batch: Window, step: jax.Array
+        self, critic: Params, student: Params, frozen: Frozen, batch: Window, step: jax.Array
     ) -> tuple[jax.Array, Params]:
         """Returns the critic's flow-matching loss on the student's samples, and its gradient."""
-        frozen = self._frozen(student)
+        fixed = self._fixed(frozen.whole_student(student))
 
         def loss(params: Params, batch: Window, sampled: Noise) -> jax.Array:
-            sample = self._sample(frozen, frozen, batch, sampled)
-            fake = self.critic(params, batch).bidirectional
+            sample = self._sample(fixed, fixed, batch, sampled)
+            fake = self.critic(frozen.whole_critic(params), batch).bidirectional
             return losses.critic_loss(self.config.model.schedule, fake, sample, *self._score_noise(sampled))
 
         return self._gradients(loss, critic, batch, step, stream=1)
 
-    def _frozen(self, student: Params) -> Params:
+    def _fixed(self, student: Params) -> Params:
         return gather_all(student, self.config.model.generator.dtype) if self.gather_student else student
 
-    def _sample(self, frozen: Params, params: Params, batch: Window, sampled: Noise) -> jax.Array:
-        """Rolls a window out with the student's `frozen` weights, and recomputes the exit step with `params`."""
+    def _sample(self, fixed: Params, params: Params, batch: Window, sampled: Noise) -> jax.Array:
+        """Rolls a window out with the student's `fixed` weights, and recomputes the exit step with `params`."""
         schedule = self.config.model.schedule
         context_timestep = self.config.model.sampling.context_level
         first = batch.frames.latents[:, :1]
-        rollout = self_forcing.self_rollout(self.student(frozen, batch), schedule, context_timestep, first, sampled)
+        rollout = self_forcing.self_rollout(self.student(fixed, batch), schedule, context_timestep, first, sampled)
         return self_forcing.recompute_exit_step(
             self.student(params, batch), schedule, context_timestep, *rollout, sampled
         )

@@ -5,13 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import jax
+
 from wc_jax.arrays import Array
 from wc_jax.models.layers import Params
 from wc_jax.parallel.pod import Pod
 from wc_jax.spec import ModelSpec
+from wc_jax.training import adapters
 from wc_jax.training.batches import Batches, Metrics
 from wc_jax.training.config import DistillConfig, RunConfig
-from wc_jax.training.distill import Distillation
+from wc_jax.training.distill import Distillation, Frozen
+from wc_jax.training.merging import merged
 from wc_jax.training.run import Run
 
 Config = TypeVar("Config", bound=RunConfig)
@@ -32,20 +36,24 @@ class Job(Generic[Config, Spec]):
     batches: Batches  # The training batches, indexed by step.
     held_out: Batches  # The `config.val_batches` batches of validation.
     prompt: Array | None = None
+    base: Params = dataclasses.field(default_factory=dict)  # The model's frozen weights, already on the devices.
     initial_state: Callable[[], Any]  # Returns the newest checkpoint that can be read, or else the state at step 0.
     save_bundle: Callable[[Path, Params], None]
     write_samples: Callable[[int, Params], None] | None = None  # Writes the sample video of a step.
 
     def validate_if_due(self, step: int, validate: Validate, params: Params) -> None:
         """Logs held-out scores and writes a sample video, each if it is due after `step` steps."""
+        params = adapters.joined(self.base, params)
         if self.run.is_due(step, self.config.validate_every):
             self.run.log_validation(step, validate(params))
         if self.write_samples and self.run.is_due(step, getattr(self.config, "sample_every", 0)):
             self.write_samples(step, params)
 
     def export(self, params: Params) -> None:
-        """Writes the finished model into the run's folder."""
-        self.run.export(params, self.save_bundle)
+        """Writes the finished model into the run's folder, with any adapters merged."""
+        ordinary, factors = adapters.separated(adapters.joined(self.base, params))
+        factors = jax.tree.map(self.pod.gather, factors)
+        self.run.export(ordinary, lambda folder, whole: self.save_bundle(folder, merged(whole, factors)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +61,6 @@ class DistillJob(Job[DistillConfig, ModelSpec]):
     """Stage 4's job. Its `batches` are the critic's."""
 
     distillation: Distillation
-    teacher: Params  # The teacher's weights, already sharded over the mesh.
+    frozen: Frozen  # Already sharded over the mesh.
     generator_batches: Batches
     score_rollouts: Validate

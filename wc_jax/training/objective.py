@@ -10,6 +10,7 @@ import numpy as np
 from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import BATCH, constrain
 from wc_jax.parallel.pod import Pod
+from wc_jax.training.adapters import joined
 from wc_jax.training.batches import Batches, Metrics, mean_over_microbatches, validation_key
 from wc_jax.training.config import RunConfig
 
@@ -20,10 +21,19 @@ class Objective(NamedTuple):
     draw: Callable[[jax.Array, Any], Any]  # Maps a key and a batch to the random draws, each [B, ...].
     loss: Callable[[Params, Any, Any], tuple[jax.Array, Metrics]]  # Takes the weights, a batch and its draws.
 
-    def gradients(self, config: RunConfig, params: Params, batch: Any, step: jax.Array) -> tuple[Metrics, Params]:
-        """Returns the loss of `batch` with its parts, and its gradient. The noise depends on the seed and `step`."""
+    def gradients(
+        self, config: RunConfig, params: Params, batch: Any, step: jax.Array, base: Params | None = None
+    ) -> tuple[Metrics, Params]:
+        """Returns the loss of `batch` with its parts, and its gradient. The noise depends on the seed and `step`.
+
+        `base` has the frozen weights that `params` lacks.
+        """
+
+        def loss_of(params: Params, *inputs: Any) -> tuple[jax.Array, Metrics]:
+            return self.loss(joined(base or {}, params), *inputs)
+
         sampled = constrain(self.draw(jax.random.fold_in(jax.random.key(config.seed), step), batch), BATCH)
-        gradient = functools.partial(jax.value_and_grad(self.loss, has_aux=True), params)
+        gradient = functools.partial(jax.value_and_grad(loss_of, has_aux=True), params)
         (loss, parts), grads = mean_over_microbatches(gradient, config.accumulate, batch, sampled)
         return {"loss": loss, **parts}, grads
 

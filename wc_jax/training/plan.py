@@ -1,6 +1,7 @@
 """Estimates from its shapes whether a stage fits in the memory of some devices. Nothing is allocated."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY
 from wc_jax.parallel.mesh import MeshShape, shardings
 from wc_jax.spec import ModelSpec
 from wc_jax.training import cost, distill, optimizer
+from wc_jax.training.adapters import Partition, joined
 from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig
 
 _MAX_DEVICES = 4096
@@ -31,12 +33,18 @@ def _bytes_per_device(tree: Any, shape: MeshShape) -> int:
 
 def _state_shapes(config: StageConfig, spec: ModelSpec) -> dict[str, Any]:
     """Returns all that stays on the devices between steps. Teacher and critic count as having the student's size."""
-    params = spec.param_shapes()
-    others = {}
+    shapes = spec.param_shapes()
+    part = Partition.of(config, shapes, {})
+    params = jax.eval_shape(functools.partial(part.trained, seed=0), shapes)
+    narrow = jax.eval_shape(functools.partial(cast_matrices, dtype=spec.generator.dtype), shapes)
+    others: dict[str, Any] = {"frozen weights": part.base(narrow)} if part.frozen else {}
     if isinstance(config, DistillConfig):
         both = jax.eval_shape(lambda s, c: distill.initial_state(config, s, c), params, params)
         state = both.student
-        others = {"critic and its optimizer": both.critic, "teacher": params}
+        others |= {
+            "critic and its optimizer": (both.critic, part.base(narrow) if config.critic else {}),
+            "teacher": narrow,
+        }
     else:
         state = jax.eval_shape(lambda p: optimizer.initial_state(config, p), params)
     return {"weights": state.params, "optimizer": state.opt_state, "EMA": state.ema, **others}
@@ -91,7 +99,8 @@ class Plan:
         config = self.config
         spec = self.spec
         shape = self.shape
-        weights = jax.eval_shape(lambda p: cast_matrices(p, spec.generator.dtype), self._state["weights"])
+        whole_model = joined(self._state.get("frozen weights", {}), self._state["weights"])
+        weights = jax.eval_shape(lambda p: cast_matrices(p, spec.generator.dtype), whole_model)
         layers = _bytes(weights["blocks"])
         # A device gathers the weights outside the layers and those of two layers, and holds their gradients too.
         gathered = 2 * (_bytes(weights) - layers + 2 * layers / spec.generator.layers)

@@ -100,7 +100,8 @@ class Run:
 
     def export(self, params: Params, save: Callable[[Path, Params], None]) -> None:
         """Has the first host `save` the model, while the others hand it their shards, one tensor at a time."""
-        whole = jax.tree.map(lambda x: tensors.Lazy(x.shape, x.dtype, functools.partial(self.pod.gather, x)), params)
+        wide = np.dtype(np.float32)
+        whole = jax.tree.map(lambda x: tensors.Lazy(x.shape, wide, functools.partial(self.pod.gather, x)), params)
         if self.folder_to_write:
             save(self.folder_to_write / MODEL, whole)
         else:

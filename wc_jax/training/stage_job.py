@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,16 @@ from wc_jax.data.dataset import TRAIN, TrainingSet
 from wc_jax.errors import InputError
 from wc_jax.models.inputs import without_padding
 from wc_jax.models.layers import Params
+from wc_jax.models.quantization import cast_matrices
+from wc_jax.parallel.pod import Pod
 from wc_jax.spec import ModelSpec
 from wc_jax.training import cost, distill, optimizer, sampling, warm_start
+from wc_jax.training.adapters import Partition
 from wc_jax.training.batches import Batches
 from wc_jax.training.config import SYNTHETIC, DistillConfig, StageConfig
 from wc_jax.training.job import DistillJob, Job
 from wc_jax.training.launch import Launch, held_out_split
+from wc_jax.training.merging import as_frozen
 from wc_jax.training.plan import Plan
 from wc_jax.training.stand_ins import PROMPT_ROWS
 from wc_jax.training.validation import Rollouts
@@ -35,7 +39,8 @@ def load_parent(config: StageConfig, role: str) -> Bundle:
     stages = _STARTS_FROM[config.stage] if role == "init" else (2,)
     if not name:
         raise InputError(f"config.{role}: no bundle is named; pass the `model` folder of a stage-{stages[0]} run")
-    parent = bundle.load(sources.model(name, stage=stages[-1] if role == "init" and config.stage == 4 else stages[0]))
+    files = warm_start.published_stages(config.stage, config.model.generator.ray_hidden > 0)
+    parent = bundle.load(sources.model(name, stages=files if role == "init" else ("2", "2s")))
     warm_start.require_stage(name, parent, role, stages)
     return parent
 
@@ -66,7 +71,8 @@ def _stand_in(spec: ModelSpec, data: TrainingSet, params: Params) -> Bundle:
 def _parents(config: StageConfig, spec: ModelSpec, data: TrainingSet, *, rehearsal: bool) -> dict[str, Bundle]:
     """Returns the starting bundles by role. A rehearsal has only their shapes, and synthetic data needs none."""
     roles = {}
-    if config.init or spec.distilled or not spec.generator.from_scratch or spec.generator.text_dim:
+    trains_part = config.lora.rank or config.frozen
+    if config.init or trains_part or spec.distilled or not spec.generator.from_scratch or spec.generator.text_dim:
         roles["init"] = spec
     if isinstance(config, DistillConfig):
         roles["teacher"] = dataclasses.replace(spec, stage=2)
@@ -94,6 +100,21 @@ def _hash_inputs(config: StageConfig, data: TrainingSet, parents: dict[str, Bund
     return data.hashes | digests
 
 
+def _on_devices(pod: Pod, parent: Bundle, seed: int, choose: Callable[[Params], Params]) -> Params:
+    """Places the weights that `choose` takes of a `parent`, with matrices in the type of their products.
+
+    They are cast one by one on the host. A parent without weights, as on synthetic data, gets random ones.
+    """
+    dtype = parent.spec.generator.dtype
+
+    def random_weights() -> Params:
+        return cast_matrices(choose(warm_start.fill(parent.spec, seed, {})), dtype)
+
+    if not parent.params:
+        return pod.jit(random_weights, layout=None)()
+    return pod.place(as_frozen(choose(parent.params), dtype))
+
+
 @contextlib.contextmanager
 def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator[Job]:
     """Starts or resumes a stage, and yields its job. In stage 4 that is a `DistillJob`."""
@@ -105,6 +126,7 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
         # Weights that have been trained keep their meaning, whatever data they meet now.
         extents = init.spec.extents or data.split(TRAIN).index.extents(len(spec.game.maps))
         spec = dataclasses.replace(spec, extents=extents)
+    part = Partition.of(config, spec.param_shapes(), init.params)
     prompt = without_padding(init.prompt)
     rows = pod.own_rows(config.batch_size)
     source = sampling.stage_batches(config, data, rows, config.steps, stream=1 if spec.distilled else 0)
@@ -131,38 +153,44 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
             "batches": run.training_batches(source, new_shapes=sampling.first_of_each_kind(config, config.steps)),
             "held_out": held_out,
             "prompt": prompt,
+            "base": _on_devices(pod, init, config.seed, part.base) if part.frozen else {},
             "save_bundle": save_bundle,
             "write_samples": functools.partial(rollouts.write_video, run),
         }
         if not isinstance(config, DistillConfig):
 
             def initial_state(inherited: Params) -> optimizer.TrainState:
-                return optimizer.initial_state(config, warm_start.fill(spec, config.seed, inherited))
+                filled = warm_start.fill(spec, config.seed, inherited)
+                return optimizer.initial_state(config, part.trained(filled, config.seed))
 
-            yield Job(**common, initial_state=functools.partial(run.state, initial_state, init.params))
+            yield Job(**common, initial_state=functools.partial(run.state, initial_state, part.rest(init.params)))
             return
 
         teacher = parents["teacher"]
         critic = parents.get("critic", teacher)
+        critic_part = Partition.of(config, critic.spec.param_shapes(), critic.params)
+        frozen = distill.Frozen(_on_devices(pod, teacher, config.seed, dict), common["base"])
+        if critic_part.frozen:
+            own_base = {} if critic is teacher else _on_devices(pod, critic, config.seed, critic_part.base)
+            frozen = frozen._replace(critic=own_base)
 
         def initial_states(student: Params, critic_params: Params) -> distill.DistillState:
             filled = (
-                warm_start.fill(spec, config.seed, student),
-                warm_start.fill(critic.spec, config.seed, critic_params),
+                part.trained(warm_start.fill(spec, config.seed, student), config.seed),
+                critic_part.trained(warm_start.fill(critic.spec, config.seed, critic_params), config.seed + 1),
             )
             return distill.initial_state(config, *filled)
-
-        def random_teacher() -> Params:
-            return warm_start.fill(teacher.spec, config.seed, {})
 
         updates = config.generator_updates
         yield DistillJob(
             **common,
-            initial_state=functools.partial(run.state, initial_states, init.params, critic.params),
+            initial_state=functools.partial(
+                run.state, initial_states, part.rest(init.params), critic_part.rest(critic.params)
+            ),
             distillation=distill.Distillation.of_generators(
                 config, spec, teacher.spec, critic.spec, prompt, gather_student=gather
             ),
-            teacher=pod.place(teacher.params) if teacher.params else pod.jit(random_teacher, layout=None)(),
+            frozen=frozen,
             generator_batches=run.training_batches(
                 sampling.stage_batches(config, data, rows, updates),
                 every=config.generator_every,

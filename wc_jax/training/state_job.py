@@ -18,10 +18,12 @@ from wc_jax.state_spec import StateSpec
 from wc_jax.training import optimizer
 from wc_jax.training.batches import Batches, BatchSource
 from wc_jax.training.config import StateRunConfig
+from wc_jax.training.floor_fit import fit_floors
 from wc_jax.training.job import Job
 from wc_jax.training.launch import Launch, held_out_split
 from wc_jax.weights import state_bundle
 from wc_jax.weights.state_bundle import StateBundle
+from wc_jax.world.floor import Floor
 
 
 def _cell_table(index: Index, size: tuple[float, float, float]) -> CellTable:
@@ -61,11 +63,19 @@ def open_job(config: StateRunConfig, launch: Launch, data: TrainingSet) -> Itera
     def initial_state() -> optimizer.TrainState:
         return optimizer.initial_state(config, spec.init_params(jax.random.key(config.seed)))
 
+    @functools.cache
+    def floors() -> Floor | None:
+        if (found := fit_floors(game, split)) is None:
+            print("The players have not covered the maps' floors, so clients will take walls from predicted depth.")
+        return found
+
     held_out = Batches(launch.pod, source(held_out_split(data), 0, config.val_batches), config.batch_size)
     with launch.open_run(config, lambda: data.hashes) as run:
 
         def save_bundle(folder: Path, params: Params) -> None:
-            state_bundle.save(folder, StateBundle(spec, params, data.manifest.autoencoder_hash, run.provenance))
+            state_bundle.save(
+                folder, StateBundle(spec, params, data.manifest.autoencoder_hash, run.provenance, floors())
+            )
 
         yield Job(
             config=config,

@@ -36,7 +36,7 @@ class SyntheticSet(TrainingSet):
         window = take(
             jax.device_get(made_up.windows(game, clock, autoencoder.latent_shape, size=1, frames=CLIP_FRAMES)), 0
         )
-        frames = window.frames.replace(players=window.frames.players.replace(path=None))
+        frames = window.frames.replace(players=window.frames.players.without_path())
         targets = 2, (CLIP_FRAMES - 1) // clock.block
         tokens = rows // self.manifest.memory.patch, columns // self.manifest.memory.patch
         clip = Clip(

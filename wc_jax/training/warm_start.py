@@ -17,6 +17,12 @@ _FREE = ("frames_per_block", "from_scratch", "dtype", "remat", "remat_keeps", "u
 _FIELD_STEM = ("state_injector", "stem", "kernel")  # [3, 3, the field's channels, hidden]
 
 
+def published_stages(stage: int, has_scene: bool) -> tuple[str, ...]:
+    """Returns the stages of a repository's files that a run can start from, the best first."""
+    with_scene = {2: ("2", "1"), 3: ("2s", "2")} if has_scene else {}
+    return ({1: ("1",), 2: ("1",), 3: ("2", "2s"), 4: ("4", "3")} | with_scene)[stage]
+
+
 def require_stage(name: str, parent: Bundle, role: str, stages: tuple[int, ...]) -> None:
     """Raises an error unless the bundle that a config names for `role` is from one of `stages`."""
     if parent.spec.stage not in stages:

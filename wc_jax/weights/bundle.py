@@ -44,7 +44,8 @@ class Bundle:
 
     def require_game(self, name: object, game: Game, data: object) -> None:
         """Raises an error unless the model is for `game`. `name` and `data` name both sides in the message."""
-        if changes := differences(self.spec.game.as_learnt(), game.as_learnt()):
+        knows_maps = self.spec.generator.map_cells or self.spec.conditioning.ray_anchor != "window"
+        if changes := differences(self.spec.game.as_learnt(), game.as_learnt(), () if knows_maps else ("maps",)):
             raise InputError(f"{name}: is for another game than {data} ({changes}); use a bundle and data of one game")
 
 

@@ -1,8 +1,9 @@
 """Converts published weights to a bundle, and a bundle to the authors' files, for `wc-jax convert`."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +19,28 @@ from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.extensions.hook import NO_HOOK
 from wc_jax.models.extensions.select import hook_for
 from wc_jax.models.layers import Params
+from wc_jax.paths import local_path
 from wc_jax.spec import ModelConfig, ModelSpec
-from wc_jax.weights import bundle, hub, infer_config, state_bundle, tensors, torch_names
+from wc_jax.weights import bundle, hub, infer_config, release, state_bundle, tensors, torch_names
 from wc_jax.weights.bundle import Bundle
 from wc_jax.weights.hub import File
 from wc_jax.weights.state_bundle import StateBundle
 
-_PROMPT = "fixed_prompt_umt5xxl_bf16.safetensors"
 _PROMPT_TENSOR = "prompt_embeds"
 _STATE_FILES = {
     "state_model.safetensors": "StateModel",
     "depth_head.safetensors": "DepthLat",
     "depth_readout.safetensors": "Readout",
 }
-_VAE = "vae/diffusion_pytorch_model.safetensors"
+_VAES = "vae/diffusion_pytorch_model.safetensors", "Wan2.2_VAE.pth", "Wan2.2-TI2V-5B/Wan2.2_VAE.pth"
 _GENERATORS = {
-    4: r".*4step.*",
-    3: r".*stage[_-]?3.*",
-    2: r".*stage[_-]?2.*",
-    1: r"(transformer/)?diffusion_pytorch_model(-\d+-of-\d+)?|.*stage[_-]?1.*",
+    "4": r".*4step.*",
+    "3": r".*stage[_-]?3.*",
+    "2s": r".*stage[_-]?2s.*",
+    "2": r".*stage[_-]?2(?!s).*",
+    "1": r"(transformer/)?diffusion_pytorch_model(-\d+-of-\d+)?|.*stage[_-]?1.*",
 }
-"""The pattern of the names of each stage's files."""
+"""The pattern of the names of each stage's files, from the latest stage to the earliest."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,56 +60,83 @@ class Plan:
         return [*self.generator, *self.config, self.prompt, self.autoencoder, *self.heads]
 
 
-def _one(address: str, name: str) -> File:
-    """Returns the file called `name` at `address`, or else the only safetensors file there."""
+def _one(address: str, names: Sequence[str]) -> File:
+    """Returns the first file of `names` at `address`, or else the only file of weights there."""
     found = hub.listing(address)
-    weights = [file for key, file in found.items() if key.endswith(".safetensors")]
-    if name not in found and len(weights) != 1:
-        raise InputError(f"{address}: has no {name}; name one .safetensors file (pickled .pth files are not read)")
-    return found.get(name) or weights[0]
+    weights = [file for name, file in found.items() if name.endswith((".safetensors", ".pth"))]
+    if not (files := [found[name] for name in names if name in found] or weights * (len(weights) == 1)):
+        raise InputError(f"{address}: has no {names[0]}; name one file of weights")
+    return files[0]
 
 
 def autoencoder_file(address: str | None) -> File:
-    """Returns the autoencoder's weights at `address`, which by default is the Wan2.2 VAE on the Hub."""
-    return _one(address or hub.SCHEME + hub.WAN_DIFFUSERS, _VAE)
+    """Returns the autoencoder's weights at `address`. By default they are the Wan2.2 VAE's, from the Hub."""
+    try:
+        return _one(address or hub.SCHEME + release.WAN_DIFFUSERS, _VAES)
+    except InputError:
+        if address:
+            raise
+        with contextlib.suppress(InputError):
+            return _one(hub.SCHEME + release.WAN, _VAES)
+        raise
 
 
-def plan(source: str, *, stage: int | None = None, autoencoder: str | None = None, prompt: str | None = None) -> Plan:
-    """Returns the files that make a bundle of `source`, without downloading them.
-
-    By default `stage` is the latest that `source` has. The autoencoder and the prompt come from the addresses that are
-    given, or else from `source`, or else from the Hub.
-    """
+def _generator(source: str, stage: str | None, wanted: Sequence[str]) -> tuple[str, list[File]]:
+    """Returns the stage and the files of the generator that `plan` takes from `source`."""
     found = hub.listing(source)
     weights = {name.removesuffix(".safetensors"): file for name, file in found.items() if name.endswith(".safetensors")}
     by_stage = {
         n: [f for name, f in sorted(weights.items()) if re.fullmatch(rule, name)] for n, rule in _GENERATORS.items()
     }
-    if stage and len(found) == 1:
-        by_stage[stage] = list(weights.values())
-    stage = stage or max((n for n, files in by_stage.items() if files), default=0)
-    if not (generator := by_stage.get(stage)):
-        wanted = (
-            f"stage-{stage} weights" if stage else "bundle, and no .safetensors weights that are named as published"
+    stages = [stage] if stage else wanted or list(by_stage)
+    if len(found) == 1:  # A single file is of the stage that was given, or else that its name says.
+        stages = stages if stage else [n for n, files in by_stage.items() if files] or wanted
+        by_stage = {n: list(weights.values()) for n in stages}
+    if (chosen := next((n for n in stages if by_stage[n]), None)) is None:
+        named = stage or next(iter(wanted), None)
+        lacking = (
+            f"stage-{named} weights" if named else "bundle, and no .safetensors weights that are named as published"
         )
-        raise InputError(f"{source}: holds no {wanted}; name the file itself and its --stage, or another @REVISION")
-    if len(generator) > 1 and "-of-" not in generator[0].name:
-        raise InputError(f"{source}: has both {generator[0].name} and {generator[1].name}; name one of them")
-    if source.startswith(hub.SCHEME):  # The other parts lie at the top of the repository.
-        found = hub.listing("/".join(source.split("/")[:4]))
-    elif generator[0].local and len(found) == 1:
-        found = hub.listing(str(generator[0].local.parent))
+        raise InputError(f"{source}: holds no {lacking}; name the file itself and its --stage, or another @REVISION")
+    files = by_stage[chosen]
+    if len(files) > 1 and "-of-" not in files[0].name:
+        raise InputError(f"{source}: has both {files[0].name} and {files[1].name}; name one of them")
+    return chosen, files
+
+
+def plan(
+    source: str,
+    *,
+    stage: str | None = None,
+    wanted: Sequence[str] = (),
+    autoencoder: str | None = None,
+    prompt: str | None = None,
+) -> Plan:
+    """Returns the files that make a bundle of `source`, without downloading them.
+
+    Without a `stage` it takes the first of those `wanted` that `source` has, or else its latest. The autoencoder and
+    the prompt come from the addresses that are given, or else from `source`, or else from the Hub.
+    """
+    chosen, generator = _generator(source, stage, wanted)
+    number = int(chosen[0])
+    first = generator[0]
+    if first.local and first.local == local_path(source):
+        source = str(first.local.parent)
+    found = hub.listing(hub.repository(source))
+    folder = Path(first.name).parent
+    beside = found | {Path(name).name: file for name, file in found.items() if Path(name).parent == folder}
+    heads = [beside[name] for name in _STATE_FILES if name in beside and number >= 3]
+    if heads and (missing := [name for name in _STATE_FILES if name not in beside]):
+        raise InputError(f"{source}: has {heads[0].name} but no {missing[0]}; download that too, or remove both")
+    vaes = [found[name] for name in _VAES if name in found and not autoencoder]
+    has_prompt = release.PROMPT in beside and not prompt
     return Plan(
-        stage,
+        number,
         generator,
-        [
-            found[name]
-            for name in [str(Path(generator[0].name).with_name("config.json"))]
-            if name in found and stage == 1
-        ],
-        found[_PROMPT] if _PROMPT in found and not prompt else _one(prompt or hub.SCHEME + hub.RELEASE, _PROMPT),
-        found[_VAE] if _VAE in found and not autoencoder else autoencoder_file(autoencoder),
-        [found[name] for name in _STATE_FILES] if stage >= 3 and _STATE_FILES.keys() <= found.keys() else [],
+        [found[name] for name in [(folder / "config.json").as_posix()] if name in found and number == 1],
+        beside[release.PROMPT] if has_prompt else _one(prompt or hub.SCHEME + release.REPO, [release.PROMPT]),
+        vaes[0] if vaes and (vaes[0].path or vaes[0].name == _VAES[0]) else autoencoder_file(autoencoder),
+        heads,
     )
 
 
@@ -223,6 +252,8 @@ def to_authors(out: Path, source: str, *, state_model: str | None = None) -> Non
     with atomic_folder(out) as draft:
         name = "worldcast_4step_bf16" if spec.distilled else f"worldcast_stage{spec.stage}"
         tensors.write(draft / f"{name}.safetensors", named, {"format": "pt"})
-        tensors.write(draft / _PROMPT, {_PROMPT_TENSOR: tensors.cast(model.prompt, jnp.bfloat16)}, {"format": "pt"})
+        tensors.write(
+            draft / release.PROMPT, {_PROMPT_TENSOR: tensors.cast(model.prompt, jnp.bfloat16)}, {"format": "pt"}
+        )
         for (file, module), content in zip(_STATE_FILES.items(), state_files, strict=False):
             tensors.write(draft / file, content, {"format": "pt", "module": module})

@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hf
 from huggingface_hub import constants
@@ -17,23 +18,16 @@ from tqdm import tqdm
 from wc_jax.errors import InputError
 from wc_jax.files import cache_folder, read_json, sha256, write_json
 from wc_jax.paths import local_path
+from wc_jax.weights import release
 
 SCHEME = "hf://"
-RELEASE = "ZiyangYe/WorldCast"
-WAN = "Wan-AI/Wan2.2-TI2V-5B"
-WAN_DIFFUSERS = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
+_DATASETS = "datasets/"
+_ADDRESS = re.compile(r"hf://((?:datasets/)?\w[\w.-]*/\w[\w.-]*)(?:@(refs/\w+/[\w.-]+|[\w.-]+))?(?:/(.+))?")
 
-_ADDRESS = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)(?:@([\w.-]+))?(?:/(.+))?")
-_REVISIONS = {WAN: "921dbaf3f1674a56f47e83fb80a34bac8a8f203e"}  # The revision that the authors used.
-PUBLISHED_HASHES = {
-    (RELEASE, "worldcast_4step_bf16.safetensors"): (
-        "7cfd85b59de04968814a5d560cf6258c91ede0d3a850bd759fe5cc91c5c35b31",
-        "8737c86b94659ba08469778fc20a5e309d9b96b6e9b4bfb3cb816d538db21f17",  # The same file with earlier tensor names.
-    ),
-    (RELEASE, "state_model.safetensors"): ("86fbf7e11418c568c2a33c8163774b52d1392dde9619e0dc5d9b277251547b23",),
-    (RELEASE, "depth_head.safetensors"): ("ab599fcd68115142cf3b946e147f3cb89465d0b389371cc3501e1eb3101f6e76",),
-    (RELEASE, "depth_readout.safetensors"): ("6994480d726b7e958f519e835fa306b7045cfb19171ade4aebcb594a67ccd873",),
-}
+
+def _in_hub_terms(repo: str) -> dict[str, Any]:
+    """Returns the arguments by which `huggingface_hub` knows a repository of models or of data."""
+    return {"repo_id": repo.removeprefix(_DATASETS), "repo_type": "dataset" if repo.startswith(_DATASETS) else "model"}
 
 
 def is_address(name: str) -> bool:
@@ -47,6 +41,11 @@ def fetch_errors(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # huggingface_hub passes on the errors of whichever HTTP client it uses.
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            raise InputError(
+                f"{what}: is gated, private or misspelt; check its name, accept its terms on the Hub, and run "
+                "`hf auth login`"
+            ) from None
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(
             f"{what}: cannot be fetched ({cause}); check its name and the network, and run again"
@@ -70,12 +69,49 @@ class File:
     @property
     def path(self) -> Path | None:
         """The file's path on this machine, or None if it has yet to be downloaded."""
-        found = self.local or hf.try_to_load_from_cache(self.repo, self.name, revision=self.commit)
+        found = self.local or hf.try_to_load_from_cache(
+            **_in_hub_terms(self.repo), filename=self.name, revision=self.commit
+        )
         return Path(found) if isinstance(found, str | Path) else None
 
 
+def repository(address: str) -> str:
+    """Returns the address of the whole repository in which `address` lies, with its revision."""
+    match = _ADDRESS.fullmatch(address.rstrip("/"))
+    return address[: match.start(3) - 1] if match and match[3] else address
+
+
+def _cached_listing(repo: str, revision: str) -> tuple[str, list[tuple[str, int, str | None]]] | None:
+    """Returns the commit and the files of a repository that the Hub's cache holds, as `hf download` leaves it."""
+    cached = (
+        x for x in hf.scan_cache_dir().repos if {"repo_id": x.repo_id, "repo_type": x.repo_type} == _in_hub_terms(repo)
+    )
+    for found in (x for own in cached for x in own.revisions if revision in (x.commit_hash, *x.refs)):
+        rows = []
+        for file in found.files:
+            digest = file.blob_path.name if re.fullmatch("[0-9a-f]{64}", file.blob_path.name) else None
+            rows.append((file.file_path.relative_to(found.snapshot_path).as_posix(), file.size_on_disk, digest))
+        return found.commit_hash, sorted(rows)
+    return None
+
+
+def _repository_listing(address: str, repo: str, revision: str) -> tuple[str, list[tuple[str, int, str | None]]]:
+    """Returns a repository's pinned commit, and the name, size and hash of each file. Offline, they are the cache's."""
+    pin = cache_folder() / "pins" / f"{repo}@{revision}.json"
+    if not pin.exists():
+        try:
+            with fetch_errors(address):
+                info: Any = hf.HfApi().repo_info(**_in_hub_terms(repo), revision=revision, files_metadata=True)
+        except InputError:
+            if Path(constants.HF_HUB_CACHE).is_dir() and (cached := _cached_listing(repo, revision)):
+                return cached
+            raise
+        write_json(pin, (info.sha, [(f.rfilename, f.size, f.lfs and f.lfs.sha256) for f in info.siblings or []]))
+    return read_json(pin, tuple[str, list[tuple[str, int, str | None]]])
+
+
 def listing(address: str) -> dict[str, File]:
-    """Returns the files of a folder or of `hf://OWNER/NAME[@REVISION]`, by name.
+    """Returns the files of a folder or of `hf://[datasets/]OWNER/NAME[@REVISION]`, by name.
 
     The address may also be that of one file, or of a folder within a repository.
     """
@@ -89,14 +125,8 @@ def listing(address: str) -> dict[str, File]:
     if not (match := _ADDRESS.fullmatch(address.rstrip("/"))):
         raise InputError(f"{address}: is no address on the Hub; write hf://OWNER/NAME, or hf://OWNER/NAME@REVISION")
     repo = match[1]
-    revision = match[2] or _REVISIONS.get(match[1], "main")
     inside = match[3]
-    pin = cache_folder() / "pins" / f"{repo}@{revision}.json"
-    if not pin.exists():
-        with fetch_errors(address):
-            info = hf.HfApi().model_info(repo, revision=revision, files_metadata=True)
-        write_json(pin, (info.sha, [(f.rfilename, f.size, f.lfs and f.lfs.sha256) for f in info.siblings or []]))
-    commit, rows = read_json(pin, tuple[str, list[tuple[str, int, str | None]]])
+    commit, rows = _repository_listing(address, repo, match[2] or release.REVISIONS.get(repo, "main"))
     chosen = [row for row in rows if not inside or f"{row[0]}/".startswith(f"{inside}/")]
     if not chosen:
         raise InputError(f"{address}: the repository has no such file; check its name")
@@ -113,7 +143,8 @@ def require_space(folder: Path, needed: int) -> None:
 def fetch(files: Sequence[File]) -> list[Path]:
     """Downloads the missing `files`, checks those with a hash on the Hub against it, and returns all their paths."""
     for file in files:
-        if file.sha256 not in PUBLISHED_HASHES.get((file.repo, file.name), (file.sha256,)):
+        published = release.HASHES.get(file.name) if file.repo == release.REPO else None
+        if published and (file.sha256 or (file.path and sha256(file.path))) not in published:
             raise InputError(
                 f"{file}: is not the file that its authors published; name their revision as "
                 f"{SCHEME}{file.repo}@REVISION, or download this one and convert its folder"
@@ -125,7 +156,12 @@ def fetch(files: Sequence[File]) -> list[Path]:
     paths = []
     for file in files:
         with fetch_errors(str(file)):
-            paths.append(file.path or Path(hf.HfApi().hf_hub_download(file.repo, file.name, revision=file.commit)))
+            paths.append(
+                file.path
+                or Path(
+                    hf.HfApi().hf_hub_download(**_in_hub_terms(file.repo), filename=file.name, revision=file.commit)
+                )
+            )
     hashed = [(file, path) for file, path in zip(files, paths, strict=True) if file.sha256]
     for file, path in tqdm(hashed, "Checking hashes", unit="file", delay=2):
         if sha256(path) != file.sha256:

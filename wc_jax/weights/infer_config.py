@@ -21,6 +21,7 @@ from wc_jax.weights.torch_names import Renames, Tensors
 _HEAD_WIDTH = 128
 
 _EARLIER: Renames = (
+    (r"^(model\.)?diffusion_model\.", ""),  # ComfyUI's prefix.
     (r"^action\.", "controls."),
     (r"\.action_adaln\.", ".control_adaln."),
     (r"^obs_signal\.", "observer_signals."),

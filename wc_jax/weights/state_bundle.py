@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from wc_jax import formats
 from wc_jax.errors import InputError
 from wc_jax.files import atomic_write
@@ -11,11 +13,13 @@ from wc_jax.models.layers import Params
 from wc_jax.state_spec import StateSpec
 from wc_jax.weights import tensors
 from wc_jax.weights.bundle import Bundle, locate
+from wc_jax.world.floor import Floor
 
 DEFAULT = "shipped:state"
 WITHIN = "state"  # The folder of a bundle that holds its own state bundle, if it has one.
 _MANIFEST = "state.json"
 _WEIGHTS = "state.safetensors"
+_FLOORS = "floors.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +37,7 @@ class StateBundle:
     params: Params
     autoencoder_hash: str
     provenance: dict[str, Any]
+    floors: Floor | None = None  # Of all maps, if the training set's players have covered them.
 
 
 def save(folder: Path, made: StateBundle) -> None:
@@ -41,12 +46,20 @@ def save(folder: Path, made: StateBundle) -> None:
         manifest = _Manifest(made.spec, made.autoencoder_hash, made.provenance)
         formats.write(draft / _MANIFEST, manifest)
         tensors.save(draft / _WEIGHTS, made.params)
+        if made.floors:
+            tensors.save(draft / _FLOORS, made.floors._asdict())
 
 
 def beside(model: str | Path) -> str | None:
     """Returns the state bundle inside the bundle `model`, or None if it has none."""
     folder = locate(model) / WITHIN
     return str(folder) if folder.is_dir() else None
+
+
+def _load_floors(path: Path, maps: int) -> Floor:
+    side = max((max(x.shape[1:], default=1) for x in tensors.read(path).values()), default=1)
+    shapes = Floor._make(np.empty((maps, *shape), bool) for shape in ((side, side), (2,), ()))
+    return Floor(**tensors.load(path, shapes._asdict()))
 
 
 def load(name: str | Path, generator: Bundle) -> StateBundle:
@@ -64,4 +77,5 @@ def load(name: str | Path, generator: Bundle) -> StateBundle:
             "the state model, or use recorded states with the scene off"
         )
     params = tensors.load(folder / _WEIGHTS, manifest.model.param_shapes())
-    return StateBundle(manifest.model, params, manifest.autoencoder_hash, manifest.provenance)
+    floors = _load_floors(folder / _FLOORS, len(manifest.model.game.maps)) if (folder / _FLOORS).exists() else None
+    return StateBundle(manifest.model, params, manifest.autoencoder_hash, manifest.provenance, floors)

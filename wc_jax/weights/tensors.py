@@ -19,8 +19,9 @@ import safetensors
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from wc_jax.errors import InputError
-from wc_jax.files import require_content
+from wc_jax.files import require_content, sha256
 from wc_jax.models.layers import Params
+from wc_jax.weights import release
 
 _ALIGNMENT = 64  # On a CPU, JAX uses a mapped tensor in place if it starts at a multiple of this.
 _DTYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "BF16": jnp.bfloat16, "I64": "i8", "I32": "i4", "BOOL": "?"}
@@ -36,6 +37,10 @@ class Lazy:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.make(), dtype or self.dtype).reshape(self.shape)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        """Returns a part, and reads no more of a mapped file than that."""
+        return np.asarray(self.make().reshape(self.shape)[index], self.dtype)
 
 
 def cast(tensor: Any, dtype: Any) -> Lazy:
@@ -85,9 +90,23 @@ def write(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | 
             file.write(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
 
 
+def _read_pickle(path: Path) -> dict[str, Lazy]:
+    """Returns the tensors of a PyTorch file. A pickle can hold code, so only the published ones are opened at all."""
+    if sha256(path) not in release.PICKLES.values():
+        raise InputError(f"{path}: is not the published {' or '.join(release.PICKLES)}; use a .safetensors file")
+    try:
+        import torch
+    except ImportError:
+        raise InputError(f'{path}: needs PyTorch; run `pip install ".[torch]"`, or use a .safetensors file') from None
+    found = torch.load(path, "cpu", weights_only=True)
+    return {name: cast(tensor.float().numpy(), np.float32) for name, tensor in found.items()}
+
+
 def read(path: Path) -> dict[str, Lazy]:
     """Returns the tensors of a safetensors file by name. Each is memory-mapped only when it is used."""
     require_content(path)
+    if path.suffix == ".pth":
+        return _read_pickle(path)
     try:
         safetensors.safe_open(path, "np")  # Checks the header against the file's length.
     except (OSError, safetensors.SafetensorError) as error:

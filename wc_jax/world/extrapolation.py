@@ -1,5 +1,6 @@
 """Extrapolation of a player's path from its controls and the game's movement rule, and the filter that corrects it."""
 
+import functools
 from typing import NamedTuple
 
 import chex
@@ -8,12 +9,14 @@ import jax.numpy as jnp
 
 from wc_jax.game import Game
 from wc_jax.movement import Gaits, Thrust
+from wc_jax.world.floor import Floor
 from wc_jax.world.frames import take
 from wc_jax.world.players import PlayerState, TickInput
 from wc_jax.world.walls import Walls, contact
 
-_MAX_PUSH = 0.15  # The furthest that a collision moves a body in one step, in body widths.
-_PERSONAL_SPACE = 1.25  # The distance between two players' centres at which they collide, in body widths.
+_MAX_PUSH = 0.15  # The furthest that a wall from depth moves a body in one step, in body widths.
+MAX_HASTE = 0.25
+"""The most that a correction adds to a step, as a fraction of its length."""
 
 
 class Kinematics(NamedTuple):
@@ -23,24 +26,52 @@ class Kinematics(NamedTuple):
     velocity: jax.Array  # [3], u/s
     held: jax.Array  # Ticks for which movement keys have been down.
     flight: jax.Array  # Ticks left of a jump.
+    correction: jax.Array | None = None  # [3]: how far it is still to be moved, a little with each of its own steps
 
 
-def _slide(game: Game, body: Kinematics, normal: jax.Array, overlap: jax.Array) -> Kinematics:
-    """Eases a body out of what it touches, and removes the part of its velocity that leads into that."""
-    normal = jnp.append(normal, 0) * (overlap > 0)
-    velocity = body.velocity - jnp.minimum((body.velocity * normal).sum(), 0) * normal
-    push = jnp.clip(overlap / 2, 0, _MAX_PUSH * game.body_width)
-    return body._replace(position=body.position + push * normal, velocity=velocity)
+def _part_of_correction(correction: jax.Array, step: jax.Array) -> jax.Array:
+    """Returns the part of a `correction` that goes with one `step`. It can cancel the step, but hardly lengthen it."""
+    length = jnp.linalg.norm(step[:2])
+    size = jnp.linalg.norm(correction[:2]) + 1e-6
+    against = jax.nn.relu(-(correction[:2] @ step[:2]) / (size * length + 1e-6))
+    allowed = length * (MAX_HASTE + (1 - MAX_HASTE) * jnp.square(against))
+    return jnp.append(correction[:2] * jnp.minimum(allowed / size, 1), correction[2].clip(-length, length))
 
 
-def _collide(game: Game, body: Kinematics, walls: Walls | None, others: jax.Array | None) -> Kinematics:
-    """Slides a body off the nearest of the players at `others` [P, 3], and then off the `walls`."""
+def _blocked_axes(game: Game, position: jax.Array, step: jax.Array, others: jax.Array) -> jax.Array:
+    """Returns along which axes [3] a `step` leads into the players at `others` [P, 3]. Bodies are upright boxes."""
+    away = position - others
+    touches = (jnp.abs(away + step) < jnp.array([game.body_width, game.body_width, game.body_height])).all(-1)
+    facing = jnp.abs(away[:, :2]).argmax(-1)[:, None] == jnp.arange(3)
+    return (touches[:, None] & facing & (away * step < 0)).any(0)
+
+
+def _move(
+    game: Game, walls: Walls | Floor | None, others: jax.Array | None, body: Kinematics, seconds: float
+) -> Kinematics:
+    """Moves a body for some `seconds`. It slides along what it meets, and loses the velocity that leads into that."""
+    position, velocity, *_, correction = body
+    if isinstance(walls, Walls):
+        normal, overlap = contact(game, walls, position[:2])
+        normal = jnp.append(normal, 0) * (overlap > 0)
+        push = jnp.clip(overlap / 2, 0, _MAX_PUSH * game.body_width)
+        position += normal * (push if correction is None else jnp.minimum(push, seconds * jnp.linalg.norm(velocity)))
+        velocity -= jnp.minimum(velocity @ normal, 0) * normal
+    step = seconds * velocity
+    if correction is not None:
+        part = _part_of_correction(correction, step)
+        step += part
+        correction -= part
     if others is not None:
-        away = body.position - others
-        distance = jnp.where(jnp.abs(away[:, 2]) < game.body_height, jnp.linalg.norm(away[:, :2], axis=-1), jnp.inf)
-        normal = jnp.nan_to_num(away[distance.argmin(), :2] / distance.min())
-        body = _slide(game, body, normal, _PERSONAL_SPACE * game.body_width - distance.min())
-    return body if walls is None else _slide(game, body, *contact(game, walls, body.position[:2]))
+        is_free = ~_blocked_axes(game, position, step, others)
+        step *= is_free
+        velocity *= is_free
+    if isinstance(walls, Floor):
+        allowed = walls.slide(position[:2], step[:2])
+        stopped = jnp.append(allowed - step[:2], 0)
+        velocity -= jnp.minimum(velocity @ stopped, 0) * stopped / (stopped @ stopped + 1e-4)
+        step = step.at[:2].set(allowed)
+    return body._replace(position=position + step, velocity=velocity, correction=correction)
 
 
 def _relax(game: Game, rule: Gaits, body: Kinematics, down: dict[str | None, jax.Array], wish: jax.Array) -> Kinematics:
@@ -55,11 +86,11 @@ def _relax(game: Game, rule: Gaits, body: Kinematics, down: dict[str | None, jax
     rate = jnp.where(jnp.linalg.norm(goal) >= jnp.linalg.norm(velocity), rule.rate_up, rule.rate_down)
     airborne = jnp.append(velocity, rule.jump_speed - rule.gravity * (rule.jump_ticks - flight) / game.tick_rate)
     velocity = jnp.where(flight > 0, airborne, jnp.append(velocity + rate * (goal - velocity), 0))
-    return Kinematics(body.position, velocity, held, jnp.maximum(flight - 1, 0))
+    return body._replace(velocity=velocity, held=held, flight=jnp.maximum(flight - 1, 0))
 
 
 def _tick(
-    game: Game, walls: Walls | None, body: Kinematics, tick: TickInput, yaw: jax.Array, others: jax.Array | None
+    game: Game, walls: Walls | Floor | None, body: Kinematics, tick: TickInput, yaw: jax.Array, others: jax.Array | None
 ) -> Kinematics:
     """Advances a body by one tick of the game's movement rule."""
     down: dict[str | None, jax.Array] = {None: jnp.zeros((), int)}
@@ -70,9 +101,7 @@ def _tick(
     ahead = (forward - back) * jnp.stack([cos, sin])
     across = (right - left) * jnp.stack([sin, -cos])
 
-    def move(body: Kinematics, seconds: float) -> Kinematics:
-        body = _collide(game, body, walls, others)
-        return body._replace(position=body.position + seconds * body.velocity)
+    move = functools.partial(_move, game, walls, others)
 
     rule = game.movement
     assert rule is not None
@@ -93,7 +122,7 @@ def extrapolate(
     ticks: TickInput,
     yaw: jax.Array,
     *,
-    walls: Walls | None = None,
+    walls: Walls | Floor | None = None,
     others: jax.Array | None = None,
 ) -> tuple[Kinematics, jax.Array]:
     """Moves `body` by `ticks` [T * Q], given the `yaw` [T] at each video frame's end. Returns it and its path [T, 3].

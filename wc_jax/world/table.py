@@ -37,6 +37,16 @@ class PlayerTable(flax.struct.PyTreeNode):
     weapons: Array  # [F, P]
     history: History | None = None
     path: Array = None  # [F, P, V, 3]: the position in each video frame. It is None in training.
+    path_alive: Array = None  # [F, P, V]: whether the player is alive in each of them
+
+    def without_path(self) -> "PlayerTable":
+        """Returns the table as training has it."""
+        return self.replace(path=None, path_alive=None)
+
+    def with_still_path(self, video_per_latent: int) -> "PlayerTable":
+        """Returns the table with a path on which each video frame has the state of its latent frame."""
+        states = jax.tree.map(lambda x: x[:, :, None].repeat(video_per_latent, 2), self.states)
+        return self.replace(path=states.position, path_alive=states.alive)
 
     def turns(self, game: Game) -> Array:
         """Returns the degrees of pitch and yaw that each player turns in each video frame, [F, P, V, 2]."""
@@ -68,8 +78,9 @@ def from_video_frames(states: PlayerState, ticks: TickInput, weapons: np.ndarray
         return grouped.reshape(*grouped.shape[:2], video_per_latent * x.shape[2], *x.shape[3:])
 
     last = slice(None, None, video_per_latent)
-    path = by_latent_frame(states.position, video_per_latent).swapaxes(1, 2)
-    return PlayerTable(states[last], jax.tree.map(join_ticks, ticks), weapons[last].astype(np.int32), path=path)
+    path, alive = (by_latent_frame(x, video_per_latent).swapaxes(1, 2) for x in (states.position, states.alive))
+    table = PlayerTable(states[last], jax.tree.map(join_ticks, ticks), weapons[last].astype(np.int32))
+    return table.replace(path=path, path_alive=alive)
 
 
 def video_states(game: Game, table: PlayerTable) -> PlayerState:
@@ -80,7 +91,7 @@ def video_states(game: Game, table: PlayerTable) -> PlayerState:
         position=table.path,
         yaw=wrap_degrees(table.states.yaw[..., None] - yaw_to_come),
         pitch=(table.states.pitch[..., None] - pitch_to_come).clip(-game.pitch_limit, game.pitch_limit),
-        alive=table.states.alive[..., None].repeat(turns.shape[2], -1),
+        alive=table.path_alive,
     )
     return jax.tree.map(lambda x: np.concatenate(x.swapaxes(1, 2)), states)
 
@@ -139,7 +150,7 @@ def absent(game: Game, like: PlayerTable) -> PlayerTable:
     empty = jax.tree.map(np.zeros_like, like)
     position = np.array([0, 0, -_ABSENT_DEPTH * game.far], np.float32)
     states = empty.states.replace(position=empty.states.position + position, alive=~empty.states.alive)
-    return empty.replace(states=states, path=empty.path + position)
+    return empty.replace(states=states, path=empty.path + position, path_alive=~empty.path_alive)
 
 
 def in_play(game: Game, states: PlayerState, slot: int) -> np.ndarray:

@@ -14,7 +14,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.update(steps=6000, keep_steps=())
         config.optimizer.clip = "per_group"
     else:
-        config.update(steps=700 if preset == "doom" else 50, batch_size=4, short_share=1.0, frames=5)
+        config.update(steps=2400 if preset == "doom" else 50, batch_size=4, short_share=1.0, frames=5)
         config.loss.foreground_gain = 10.0
         config.model.sampling.solver_steps = 4
     return config

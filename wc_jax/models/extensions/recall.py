@@ -31,7 +31,7 @@ class Columns(NamedTuple):
     height: jax.Array  # [B, F, h, x]: the height in that column's strip, from -1 to 1
 
 
-def sample_grid(pixels: tuple[int, int], grid: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+def sample_grid(pixels: tuple[int, ...], grid: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rows and columns at which an image of `pixels` is sampled, for a `grid` of tokens."""
     counts = grid[0], _SAMPLES * grid[1]
     rows, columns = ((2 * np.arange(n) + 1) * side // (2 * n) for n, side in zip(counts, pixels, strict=True))
