@@ -165,12 +165,12 @@ def step(
 
     anchor = prefill.anchor if prefill else frames.cameras[0 if opening else position]
 
-    def bound(frames: Frames) -> Generator:
+    def bound(frames: Frames, only: jax.Array | None) -> Generator:
         batch = take(Window(info, frames), None)
         seen = len(frames.cameras) - spec.block
-        return bind(spec, params, prompt, batch, anchor=anchor, field=field, seen=seen)
+        return bind(spec, params, prompt, batch, anchor=anchor, field=field, seen=seen, only=only)
 
-    generator = bound(frames)
+    generator = bound(frames, position if prefill else None)
     context_latents = frames.latents[None, : -spec.block]
     prefill = prefill or Prefill(_prefill(spec, generator, context_latents, position, opening=opening), anchor)
     cache = prefill.cache.in_place()
@@ -178,7 +178,7 @@ def step(
     def revise(estimate: jax.Array) -> Flow:
         assert retest is not None
         visible = jax.lax.dynamic_update_slice_in_dim(frames.visible, retest(estimate[0]), position, 0)
-        return samplers.block_flow(bound(frames.replace(visible=visible)), cache)
+        return samplers.block_flow(bound(frames.replace(visible=visible), position), cache)
 
     solve: Callable = block_solver(spec)
     noise = jax.random.normal(step_key, (len(spec.schedule.steps), 1, spec.block, *spec.latent_shape))

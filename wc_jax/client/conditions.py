@@ -30,7 +30,14 @@ def round_floats(tree: Any) -> Any:
 
 
 def window_conditions(
-    spec: ModelSpec, params: Params, window: Window, *, anchor: jax.Array | int | None, field: FieldMode, seen: int = 1
+    spec: ModelSpec,
+    params: Params,
+    window: Window,
+    *,
+    anchor: jax.Array | int | None,
+    field: FieldMode,
+    seen: int = 1,
+    only: jax.Array | None = None,
 ) -> Conditions:
     """Returns the conditions of one window, without a prompt. `bind` explains the options."""
     config = spec.conditioning
@@ -85,6 +92,7 @@ def window_conditions(
         seen=None if frames.latents is None else frames.latents[:seen],
         anchor=origin,
         shows_players=shows_players,
+        only=only,
     )
     return hook_for(spec.generator).inputs(conditions, view)
 
@@ -98,6 +106,7 @@ def bind(
     anchor: jax.Array | int | None = 0,
     field: FieldMode = "on",
     seen: int = 1,
+    only: jax.Array | None = None,
 ) -> Generator:
     """Returns the generator for a batch of windows.
 
@@ -109,9 +118,12 @@ def bind(
         anchor: The camera [4, 4] to which rays are relative, or the frame that has it. With None there are no rays.
         field: Whether the player state field is drawn as usual, or as one of the ablations.
         seen: The number of leading frames whose latents the conditions of later blocks may depend on.
+        only: For a single window, the first frame of the one block that will be run. The others may be left blank.
     """
     chex.assert_tree_shape_prefix(batch.frames.replace(latents=None), batch.frames.visible.shape[:2])
-    conditions = jax.vmap(lambda x: window_conditions(spec, params, x, anchor=anchor, field=field, seen=seen))(batch)
+    conditions = jax.vmap(
+        lambda x: window_conditions(spec, params, x, anchor=anchor, field=field, seen=seen, only=only)
+    )(batch)
     return Generator.bind(
         spec.generator,
         len(spec.game.weapons),

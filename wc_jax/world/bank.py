@@ -84,7 +84,12 @@ class LocalBank(flax.struct.PyTreeNode):
         held = self.entries.block != NOTHING
         depth = self.entries.depth
         others = held[:, None] & ~jnp.eye(len(held), dtype=bool)
-        union = jnp.where(others[..., None, None, None], self.buffers, jnp.inf).min(0)
+
+        def nearer(union: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            return jnp.minimum(union, jnp.where(row[0][:, None, None, None], row[1], jnp.inf)), None
+
+        # On a CPU this is several times as fast as a reduction over the first axis.
+        union, _ = jax.lax.scan(nearer, jnp.full_like(depth, jnp.inf), (others, self.buffers), unroll=13)
         surface = jnp.maximum(has_surface(game, depth).sum((1, 2, 3)), 1)
         return held * covered(game, depth, union).sum((1, 2, 3)) / surface
 

@@ -33,6 +33,7 @@ class WindowView(NamedTuple):
     seen: Any  # [G, H, W, C]: the latents of the first G frames. A frame may read those of earlier blocks.
     anchor: jax.Array | None  # [4, 4]: the camera to which rays are relative, if there are rays.
     shows_players: bool  # It is false while the field is turned off.
+    only: jax.Array | None = None  # If only one block's embeddings will be used, its first frame.
 
     @property
     def players(self) -> PlayerTable:

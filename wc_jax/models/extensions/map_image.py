@@ -7,7 +7,8 @@ the wall, so the strip's ends become the floor and the ceiling. Only the generat
 A wall that a player can see over, or a second floor, is beyond one plan, and is left to the DiT.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -189,10 +190,13 @@ class MapImage(nn.Module):
         return jax.lax.collapse(recall(columns, seen), 0, 2)
 
     @nn.compact
-    def __call__(self, rays: MapRays, seen: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    def __call__(
+        self, rays: MapRays, seen: jax.Array | None = None, pick: Callable[[Any], Any] = lambda x: x
+    ) -> tuple[jax.Array, jax.Array]:
         """Returns the features [F, rows, c, columns], and each pixel's horizontal distance to its wall.
 
-        With recall, the frames are those of B windows, which begin with the tokens `seen` [B, G, h, w, n].
+        With recall, the frames are those of B windows, which begin with the tokens `seen` [B, G, h, w, n]. `pick`
+        takes the frames that are to be drawn from a pytree.
         """
         config = self.config
         maps = rays.maps.shape[-1]
@@ -206,5 +210,6 @@ class MapImage(nn.Module):
         codes = jnp.concatenate([codes, shade, facing], -1)
         if seen is not None:
             codes = jnp.concatenate([codes, self._recall(rays, distance, codes, seen)], -1)
+        rays, distance, codes = pick((rays, distance, codes))
         strips = mlp(codes)
         return read_strips(strips.reshape(*distance.shape, _STRIP_HEIGHTS, -1), rays, distance)

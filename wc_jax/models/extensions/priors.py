@@ -6,6 +6,7 @@ a linear layer guesses the latents. The DiT then corrects that guess, from the n
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -21,6 +22,7 @@ from wc_jax.models.extensions.hook import Hook, WindowView
 from wc_jax.models.extensions.map_image import MapImage, MapRays, map_rays
 from wc_jax.models.inputs import Conditions, Embeddings
 from wc_jax.models.layers import FAN_IN, ZEROS, Mlp
+from wc_jax.world.frames import take
 
 _SPREAD_GAIN = 4.0
 _GRAIN_GAIN = 50.0  # It must grow to about 1 within a short distillation.
@@ -36,6 +38,7 @@ class PriorInputs(flax.struct.PyTreeNode):
     bodies: Bodies
     seen: jax.Array | None  # For recall, the latents of the first G frames by token, [G, h, w, n]
     latent_channels: int = flax.struct.field(pytree_node=False)
+    only: jax.Array | None = None  # As in `WindowView`.
 
 
 class ImageEmbedding(nn.Module):
@@ -48,9 +51,19 @@ class ImageEmbedding(nn.Module):
         config = self.config
         lead = inputs.rays.eye.shape[:2]
         rays, bodies = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (inputs.rays, inputs.bodies))
-        image, wall_distance = MapImage(config, name="map")(rays, inputs.seen)
+        only = inputs.only
+        if only is not None:  # The window is then a batch by itself.
+            lead = 1, config.frames_per_block
+
+        def pick(tree: Any) -> Any:
+            return tree if only is None else take(tree, only[0] + np.arange(lead[1]))
+
+        image, wall_distance = MapImage(config, name="map")(rays, inputs.seen, pick)
         if config.body_image:
-            image = BodyImage(name="bodies")(image, wall_distance, bodies)
+            image = BodyImage(name="bodies")(image, wall_distance, pick(bodies))
+        image = jax.lax.optimization_barrier(
+            image
+        )  # On a CPU, drawing it in the patches' order is three times as slow.
         cells = config.image_cells
         rows, columns = (side // cells for side in wall_distance.shape[1:])
         patches = image.reshape(*lead, rows, -1, columns, cells).swapaxes(3, 4).reshape(*lead, rows * columns, -1)
@@ -76,6 +89,11 @@ class Guess(NamedTuple):
         return slope * (noisy - (1 - sigma) * self.mean) - self.mean, self.spread * jax.lax.rsqrt(variance)
 
 
+def _in_window(frames: int, start: jax.Array, block: jax.Array) -> jax.Array:
+    """Returns a window [1, frames, ...] of zeros, with `block` from `start` on."""
+    return jax.lax.dynamic_update_slice_in_dim(jnp.zeros((1, frames, *block.shape[2:]), block.dtype), block, start, 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Priors(Hook):
     """Adds the embedded image to the tokens. With `prior_skip`, the DiT also denoises around the image's guess.
@@ -93,7 +111,7 @@ class Priors(Hook):
             patch = self.config.patch
             seen = view.seen.reshape(len(view.seen), view.grid[0], patch, view.grid[1], -1).swapaxes(2, 3)
             seen = jax.lax.collapse(seen, 3)
-        return PriorInputs(map_rays(view, (rows, columns)), bodies_in_view(view), seen, view.latent_channels)
+        return PriorInputs(map_rays(view, (rows, columns)), bodies_in_view(view), seen, view.latent_channels, view.only)
 
     def inputs(self, conditions: Conditions, view: WindowView) -> Conditions:
         return conditions.replace(extra=conditions.extra | {"priors": self._inputs(view)})
@@ -109,13 +127,15 @@ class Priors(Hook):
         return conditions.replace(extra=conditions.extra | {"priors": inputs})
 
     def embed(self, embeddings: Embeddings, conditions: Conditions, module: Any) -> Embeddings:
-        tokens, guess = ImageEmbedding(self.config, name="priors")(conditions.extra["priors"])
+        inputs = conditions.extra["priors"]
+        tokens, guess = ImageEmbedding(self.config, name="priors")(inputs)
+        terms = {} if guess is None else {"guess": Guess(guess, self._spread(tokens, guess, module))}
+        if inputs.only is not None:
+            frames = inputs.rays.eye.shape[1]
+            tokens, terms = jax.tree.map(functools.partial(_in_window, frames, inputs.only[0]), (tokens, terms))
         embeddings = embeddings.replace(ray=tokens if embeddings.ray is None else embeddings.ray + tokens)
-        if guess is None:
-            return embeddings
-        terms = {"guess": Guess(guess, self._spread(tokens, guess, module))}
         if self.config.prior_grain:
-            grain = _GRAIN_GAIN * module.param("prior_grain", ZEROS, guess.shape[-1:])
+            grain = _GRAIN_GAIN * module.param("prior_grain", ZEROS, (inputs.latent_channels,))
             embeddings = embeddings.replace(extra=embeddings.extra | {"grain": grain})
         return embeddings.replace(extra_by_frame=embeddings.extra_by_frame | terms)
 
