@@ -2,7 +2,7 @@
 
     python experiments/network.py --out runs/network
 
-It plays in real time for about seven minutes, and writes `network.json` and `network.png`.
+It plays in real time for about four minutes, which takes two cores, and writes `network.json` and `network.png`.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from wc_jax.cli import process
 from wc_jax.client.client import Client
 from wc_jax.data import raycast
 from wc_jax.data.rounds import Round
-from wc_jax.evaluation import intervals
+from wc_jax.evaluation import intervals, positions
 from wc_jax.evaluation.detector import count_players
 from wc_jax.evaluation.scores import f1_terms
 from wc_jax.files import atomic_folder, require_new, write_json
@@ -39,19 +39,23 @@ from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import StateSpec
 from wc_jax.world import frames
 
-DELAYS = [NetworkSimulation(delay, round(delay / 3, 3)) for delay in (0.0, 0.15, 0.3, 1.2)]
-LOSSES = [NetworkSimulation(0.15, 0.05, loss) for loss in (0.0, 0.1, 0.3, 0.6)]
+DELAYS = [NetworkSimulation(delay, round(delay / 3, 3)) for delay in (0.0, 0.15, 0.3)]
+LOSSES = [NetworkSimulation(0.3, 0.1, loss) for loss in (0.0, 0.3, 0.6)]
+PLAYERS = 3
 
 
 def play(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulation) -> list[dict[str, Any]]:
     """Returns a row for each client of a session. It is scored against where the others said they were."""
-    game = game_round.game
-    members = tuple(Member(*row) for row in enumerate(free_addresses(len(game_round.views))))
+    game = dataclasses.replace(game_round.game, players=PLAYERS)
+    members = tuple(Member(*row) for row in enumerate(free_addresses(PLAYERS)))
     config = SessionConfig(members, round=str(game_round.id), simulate=simulation)
     replay, blocks = replay_for_peers(game_round, model, config)
+    replay = replay.crowded(PLAYERS)  # Nobody else is there, so every player that is drawn has come over the network.
     starts = [replay.only(slot) for slot in config.slots]
     latent_space = model.bundle.autoencoder.fingerprint
-    peers = [Peer(config, *model.client(), start, keys=None, latent_space=latent_space) for start in starts]
+    peers = [
+        Peer(config, *model.client(players=PLAYERS), start, keys=None, latent_space=latent_space) for start in starts
+    ]
     runs = [play_back(peer, model.autoencoder, start, blocks=blocks) for peer, start in zip(peers, starts, strict=True)]
     with contextlib.ExitStack() as stack:
         for peer in peers:
@@ -60,6 +64,7 @@ def play(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulat
 
     drawn = [jax.tree.map(lambda *x: np.concatenate(x), *(step.states for step in steps[1:])) for steps in sessions]
     said = frames.stack((states[:, slot] for slot, states in enumerate(drawn)), 1)
+    assert game_round.mesh is not None
     rows = []
     for slot, steps in enumerate(sessions):
         video = np.concatenate([step.frames[0] for step in steps[1:]])
@@ -67,10 +72,17 @@ def play(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulat
         counts = count_players(game, video, said, teams=replay.teams, slot=slot, share=share)
         gaps = np.delete(np.linalg.norm(drawn[slot].position - said.position, axis=-1), slot, 1)
         heard = gaps < game.far  # Else the peer was taken for gone.
+        places = drawn[slot].position
+        present = places[..., 2] > -game.far
+        steps_taken = np.linalg.norm(np.diff(places, axis=0), axis=-1)[present[1:] & present[:-1]]
         terms = {
             "f1": f1_terms(counts),
             "disagreement": (gaps[heard].sum(), heard.sum()),
             "from_peers": (sum(step.memory.owner[0] not in (-1, slot) for step in steps), blocks),
+            "off_floor": int(
+                (~positions.on_floor(game_round.mesh.floor_plan(game.eye_height), places[present][:, :2])).sum()
+            ),
+            "longest_step": float(steps_taken.max()),
         }
         rows.append(terms | peers[slot].traffic(blocks * model.clock.block_seconds))
     return rows
@@ -80,7 +92,9 @@ def summarise(simulation: NetworkSimulation, rows: list[dict[str, Any]]) -> dict
     """Returns the means of a setting's rows, with intervals."""
     rates = {name: intervals.ratio([row[name] for row in rows]) for name in ("f1", "disagreement", "from_peers")}
     means = {name: np.mean([row[name] for row in rows]).round(4) for name in ("pushed_mbps", "fetched_mbps")}
-    return dataclasses.asdict(simulation) | rates | means | {"late_blocks": sum(row["late_blocks"] for row in rows)}
+    totals = {name: sum(row[name] for row in rows) for name in ("late_blocks", "off_floor")}
+    longest = {"longest_step": max(row["longest_step"] for row in rows)}
+    return dataclasses.asdict(simulation) | rates | means | totals | longest
 
 
 def plot(path: Path, results: dict[NetworkSimulation, dict[str, Any]]) -> None:
@@ -88,7 +102,7 @@ def plot(path: Path, results: dict[NetworkSimulation, dict[str, Any]]) -> None:
     figure = Figure((8, 5), layout="constrained")
     sweeps = (
         ("Delay (ms), with a third of it as jitter", "delay", 1e3, DELAYS),
-        ("Loss (%), at 150 ms", "loss", 100, LOSSES),
+        ("Loss (%), at 300 ms", "loss", 100, LOSSES),
     )
     measures = ("f1", "F1"), ("disagreement", "Position disagreement (u)")
     for row, (name, title) in zip(figure.subplots(2, 2, sharex="col", sharey="row"), measures, strict=True):

@@ -50,6 +50,11 @@ WALLS = _ring([
 ]) + [wall for centre, texture in PILLARS.items() for wall in _pillar(centre, texture)]  # fmt: skip
 
 
+_FIXED_TEXTURES = sorted({wall.surface for wall in WALLS} - set(PANELS))
+_OTHER_TEXTURES = dict(zip(_FIXED_TEXTURES, _FIXED_TEXTURES[3:] + _FIXED_TEXTURES[:3], strict=True))
+"""A changed arena to fine-tune on, in which every wall has the texture of some other."""
+
+
 def free_point(rng: np.random.Generator) -> np.ndarray:
     """Returns the x and y of a random point on the floor that is clear of walls and pillars."""
     while True:
@@ -82,8 +87,8 @@ def _paint_texture(colour: tuple[int, int, int]) -> bytes:
     return file.getvalue()
 
 
-def _text_map(starts: np.ndarray) -> bytes:
-    """Returns the arena and the players' starts in UDMF, Doom's text format for maps."""
+def _text_map(starts: np.ndarray, textures: dict[str, str]) -> bytes:
+    """Returns the arena and the players' starts in UDMF, Doom's text format, with some `textures` replaced."""
     lines = [
         'namespace = "zdoom";',
         f"sector {{ heightfloor = 0; heightceiling = {CEILING}; lightlevel = 224;",
@@ -91,9 +96,10 @@ def _text_map(starts: np.ndarray) -> bytes:
     ]
     vertices = [wall.start for wall in WALLS]
     for index, wall in enumerate(WALLS):
+        texture = textures.get(wall.surface, wall.surface).upper()
         lines += [
             f"vertex {{ x = {wall.start[0]}.0; y = {wall.start[1]}.0; }}",
-            f'sidedef {{ sector = 0; texturemiddle = "{wall.surface.upper()}"; }}',
+            f'sidedef {{ sector = 0; texturemiddle = "{texture}"; }}',
             f"linedef {{ v1 = {index}; v2 = {vertices.index(wall.end)}; sidefront = {index}; blocking = true; }}",
         ]
     for player, (x, y, yaw) in enumerate(starts, 1):
@@ -101,10 +107,11 @@ def _text_map(starts: np.ndarray) -> bytes:
     return "\n".join(lines).encode()
 
 
-def wad(starts: np.ndarray, paints: dict[str, str]) -> bytes:
+def wad(starts: np.ndarray, paints: dict[str, str], *, retextured: bool = False) -> bytes:
     """Returns the arena as a PWAD file with one map, for up to four players."""
     textures = {panel.upper(): _paint_texture(PAINTS[paint]) for panel, paint in paints.items()}
-    lumps = {"MAP01": b"", "TEXTMAP": _text_map(starts), "ENDMAP": b"", "TX_START": b"", **textures, "TX_END": b""}
+    text_map = _text_map(starts, _OTHER_TEXTURES if retextured else {})
+    lumps = {"MAP01": b"", "TEXTMAP": text_map, "ENDMAP": b"", "TX_START": b"", **textures, "TX_END": b""}
     body = b""
     directory = b""
     for name, data in lumps.items():

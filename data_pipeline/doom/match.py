@@ -50,7 +50,7 @@ def _tick_table(slot: int, poses: np.ndarray, velocities: np.ndarray, keys: list
     )
 
 
-def play(folder: Path, seed: int, match: int, frames: int) -> None:
+def play(folder: Path, seed: int, match: int, frames: int, retextured: int) -> None:
     """Plays a match of `frames` video frames, and writes it as a round into `folder`.
 
     The engines leave their own files in the working directory.
@@ -58,7 +58,7 @@ def play(folder: Path, seed: int, match: int, frames: int) -> None:
     rng = np.random.default_rng([seed, match])
     paints = arena.sample_paints(rng)
     wad = Path("arena.wad").resolve()
-    wad.write_bytes(arena.wad(arena.sample_starts(rng, DOOM.players), paints))
+    wad.write_bytes(arena.wad(arena.sample_starts(rng, DOOM.players), paints, retextured=bool(retextured)))
     bots = [Bot(slot, DOOM.players, rng) for slot in range(DOOM.players)]
     players = [folder / f"player={slot:02d}" for slot in range(DOOM.players)]
     for player in players:

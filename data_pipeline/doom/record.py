@@ -75,7 +75,9 @@ def _require_engine(*, may_open_port: bool) -> None:
         )
 
 
-def record_matches(out: Path, *, matches: int, seconds: float, seed: int, allow_open_port: bool) -> None:
+def record_matches(
+    out: Path, *, matches: int, seconds: float, seed: int, allow_open_port: bool, retextured: bool = False
+) -> None:
     """Adds matches of one round each to `out` until it holds `matches`. A round is a whole number of blocks."""
     folders = {
         match: layout.RoundId(match, DOOM.maps[0].name, 1).folder(out).resolve() for match in range(1, matches + 1)
@@ -85,10 +87,10 @@ def record_matches(out: Path, *, matches: int, seconds: float, seed: int, allow_
         _require_engine(may_open_port=private or allow_open_port)
     clock = Clock(DOOM.fps, video_per_latent=4, block=4)  # Whole blocks of the paper's are whole for shorter ones too.
     frames = 1 + clock.block_frames * clock.blocks(seconds)
-    with lock_workdir(out, "recorder.json", {"frames": frames, "seed": seed}):
+    with lock_workdir(out, "recorder.json", {"frames": frames, "seed": seed, "retextured": retextured or None}):
         formats.write(out / layout.GAME, DOOM)
         with atomic_write(layout.mesh_path(out, DOOM.maps[0].name)) as draft:
             arena.mesh().export(draft)
         for match, folder in tqdm(folders.items(), "Recording", unit="match"):
             if not folder.exists():
-                _record_match(folder, (seed, match, frames), private)
+                _record_match(folder, (seed, match, frames, int(retextured)), private)

@@ -92,10 +92,6 @@ def _synthetic(config: Config, *, rehearsal: bool) -> TrainingSet:
 @contextlib.contextmanager
 def _open_data(config: Config, prepare: Prepare) -> Iterator[TrainingSet]:
     name = config.data
-    if not name:
-        raise InputError(
-            f"config.data: no training set is named; make one with `wc-jax prepare` and pass its folder, or {SYNTHETIC}"
-        )
     if name == SYNTHETIC:
         yield _synthetic(config, rehearsal=False)
     elif name == bundle.ROUNDS or hub.is_address(name):  # A few rounds, which are quick to prepare each time.
@@ -114,6 +110,10 @@ def _open_job(config: Config, launch: Launch, data: TrainingSet) -> contextlib.A
 
 def run(train: Train, config: Config, workdir: str, *, prepare: Prepare) -> None:
     """Trains into `workdir`, or goes on from its last checkpoint."""
+    if not config.data:  # Before a parent is downloaded.
+        raise InputError(
+            f"config.data: no training set is named; make one with `wc-jax prepare` and pass its folder, or {SYNTHETIC}"
+        )
     if isinstance(config, StageConfig) and config.init:
         config, changed = inheritance.inherit(config, stage_job.load_parent(config, "init").spec)
         for key, value in changed.items():
