@@ -7,7 +7,7 @@ import pytest
 
 from wc_jax import formats
 from wc_jax.errors import InputError
-from wc_jax.files import atomic_folder, atomic_write, lock_workdir, require_new
+from wc_jax.files import atomic_folder, atomic_write, lock_workdir, pop_format, require_new
 from wc_jax.game import COUNTER_STRIKE, DOOM, Game
 
 
@@ -50,7 +50,7 @@ def test_a_game_survives_json(tmp_path, game, encoding):
     ("change", "message"),
     [
         ({"format": 3}, "format is 3"),
-        ({"format": True}, "format is True"),
+        ({"format": True}, "format: .* valid integer"),
         ({"eye_hieght": 41}, "eye_hieght: unknown key"),
         ({"teams": [{"id": "red"}]}, "teams.0.id: .*integer"),
         ({"tick_rate": 0}, "tick_rate must be positive"),
@@ -85,3 +85,8 @@ def test_an_output_folder_has_one_writer_and_outlives_a_killed_one(tmp_path, exi
         with pytest.raises(InputError, match="another process is writing here"), atomic_folder(out):
             pass
     assert sorted(tmp_path.rglob("*")) == [out, out / "new"]
+
+
+@pytest.mark.parametrize("typed", [2, 2.0, "2"])
+def test_a_format_is_read_however_its_number_is_typed(typed):
+    assert pop_format({"format": typed}, "game.json", range(1, 3)) == 2

@@ -175,9 +175,20 @@ def read_json(path: Path, kind: type[T], version: int | None = None) -> T:
         value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON ({error}); correct or restore the file") from None
-    if version is not None and isinstance(value, dict) and (found := value.pop("format", None)) != version:
-        raise InputError(f"{path}: format is {found!r}, but this release reads {version}; correct it or upgrade wc_jax")
+    if version is not None and isinstance(value, dict):
+        pop_format(value, path, range(version, version + 1))
     return parse(value, kind, path)
+
+
+def pop_format(record: dict[str, Any], source: object, known: range) -> int:
+    """Removes and returns the `format` of a record, which must be one of those `known`."""
+    if "format" not in record:
+        raise InputError(f'{source}: has no format; add "format": {known[-1]}')
+    found = parse(str(record.pop("format")), int, f"{source}: format")
+    if found not in known:
+        reads = f"{known[0]} to {known[-1]}" if len(known) > 1 else known[0]
+        raise InputError(f"{source}: format is {found}, but this release reads {reads}; correct it or upgrade wc_jax")
+    return found
 
 
 def write_json(path: Path, value: Any) -> None:

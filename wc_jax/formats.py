@@ -15,8 +15,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from wc_jax.errors import InputError
-from wc_jax.files import parse, read_json, write_json
+from wc_jax.files import parse, pop_format, read_json, write_json
 
 VERSION = 2
 
@@ -79,11 +78,9 @@ _UPGRADES: dict[int, dict[Kind, Callable[[Record], Record]]] = {
 def read_record(path: Path, kind: Kind) -> Record:
     """Returns the record in `path` as this release would have written it, without its version number."""
     record = read_json(path, dict)
-    version = record.pop("format", 1 if kind in _WITHOUT_A_NUMBER else None)
-    if type(version) is not int or not 1 <= version <= VERSION:
-        raise InputError(
-            f"{path}: format is {version!r}, but this release reads 1 to {VERSION}; correct it or upgrade wc_jax"
-        )
+    if kind in _WITHOUT_A_NUMBER:
+        record.setdefault("format", 1)
+    version = pop_format(record, path, range(1, VERSION + 1))
     for earlier in range(version, VERSION):
         record = _UPGRADES[earlier][kind](record)
     return record
