@@ -1,6 +1,7 @@
 """Agreement between two clients' pictures of one instant, by matching local features as in structure from motion."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import cv2
@@ -29,13 +30,16 @@ class PairScore(NamedTuple):
     rotation_error: float  # Degrees between that matrix's rotation and the true one, or NaN without a matrix.
 
 
+@functools.lru_cache(maxsize=32)  # A frame is matched with each other view of its instant.
+def _sift_features(pixels: bytes, width: int, zoom: int) -> tuple[Sequence[cv2.KeyPoint], np.ndarray]:
+    frame = np.frombuffer(pixels, np.uint8).reshape(-1, width)
+    return cv2.SIFT.create().detectAndCompute(cv2.resize(frame, None, fx=zoom, fy=zoom), None)
+
+
 def sift(first: np.ndarray, second: np.ndarray) -> Matches:
     """Matches SIFT features. It is the `Matcher` that needs no download."""
     zoom = -(-_MIN_WIDTH // first.shape[1])
-    finder = cv2.SIFT.create()
-    (ours, our_codes), (theirs, their_codes) = (
-        finder.detectAndCompute(cv2.resize(frame, None, fx=zoom, fy=zoom), None) for frame in (first, second)
-    )
+    (ours, our_codes), (theirs, their_codes) = (_sift_features(x.tobytes(), x.shape[1], zoom) for x in (first, second))
     nearest = cv2.BFMatcher().knnMatch(our_codes, their_codes, 2) if ours and len(theirs) > 1 else ()
     pairs = [(ours[a.queryIdx].pt, theirs[a.trainIdx].pt) for a, b in nearest if a.distance < _RATIO * b.distance]
     points = (np.reshape(pairs, (-1, 2, 2)) + 0.5) / zoom

@@ -182,6 +182,7 @@ class Scorer:
         every = max(round(self._game.fps / self._stride), 1)
         chosen = rows.take(kept & (rows.kind == agreement.BETWEEN) & (rows.a < rows.b) & (rows.frame % every == 0))
         cameras = self._cameras(self._states.position)
+        chosen = chosen.take(np.argsort(chosen.frame, kind="stable"))
         pairs = zip(np.stack([chosen.a, chosen.b], 1), chosen.frame, strict=True)
         score = functools.partial(matching.score_pair, self._game, self._models.matcher)
         found = [score(video.pictures[views, self._stride * frame], cameras[views, frame]) for views, frame in pairs]

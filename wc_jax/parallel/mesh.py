@@ -127,7 +127,7 @@ def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
 
     def rule(path: tuple, leaf: Any) -> NamedSharding:
         first = 1 if jax.tree_util.DictKey("blocks") in path else 0  # The DiT's blocks are stacked on axis 0.
-        axes = [axis for axis in range(first, leaf.ndim) if leaf.shape[axis] % ways == 0]
+        axes = [axis for axis in range(first, len(leaf.shape)) if leaf.shape[axis] % ways == 0]
         if not axes or math.prod(leaf.shape) < _MIN_SHARDED_SIZE:
             return NamedSharding(mesh, P())
         return NamedSharding(mesh, P(*[None] * max(axes, key=leaf.shape.__getitem__), (FSDP, SEQUENCE)))

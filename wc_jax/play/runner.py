@@ -61,9 +61,8 @@ class PlayerRunner:
         self._encoder = ActionEncoder(self.game, start, yaw_gain=yaw_gain(self.game))
         self._bot = Bot(self.game, self.slot)
         self._states = start.players.states[0]
-        self._decoder_states: dict[
-            int, list
-        ] = {}  # For each view, before each latent frame of its block and after all.
+        # For each view, before each latent frame of its block and after all.
+        self._decoder_states: dict[int, list] = {}
         self._asked: dict[int, int] = {}
         self._steering: Hands | None = None  # The hands from which the open block was cut.
         self._stamp: float | None = None

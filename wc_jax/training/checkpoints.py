@@ -145,7 +145,7 @@ def stored_weights(run: str, step: int | None, *, live: bool) -> tuple[int, Para
     step = step or steps[-1]
     folder = directory(run) / str(step) / _ITEM
     reader = ocp.PyTreeCheckpointer()
-    state = reader.metadata(folder).item_metadata.tree
+    state = reader.handler.metadata(folder).tree
     trained = state.get("student", state)
     part = "params" if live or not trained.get("ema") else "ema"
     tree = trained[part]

@@ -61,9 +61,8 @@ class ImageEmbedding(nn.Module):
         image, wall_distance = MapImage(config, name="map")(rays, inputs.seen, pick)
         if config.body_image:
             image = BodyImage(name="bodies")(image, wall_distance, pick(bodies))
-        image = jax.lax.optimization_barrier(
-            image
-        )  # On a CPU, drawing it in the patches' order is three times as slow.
+        # On a CPU, drawing it in the patches' order is three times as slow.
+        image = jax.lax.optimization_barrier(image)
         cells = config.image_cells
         rows, columns = (side // cells for side in wall_distance.shape[1:])
         patches = image.reshape(*lead, rows, -1, columns, cells).swapaxes(3, 4).reshape(*lead, rows * columns, -1)
