@@ -3,7 +3,7 @@
     python experiments/stage1_bidirectional.py --config=experiments/configs/stage1.py:doom --workdir=runs/stage1 \\
         --config.data=runs/doom/data
 
-That takes 2 minutes on one Arm core, and `val_loss` falls from 1.2 to about 0.55.
+That takes 2 minutes on one Arm core, and `val_loss` falls from 1.2 to about 0.52.
 `wc-jax plan` gives the hours of `paper`.
 """
 

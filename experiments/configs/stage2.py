@@ -3,7 +3,7 @@
     python experiments/stage2_player_state.py --config=experiments/configs/stage2.py:doom --workdir=runs/stage2 \\
         --config.data=runs/doom/data --config.init=runs/stage1/model
 
-That takes 25 minutes on two Arm cores, and `val_loss` falls from 0.71 to about 0.27.
+That takes an hour on one Arm core, and `val_loss` falls from 0.69 to about 0.23.
 `wc-jax plan` gives the hours of `paper`.
 """
 

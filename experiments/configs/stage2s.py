@@ -6,7 +6,7 @@
     python experiments/stage2_player_state.py --config=experiments/configs/stage2s.py:doom --workdir=runs/stage2s \\
         --config.data=runs/doom/data --config.init=runs/stage2/model
 
-That takes 18 minutes on two Arm cores, and `val_loss`, now of longer windows, falls from 0.33 to about 0.30.
+That takes 14 minutes on one Arm core, and `val_loss`, now of longer windows, falls from 0.29 to about 0.28.
 `wc-jax plan` gives the hours of `paper`.
 """
 

@@ -5,7 +5,7 @@ The `_noscene` presets train without memory windows. `paper_noscene` starts from
     python experiments/stage3_causal.py --config=experiments/configs/stage3.py:doom --workdir=runs/stage3 \\
         --config.data=runs/doom/data --config.init=runs/stage2s/model
 
-That takes 15 minutes on two Arm cores. `val_loss` stays near 0.26, as the parent's blocks already need little context.
+That takes 20 minutes on one Arm core. `val_loss` stays near 0.24, as the parent's blocks already need little context.
 `wc-jax plan` gives the hours of `paper`.
 """
 

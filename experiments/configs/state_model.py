@@ -3,7 +3,7 @@
     python experiments/train_state_model.py --config=experiments/configs/state_model.py:doom --workdir=runs/state \\
         --config.data=runs/doom/data
 
-That takes 12 minutes on one Arm core. `depth_accuracy` ends near 0.94, and `cell_accuracy` near 0.93.
+That takes 15 minutes on one Arm core. `depth_accuracy` ends near 0.94, and `cell_accuracy` near 0.93.
 """
 
 import dataclasses

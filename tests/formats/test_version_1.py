@@ -118,5 +118,7 @@ def test_its_bundles_play_its_recordings_as_they_did(version_1, monkeypatch):
             "--out=out",
         ]
     )
+    until_bodies_touch = {"latents": 4, "states": 12}  # They are boxes, and were round in version 1.
     for name, want in np.load("expected/small.npz").items():
-        np.testing.assert_allclose([np.load(f"out/client_{slot}/{name}.npy") for slot in range(2)], want, atol=1e-3)
+        got = np.array([np.load(f"out/client_{slot}/{name}.npy") for slot in range(2)])
+        np.testing.assert_allclose(*(x[:, : until_bodies_touch[name]] for x in (got, want)), atol=1e-3)
