@@ -49,7 +49,8 @@ def test_every_row_traces(preset):
             judge = dataclasses.replace(spec, stage=2)
             params = spec.param_shapes()
             dmd = distill.Distillation.of_generators(config, spec, judge, judge, prompt)
-            assert jax.eval_shape(dmd.generator_gradients, params, params, params, batch, 0)[1] == params
+            _, grads = jax.eval_shape(dmd.generator_gradients, params, params, distill.Frozen(params), batch, 0)
+            assert grads == params
             continue
         objective = flow.objective(spec, config.loss, prompt)
         draws = jax.eval_shape(objective.draw, key, batch)

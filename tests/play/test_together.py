@@ -170,7 +170,7 @@ def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_pat
 def test_the_page_plays_a_model_of_counter_strike(tmp_path):
     cs.write_release(tmp_path / "release", tmp_path / "model", cs.FRAME, dtype="float32", opening_blocks=0)
     cs.write_published_round(tmp_path, "dust2_r09", layout.RoundId(2392774, "de_dust2", 9), [5, 6], (8, 10, 48))
-    with play(tmp_path, "--model", "model", "--data", ".") as link, browser() as sit:
+    with play(tmp_path, "--model", "model", "--data", ".", "--players", 2) as link, browser() as sit:
         tab = sit(link, "#seat-6")
         expect(tab.locator("#help")).to_contain_text("Space: jump")
         expect(tab.locator("#peer-5")).to_contain_text("in time")
