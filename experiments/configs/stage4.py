@@ -2,7 +2,7 @@
 
     python experiments/stage4_distill.py --config=experiments/configs/stage4.py:doom --workdir=runs/stage4
 
-That takes 11 minutes of one Arm core, and `val_frechet` falls to about 0.35 of its value at step 0.
+That takes about ten minutes of one Arm core, and `val_frechet` should fall.
 `wc-jax plan` gives the hours of `paper`.
 """
 

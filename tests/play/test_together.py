@@ -179,20 +179,10 @@ def test_the_page_plays_a_model_of_counter_strike(tmp_path):
 
 
 def test_three_processes_in_lockstep_play_as_the_mesh_does(tmp_path):
+    # Sliding along a wall can magnify rounding, so the filter is the plain one.
+    options = "--clients", "3", "--seconds", "3", "--tracking", "plain"
     for transport in ("mesh", "network"):
-        main(
-            [
-                "rollout",
-                "--clients",
-                "3",
-                "--seconds",
-                "3",
-                "--transport",
-                transport,
-                "--out",
-                str(tmp_path / transport),
-            ]
-        )
+        main(["rollout", *options, "--transport", transport, "--out", str(tmp_path / transport)])
     for slot in range(3):
         for name, tolerance in ("retrieved", 0), ("states", 0.02), ("latents", 0.01):
             mesh, network = (np.load(tmp_path / way / f"client_{slot}" / f"{name}.npy") for way in ("mesh", "network"))
