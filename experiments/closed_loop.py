@@ -69,7 +69,7 @@ def main(seed: int) -> None:
     drift = max(np.linalg.norm(paths - paths[:, :1], axis=-1).max() for paths in (idle, turning))
     likeness = pictures.psnr(pictures.frame_error(frames[:, -1:], frames[:, None, model.clock.blocks(2)]))
     print(f"Idle, or turning on the spot: a player moves by at most {drift:.2f} u")
-    print(f"Idle views at 60 s against those at 2 s: {likeness.round(1).tolist()} dB")
+    print(f"Idle views at 60 s against those at 2 s: {likeness.astype(float).round(1).tolist()} dB")
 
 
 if __name__ == "__main__":
