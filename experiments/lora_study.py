@@ -7,6 +7,7 @@ It records that arena, and fine-tunes the shipped stage 2 on it in both ways. Ru
 
 import argparse
 import json
+import math
 from pathlib import Path
 
 import jax
@@ -28,7 +29,7 @@ def fine_tune(data: Path, folder: Path, settings: dict) -> tuple[float, float, i
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     before, *_, after = (row["val_loss"] for row in rows if "val_loss" in row)
     _, weights = checkpoints.stored_weights(str(folder), None, live=True)
-    return before, after, sum(jax.ShapeDtypeStruct(x.shape, x.dtype).size for x in jax.tree.leaves(weights))
+    return before, after, sum(math.prod(x.shape) for x in jax.tree.leaves(weights))
 
 
 def main(out: Path, allow_open_port: bool) -> None:
