@@ -24,8 +24,7 @@ def cast_matrices(params: Params, dtype: str) -> Params:
 def as_bits(params: Params) -> Params:
     """Returns `params` with the layers' bfloat16 weights viewed as integers. Each layer undoes that with `from_bits`.
 
-    On a CPU, the compiler would otherwise widen all layers to float32 before it runs the first, which needs three times
-    the memory.
+    The compiler cannot widen integers to float32 again, so they stay narrow while they are gathered.
     """
     blocks = jax.tree.map(lambda x: x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x, params["blocks"])
     return params | {"blocks": blocks}
