@@ -28,7 +28,7 @@ def test_stretches_take_turns_by_round_and_have_their_own_pictures():
     recordings = Recordings.open(bundle.locate(bundle.ROUNDS))
     segment_ids = held_out.segment_ids(recordings, 32, SHIPPED_CLOCK, limit=3)
     assert [(place.round.match, place.start) for place in segment_ids] == [(1, 0), (1, 32), (9, 0)]
-    _, case, _ = held_out.examples(recordings, segment_ids, 32, SHIPPED_CLOCK, shipped_model().autoencoder)
+    _, case, _ = held_out.examples(recordings, segment_ids, SHIPPED_CLOCK, shipped_model().autoencoder)
     np.testing.assert_array_equal(case.recorded[2], shipped_round().video(2, (120, 160), 33, start=32))
 
 

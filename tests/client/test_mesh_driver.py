@@ -54,8 +54,10 @@ def test_a_client_that_is_split_over_four_devices_equals_one_on_a_single_device(
     spec = small_spec(4, generator={"heads": 4, "text_dim": 8, "text_len": 40, "layers": 1})
     prompt = normal(1, 3, 8)
     weights = Weights(serving.for_clients(spec.generator, random_params(spec), prompt), prompt)
-    drivers = [MeshDriver(Client(spec), weights, client_mesh(1, chips=chips)) for chips in (4, 1)]
-    hidden = drivers[0]._weights.generator["layers"][0]["ffn"]["hidden"]["kernel"]
+    meshes = [client_mesh(1, chips=chips) for chips in (4, 1)]
+    placed = [jax.device_put(weights, serving.shardings(weights, mesh)) for mesh in meshes]
+    drivers = [MeshDriver(Client(spec), *pair) for pair in zip(placed, meshes, strict=True)]
+    hidden = placed[0].generator["layers"][0]["ffn"]["hidden"]["kernel"]
     assert hidden.addressable_shards[0].data.size == hidden.size // 4
     assert_close(*(play(own, replay(9, slots=(1,))) for own in drivers))
 

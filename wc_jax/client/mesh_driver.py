@@ -16,7 +16,7 @@ from wc_jax.client.block import PlayerInputs
 from wc_jax.client.client import Client, ClientState, Weights
 from wc_jax.client.window import MemoryBlock
 from wc_jax.models import serving
-from wc_jax.parallel import compiler, hosts
+from wc_jax.parallel import compiler
 from wc_jax.parallel.mesh import CLIENT
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.frames import PlayerInfo, take
@@ -153,9 +153,10 @@ class MeshDriver:
     """Runs N clients on a mesh. Their state has N in front of every array."""
 
     def __init__(self, client: Client, weights: Weights, mesh: Mesh) -> None:
+        """Takes `weights` as `WorldModel.on_mesh` has placed them. Any others are copied there in every step."""
         self.client = client
         self.mesh = mesh
-        self._weights = hosts.place(weights, serving.shardings(weights, mesh))
+        self._weights = weights
         self._programs = jitted_functions(client, mesh)
 
     def start(self, infos: PlayerInfo, latents: Array, first: BlockInputs, *, seed: int) -> ClientState:

@@ -207,8 +207,6 @@ def evaluate(
     game = model.game
     recordings = dataclasses.replace(recordings, game=game)
     cache = {} if baseline_cache is None else baseline_cache
-    clock = model.clock
-    length = clock.block * clock.blocks(seconds)
     named = segments_of(model, recordings, seconds=seconds, stretches=stretches)
     names = list(named)
     segments = list(named.values())
@@ -237,11 +235,11 @@ def evaluate(
     )
 
     def own_results(draft: Path | None) -> Iterator[_Result]:
-        examples = held_out.examples(recordings, list(hosts.share(segments)), length, clock, model.autoencoder)
+        examples = held_out.examples(recordings, list(hosts.share(segments)), model.clock, model.autoencoder)
         for (index, segment), example in zip(hosts.share(list(enumerate(segments))), examples, strict=True):
             scorer = Scorer(example, metric_models)
             video = generate(example, scorer.replay, seed + index)
-            key = segment, length, model.bundle.autoencoder.fingerprint
+            key = segment, model.bundle.autoencoder.fingerprint
             if key not in cache:
                 cache[key] = {name: scorer.score(x) for name, x in _baselines(example, model.autoencoder).items()}
             if draft and not index:

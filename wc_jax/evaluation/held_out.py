@@ -17,10 +17,11 @@ from wc_jax.models.autoencoders.autoencoder import Autoencoder
 
 
 class SegmentId(NamedTuple):
-    """Where a segment starts, and which players have a view of it."""
+    """Where a segment starts, how long it is, and which players have a view of it."""
 
     round: RoundId
     start: int  # A source frame.
+    length: int  # The latent frames after its frame 0.
     slots: tuple[int, ...]  # The players whose views cover the whole segment.
 
     def __str__(self) -> str:
@@ -73,7 +74,7 @@ def segment_ids(
             start for start in sorted(found) if len(found[start]) >= views and _whole(game_round, start, length, clock)
         )
         by_round.append(
-            [SegmentId(game_round.id, n, tuple(found[n][: len(found[n]) // views * views])) for n in usable]
+            [SegmentId(game_round.id, n, length, tuple(found[n][: len(found[n]) // views * views])) for n in usable]
         )
     return sorted(
         [segment_id for turn in itertools.zip_longest(*by_round) for segment_id in turn if segment_id][:limit]
@@ -96,12 +97,13 @@ def _views(game_round: Round, slot: int, starts: list[int], length: int, autoenc
 
 
 def examples(
-    recordings: Recordings, chosen: list[SegmentId], length: int, clock: Clock, autoencoder: Autoencoder
+    recordings: Recordings, chosen: list[SegmentId], clock: Clock, autoencoder: Autoencoder
 ) -> Iterator[EvalExample]:
     """Yields an example for each of the `chosen` segments, which are sorted as `segment_ids` returns them."""
     for round_id, group in itertools.groupby(chosen, lambda segment_id: segment_id.round):
         game_round = recordings.round(round_id)
         here = list(group)
+        length = here[0].length
         starts = {
             slot: [segment_id.start for segment_id in here if slot in segment_id.slots] for slot in game_round.views
         }

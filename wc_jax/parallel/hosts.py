@@ -106,8 +106,6 @@ def place(tree: Any, shardings: Any) -> Any:
     """Puts arrays that every host has on the devices. Of a mapped file, a host reads only its own shards."""
 
     def put(x: Any, sharding: NamedSharding) -> jax.Array:
-        if isinstance(x, jax.Array) and x.sharding == sharding:
-            return x
         if sharding.is_fully_addressable:
             return jax.device_put(x if isinstance(x, jax.Array) else np.asarray(x), sharding)
         return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index] if x.shape else np.asarray(x))

@@ -22,8 +22,8 @@ from wc_jax.parallel import hosts
 from wc_jax.paths import is_bucket, local_path
 from wc_jax.training import adapters
 from wc_jax.training.merging import as_frozen, merged
-from wc_jax.training.warm_start import published_stages
-from wc_jax.weights import bundle, sources, tensors
+from wc_jax.training.warm_start import load_init
+from wc_jax.weights import tensors
 from wc_jax.weights.tensors import Lazy
 
 FOLDER = "checkpoints"
@@ -166,11 +166,7 @@ def _with_base(run: Path, trained: Params) -> Params:
     record = read_json(run / "config.json", dict)
     if not (record.get("frozen") or record.get("lora", {}).get("rank")):
         return trained
-    parent = bundle.load(
-        sources.model(
-            record["init"], stages=published_stages(record["stage"], record["model"]["generator"]["ray_hidden"] > 0)
-        )
-    )
+    parent = load_init(record["init"], record["stage"], has_scene=record["model"]["generator"]["ray_hidden"] > 0)
     if tensors.digest(parent.params) != record["inputs"]["init"]:
         raise InputError(
             f"{record['init']}: has changed since {run} began from it; restore it, or name it in config.json"

@@ -39,8 +39,10 @@ def load_parent(config: StageConfig, role: str) -> Bundle:
     stages = _STARTS_FROM[config.stage] if role == "init" else (2,)
     if not name:
         raise InputError(f"config.{role}: no bundle is named; pass the `model` folder of a stage-{stages[0]} run")
-    files = warm_start.published_stages(config.stage, config.model.generator.ray_hidden > 0)
-    parent = bundle.load(sources.model(name, stages=files if role == "init" else ("2", "2s")))
+    if role == "init":
+        parent = warm_start.load_init(name, config.stage, has_scene=config.model.generator.ray_hidden > 0)
+    else:
+        parent = bundle.load(sources.model(name, stages=("2", "2s")))
     warm_start.require_stage(name, parent, role, stages)
     return parent
 

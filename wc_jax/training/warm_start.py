@@ -11,16 +11,18 @@ from wc_jax.files import differences
 from wc_jax.models.layers import Params
 from wc_jax.spec import ModelSpec
 from wc_jax.training.inheritance import MODULES
+from wc_jax.weights import bundle, sources
 from wc_jax.weights.bundle import Bundle
 
 _FREE = ("frames_per_block", "from_scratch", "dtype", "remat", "remat_keeps", "unroll")
 _FIELD_STEM = ("state_injector", "stem", "kernel")  # [3, 3, the field's channels, hidden]
 
 
-def published_stages(stage: int, has_scene: bool) -> tuple[str, ...]:
-    """Returns the stages of a repository's files that a run can start from, the best first."""
+def load_init(name: str, stage: int, *, has_scene: bool) -> Bundle:
+    """Returns the bundle from which a run of `stage` starts. Of a repository's files, it takes the most suitable."""
     with_scene = {2: ("2", "1"), 3: ("2s", "2")} if has_scene else {}
-    return ({1: ("1",), 2: ("1",), 3: ("2", "2s"), 4: ("4", "3")} | with_scene)[stage]
+    stages = ({1: ("1",), 2: ("1",), 3: ("2", "2s"), 4: ("4", "3")} | with_scene)[stage]
+    return bundle.load(sources.model(name, stages=stages))
 
 
 def require_stage(name: str, parent: Bundle, role: str, stages: tuple[int, ...]) -> None:
