@@ -5,6 +5,7 @@ import functools
 
 import jax
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import wc_jax
@@ -22,6 +23,7 @@ from wc_jax.models.state_model import StateModelConfig
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import StateSpec, Tracking
 from wc_jax.weights import bundle
+from wc_jax.world.extrapolation import Kinematics, extrapolate
 from wc_jax.world.frames import Frames, PlayerInfo, Window, take
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import with_history
@@ -163,3 +165,28 @@ def clearance(points):
     """The true distance of `points` [..., 2] from the arena's walls, in the largest coordinate."""
     to_pillars = np.abs(points[..., None, :] - np.array(list(arena.PILLARS))).max(-1).min(-1) - arena.PILLAR_HALF
     return np.minimum(arena.HALF - np.abs(points).max(-1), to_pillars)
+
+
+def extrapolation_errors(game_round, slot, frames):
+    """By how far a client's rule misses a recorded player after that many frames, from each frame on.
+
+    It leaves out the frames near other players, and also returns the player's least distance from a wall on the way.
+    """
+    players = game_round.segment(0, game_round.latent_frames(slot, SHIPPED_CLOCK), SHIPPED_CLOCK).table
+    places = players.states.position
+    own = take(players, (slice(None), slot))
+    table = pq.read_table(game_round.file(slot, "ticks.parquet"))
+    velocities = np.column_stack([table[f"velocity_{axis}"] for axis in "xyz"])
+    ahead = np.arange(len(places) - frames)[:, None] + np.arange(1, frames + 1)
+    is_alone = np.sort(np.abs(places - places[:, slot, None]).max(-1))[:, 1] > 2 * DOOM.body_width
+    ahead = ahead[is_alone[ahead].all(1)]
+    floor = jax.device_put(take(shipped_model().state_model.floors, 0))
+
+    def end(position, velocity, ticks, yaw):
+        return extrapolate(DOOM, Kinematics(position, velocity, 0, 0), ticks, yaw, walls=floor)[1][-1]
+
+    starts = ahead[:, 0] - 1
+    ends = jax.jit(jax.vmap(end))(
+        places[starts, slot], velocities[starts], take(own.ticks, (ahead, 0)), own.states.yaw[ahead]
+    )
+    return np.linalg.norm(ends - places[ahead[:, -1], slot], axis=-1), clearance(places[ahead, slot, :2]).min(1)

@@ -6,7 +6,10 @@ import math
 
 @dataclasses.dataclass(frozen=True)
 class Thrust:
-    """Doom's rule. In each of the engine's steps the keys add to the velocity, the player moves, and friction acts."""
+    """Doom's rule. In each of the engine's steps the keys add to the velocity, the player moves, and friction acts.
+
+    A player who meets a wall is also slowed along it, the more so the later in the step it meets it.
+    """
 
     forward: float  # The velocity, in u per step, that the key adds in each step.
     sideways: float

@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 import vizdoom
 
+from wc_jax.evaluation.detector import SUITS
 from wc_jax.game import DOOM
 
 SIZE = (120, 160)  # The height and the width of a frame.
 _TICS = 2  # The engine's tics in one frame.
 _COLOUR_SETS = {"green": 0, "red": 3}
+_CLEARLY_COLOURED = 30  # Pixels.
 _KEYS = {
     "forward": vizdoom.Button.MOVE_FORWARD,
     "back": vizdoom.Button.MOVE_BACKWARD,
@@ -25,6 +27,7 @@ _KEYS = {
 _POSE = ("POSITION_X", "POSITION_Y", "POSITION_Z", "ANGLE", "VELOCITY_X", "VELOCITY_Y")
 
 Action = tuple[set[str], float]  # Keys held, and degrees to turn left.
+NO_ACTION: Action = (set(), 0.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +68,13 @@ def team_index(slot: int) -> int:
     return slot * len(DOOM.teams) // DOOM.players
 
 
+def _require_suit(slot: int, shown: np.ndarray) -> None:
+    """Raises an error if a player's pixels [n, 3] have another team's colour, as in a few matches on the host."""
+    counts = [np.count_nonzero(SUITS[str(team.suit)](*shown.T / 255)) for team in DOOM.teams]
+    if not counts[team_index(slot)] and max(counts) > _CLEARLY_COLOURED:
+        raise RuntimeError("an engine has given a player the wrong suit")
+
+
 def _observe(engines: Sequence[vizdoom.DoomGame]) -> Snapshot:
     """Returns the current snapshot of all engines, and raises an error if they disagree on a player's position."""
     states = [engine.get_state() for engine in engines]
@@ -77,14 +87,20 @@ def _observe(engines: Sequence[vizdoom.DoomGame]) -> Snapshot:
             if label.object_name == "DoomPlayer" and gaps.argmin() != observer:
                 if gaps.min() > 0.01:
                     raise RuntimeError("the engines disagree on where a player is")
-                pixels[observer, gaps.argmin()] = np.count_nonzero(state.labels_buffer == label.value)
+                shown = state.screen_buffer[state.labels_buffer == label.value]
+                _require_suit(gaps.argmin(), shown)
+                pixels[observer, gaps.argmin()] = len(shown)
     screens = np.stack([state.screen_buffer for state in states])
     return Snapshot(screens, variables[:, :4], variables[:, 4:] * DOOM.tick_rate * _TICS, pixels)
 
 
 @contextlib.contextmanager
 def running_match(wad: Path) -> Iterator[Callable[[Sequence[Action]], Snapshot]]:
-    """Starts the engines, and yields a function that advances all of them by one frame."""
+    """Starts the engines, and yields a function that advances all of them by one frame.
+
+    An engine that has joined applies its input a tic later than the host, and so must send it a tic sooner. The
+    function is therefore given the actions of the frame after the one that it plays. The first frame has none.
+    """
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -95,13 +111,19 @@ def running_match(wad: Path) -> Iterator[Callable[[Sequence[Action]], Snapshot]]
         time.sleep(0.2 * slot)  # Engines that start at the same instant race, and the loser hangs.
         engines[slot].init()
 
+    playing: Sequence[Action] = [NO_ACTION] * DOOM.players
+
     def act(engine: vizdoom.DoomGame, action: Action) -> None:
         keys, turn = action
-        engine.make_action([*(key in keys for key in _KEYS), -turn / _TICS], _TICS)
+        engine.make_action([*(key in keys for key in _KEYS), -turn / _TICS])
 
-    def step(actions: Sequence[Action]) -> Snapshot:
-        # An engine blocks until its peers have moved, hence the threads. Waiting for all keeps them on one tic.
-        list(threads.map(act, engines, actions))
+    def step(upcoming: Sequence[Action]) -> Snapshot:
+        nonlocal playing
+        # An engine blocks until its peers have moved, hence the threads. Waiting for all after every tic keeps them
+        # together. Otherwise the delay of their input would vary.
+        for actions in [playing] * (_TICS - 1) + [[playing[0], *upcoming[1:]]]:
+            list(threads.map(act, engines, actions))
+        playing = upcoming
         return _observe(engines)
 
     with ThreadPoolExecutor(len(engines)) as threads:

@@ -23,7 +23,7 @@ _PATIENCE = 40  # Seconds without a frame, after which an alarm ends the process
 
 def _tick_table(slot: int, poses: np.ndarray, velocities: np.ndarray, keys: list[set[str]]) -> pa.Table:
     """Returns one player's tick table. `poses` [T + 1, 4] starts a frame early, which gives the first turn."""
-    # Store the turn that happened, not the one asked for: a joining engine applies input up to a tic late.
+    # The engine rounds each turn, so the one that happened is stored.
     turns = wrap_degrees(np.diff(poses[:, 3]))
     ticks = np.arange(len(keys))
     zeros = np.zeros(len(keys))
@@ -74,10 +74,12 @@ def play(folder: Path, seed: int, match: int, frames: int, retextured: int) -> N
         videos = [
             stack.enter_context(video_writer(p / "video.mp4", DOOM.fps, engine.SIZE, quality=25)) for p in players
         ]
-        now = step([(set(), 0.0)] * DOOM.players)
+        upcoming = [engine.NO_ACTION] * DOOM.players
+        now = step(upcoming)
         for frame in range(-_WARM_UP, frames):
-            actions = [bot.act(now.poses, np.hypot(*now.velocities[bot.slot]) / DOOM.fps) for bot in bots]
-            now = step(actions)
+            actions = upcoming
+            upcoming = [bot.act(now.poses, np.hypot(*now.velocities[bot.slot]) / DOOM.fps) for bot in bots]
+            now = step(upcoming)
             signal.alarm(_PATIENCE)
             if frame >= -1:
                 poses.append(now.poses)

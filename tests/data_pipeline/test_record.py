@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from data_pipeline.doom import arena, isolation
-from tests.small import CLOCK, shipped_round, states_of
+from tests.small import CLOCK, extrapolation_errors, shipped_round, states_of
 from wc_jax.cli.main import main
 from wc_jax.data import raycast
 from wc_jax.data.recordings import Recordings
@@ -54,11 +54,23 @@ def test_a_recorded_match_is_consistent_and_is_not_recorded_twice(tmp_path):
     game_round = Recordings.open(tmp_path).find(None)
     counts = check_round(game_round)
     assert counts.rendered > 0.7 * counts.scored > 0  # A match is not repeatable, and this one is short.
+    for slot in range(4):  # Every engine applies each key in the frame that its table says.
+        errors, gaps = extrapolation_errors(game_round, slot, 1)
+        assert (errors[gaps > 30] > 0.1).sum() <= 1
     written = game_round.file(0, "video.mp4").stat().st_mtime_ns
     main(command)
     assert game_round.file(0, "video.mp4").stat().st_mtime_ns == written
     with pytest.raises(SystemExit, match=r"holds another run \(seed is 0, not 1\)"):
         main([*command, "--seed", "1"])
+
+
+def test_a_player_in_the_other_teams_suit_fails_the_match():
+    engine = pytest.importorskip("data_pipeline.doom.engine")
+    red = np.tile(np.uint8([[140, 20, 20], [128, 128, 128]]), (40, 1))
+    engine._require_suit(2, red)
+    engine._require_suit(1, red[:20])  # So few pixels could be a hand's.
+    with pytest.raises(RuntimeError, match="wrong suit"):
+        engine._require_suit(1, red)
 
 
 def test_without_a_private_network_recording_stops_and_names_the_flag(tmp_path, monkeypatch):

@@ -1,16 +1,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 
 from data_pipeline.doom import arena
-from tests.small import CLOCK, shipped_round, states_of
+from tests.small import extrapolation_errors, shipped_model, states_of
 from wc_jax.data import raycast
 from wc_jax.evaluation.positions import on_floor
 from wc_jax.game import DOOM
 from wc_jax.world.extrapolation import extrapolate, initial_kinematics
-from wc_jax.world.frames import take
 from wc_jax.world.players import PlayerState, TickInput
 from wc_jax.world.walls import Walls, observe
 
@@ -38,23 +36,13 @@ def walls():
     return found
 
 
-def test_dooms_rule_follows_the_engine():
-    own = shipped_round().segment(0, 101, CLOCK).players[0]  # The host, whose input is never late.
-    table = pq.read_table(shipped_round().file(0, "ticks.parquet"))
-    velocities = np.column_stack([table[f"velocity_{axis}"] for axis in "xyz"])
-    starts = np.arange(390)
-    ahead = starts[:, None] + np.arange(1, 5)
-
-    def end(state, velocity, ticks, yaw):
-        return extrapolate(DOOM, initial_kinematics(DOOM, state, ticks)._replace(velocity=velocity), ticks, yaw)[1][-1]
-
-    ends = jax.jit(jax.vmap(end))(
-        own.states[starts], velocities[starts], take(own.ticks, (ahead, 0)), own.states.yaw[ahead]
-    )
-    errors, distances = (
-        np.linalg.norm(x - own.states.position[starts + 4], axis=-1) for x in (ends, own.states.position[starts])
-    )
-    assert np.median(errors) < 0.1 * np.median(distances)  # The mean is larger: the engine has collisions.
+def test_dooms_rule_follows_the_engine_on_open_floor_and_along_walls():
+    recordings = shipped_model().open_recordings()
+    rounds = map(recordings.round, recordings.split(held_out=True) + recordings.split(held_out=False))
+    # In these rounds, only slot 0's keys were never applied late.
+    errors, gaps = np.concatenate([extrapolation_errors(game_round, 0, 4) for game_round in rounds], 1)
+    assert np.quantile(errors[gaps > 30], 0.9) < 0.1
+    assert np.quantile(errors[gaps < 17], 0.75) < 1
 
 
 def test_top_speed_is_the_engines():

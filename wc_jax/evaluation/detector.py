@@ -15,10 +15,12 @@ from wc_jax import geometry
 from wc_jax.game import Game
 from wc_jax.world.players import PlayerState
 
-_SUITS = {
+SUITS = {
     "green": lambda r, g, b: g - np.maximum(r, b) > 0.035,
     "red": lambda r, g, b: r - g - 2 * np.abs(g - b) > 0.06,
 }
+"""Whether pixels, with values from 0 to 1, have each suit's colour."""
+
 _SIZE = (48, 64)  # The frame size for which the sizes in pixels below are stated.
 _SMOOTHING = (3, 2)  # The box filter's height and width.
 _MIN_BLOB = 2  # The area of the smallest blob.
@@ -77,7 +79,7 @@ def count_players(
             if team.suit is None:
                 continue
             members = (teams == team.id) & (share[t] > 0)
-            gaps = np.abs(_blob_centres(_SUITS[team.suit](*colours))[:, None] - centres[t, members])
+            gaps = np.abs(_blob_centres(SUITS[team.suit](*colours))[:, None] - centres[t, members])
             matches = (gaps <= extent[t, members] * (1, 0.5)).all(-1)  # A body's width across, half its height up.
             counts.scored[t, members] = scored[t, members]
             counts.rendered[t, members] = matches.any(0) & scored[t, members]

@@ -7,7 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from wc_jax.game import Game
+from wc_jax.game import TURN_UNIT, Game
 from wc_jax.movement import Gaits, Thrust
 from wc_jax.world.floor import Floor
 from wc_jax.world.frames import take
@@ -15,6 +15,8 @@ from wc_jax.world.players import PlayerState, TickInput
 from wc_jax.world.walls import Walls, contact
 
 _MAX_PUSH = 0.15  # The furthest that a wall from depth moves a body in one step, in body widths.
+_WALL_DRAG = 1 / 32  # Doom stops this share of a step short of a wall, so even sliding along one is slower.
+_GRAZE = 0.03  # A wall that takes less than this from a step, in u, has not been hit.
 MAX_HASTE = 0.25
 """The most that a correction adds to a step, as a fraction of its length."""
 
@@ -70,6 +72,11 @@ def _move(
         allowed = walls.slide(position[:2], step[:2])
         stopped = jnp.append(allowed - step[:2], 0)
         velocity -= jnp.minimum(velocity @ stopped, 0) * stopped / (stopped @ stopped + 1e-4)
+        if isinstance(game.movement, Thrust):  # It keeps only the share of its speed that was left of the step.
+            left = stopped @ stopped / jnp.maximum(-step @ stopped, stopped @ stopped + 1e-9)
+            has_hit = stopped @ stopped > _GRAZE**2
+            velocity *= jnp.where(has_hit, jnp.minimum(left, 1 - _WALL_DRAG), 1)
+            allowed *= 1 - _WALL_DRAG * has_hit
         step = step.at[:2].set(allowed)
     return body._replace(position=position + step, velocity=velocity, correction=correction)
 
@@ -95,11 +102,13 @@ def _tick(
     """Advances a body by one tick of the game's movement rule."""
     down: dict[str | None, jax.Array] = {None: jnp.zeros((), int)}
     down |= {name: (tick.buttons[index] > 0.5).astype(int) for index, name in enumerate(game.buttons)}
-    cos = jnp.cos(jnp.radians(yaw))
-    sin = jnp.sin(jnp.radians(yaw))
     forward, back, left, right = (down[name] for name in game.walk_buttons)
-    ahead = (forward - back) * jnp.stack([cos, sin])
-    across = (right - left) * jnp.stack([sin, -cos])
+
+    def pushed(yaw: jax.Array, ahead: float = 1.0, across: float = 1.0) -> jax.Array:
+        """Returns the sum [2] of the keys' pushes, which have those strengths `ahead` and `across`."""
+        cos = jnp.cos(jnp.radians(yaw))
+        sin = jnp.sin(jnp.radians(yaw))
+        return ahead * (forward - back) * jnp.stack([cos, sin]) + across * (right - left) * jnp.stack([sin, -cos])
 
     move = functools.partial(_move, game, walls, others)
 
@@ -107,12 +116,13 @@ def _tick(
     assert rule is not None
     if isinstance(rule, Thrust):
         rate = game.tick_rate * rule.steps_per_tick
-        push = rate * jnp.append(rule.forward * ahead + rule.sideways * across, 0)
-        for _ in range(rule.steps_per_tick):
+        for steps_left in reversed(range(rule.steps_per_tick)):
+            facing = yaw - TURN_UNIT * tick.turn[1] * steps_left / rule.steps_per_tick
+            push = rate * jnp.append(pushed(facing, rule.forward, rule.sideways), 0)
             body = move(body._replace(velocity=body.velocity + push), 1 / rate)
             body = body._replace(velocity=rule.friction * body.velocity)
         return body
-    relaxed = _relax(game, rule, body, down, ahead + across)
+    relaxed = _relax(game, rule, body, down, pushed(yaw))
     return move(jax.tree.map(lambda new, old: jnp.where(tick.valid, new, old), relaxed, body), 1 / game.tick_rate)
 
 

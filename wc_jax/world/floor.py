@@ -33,8 +33,12 @@ class Floor(NamedTuple):
         slack = _SLACK * self.cell
         before = self.at(start)
         limit = jnp.where(before < -slack, before, 0)
-        end = start + step
-        for _ in range(3):  # A corner has two walls.
+        after = self.at(start + step)
+        # The wall that counts is the one that the step meets. Near a pillar's corner, another is closer to its end.
+        free = jnp.where(after < limit, ((before - limit) / jnp.maximum(before - after, 1e-6)).clip(0, 1), 1)
+        slope = jax.grad(self.at)(start + free * step)
+        end = start + step + (1 - free) * jax.nn.relu(-step @ slope) * slope / jnp.maximum(slope @ slope, 0.5)
+        for _ in range(2):  # A corner has two walls.
             clearance, slope = jax.value_and_grad(self.at)(end)
             end += jax.nn.relu(limit - clearance) * slope / jnp.maximum(slope @ slope, 0.5)
         is_shorter = jnp.linalg.norm(end - start) <= jnp.linalg.norm(step) + slack
