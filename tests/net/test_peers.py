@@ -83,11 +83,13 @@ def test_a_refresh_repeats_its_bits_and_only_the_last_version_becomes_the_past()
                 context=peer.state.context.replace(key=None)
             )
 
-    (_, guessed, repeated, changed), state = play([first, second], [None, second, other, None])
+    (_, guessed, repeated, changed), state = play([first, second], [None, None, None, second, other, None])
     np.testing.assert_array_equal(repeated, guessed)
     assert np.abs(changed - guessed).mean() > 0.01
-    (_, direct), direct_state = play([first, other.replace(bystanders=second.bystanders)], [None, None])
+    (_, direct), direct_state = play([first, other.replace(bystanders=second.bystanders)], [None] * 4)
     assert_close((changed, state), (direct, direct_state))
+    (_, caught_up), _ = play([first, second], [None, None, other, None])  # It comes before the first version.
+    np.testing.assert_array_equal(caught_up, changed)
 
 
 def test_a_peer_that_hears_nothing_plays_on_alone():

@@ -41,8 +41,11 @@ class PeerOutput(NamedTuple):
     draft: Draft  # The same block on the devices.
 
 
-Revise = Callable[[float], BlockInputs | None]
-"""Waits for new controls of the block on screen, and returns them, or else None by the time that it is given."""
+Revise = Callable[[float | None], BlockInputs | None]
+"""Waits for new controls of the open block, and returns them, or else None by the time that it is given.
+
+Just before the block's first version it is given no time, and must answer at once.
+"""
 
 _HOLDING = 8  # The video frames for which a silent player is taken to hold its keys.
 
@@ -278,17 +281,24 @@ class Peer:
             memory = self._memory(block, fetched, opening=opening)
             remembered = (owner, entry), fetched["latents"] if fetched else None
             prefill = run.prefill(self.weights, planned, take(block.inputs, 0), table, memory)
-            draft = run.draft(self.weights, planned, take(block.inputs, 0), table, memory, prefill)
-            while revise:
+            newer = None
+            if revise:  # What was pressed during the prefill still gets into the first version.
+                jax.block_until_ready(prefill)
+                newer = revise(None)
+            while True:
+                if newer:
+                    block = newer
+                    planned, own = run.plan(reviewed, take(block.own, 0))
+                    own = jax.device_get(own)
+                    self.links.broadcast(Kind.PLAYER_STATE, number, messages.player_payload(own))
+                    table = _with_rows(table, {self.slot: own})
+                draft = run.draft(self.weights, planned, take(block.inputs, 0), table, memory, prefill)
+                if not revise:
+                    break
                 latents, restarts = jax.device_get((draft.context.latest.latents, draft.context.restarts))
                 yield PeerOutput(number, np.nan_to_num(latents), table, *remembered, int(restarts), draft)
-                if (block := revise(began + seconds)) is None:
+                if not (newer := revise(began + seconds)):
                     break
-                planned, own = run.plan(reviewed, take(block.own, 0))
-                own = jax.device_get(own)
-                self.links.broadcast(Kind.PLAYER_STATE, number, messages.player_payload(own))
-                table = _with_rows(table, {self.slot: own})
-                draft = run.draft(self.weights, planned, take(block.inputs, 0), table, memory, prefill)
 
             self.state, results = run.commit(self.weights, planned, self.state.scene, draft)
             latents, restarts, update, stored = jax.device_get(results)

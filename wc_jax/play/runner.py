@@ -102,6 +102,9 @@ class PlayerRunner:
     def _due(self, frame: int) -> float:
         return self._shown_from + frame / self._clock.fps
 
+    def _next_due(self) -> float:
+        return max(self._due(self._clock.block_frames), time.monotonic())
+
     def _live_inputs(self, stop: threading.Event) -> Iterator[BlockInputs]:
         frames = self._clock.block_frames
         while not stop.is_set():
@@ -109,14 +112,24 @@ class PlayerRunner:
             self._replaced = None
             self.peer.lag = 0.0 if hands else _BOT_LAG
             if hands:
-                actions, self._stamp = hands.next_block(max(self._due(frames), time.monotonic()))
+                actions, self._stamp = hands.next_block(self._next_due())
             else:
                 plan = self._bot.act(self._states, frames)
                 actions = plan.actions(self.game, frames, max_pitch=self._limits[0], max_yaw=self._limits[1])
             yield self._encoder([actions])
 
-    def _revise(self, deadline: float) -> BlockInputs | None:
+    def _newest_inputs(self) -> BlockInputs | None:
+        """Returns the inputs of a block that has not been shown yet, if they have changed since it began."""
+        if not (self._steering and (revision := self._steering.revision(0, self._next_due()))):
+            return None
+        actions, stamp = revision
+        self._stamp = self._stamp or stamp
+        return self._encoder([actions])
+
+    def _revise(self, deadline: float | None) -> BlockInputs | None:
         """Waits for new input, for as long as a refresh would end before the next block is due."""
+        if deadline is None:
+            return self._newest_inputs()
         while (hands := self._steering) and hands is self.hands:
             if not hands.changed.wait(deadline - self._refresh_seconds - time.monotonic()):
                 break
