@@ -83,7 +83,9 @@ train() {
   case "$preset" in
     doom)
       matches=32 seconds=30 fit=300 decoder=(--steps=1200 --rounds=10)
-      distil=(--config.steps=100 --config.model.generator.prior_grain=False) # Grain would flicker.
+      # Grain would flicker. The priors learn the sharpness, because a DiT would add it again to its own context.
+      distil=(--config.steps=100 --config.model.generator.prior_grain=False --config.optimizer.lr=1e-5
+        --config.optimizer.module_lrs.priors=2e-4)
       ;;
     tiny) matches=3 seconds=20 fit=10 decoder=(--steps=10 --rounds=1) distil=() ;;
     *) fail "train knows the presets doom and tiny, not $preset; docs/training.md has the commands for others" ;;

@@ -34,6 +34,7 @@ class Tracking:
     wall_cells: int = 0  # Cells along each side of the floor plan that it makes from depth. With 0, no wall stops it.
     solid_players: bool = False  # Whether it also slides around where it expects the others to be.
     steady: bool = False  # Whether corrections are gated and glide, and an idle view stays out of its own context.
+    dead_zone: float = 0.75  # If it is steady, this many body widths of disagreement count as the state model's noise.
 
     def in_mode(self, mode: TrackingMode) -> "Tracking":
         """Returns these settings as a `mode` changes them."""

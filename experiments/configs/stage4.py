@@ -59,7 +59,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.ema.decay = 0.9
     config.model.generator.prior_grain = True
     config.model.schedule.steps = (1000,)
-    config.model.sampling.context_level = 150.0  # One step draws little noise of its own, and paint is read better.
+    config.model.sampling.context_level = 250.0  # One step draws little noise of its own, and paint is read better.
     if preset == "tiny":
         config.update(init="", teacher="", steps=11, frames=5, val_batches=1)
     return config

@@ -58,6 +58,14 @@ def test_idle_players_stay_where_they_are_and_their_views_do_not_drift():
     assert (session._state.context.kept == np.array([1, 1, 1, 60])).sum() > 1  # Unless it sees the one who turns.
 
 
+def test_a_view_that_hardly_moves_does_not_feed_on_itself():
+    session = shipped_model().session()
+    steps = [session.step([wc_jax.Action(yaw=yaw)] * 4) for yaw in (2, -2) * 12]
+    assert (session._state.context.kept == 24).all()
+    likeness = pictures.psnr(pictures.frame_error(steps[-1].frames, steps[1].frames))
+    assert likeness.min() > 30
+
+
 def test_random_keys_lead_nobody_through_a_wall():
     rng = np.random.default_rng(0)
     session = shipped_model().session()

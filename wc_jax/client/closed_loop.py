@@ -28,9 +28,7 @@ from wc_jax.world.table import PlayerTable, video_angles
 from wc_jax.world.walls import Walls, observe
 
 _COASTING = 0.9  # The fraction of its speed that another player is taken to keep in each video frame.
-# These are in body widths.
-_DEAD_ZONE = 0.75  # So much of the state model's disagreement counts as its noise.
-_GATE = 12.0  # A larger one counts only if it comes twice in a row.
+_GATE = 12.0  # In body widths. A larger disagreement with the state model counts only if it comes twice in a row.
 
 
 class ClosedLoopState(flax.struct.PyTreeNode):
@@ -158,11 +156,11 @@ def look_ahead(
     return ahead, view_geometry.visible(game, ahead, expected_depth)
 
 
-def _gated(game: Game, error: jax.Array, doubts: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _gated(spec: StateSpec, error: jax.Array, doubts: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the part of an `error` [3] that is to be believed, and whether it is beyond the gate."""
-    size = jnp.linalg.norm(error) / game.body_width
+    size = jnp.linalg.norm(error) / spec.game.body_width
     is_far = size > _GATE
-    return error * jax.nn.relu(1 - _DEAD_ZONE / (size + 1e-6)) * (doubts | ~is_far), is_far
+    return error * jax.nn.relu(1 - spec.tracking.dead_zone / (size + 1e-6)) * (doubts | ~is_far), is_far
 
 
 def correct(
@@ -175,7 +173,7 @@ def correct(
     positions = latest.players.states.position[:, context.info.slot]
     error = tracker.locate(spec, tracked, estimate, loop.origin) - positions
     if spec.tracking.steady:
-        believed, doubts = _gated(spec.game, error[-1], loop.doubts)
+        believed, doubts = _gated(spec, error[-1], loop.doubts)
         loop = loop.replace(body=loop.body._replace(correction=spec.tracking.gain * believed), doubts=doubts)
     else:
         positions += spec.tracking.gain * error
