@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from matplotlib.figure import Figure
 from tqdm import tqdm
@@ -30,14 +29,15 @@ from wc_jax.files import atomic_folder, require_new, write_json
 from wc_jax.game import COUNTER_STRIKE
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.cells import CellTable
-from wc_jax.net.peer import Peer
+from wc_jax.net.peer import Peer, PeerOutput
 from wc_jax.net.session_config import Member, NetworkSimulation, SessionConfig, free_addresses
 from wc_jax.net.traffic import received_mbps
 from wc_jax.rollout.inputs import replay_for_peers
-from wc_jax.rollout.peer import play_back
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import StateSpec
 from wc_jax.world import frames
+from wc_jax.world.bank import NOTHING
+from wc_jax.world.table import video_states
 
 DELAYS = [NetworkSimulation(delay, round(delay / 3, 3)) for delay in (0.0, 0.15, 0.3)]
 LOSSES = [NetworkSimulation(0.3, 0.1, loss) for loss in (0.0, 0.3, 0.6)]
@@ -56,33 +56,38 @@ def play(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulat
     peers = [
         Peer(config, *model.client(players=PLAYERS), start, keys=None, latent_space=latent_space) for start in starts
     ]
-    runs = [play_back(peer, model.autoencoder, start, blocks=blocks) for peer, start in zip(peers, starts, strict=True)]
+    peers[0].warm_up()  # They share their compiled programs.
+    runs = [peer.play(start.by_block(blocks)) for peer, start in zip(peers, starts, strict=True)]
     with contextlib.ExitStack() as stack:
         for peer in peers:
             stack.enter_context(peer.links.open())
-        sessions: list[list] = list(stack.enter_context(ThreadPoolExecutor(len(runs))).map(list, runs))
+        played: list[list[PeerOutput]] = list(stack.enter_context(ThreadPoolExecutor(len(runs))).map(list, runs))
 
-    drawn = [jax.tree.map(lambda *x: np.concatenate(x), *(step.states for step in steps[1:])) for steps in sessions]
+    # Peers may start at different blocks of the shared clock, and skip some. Only those that all made are compared.
+    common = set.intersection(*({output.number for output in outputs} for outputs in played))
+    sessions = [[output for output in outputs if output.number in common] for outputs in played]
+    follows = np.diff(np.repeat(sorted(common), model.clock.block_frames)) <= 1
+    drawn = [video_states(game, frames.concatenate(*(output.players for output in outputs))) for outputs in sessions]
     said = frames.stack((states[:, slot] for slot, states in enumerate(drawn)), 1)
     assert game_round.mesh is not None
+    walls = game_round.mesh.floor_plan(game.eye_height)
     rows = []
-    for slot, steps in enumerate(sessions):
-        video = np.concatenate([step.frames[0] for step in steps[1:]])
+    for slot, outputs in enumerate(sessions):
+        latents = np.concatenate([starts[slot].first_latents[0], *(output.latents for output in outputs)])
+        video = np.asarray(model.autoencoder.decode(latents[None])[0])[0, 1:]
         share = raycast.screen_share(game, game_round.mesh, said, slot)
         counts = count_players(game, video, said, teams=replay.teams, slot=slot, share=share)
-        gaps = np.delete(np.linalg.norm(drawn[slot].position - said.position, axis=-1), slot, 1)
+        places = np.asarray(drawn[slot].position)
+        gaps = np.delete(np.linalg.norm(places - said.position, axis=-1), slot, 1)
         heard = gaps < game.far  # Else the peer was taken for gone.
-        places = drawn[slot].position
         present = places[..., 2] > -game.far
-        steps_taken = np.linalg.norm(np.diff(places, axis=0), axis=-1)[present[1:] & present[:-1]]
+        steps = np.linalg.norm(np.diff(places, axis=0), axis=-1)[present[1:] & present[:-1] & follows[:, None]]
         terms = {
             "f1": f1_terms(counts),
             "disagreement": (gaps[heard].sum(), heard.sum()),
-            "from_peers": (sum(step.memory.owner[0] not in (-1, slot) for step in steps), blocks),
-            "off_floor": int(
-                (~positions.on_floor(game_round.mesh.floor_plan(game.eye_height), places[present][:, :2])).sum()
-            ),
-            "longest_step": float(steps_taken.max()),
+            "from_peers": (sum(output.retrieved[0] not in (NOTHING, slot) for output in outputs), len(outputs)),
+            "off_floor": int((~positions.on_floor(walls, places[present][:, :2])).sum()),
+            "longest_step": float(steps.max()),
         }
         rows.append(terms | peers[slot].traffic(blocks * model.clock.block_seconds))
     return rows

@@ -38,7 +38,7 @@ class PeerState:
     held: np.ndarray | None = None  # The blocks in its local bank, by that update.
     fetched: dict[int, Payload | None] = dataclasses.field(default_factory=dict)  # None until it has come.
     gone: int = NOTHING  # The last block that it could not serve.
-    asked: dict[int, float] = dataclasses.field(default_factory=dict)  # When each entry on its way was asked for.
+    asked: dict[int, float] = dataclasses.field(default_factory=dict)  # When each of `fetched` was last asked for.
 
 
 class Inbox:
@@ -149,22 +149,29 @@ class Inbox:
         with self.changed:
             return {slot: peer for slot, peer in self.peers.items() if peer.states and peer.time > since}
 
-    def want(self, slot: int, block: int) -> bool:
-        """Notes that a peer's bank entry is wanted. Returns whether it is neither here nor on its way."""
-        now = time.monotonic()
+    def lacks(self, slot: int, block: int) -> bool:
+        """Returns whether a peer's bank entry is neither here nor on its way."""
         with self.changed:
             peer = self.peers[slot]
-            fetched = peer.fetched
-            peer.asked = {n: then for n, then in peer.asked.items() if now - then < min(2 * peer.round_trip, 2)}
-            if self._config.mode == "lockstep":  # Nothing is lost, but the answer may have been that it is gone.
-                peer.asked = {}
-            fetched[block] = fetched.pop(block, None)
-            if len(fetched) > _CACHED:
-                del fetched[next(iter(fetched))]
-            is_new = fetched[block] is None and block not in peer.asked
-            self.counts["fetches" if is_new else "cached"] += 1
-            peer.asked.setdefault(block, now)
-            return is_new
+            waited = time.monotonic() - peer.asked.get(block, -math.inf)
+            # In lockstep nothing is lost, but the answer may have been that the entry is gone.
+            is_overdue = self._config.mode == "lockstep" or waited >= min(2 * peer.round_trip, 2)
+            return peer.fetched.get(block) is None and is_overdue
+
+    def want(self, slot: int, block: int) -> bool:
+        """Notes that a peer's bank entry is wanted. Returns whether it is to be asked for, because it `lacks` it."""
+        with self.changed:
+            peer = self.peers[slot]
+            is_lacking = self.lacks(slot, block)
+            peer.fetched[block] = peer.fetched.pop(block, None)
+            if len(peer.fetched) > _CACHED:
+                oldest = next(iter(peer.fetched))
+                del peer.fetched[oldest]
+                peer.asked.pop(oldest, None)
+            self.counts["fetches" if is_lacking else "cached"] += 1
+            if is_lacking:
+                peer.asked[block] = time.monotonic()
+            return is_lacking
 
     def at_hand(self, slot: int, block: int) -> Payload | None:
         """Returns a bank entry if it is this peer's own or has been fetched."""

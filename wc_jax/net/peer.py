@@ -48,6 +48,8 @@ Just before the block's first version it is given no time, and must answer at on
 """
 
 _HOLDING = 8  # The video frames for which a silent player is taken to hold its keys.
+_FETCHES_AHEAD = 2  # The most entries that are fetched ahead in a block, whatever the number of peers.
+_WORTH_FETCHING = 8  # Only so many of the best entries are considered for that.
 
 
 def _with_rows(table: PlayerTable, players: dict[int, PlayerTable]) -> PlayerTable:
@@ -183,14 +185,16 @@ class Peer:
         rows, places = np.nonzero(choice.scores)
         order = np.lexsort((-blocks[rows, places], -choice.scores[rows, places]))
         others = zip(rows[order], blocks[rows, places][order], strict=True)
-        return [(self._owners[row], int(block)) for row, block in [(choice.owner, choice.block), *others]]
+        ranked = ((self._owners[row], int(block)) for row, block in [(choice.owner, choice.block), *others])
+        return list(dict.fromkeys(ranked))
 
     def _fetch_ahead(self, state: ClientState, own: PlayerTable, slow: dict[int, float]) -> None:
-        """Asks each peer that is `slow`, by its round trip, for its best entry for the time when the answer arrives."""
+        """Asks peers that are `slow`, by their round trips, for the entries that will help when the answers arrive."""
         lead = math.ceil(min(max(slow.values()), 1) / self.client.spec.clock.block_seconds)
-        best = dict(reversed(self._ranked(state, own, float(lead))))
-        for slot in slow.keys() & best.keys():
-            self.fetch(slot, best[slot])
+        best = self._ranked(state, own, float(lead))[:_WORTH_FETCHING]
+        lacking = [(slot, block) for slot, block in best if slot in slow and self.inbox.lacks(slot, block)]
+        for slot, block in lacking[:_FETCHES_AHEAD]:
+            self.fetch(slot, block)
 
     def _exchange(
         self, number: int, state: ClientState, own: PlayerTable, *, opening: bool, deadline: float
