@@ -2,7 +2,7 @@
 
     python experiments/network.py --out runs/network
 
-It plays in real time for about four minutes, which takes two cores, and writes `network.json` and `network.png`.
+It plays in real time for about five minutes, which takes two cores, and writes `network.json` and `network.png`.
 """
 
 import argparse
