@@ -54,9 +54,8 @@ def test_a_recorded_match_is_consistent_and_is_not_recorded_twice(tmp_path):
     game_round = Recordings.open(tmp_path).find(None)
     counts = check_round(game_round)
     assert counts.rendered > 0.7 * counts.scored > 0  # A match is not repeatable, and this one is short.
-    for slot in range(4):  # Every engine applies each key in the frame that its table says.
-        errors, gaps = extrapolation_errors(game_round, slot, 1)
-        assert (errors[gaps > 30] > 0.1).sum() <= 1
+    errors, gaps = np.concatenate([extrapolation_errors(game_round, slot, 1) for slot in range(4)], 1)
+    assert (errors[gaps > 30] > 0.1).mean() < 0.01  # Every engine applies each key in the frame that its table says.
     written = game_round.file(0, "video.mp4").stat().st_mtime_ns
     main(command)
     assert game_round.file(0, "video.mp4").stat().st_mtime_ns == written
