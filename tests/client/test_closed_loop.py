@@ -13,7 +13,6 @@ import wc_jax
 from tests import small
 from tests.small import CLOCK, SHIPPED_CLOCK, clearance, shipped_model
 from wc_jax.evaluation import pictures
-from wc_jax.world import extrapolation
 
 OLD_WEIGHTS = Path(__file__).parents[1] / "formats" / "shipped"
 replay = functools.partial(small.replay, clock=SHIPPED_CLOCK)
@@ -79,8 +78,7 @@ def test_random_keys_lead_nobody_through_a_wall():
 
 
 @pytest.mark.slow
-def test_the_bundles_that_version_1_shipped_give_the_first_block_that_they_gave(version_1, monkeypatch):
-    monkeypatch.setattr(extrapolation, "TURN_UNIT", 0)  # It pushed a player along a frame's last yaw in both steps.
+def test_the_bundles_that_version_1_shipped_give_the_first_block_that_they_gave(version_1, turns_of_version_1):
     shutil.copytree(OLD_WEIGHTS, version_1 / "shipped", dirs_exist_ok=True)
     model = wc_jax.load(version_1 / "shipped/stage4", state_model=version_1 / "shipped/state", tracking="plain")
     latents, states = play(replay(5, clock=CLOCK, model=model), model=model)

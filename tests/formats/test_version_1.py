@@ -85,6 +85,8 @@ def test_a_run_goes_on_as_it_would_have(version_1, train, monkeypatch, name):
     if name != "state":  # The preset has gained priors, and this run has none.
         settings |= runs.NO_PRIORS
         settings |= {"model.generator.image_cells": 10, "optimizer.module_lrs.priors": 0.0}
+    if name == "state":  # The preset has widened it.
+        settings |= {"model.tracking.dead_zone": 0.75}
     if name == "stage4":
         settings |= {
             "score_shift": 0.0,
@@ -105,7 +107,7 @@ def test_a_run_goes_on_as_it_would_have(version_1, train, monkeypatch, name):
 
 
 @pytest.mark.slow
-def test_its_bundles_play_its_recordings_as_they_did(version_1, monkeypatch):
+def test_its_bundles_play_its_recordings_as_they_did(version_1, turns_of_version_1, monkeypatch):
     monkeypatch.chdir(version_1)
     main(
         [

@@ -49,7 +49,6 @@ Just before the block's first version it is given no time, and must answer at on
 
 _HOLDING = 8  # The video frames for which a silent player is taken to hold its keys.
 _FETCHES_AHEAD = 2  # The most entries that are fetched ahead in a block, whatever the number of peers.
-_WORTH_FETCHING = 8  # Only so many of the best entries are considered for that.
 
 
 def _with_rows(table: PlayerTable, players: dict[int, PlayerTable]) -> PlayerTable:
@@ -188,12 +187,17 @@ class Peer:
         ranked = ((self._owners[row], int(block)) for row, block in [(choice.owner, choice.block), *others])
         return list(dict.fromkeys(ranked))
 
-    def _fetch_ahead(self, state: ClientState, own: PlayerTable, slow: dict[int, float]) -> None:
-        """Asks peers that are `slow`, by their round trips, for the entries that will help when the answers arrive."""
+    def _fetch_ahead(
+        self, state: ClientState, own: PlayerTable, slow: dict[int, float], ranked: list[tuple[int, int]]
+    ) -> None:
+        """Asks peers that are `slow`, by their round trips, for the entries that will help when the answers arrive.
+
+        The player may not go on as expected, so the entries that are `ranked` for the present block come next.
+        """
         lead = math.ceil(min(max(slow.values()), 1) / self.client.spec.clock.block_seconds)
-        best = self._ranked(state, own, float(lead))[:_WORTH_FETCHING]
-        lacking = [(slot, block) for slot, block in best if slot in slow and self.inbox.lacks(slot, block)]
-        for slot, block in lacking[:_FETCHES_AHEAD]:
+        useful = dict.fromkeys(self._ranked(state, own, float(lead)) + ranked)
+        lacking = ((slot, block) for slot, block in useful if slot in slow and self.inbox.lacks(slot, block))
+        for slot, block in itertools.islice(lacking, _FETCHES_AHEAD):
             self.fetch(slot, block)
 
     def _exchange(
@@ -211,7 +215,7 @@ class Peer:
         present = {} if self._lockstep else self.inbox.present()
         slow = {slot: peer.round_trip for slot, peer in present.items() if peer.round_trip > patience}
         if slow and state.scene and not opening:
-            self._fetch_ahead(state, own, slow)
+            self._fetch_ahead(state, own, slow, ranked)
         if owner in self.inbox.peers.keys() - slow.keys():
             self.fetch(owner, block)
 
