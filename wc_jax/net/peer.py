@@ -184,8 +184,7 @@ class Peer:
         rows, places = np.nonzero(choice.scores)
         order = np.lexsort((-blocks[rows, places], -choice.scores[rows, places]))
         others = zip(rows[order], blocks[rows, places][order], strict=True)
-        ranked = ((self._owners[row], int(block)) for row, block in [(choice.owner, choice.block), *others])
-        return list(dict.fromkeys(ranked))
+        return [(self._owners[row], int(block)) for row, block in [(choice.owner, choice.block), *others]]
 
     def _fetch_ahead(
         self, state: ClientState, own: PlayerTable, slow: dict[int, float], ranked: list[tuple[int, int]]
