@@ -23,7 +23,7 @@ _USUAL_WIDTH = 32.0  # Of a body. The networks' outputs and several margins are 
 _LENGTHS = "scale", "eye_height", "body_height", "crouch_height", "body_width", "far"
 _NOT_LEARNT = (
     *("movement", "held_out", "unassigned_teams", "ignored_buttons", "ticks_after_round"),
-    *("max_yaw_per_frame", "max_pitch_per_frame"),
+    *("max_yaw_per_frame", "max_pitch_per_frame", "respawns"),
 )
 _MAY_BE_ZERO = ("ticks_after_round", "max_yaw_per_frame", "max_pitch_per_frame")
 
@@ -42,6 +42,7 @@ class Team:
 
     id: int  # As in the tick table's `team_num`.
     suit: Literal["green", "red"] | None = None  # The colour by which evaluation can find its players, if any.
+    weapon: str | None = None  # What its players hold at the start. By default it is the first of `Game.weapons`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,6 +86,7 @@ class Game:
     zooms: tuple[tuple[str, float, float], ...] = ()  # A weapon, and its field of view at zoom levels 1 and 2.
     zoom_button: str | None = None
 
+    respawns: bool = False  # Whether the dead come back during a round. A player's view is then cut into lives.
     screen_effects: bool = False  # Whether a HUD, flashes or scopes can hide the map, and must be found in the video.
     ticks_after_round: int = 0  # How far a survivor's recording runs past the round's end.
     held_out: tuple[int, ...] = ()  # Matches. By default 1, 9, 17, ..., so that more recordings move no match.
@@ -100,6 +102,8 @@ class Game:
         named = {*self.walk_buttons, *self.field_buttons, self.crouch_button, self.recalled_jump, self.zoom_button}
         if unknown := named - {None, *self.buttons}:
             raise ValueError(f"buttons must list {', '.join(sorted(map(str, unknown)))}")
+        if unknown := {team.weapon for team in self.teams} - {None, *self.weapons}:
+            raise ValueError(f"weapons must list {', '.join(sorted(map(str, unknown)))}")
         if len(self.field_buttons) > FIELD_BUTTONS or len(self.walk_buttons) != len(_WALK_KEYS):
             raise ValueError(f"walk_buttons must name four buttons, and field_buttons at most {FIELD_BUTTONS}")
         if not (self.teams and self.maps and self.players <= MAX_PLAYERS):
@@ -171,6 +175,17 @@ DOOM = Game(
     buttons=_WALK_KEYS,
     max_yaw_per_frame=10.0,
     max_pitch_per_frame=0.0,
+)
+
+# The two weapons differ only in their look, by which a player's own view shows its team.
+DEATHMATCH = dataclasses.replace(
+    DOOM,
+    name="doom-deathmatch",
+    teams=(Team(2, "green", "cobalt"), Team(3, "red", "brass")),
+    buttons=(*_WALK_KEYS, "attack"),
+    field_buttons=(*_WALK_KEYS, "attack"),
+    weapons=(*DOOM.weapons, "cobalt", "brass"),
+    respawns=True,
 )
 
 _MOVES = (*_WALK_KEYS, "jump", "duck", "speed", "attack")
