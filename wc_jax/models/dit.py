@@ -341,6 +341,7 @@ class DiT(nn.Module):
             stops = index == config.layers - 1 if keys_only and not config.unroll else None
             x, keys_values = self._layers(mask)(x, LayerInputs(index == config.injector_block, stops, past), shared)
 
-        flow = OutputHead(config, patch * patch * channels, name="head")(constrain(x, TOKENS), time, cond.control)
-        flow = flow.reshape(batch, frames, *grid, patch, patch, channels).swapaxes(3, 4)
-        return self.hook.flow(flow.reshape(latents.shape), latents, sigma, cond), keys_values
+        head = OutputHead(config, patch * patch * self.hook.output_channels(channels), name="head")
+        flow = head(constrain(x, TOKENS), time, cond.control).reshape(batch, frames, *grid, patch, patch, -1)
+        flow = flow.swapaxes(3, 4).reshape(batch, frames, height, width, -1)
+        return self.hook.flow(flow, latents, sigma, cond), keys_values

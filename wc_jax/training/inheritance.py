@@ -26,7 +26,7 @@ MODULES = {
 }
 """The width of each module that a stage may add, and that module's other settings."""
 
-_BACKBONE = "dim", "heads", "ffn_dim", "layers", "patch", "freq_dim", "eps", "text_len", "text_dim"
+_BACKBONE = "dim", "heads", "ffn_dim", "layers", "patch", "freq_dim", "eps", "text_len", "text_dim", "gaussian_head"
 _FIELD = "confidence_floor", "visibility_gate", "absolute_teams"
 
 LEARNT = {

@@ -10,6 +10,9 @@ from wc_jax.models.extensions.field_channels import EXTRA_CHANNELS
 class GeneratorConfig(DiTConfig):
     """The DiT's config and the settings of the extensions, which are all off by default."""
 
+    # gaussian_head.py
+    gaussian_head: bool = False  # Predicts a mean and a spread of each clean latent value, instead of its flow.
+
     # priors.py
     map_cells: int = 0  # Cells along a side of each map's floor plan. With 0 there is no image of features.
     image_cells: int = 10  # Pixels of that image along a side of a token.
@@ -18,7 +21,7 @@ class GeneratorConfig(DiTConfig):
     body_image: bool = False  # Whether the players are drawn in it.
     prior_skip: bool = False  # Whether the DiT denoises around the image's guess of the latents.
     spread_hidden: int = 0  # The width of an MLP that says how sure each token's guess is. Without it, all are alike.
-    prior_grain: bool = False  # Lets pure noise through to the output, which a one-step sampler otherwise never sees.
+    prior_grain: bool = False  # Adds noise to the first step's output. It flickers, so only stored bundles have it.
 
     # ray_features.py
     ray_features: int = 0  # Fourier features of the Plücker coordinates.
@@ -52,6 +55,8 @@ class GeneratorConfig(DiTConfig):
             raise ValueError("recall_hidden, body_image and prior_skip need map_cells")
         if (self.spread_hidden or self.prior_grain) and not self.prior_skip:
             raise ValueError("spread_hidden and prior_grain need prior_skip")
+        if self.gaussian_head and self.prior_skip:
+            raise ValueError("gaussian_head and prior_skip do the same job, so set only one of them")
         if self.ray_plan and not (self.ray_plan > 1 and self.ray_details):
             raise ValueError("ray_plan must be 0, or else at least 2 and go with ray_details")
         if unknown := [name for name in self.field_channels if name not in EXTRA_CHANNELS]:

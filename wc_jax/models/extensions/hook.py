@@ -96,6 +96,10 @@ class Hook:
         """Changes the noisy latents [B, F, H, W, C] that the DiT embeds. `sigma` broadcasts against them."""
         return latents
 
+    def output_channels(self, channels: int) -> int:
+        """Changes the number of values that the DiT predicts for a latent cell. `flow` must turn them back into C."""
+        return channels
+
     def flow(self, flow: jax.Array, latents: jax.Array, sigma: jax.Array, cond: Embeddings) -> jax.Array:
         """Changes the flow that the DiT has predicted. `latents` are the noisy ones, unchanged."""
         return flow
@@ -143,6 +147,7 @@ class Chain(Hook):
     field = _in_turn("field")
     embed = _in_turn("embed")
     latents = _in_turn("latents")
+    output_channels = _in_turn("output_channels")
     flow = _in_turn("flow")
     rope = _in_turn("rope")
     before_layer = _in_turn("before_layer")

@@ -7,7 +7,7 @@ a linear layer guesses the latents. The DiT then corrects that guess, from the n
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import flax.struct
@@ -18,6 +18,7 @@ import numpy as np
 from wc_jax.game import Game
 from wc_jax.models.extensions.body_image import Bodies, BodyImage, bodies_in_view
 from wc_jax.models.extensions.config import GeneratorConfig
+from wc_jax.models.extensions.gaussian_head import Normal
 from wc_jax.models.extensions.hook import Hook, WindowView
 from wc_jax.models.extensions.map_image import MapImage, MapRays, map_rays
 from wc_jax.models.inputs import Conditions, Embeddings
@@ -75,19 +76,6 @@ class ImageEmbedding(nn.Module):
         return tokens, guess.reshape(*lead, rows * config.patch, columns * config.patch, -1)
 
 
-class Guess(NamedTuple):
-    """A normal distribution of clean latents. Both fields are [B, F, H, W, C]."""
-
-    mean: jax.Array
-    spread: jax.Array  # The standard deviation.
-
-    def flow(self, noisy: jax.Array, sigma: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the expected flow of `noisy` latents under this distribution, and its standard deviation."""
-        variance = jnp.square(sigma) + jnp.square((1 - sigma) * self.spread)
-        slope = (sigma - (1 - sigma) * jnp.square(self.spread)) / variance
-        return slope * (noisy - (1 - sigma) * self.mean) - self.mean, self.spread * jax.lax.rsqrt(variance)
-
-
 def _in_window(frames: int, start: jax.Array, block: jax.Array) -> jax.Array:
     """Returns a window [1, frames, ...] of zeros, with `block` from `start` on."""
     return jax.lax.dynamic_update_slice_in_dim(jnp.zeros((1, frames, *block.shape[2:]), block.dtype), block, start, 1)
@@ -128,7 +116,7 @@ class Priors(Hook):
     def embed(self, embeddings: Embeddings, conditions: Conditions, module: Any) -> Embeddings:
         inputs = conditions.extra["priors"]
         tokens, guess = ImageEmbedding(self.config, name="priors")(inputs)
-        terms = {} if guess is None else {"guess": Guess(guess, self._spread(tokens, guess, module))}
+        terms = {} if guess is None else {"guess": Normal(guess, self._spread(tokens, guess, module))}
         if inputs.only is not None:
             frames = inputs.rays.eye.shape[1]
             tokens, terms = jax.tree.map(functools.partial(_in_window, frames, inputs.only[0]), (tokens, terms))

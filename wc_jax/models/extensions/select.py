@@ -3,6 +3,7 @@
 from wc_jax.models.extensions.bodies import BodyFeatures
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.extensions.field_channels import CoarseField, ExtraChannels
+from wc_jax.models.extensions.gaussian_head import GaussianHead
 from wc_jax.models.extensions.hook import NO_HOOK, Chain, Hook
 from wc_jax.models.extensions.joint_views import JointViews
 from wc_jax.models.extensions.priors import Priors
@@ -15,6 +16,8 @@ def hook_for(config: GeneratorConfig) -> Hook:
     hooks: list[Hook] = []
     if config.ray_hidden and (config.ray_features or config.ray_details):
         hooks.append(RayFeatures(config))
+    if config.gaussian_head:
+        hooks.append(GaussianHead())
     if config.map_cells:
         hooks.append(Priors(config))
     if config.body_hidden:
