@@ -81,13 +81,10 @@ train() {
   preset=doom
   case "$1" in "" | -*) ;; *) preset="$1" && shift ;; esac
   case "$preset" in
-    doom)
-      matches=32 seconds=30 fit=300 decoder=(--steps=1200 --rounds=10)
-      # Grain would flicker. The priors learn the sharpness, because a DiT would add it again to its own context.
-      distil=(--config.steps=100 --config.model.generator.prior_grain=False --config.optimizer.lr=1e-5
-        --config.optimizer.module_lrs.priors=2e-4)
-      ;;
-    tiny) matches=3 seconds=20 fit=10 decoder=(--steps=10 --rounds=1) distil=() ;;
+    mini) matches=96 seconds=30 fit=3000 kind=(--deathmatch) decoder=() ;;
+    mini_gpu) matches=400 seconds=30 fit=10000 kind=(--deathmatch --size 240x320) decoder=() ;;
+    doom) matches=32 seconds=30 fit=300 kind=() decoder=(--steps=1200 --rounds=10) ;;
+    tiny) matches=3 seconds=20 fit=10 kind=() decoder=(--steps=10 --rounds=1) ;;
     *) fail "train knows the presets doom and tiny, not $preset; docs/training.md has the commands for others" ;;
   esac
   setup
@@ -98,7 +95,7 @@ train() {
   else
     run="${WC_JAX_RUNS:-runs}/$preset"
     recordings="$run/recordings"
-    .venv/bin/wc-jax record --matches "$matches" --seconds "$seconds" --out "$recordings" "$@"
+    .venv/bin/wc-jax record --matches "$matches" --seconds "$seconds" --out "$recordings" "${kind[@]}" "$@"
   fi
   .venv/bin/wc-jax prepare "$recordings" --out "$run/data" --fit-autoencoder "$fit"
   stage 1 stage1_bidirectional
@@ -112,7 +109,7 @@ train() {
     no_memory=(--config.model.sampling.bank=0)
   fi
   stage 3 stage3_causal --config.init="$parent" "${memory[@]}" "${no_memory[@]}"
-  stage 4 stage4_distill --config.init="$run/stage3/model" --config.teacher="$parent" "${no_memory[@]}" "${distil[@]}"
+  stage 4 stage4_distill --config.init="$run/stage3/model" --config.teacher="$parent" "${no_memory[@]}"
   clients=(--states recorded)
   if grep -q '"depth": true' "$run/data/dataset.json"; then
     .venv/bin/python experiments/train_state_model.py --config="experiments/configs/state_model.py:$preset" \

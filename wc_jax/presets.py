@@ -23,6 +23,62 @@ PAPER_NOSCENE = dataclasses.replace(
 )
 """The paper's model without the modules of scene state, as stages 1 and 2 train it."""
 
+MINI = ModelConfig(
+    generator=GeneratorConfig(
+        dim=192,
+        heads=3,
+        ffn_dim=704,
+        layers=6,
+        patch=1,
+        freq_dim=64,
+        text_dim=0,
+        control_hidden=64,
+        weapon_dim=2,
+        adaln_rank=16,
+        signal_hidden=8,
+        ray_hidden=512,
+        injector_hidden=128,
+        ray_features=128,
+        gaussian_head=True,
+        from_scratch=True,
+        remat=False,
+        unroll=True,
+    ),
+    # A model this small cannot tell where it is from the image, so its rays say so. It has none of the release's quirks.
+    conditioning=ConditioningConfig(
+        ray_anchor="extent",
+        round_inputs=False,
+        field_on_context=True,
+        rays_in_distillation=True,
+        history_in_training=True,
+    ),
+    sampling=SamplingConfig(recent=4, opening_blocks=0),
+)
+"""The paper's generator at a few million weights, with rays that are anchored in the map and a Gaussian head."""
+
+MINI_NOSCENE = dataclasses.replace(MINI, sampling=dataclasses.replace(MINI.sampling, bank=0))
+
+MINI_GPU = dataclasses.replace(
+    MINI,
+    generator=dataclasses.replace(
+        MINI.generator,
+        dim=768,
+        heads=12,
+        ffn_dim=3072,
+        layers=13,
+        freq_dim=256,
+        control_hidden=256,
+        adaln_rank=32,
+        ray_hidden=2048,
+        ray_features=256,
+        unroll=False,
+    ),
+    sampling=dataclasses.replace(MINI.sampling, recent=12),
+)
+"""`MINI` at about 100M weights, with the paper's window, for pictures of 320 x 240."""
+
+MINI_GPU_AUTOENCODER = PatchAutoencoder(size=(240, 320), video_per_latent=1, patch=20, channels=96)
+
 DOOM = ModelConfig(
     generator=GeneratorConfig(
         dim=96,
@@ -82,7 +138,16 @@ TINY = dataclasses.replace(
     ),
 )
 
-MODELS = {"paper": PAPER, "paper_noscene": PAPER_NOSCENE, "doom": DOOM, "doom_noscene": DOOM_NOSCENE, "tiny": TINY}
+MODELS = {
+    "paper": PAPER,
+    "paper_noscene": PAPER_NOSCENE,
+    "mini": MINI,
+    "mini_noscene": MINI_NOSCENE,
+    "mini_gpu": MINI_GPU,
+    "doom": DOOM,
+    "doom_noscene": DOOM_NOSCENE,
+    "tiny": TINY,
+}
 
 DOOM_STATE = StateConfig(
     StateModelConfig(

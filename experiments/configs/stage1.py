@@ -15,19 +15,25 @@ from wc_jax.training.config import OptimizerConfig
 PRESETS = {
     "paper": "the paper's first run, from Wan2.2-TI2V-5B",
     "paper_long": "its second, on longer windows",
-    "doom": "the shipped model's recipe, from scratch",
+    "mini": "the paper's run in miniature, which made the shipped `mini`",
+    "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
+    "doom": "the recipe of the shipped `doom`",
     "tiny": "a shrunken run that checks an installation",
 }
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
     config_files.require(preset, *PRESETS)
-    if preset.startswith("paper"):
+    if preset.startswith(("paper", "mini")):
         config = config_files.base_config(1, "paper_noscene", data="", steps=34_000, batch_size=256, frames=21)
         config.update(seed=20260714, checkpoint_every=1000)
         config.optimizer.lr = 1e-5
         if preset == "paper_long":
             config.update(steps=6000, frames=41)
+        if preset.startswith("mini"):
+            config_files.in_miniature(config, preset, steps=2000)
+            config.short_share = 1.0
+            config.optimizer.decay_share = 0.0  # Stage 2 goes on at the same rates.
     else:
         optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20)
         config = config_files.base_config(

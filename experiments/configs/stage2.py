@@ -14,14 +14,16 @@ from wc_jax.training.config import OptimizerConfig
 
 PRESETS = {
     "paper": "the paper's run",
-    "doom": "the shipped model's recipe",
+    "mini": "the paper's run in miniature, which made the shipped `mini`",
+    "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
+    "doom": "the recipe of the shipped `doom`",
     "tiny": "a shrunken run that checks an installation",
 }
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
     config_files.require(preset, *PRESETS)
-    if preset == "paper":
+    if preset.startswith(("paper", "mini")):
         config = config_files.base_config(
             2, "paper_noscene", data="", steps=25_000, batch_size=64, frames=41, seed=20260829
         )
@@ -29,6 +31,10 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.update(weighted_clips=True, keep_steps=(20_000,))  # Stage 2s starts there.
         config.ema.update(decay=0.999, start=300)
         config.loss.foreground_gain = 2.0
+        if preset.startswith("mini"):
+            config_files.in_miniature(config, preset, steps=20_000)
+            config.short_share = 1.0  # The map is learnt soonest from many short windows.
+            config.init = "shipped:mini/teacher" if preset == "mini" else ""
         return config
 
     optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.7)

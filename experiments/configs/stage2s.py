@@ -18,14 +18,16 @@ from wc_jax.training.config import OptimizerConfig
 PRESETS = {
     "paper": "the paper's run with memory",
     "paper_lora": "adapters on the published stage 2s, for one GPU",
-    "doom": "the shipped model's recipe",
+    "mini": "the paper's run in miniature, which made the shipped `mini`",
+    "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
+    "doom": "the recipe of the shipped `doom`",
     "tiny": "a shrunken run that checks an installation",
 }
 
 
 def get_config(preset: str = "paper") -> ConfigDict:
     config_files.require(preset, *PRESETS)
-    if preset.startswith("paper"):
+    if preset.startswith(("paper", "mini")):
         config = config_files.base_config(2, "paper", data="", steps=5000, batch_size=64, frames=41, seed=20260902)
         config.update(checkpoint_every=125, weighted_clips=True)
         config.optimizer.clip = "per_group"
@@ -33,6 +35,10 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.ema.update(decay=0.999, start=300)
         config.loss.foreground_gain = 2.0
         config.memory.update(share=0.8, recent=32)
+        if preset.startswith("mini"):
+            config_files.in_miniature(config, preset, steps=6000, rate=0.5)
+            config.init = "shipped:mini/teacher" if preset == "mini" else ""
+            return config
         config.init = config_files.published("2" if preset == "paper" else "2s")
         return config if preset == "paper" else config_files.with_lora(config, steps=1000)
 

@@ -18,7 +18,10 @@ PRESETS = {
     "paper": "the paper's run",
     "paper_noscene": "the same without scene state, from stage 2",
     "paper_lora": "adapters on the published stage 3, for one GPU",
-    "doom": "the shipped model's recipe",
+    "mini": "the paper's run in miniature, which made the shipped `mini`",
+    "mini_noscene": "the same without scene state",
+    "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
+    "doom": "the recipe of the shipped `doom`",
     "doom_noscene": "the same without scene state",
     "tiny": "a shrunken run that checks an installation",
 }
@@ -26,19 +29,23 @@ PRESETS = {
 
 def get_config(preset: str = "paper") -> ConfigDict:
     config_files.require(preset, *PRESETS)
-    if preset.startswith("paper"):
-        model = preset.removesuffix("_lora")
-        config = config_files.base_config(3, model, data="", steps=15000, batch_size=64, frames=41, seed=20260901)
+    if preset.startswith(("paper", "mini")):
+        model = "paper_noscene" if preset.endswith("_noscene") else "paper"
+        config = config_files.base_config(3, model, data="", steps=5000, batch_size=64, frames=41, seed=20260901)
         config.weighted_clips = True
         config.optimizer.clip = "per_group"
         config.optimizer.module_lrs.update(state_injector=1.4e-3, observer_signals=1.98e-4, ray_embedding=1e-4)
         config.ema.update(decay=0.999, start=300)
         config.loss.foreground_gain = 2.0
-        config.init = config_files.published({"paper": "2s", "paper_noscene": "2", "paper_lora": "3"}[preset])
         if model == "paper":
             config.update(seed=20260902, checkpoint_every=125)
             config.loss.context_levels = (16.0, 32.0)
             config.memory.share = 0.8
+        if preset.startswith("mini"):
+            config_files.in_miniature(config, preset, steps=6000, rate=0.5)
+            config.init = "" if preset == "mini_gpu" else "shipped:mini/teacher"
+            return config
+        config.init = config_files.published({"paper": "2s", "paper_noscene": "2", "paper_lora": "3"}[preset])
         return config_files.with_lora(config, steps=1000) if preset == "paper_lora" else config
 
     optimizer = OptimizerConfig(lr=1.5e-3, muon_lr=4e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.9)

@@ -14,7 +14,10 @@ PRESETS = {
     "paper": "the released model's run",
     "paper_noscene": "the same without scene state",
     "paper_lora": "adapters for the student and the critic, for one GPU",
-    "doom": "distils the shipped stage 3 on a laptop",
+    "mini": "the paper's run in miniature, from the shipped `mini`",
+    "mini_noscene": "the same without scene state",
+    "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
+    "doom": "the recipe of the shipped `doom`, to one step",
     "doom_noscene": "the same without scene state",
     "tiny": "a shrunken run that checks an installation",
 }
@@ -22,8 +25,8 @@ PRESETS = {
 
 def get_config(preset: str = "paper") -> ConfigDict:
     config_files.require(preset, *PRESETS)
-    if preset.startswith("paper"):
-        model = preset.removesuffix("_lora")
+    if preset.startswith(("paper", "mini")):
+        model = "paper_noscene" if preset.endswith("_noscene") else "paper"
         config = config_files.base_config(4, model, data="", steps=600, batch_size=64, frames=41, seed=20260912)
         config.optimizer.lr = 2e-6
         config.critic_optimizer.lr = 4e-7
@@ -41,10 +44,17 @@ def get_config(preset: str = "paper") -> ConfigDict:
             config = config_files.with_lora(config, steps=600)
             config.optimizer.update(lr=2e-5, b1=0.0)
             config.critic_optimizer.lr = 2e-5
+        if preset.startswith("mini"):
+            config_files.in_miniature(config, preset, steps=600)
+            config.optimizer.update(lr=2e-5, muon_lr=0.0, b1=0.0, warmup_steps=0)
+            config.critic_optimizer.update(lr=1e-4, b1=0.9, b2=0.99)
+            config.update(log_every=10, validate_every=100, checkpoint_every=100, sample_every=200, teacher="")
+            if preset != "mini_gpu":
+                config.update(init="shipped:mini/stage3", teacher="shipped:mini/teacher", batch_size=4, val_batches=8)
         return config
 
     config = config_files.base_config(
-        4, preset, data="shipped:rounds", steps=400, batch_size=4, frames=9, detach_first=0.5
+        4, preset, data="shipped:rounds", steps=100, batch_size=4, frames=9, detach_first=0.5
     )
     config.update(init="shipped:stage3", teacher="shipped:stage2s", seed=4)
     config.update(checkpoint_every=100, sample_every=100, validate_every=50, val_batches=8)
@@ -54,10 +64,10 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.random_exit = False
     # The student follows the difference of two scores, so any jitter of the critic's weights is noise in its gradient.
     config.critic_optimizer.update(lr=3e-4, b1=0.9, b2=0.99, decay_share=0.3)
-    config.optimizer.update(lr=2e-4, b1=0.5, b2=0.99, decay_share=0.5)
-    config.optimizer.module_lrs.priors = 1e-5  # The tables hold what the recordings show, and need no more.
+    # The priors learn the sharpness. A DiT would add it again to its own context, until a still view's colours ran away.
+    config.optimizer.update(lr=1e-5, b1=0.5, b2=0.99, decay_share=0.5)
+    config.optimizer.module_lrs.priors = 2e-4
     config.ema.decay = 0.9
-    config.model.generator.prior_grain = True
     config.model.schedule.steps = (1000,)
     config.model.sampling.context_level = 250.0  # One step draws little noise of its own, and paint is read better.
     if preset == "tiny":

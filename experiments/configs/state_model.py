@@ -16,7 +16,9 @@ from wc_jax.training.config import OptimizerConfig, StateRunConfig
 
 PRESETS = {
     "paper": "the released sizes, with a recipe of ours",
-    "doom": "the shipped model's recipe",
+    "mini": "the recipe of the shipped `mini`",
+    "mini_gpu": "the same",
+    "doom": "the recipe of the shipped `doom`",
     "tiny": "a short run that checks an installation",
 }
 
@@ -32,6 +34,8 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.update(latent_noise=0.3, depth_frames=2, synthetic_game="doom", val_batches=4)
     config.optimizer.update(lr=3e-3, warmup_steps=50, weight_decay=0.1)
     config.model.update(dataclasses.asdict(presets.DOOM_STATE))
+    if preset.startswith("mini"):
+        config.update(data="shipped:mini/rounds", synthetic_game="deathmatch")
     if preset == "tiny":
         config.update(steps=200, batch_size=8, log_every=20)
     return config

@@ -117,7 +117,8 @@ class RunConfig:
 
     stage: Literal[1, 2, 3, 4, "state"]
     data: str  # A training set, `shipped:rounds`, or `synthetic` for random data.
-    synthetic_game: Literal["counter-strike", "doom"] = "counter-strike"  # The game whose shapes synthetic data has.
+    # The game whose shapes synthetic data has. `deathmatch-320` has pictures of 320 x 240.
+    synthetic_game: Literal["counter-strike", "doom", "deathmatch", "deathmatch-320"] = "counter-strike"
     steps: int
     batch_size: int
     seed: int = 0

@@ -18,7 +18,7 @@ from ml_collections import ConfigDict, config_flags
 from wc_jax.errors import InputError
 from wc_jax.files import parse
 from wc_jax.presets import MODELS
-from wc_jax.training.config import SYNTHETIC, DistillConfig, FlowConfig, StageConfig, StateRunConfig
+from wc_jax.training.config import SYNTHETIC, DistillConfig, FlowConfig, OptimizerConfig, StageConfig, StateRunConfig
 from wc_jax.training.inheritance import LEARNT
 from wc_jax.weights import release
 
@@ -59,6 +59,28 @@ def with_lora(config: ConfigDict, *, steps: int) -> ConfigDict:
     config.optimizer.update(lr=1e-4, b1=0.9, warmup_steps=20, clip="global")
     config.optimizer.module_lrs.update(dict.fromkeys(config.optimizer.module_lrs, 0.0))
     config.ema.update(decay=0.99, start=50)
+    return config
+
+
+def in_miniature(config: ConfigDict, preset: str, *, steps: int, rate: float = 1.0) -> ConfigDict:
+    """Turns a paper's config into that of a `mini` preset, in place, and returns it.
+
+    The losses and the share of memory windows stay the paper's. The model, the windows' length and the optimizer
+    change, and the optimizer's learning rates are multiplied by `rate`.
+    """
+    model = MODELS[preset]
+    is_large = preset == "mini_gpu"
+    rate *= 0.3 if is_large else 1
+    optimizer = OptimizerConfig(2e-3 * rate, muon_lr=6e-3 * rate, b1=0.9, b2=0.99, warmup_steps=100, decay_share=0.5)
+    config.update({_PRESET: preset, "model": dataclasses.asdict(model), "optimizer": dataclasses.asdict(optimizer)})
+    # A window is far shorter than a round, so its frame 0 is often an earlier one, as it is for a client.
+    config.update(frames=1 + model.sampling.recent + model.block, detach_first=0.5)
+    config.update(steps=steps, batch_size=32 if is_large else 64, keep_steps=())
+    config.update(log_every=100, validate_every=2000, checkpoint_every=2000, sample_every=10_000)
+    config.update(synthetic_game="deathmatch-320" if is_large else "deathmatch")
+    config.update(init="", data="" if is_large else "shipped:mini/rounds")
+    if "memory" in config:
+        config.memory.recent = model.sampling.recent
     return config
 
 
