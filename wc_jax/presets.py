@@ -44,7 +44,7 @@ MINI = ModelConfig(
         remat=False,
         unroll=True,
     ),
-    # A model this small cannot tell where it is from the image, so its rays say so. It has none of the release's quirks.
+    # A model this small cannot tell where it is from the image, so its rays say so. The rest turns off the quirks.
     conditioning=ConditioningConfig(
         ray_anchor="extent",
         round_inputs=False,

@@ -64,7 +64,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.random_exit = False
     # The student follows the difference of two scores, so any jitter of the critic's weights is noise in its gradient.
     config.critic_optimizer.update(lr=3e-4, b1=0.9, b2=0.99, decay_share=0.3)
-    # The priors learn the sharpness. A DiT would add it again to its own context, until a still view's colours ran away.
+    # The priors learn the sharpness. A DiT would add it again to its own context, until a still view lost its colours.
     config.optimizer.update(lr=1e-5, b1=0.5, b2=0.99, decay_share=0.5)
     config.optimizer.module_lrs.priors = 2e-4
     config.ema.decay = 0.9

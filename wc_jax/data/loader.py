@@ -1,5 +1,7 @@
 """Loading batches of windows from a training set. A batch depends only on the seed and the step."""
 
+import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,6 +19,8 @@ from wc_jax.world.frames import Window, stack, take
 
 _THREADS = 16  # Each reads and cuts one example at a time, so that slow storage is read in parallel.
 _BATCHES_AHEAD = 2
+_EXAMPLES_PER_SECOND = 500  # About what one process loads of a small model's. Python lets only one of its threads run.
+_SPARE_CORES = 2  # For the training loop.
 
 Sampler = Callable[[np.random.Generator, int], Any]
 """A function that makes an example from a random generator and the index of a view.
@@ -144,6 +148,13 @@ def depth_windows(split: Split, *, frames: int, depth_scale: int) -> Sampler:
     return draw
 
 
+def workers_for(examples_per_second: float) -> int:
+    """Returns the processes that it takes to load at that rate, as far as there are cores for them."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
+    wanted = min(math.ceil(examples_per_second / _EXAMPLES_PER_SECOND), cores - _SPARE_CORES)
+    return wanted if wanted > 1 else 0
+
+
 def batches(
     sampler_at: Callable[[int], Sampler],
     start: int,
@@ -152,6 +163,7 @@ def batches(
     seed: int,
     rows: Sequence[int],
     samples: int = sys.maxsize,
+    workers: int = 0,
 ) -> Iterator[Any]:
     """Returns an iterator over some `rows` of the batches with the numbers `start` to `stop - 1`.
 
@@ -162,6 +174,7 @@ def batches(
         seed: With the batch's number and the row, this decides an example.
         rows: The rows of each batch to load, which are usually this host's.
         samples: The number of different samples in a batch. Any later rows are further views of them.
+        workers: The processes that take turns to load a batch. With 0, threads of this process load the examples.
     """
 
     def example(index: int) -> Any:
@@ -169,8 +182,14 @@ def batches(
         view, sample = divmod(rows[place], samples)
         return sampler_at(number)(np.random.default_rng([seed, number, sample]), view)
 
+    def batch(number: int) -> Any:
+        return stack(map(example, range(number * len(rows), (number + 1) * len(rows))))
+
     if start >= stop:
         return iter(())
+    if workers:
+        whole = grain.MapDataset.range(start, stop).map(batch).to_iter_dataset(grain.ReadOptions(0, 0))
+        return iter(whole.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=1)))
     examples = grain.MapDataset.range(start * len(rows), stop * len(rows)).map(example)
     in_parallel = grain.ReadOptions(_THREADS, prefetch_buffer_size=max(_THREADS, _BATCHES_AHEAD * len(rows)))
     loaded = examples.to_iter_dataset(in_parallel).batch(len(rows), batch_fn=stack)

@@ -57,7 +57,7 @@ def first_of_each_kind(config: StageConfig, count: int) -> list[int]:
 
 
 def stage_batches(
-    config: StageConfig, data: TrainingSet, rows: list[int], count: int, *, stream: int = 0
+    config: StageConfig, data: TrainingSet, rows: list[int], count: int, *, stream: int = 0, workers: int = 0
 ) -> BatchSource:
     """Returns the source of these `rows` of a stage's `count` batches, with short windows before full ones.
 
@@ -79,8 +79,9 @@ def stage_batches(
         return full if is_long else short
 
     samples = config.batch_size // config.model.generator.views
+    seed = 2 * config.seed + stream
     return functools.partial(
-        loader.batches, sampler_at, seed=2 * config.seed + stream, rows=rows, stop=count, samples=samples
+        loader.batches, sampler_at, seed=seed, rows=rows, stop=count, samples=samples, workers=workers
     )
 
 

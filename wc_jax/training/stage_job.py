@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from wc_jax.data import loader
 from wc_jax.data.dataset import TRAIN, TrainingSet
 from wc_jax.errors import InputError
 from wc_jax.models.inputs import without_padding
@@ -31,6 +33,7 @@ from wc_jax.weights import bundle, sources, tensors
 from wc_jax.weights.bundle import Bundle
 
 _STARTS_FROM = {1: (1,), 2: (1, 2), 3: (2, 3), 4: (3, 4)}
+_ACCELERATOR_FLOPS = 100e12  # More than a small model reaches on any.
 
 
 def load_parent(config: StageConfig, role: str) -> Bundle:
@@ -117,6 +120,14 @@ def _on_devices(pod: Pod, parent: Bundle, seed: int, choose: Callable[[Params], 
     return pod.place(as_frozen(choose(parent.params), dtype))
 
 
+def _loader_workers(config: StageConfig, spec: ModelSpec) -> int:
+    """Returns the processes that load batches. Only a small model on an accelerator outruns the threads of one."""
+    if jax.default_backend() == "cpu" or spec.distilled:  # Rollouts are slow at any size.
+        return 0
+    flops_per_example = cost.step_flops(config, spec) / config.batch_size
+    return loader.workers_for(jax.local_device_count() * _ACCELERATOR_FLOPS / flops_per_example)
+
+
 @contextlib.contextmanager
 def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator[Job]:
     """Starts or resumes a stage, and yields its job. In stage 4 that is a `DistillJob`."""
@@ -131,7 +142,8 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
     part = Partition.of(config, spec.param_shapes(), init.params)
     prompt = without_padding(init.prompt)
     rows = pod.own_rows(config.batch_size)
-    source = sampling.stage_batches(config, data, rows, config.steps, stream=1 if spec.distilled else 0)
+    workers = _loader_workers(config, spec)
+    source = sampling.stage_batches(config, data, rows, config.steps, stream=int(spec.distilled), workers=workers)
     held_out = Batches(pod, sampling.held_out_batches(config, held_out_split(data), rows), config.batch_size)
     gather = spec.distilled and pod.mesh.size > 1 and Plan.of(config, spec, pod.mesh.size, pod.memory).gathers_student
     rollouts = Rollouts(
