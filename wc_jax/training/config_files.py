@@ -81,6 +81,7 @@ def in_miniature(config: ConfigDict, preset: str, *, steps: int, rate: float = 1
     config.update(init="", data="" if is_large else "shipped:mini/rounds")
     if "memory" in config:
         config.memory.recent = model.sampling.recent
+        config.ema.decay = 0.0  # The rates fall to zero, which leaves nothing to average.
     return config
 
 

@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from wc_jax.training import config_files
 
 
-def get_config(preset: str = "paper") -> ConfigDict:
+def get_config(preset: str = "doom") -> ConfigDict:
     config = config_files.load(__file__, "priors", preset)
     config.model.generator.body_image = False
     return config

@@ -1,4 +1,4 @@
-"""Rays relative to the window's first camera. That is the paper's way, so only `doom` and `tiny` change."""
+"""Rays relative to the window's first camera. That is the paper's way, so only the small presets change."""
 
 from ml_collections import ConfigDict
 

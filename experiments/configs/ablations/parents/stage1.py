@@ -11,6 +11,8 @@ def get_config(preset: str = "paper") -> ConfigDict:
     )
     if preset == "paper":
         config.init = "ablation:parents/backbone"
+    if preset == "mini":
+        config.update(steps=1000, batch_size=16, sample_every=0)
     if preset == "doom":
         config.update(steps=1200, batch_size=4, detach_first=0.5, sample_every=0)
     return config
