@@ -31,7 +31,7 @@ from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import TrackingMode
-from wc_jax.weights import bundle, hub, sources, state_bundle
+from wc_jax.weights import bundle, hub, shipped, sources, state_bundle
 from wc_jax.weights.bundle import Bundle
 from wc_jax.weights.state_bundle import StateBundle
 
@@ -111,7 +111,16 @@ class WorldModel:
     @functools.cached_property
     def state_model(self) -> StateBundle:
         """The state model and the depth head. They are read when they are first needed."""
-        return state_bundle.load(self.state_model_name or state_bundle.DEFAULT, self.bundle)
+        return state_bundle.load(self._state_name, self.bundle)
+
+    @property
+    def _state_name(self) -> str:
+        return self.state_model_name or shipped.for_game(self.game).state
+
+    @property
+    def usual_data(self) -> str:
+        """The recordings that come with the model: its own if it is on the Hub, or else its game's shipped ones."""
+        return self.name if hub.is_address(self.name) else shipped.for_game(self.game).rounds
 
     @functools.cached_property
     def generator_weights(self) -> Weights:
@@ -178,7 +187,7 @@ class WorldModel:
 
     def open_recordings(self, data: str | os.PathLike | None = None, *, round: str | None = None) -> Recordings:
         """Opens recordings of the model's game. From the Hub, only the `round` is fetched, if one is named."""
-        name = published.usual_data(self.name) if data is None else os.fspath(data)
+        name = self.usual_data if data is None else os.fspath(data)
         recordings = published.open_recordings(name, round=round)
         self.bundle.require_game(self.name, recordings.game, name)
         return recordings
@@ -197,7 +206,7 @@ class WorldModel:
 
     def open_round(self, data: str | os.PathLike | None = None, round: str | None = None) -> Round:
         """Opens a recorded round of the model's game. The defaults are those of `session`."""
-        name = published.usual_data(self.name) if data is None else os.fspath(data)
+        name = self.usual_data if data is None else os.fspath(data)
         round = round or published.usual_round(name)
         return self.open_recordings(name, round=round).find(round)
 
@@ -258,7 +267,7 @@ class WorldModel:
         window = self.state_model.spec.state_model.window
         if client.predicts_states and (window - 1) % self.spec.block:
             raise InputError(
-                f"{self.state_model_name or state_bundle.DEFAULT}: its window of {window} frames is not 1 plus whole "
+                f"{self._state_name}: its window of {window} frames is not 1 plus whole "
                 f"blocks of {self.spec.block}; train a state model with such a window, or use recorded states"
             )
         tracking = self.state_model.spec.tracking.in_mode(self.tracking)
@@ -295,12 +304,12 @@ def load(
     """Loads a model.
 
     Args:
-        name: "doom" for the shipped model, a bundle's folder such as a run's `model`, or "hf://OWNER/NAME". A model
-            from the Hub is downloaded and converted once.
+        name: "doom" or "mini" for a shipped model, a bundle's folder such as a run's `model`, or "hf://OWNER/NAME". A
+            model from the Hub is downloaded and converted once.
         state_model: A state bundle. By default it is the model's own, or else the shipped one.
         autoencoder: Another decoder for the same latents, such as taew2_2's file.
         steps: The denoising steps for each block. By default it is the number that the model was made for.
-        few_steps: Samples a stage-3 model as if it were distilled, instead of with UniPC.
+        few_steps: Samples a stage-3 model as if it were distilled, instead of with UniPC. "mini" always is.
         fp8: Multiplies by the generator's large matrices in FP8, which suits an H100.
         chips: Splits each client's generator over this many of a host's devices, which then need less memory each.
         tracking: With "steady", walls stop a player and corrections glide. "plain" is the paper's filter, and
@@ -313,9 +322,10 @@ def load(
     name = os.fspath(name)
     _require_integer("chips", chips, 1, jax.local_device_count())
     _require_choice("tracking", tracking, typing.get_args(TrackingMode))
-    folder = bundle.DEFAULT if name == "doom" else sources.model(name, clients=clients, chips=chips)
+    folder = sources.model(name, clients=clients, chips=chips)
     loaded = bundle.load(folder)
     spec = loaded.spec
+    few_steps = few_steps or (name in shipped.MODELS and not spec.distilled)
     serving.require_chips(spec.generator, chips)
     if few_steps and not spec.block_causal:
         raise InputError(f"{name}: is from stage {spec.stage}, and cannot take few steps; name one from stage 3")
@@ -345,10 +355,9 @@ def load_with_round(
     name: str, *, data: str | None, round: str | None, clients: int | None, **options: Any
 ) -> tuple[WorldModel, Round]:
     """Loads a model for clients, and a recorded round. Nothing is downloaded unless the round exists and they fit."""
-    data = data or published.usual_data(name)
-    round = round or published.usual_round(data)
-    if hub.is_address(data):
-        published.require_round(data, round)
+    if hub.is_address(source := data or name):
+        round = round or published.usual_round(source)
+        published.require_round(source, round)
     model = load(name, clients=clients or published.usual_size(round).clients, **options)
     model.require_causal()
     game_round = model.open_round(data, round)

@@ -162,7 +162,7 @@ def evaluate(
     *,
     out: Local,
     model: ModelOptions = USUAL_MODEL,
-    data: str = "shipped:rounds",
+    data: str | None = None,
     states: Literal["recorded", "predicted"] = "recorded",
     scene: Literal["on", "off", "own", "least", "recorded"] = "on",
     field: Literal["on", "off", "dropped", "ungated"] = "on",
@@ -177,7 +177,7 @@ def evaluate(
 
     Args:
         out: The output folder.
-        data: A folder of recordings.
+        data: A folder of recordings. By default it is those that come with the model.
         states: Whether clients are given the recorded positions, or find their own.
         scene: Whether clients retrieve each other's blocks. The last three are ablations of the memory.
         field: The field as usual, empty, without its injector, or showing players through walls.
@@ -196,7 +196,7 @@ def evaluate(
     evaluation.evaluate(
         out,
         loaded,
-        data=data,
+        data=data or loaded.usual_data,
         states=states,
         scene=scene,
         field=field,

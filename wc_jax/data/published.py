@@ -29,11 +29,6 @@ def _is_data_set(name: str) -> bool:
     return name.startswith(f"{hub.SCHEME}datasets/")
 
 
-def usual_data(model: str) -> str:
-    """Returns the recordings that come with a model: its own if it is on the Hub, or else the shipped ones."""
-    return model if hub.is_address(model) else bundle.ROUNDS
-
-
 def usual_round(data: str) -> str | None:
     """Returns the round to fetch from the Hub if none is named. A folder needs none."""
     return "mirage_r16" if hub.is_address(data) and not _is_data_set(data) else None

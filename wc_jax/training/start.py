@@ -30,7 +30,7 @@ from wc_jax.training.launch import Launch
 from wc_jax.training.plan import Plan
 from wc_jax.training.run import MODEL
 from wc_jax.training.synthetic import SyntheticSet
-from wc_jax.weights import bundle, hub
+from wc_jax.weights import bundle, hub, shipped
 
 Config = StageConfig | StateRunConfig
 Train = Callable[[Job], None]
@@ -94,7 +94,7 @@ def _open_data(config: Config, prepare: Prepare) -> Iterator[TrainingSet]:
     name = config.data
     if name == SYNTHETIC:
         yield _synthetic(config, rehearsal=False)
-    elif name == bundle.ROUNDS or hub.is_address(name):  # A few rounds, which are quick to prepare each time.
+    elif shipped.is_rounds(name) or hub.is_address(name):  # A few rounds, which are quick to prepare each time.
         with tempfile.TemporaryDirectory() as scratch:
             prepare(name, Path(scratch))
             yield TrainingSet.open(Path(scratch))

@@ -13,7 +13,7 @@ from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.parallel import devices
 from wc_jax.parallel.mesh import client_mesh
-from wc_jax.weights import bundle, convert, hub, infer_config, tensors
+from wc_jax.weights import bundle, convert, hub, infer_config, shipped, tensors
 
 # The memory of a client's KV cache, and of its activations and decoder, as fractions of the generator's bytes.
 _CACHE_BYTES = 0.2
@@ -42,13 +42,13 @@ def require_memory(generator_bytes: int, other_bytes: int, clients: int, chips: 
 
 
 def model(name: str, *, stages: Sequence[str] = (), clients: int = 0, chips: int = 1) -> str:
-    """Returns the name of a local bundle: `name` itself, or the cached conversion of an address on the Hub.
+    """Returns the name of a local bundle: a shipped one, `name` itself, or the cached conversion of one on the Hub.
 
     A model from the Hub is of the first of `stages` that it has. It is fetched only if this machine can run that many
     `clients` of it, each on `chips` devices.
     """
     if not hub.is_address(name):
-        return name
+        return shipped.bundle_name(name)
     chosen = convert.plan(name, wanted=stages)
     if clients:
         generator = sum(file.size for file in chosen.generator)
@@ -65,7 +65,7 @@ def model(name: str, *, stages: Sequence[str] = (), clients: int = 0, chips: int
 
 def autoencoder(name: str, size: tuple[int, int] = WanVae.size) -> Autoencoder:
     """Returns the autoencoder of the bundle `name`, or loads published weights of the Wan2.2 VAE or taew2_2."""
-    if bundle.is_bundle(name):
-        return bundle.load(name).autoencoder
+    if bundle.is_bundle(folder := shipped.bundle_name(name)):
+        return bundle.load(folder).autoencoder
     (path,) = hub.fetch([convert.autoencoder_file(name)])
     return jax.tree.map(lambda x: np.asarray(x, np.float32), infer_config.autoencoder(tensors.read(path), path, size))

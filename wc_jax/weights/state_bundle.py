@@ -15,7 +15,6 @@ from wc_jax.weights import tensors
 from wc_jax.weights.bundle import Bundle, locate
 from wc_jax.world.floor import Floor
 
-DEFAULT = "shipped:state"
 WITHIN = "state"  # The folder of a bundle that holds its own state bundle, if it has one.
 _MANIFEST = "state.json"
 _WEIGHTS = "state.safetensors"
