@@ -9,14 +9,14 @@ from wc_jax.models.layers import Params
 from wc_jax.training.batches import Metrics
 from wc_jax.training.job import Job
 from wc_jax.training.objective import Objective
-from wc_jax.training.optimizer import TrainState, ema_rate, if_finite, make_optimizer
+from wc_jax.training.optimizer import TrainState, ema_rate, if_finite, run_optimizer
 
 
 def minimise(objective: Objective, job: Job) -> None:
     """Minimises an objective, with one optax update for each step."""
     config = job.config
     run = job.run
-    optimizer = make_optimizer(config.optimizer, config.steps)
+    optimizer = run_optimizer(config)
     held_out_loss = objective.validator(config, job.pod, job.held_out)
 
     @job.pod.jit_step

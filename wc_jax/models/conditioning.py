@@ -11,7 +11,7 @@ import numpy as np
 from wc_jax.models.config import DiTConfig
 from wc_jax.models.extensions.hook import NO_HOOK, Hook
 from wc_jax.models.inputs import Conditions, Embeddings
-from wc_jax.models.layers import FAN_IN, ZEROS, Mlp, Params
+from wc_jax.models.layers import FAN_IN, ZEROS, Linear, Mlp, Params
 from wc_jax.world.controls import ObserverSignals
 from wc_jax.world.field import WEAPON_CHANNELS
 
@@ -54,7 +54,7 @@ class SignalEmbedding(nn.Module):
         level = look_up("level", 3, signals.scope_level, signals.scope_valid)
         x = jnp.concatenate([flash, scope, level], -1)
         x = nn.silu(Mlp(config.signal_hidden, config.signal_hidden, config.dtype, name="mlp")(x))
-        return nn.Dense(config.dim, dtype=config.dtype, kernel_init=ZEROS, name="out")(x)
+        return Linear(config.dim, dtype=config.dtype, kernel_init=ZEROS, name="out")(x)
 
 
 class RayEmbedding(nn.Module):
@@ -91,8 +91,8 @@ class StateInjector(nn.Module):
         # A player covers few of the tokens, so a stem that is trained from scratch needs a large initial gain.
         stem_init = nn.initializers.variance_scaling(16.0, "fan_in", "uniform") if config.from_scratch else FAN_IN
         out_init = FAN_IN if config.from_scratch else ZEROS
-        x = nn.Conv(config.injector_hidden, (3, 3), dtype=config.dtype, kernel_init=stem_init, name="stem")(field)
-        return nn.Dense(config.dim, dtype=config.dtype, kernel_init=out_init, name="proj")(nn.silu(x))
+        stem = nn.Conv(config.injector_hidden, (3, 3), dtype=config.types.result, kernel_init=stem_init, name="stem")
+        return Linear(config.dim, dtype=config.dtype, kernel_init=out_init, name="proj")(nn.silu(stem(field)))
 
 
 def embed_text(config: DiTConfig, prompt: jax.Array | None, params: Params | None = None) -> jax.Array:

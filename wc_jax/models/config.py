@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+from wc_jax.parallel import products
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DiTConfig:
@@ -48,6 +50,11 @@ class DiTConfig:
     def head_dim(self) -> int:
         """The width of one attention head."""
         return self.dim // self.heads
+
+    @property
+    def types(self) -> products.Types:
+        """The types of the products' operands and results, which `dtype` and the hardware decide."""
+        return products.types(self.dtype)
 
     def require_injector_block(self) -> None:
         """Raises an error unless `injector_block` names a layer."""

@@ -101,7 +101,8 @@ class Attention(nn.Module):
         self.q, self.k, self.v = (linear(config.dim // tensor_ways()) for _ in range(3))
         self.o = linear(config.dim, split_over=_tensor_axis())
         # Each norm spans all heads.
-        self.norm_q, self.norm_k = (nn.RMSNorm(config.eps, config.dtype, axis_name=_tensor_axis()) for _ in range(2))
+        norm = functools.partial(nn.RMSNorm, config.eps, config.types.result, axis_name=_tensor_axis())
+        self.norm_q, self.norm_k = (norm() for _ in range(2))
 
     def _split(self, x: jax.Array) -> jax.Array:
         return jnp.moveaxis(x.reshape(*x.shape[:-1], -1, self.config.head_dim), -2, 1)
@@ -110,19 +111,22 @@ class Attention(nn.Module):
         """Turns [B, F, S, D] into [B, heads, F, S, d]."""
         return constrain(self._split(constrain(x, TOKENS)), HEADS)
 
+    def _operands(self, *arrays: jax.Array) -> Any:
+        return tuple(x.astype(self.config.types.operand) for x in arrays)
+
     def _from_heads(self, heads: jax.Array) -> jax.Array:
         tokens = constrain(jnp.moveaxis(constrain(heads, HEADS), 1, -2), TOKENS)
         return self.o(jax.lax.collapse(tokens, -2))
 
     def keys_values(self, x: jax.Array, rope: RopeTable) -> KeysValues:
         """Returns the keys and values that the tokens `x` [B, F, S, D] add to the KV cache."""
-        return apply_rope(self._to_heads(self.norm_k(self.k(x))), rope), self._to_heads(self.v(x))
+        return self._operands(apply_rope(self._to_heads(self.norm_k(self.k(x))), rope), self._to_heads(self.v(x)))
 
     def self_attention(
         self, x: jax.Array, shared: SharedInputs, past: KeysValues | Buffers | None, mask: FrameMask
     ) -> tuple[jax.Array, KeysValues]:
         """Attends to the frames of `x` and of `past` that `mask` allows. Also returns the keys and values of `x`."""
-        q = apply_rope(self._to_heads(self.norm_q(self.q(x))), shared.rope)
+        (q,) = self._operands(apply_rope(self._to_heads(self.norm_q(self.q(x))), shared.rope))
         own = self.keys_values(x, shared.rope)
         both: Any = own
         if isinstance(past, Buffers):
@@ -140,7 +144,7 @@ class Attention(nn.Module):
         With so few rows, it is cheaper to apply that layer to the values than to the tokens.
         """
         config = self.config
-        out = jax.tree.map(lambda x: x.astype(config.dtype), self.o.variables["params"])
+        out = jax.tree.map(lambda x: x.astype(config.types.result), self.o.variables["params"])
         v = self._split(self.v(text))
 
         def by_head(matrix: jax.Array) -> jax.Array:
@@ -158,14 +162,13 @@ class Attention(nn.Module):
         rows = text.shape[1]
         q = self.norm_q(self.q(x))
         if rows == config.text_len or self.is_initializing():
-            q = self._to_heads(q)
-            k, v = map(self._split, (self.norm_k(self.k(text)), self.v(text)))
+            q, k, v = self._operands(self._to_heads(q), *map(self._split, (self.norm_k(self.k(text)), self.v(text))))
             return self._from_heads(attend(jax.lax.collapse(q, 2, 4), k, v).reshape(q.shape))
         prompt: Params = self.get_variable("params", "prompt") or self.read_prompt(text)
         # The last row stands for all the padding, so its logit gains the log of the number of copies.
         repeats = np.log([1] * (rows - 1) + [config.text_len - rows + 1], dtype=np.float32)
         logits = jnp.einsum("bhfsd,bhkd->bfshk", self._split(q), prompt["keys"], preferred_element_type=jnp.float32)
-        weights = jax.nn.softmax(logits * config.head_dim**-0.5 + repeats).astype(config.dtype)
+        weights = jax.nn.softmax(logits * config.head_dim**-0.5 + repeats).astype(q.dtype)
         read = jnp.einsum("bfshk,bhko->bfso", weights, prompt["values"])
         return (jax.lax.psum(read, TENSOR) if _tensor_axis() else read).astype(jnp.float32) + prompt["bias"]
 
@@ -313,7 +316,7 @@ class DiT(nn.Module):
         x = self.hook.latents(latents, sigma, cond)
         x = x.reshape(batch, frames, grid[0], patch, grid[1], patch, channels).swapaxes(3, 4)
         x = x.reshape(batch, frames, grid[0] * grid[1], -1)
-        x = nn.Dense(config.dim, dtype=config.dtype, kernel_init=XAVIER, name="patch_embedding")(x).astype(jnp.float32)
+        x = Linear(config.dim, dtype=config.dtype, kernel_init=XAVIER, name="patch_embedding")(x).astype(jnp.float32)
         if cond.signal is not None:
             x = x + cond.signal[:, :, None]
         if cond.ray is not None:
@@ -333,7 +336,7 @@ class DiT(nn.Module):
         # Unless the layers are a loop, the compiler drops the unused part of the last one by itself.
         if self.has_variable("params", "layers"):
             block = DiTBlock(config, mask, self.hook, parent=None)
-            x = x.astype(config.dtype)  # As in the release. Only training needs the residual in float32.
+            x = x.astype(config.types.result)  # As in the release. Only training needs the residual in float32.
             for number, params in enumerate(self.variables["params"]["layers"]):
                 layer = LayerInputs(jnp.array(number == config.injector_block), None, past and past[number])
                 x = _apply_layer(block, params, x, layer, shared, filled if isinstance(filled, int) else None)

@@ -125,9 +125,8 @@ class Generator:
             batch, frames, *grid, _ = x.shape
             room = spare + self.frames_per_block  # Each denoising step writes the block's keys and values there.
             tokens = math.prod(grid) // config.patch**2
-            empty = jnp.zeros(
-                (batch, config.heads // tensor_ways(), frames + room, tokens, config.head_dim), config.dtype
-            )
+            shape = batch, config.heads // tensor_ways(), frames + room, tokens, config.head_dim
+            empty = jnp.zeros(shape, config.types.operand)
             cache = KVCache(((empty, empty),) * config.layers, jnp.array(frames)).in_place()
             self._run(x, t, np.pad(blocks <= blocks[:, None], ((0, 0), (0, room))), past=cache.layers, filled=frames)
             # Without the barrier, a step could write before the prefill has read, and so would need a copy.

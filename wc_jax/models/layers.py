@@ -1,5 +1,6 @@
 """Small pieces that the generator's modules share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from wc_jax.parallel import products
 
 Params = dict[str, Any]
 
@@ -27,30 +30,34 @@ def to_fp8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 class Linear(nn.Dense):
-    """A dense layer that also takes the other forms of its weights.
+    """A dense layer whose products suit the hardware, and which also takes the other forms of its weights.
 
     In place of `kernel`, they may have `kernel_fp8` [out, in] and `kernel_scale`. Beside it, they may have the two
     factors of a low-rank adapter (LoRA), `lora_down` and `lora_up`.
     """
 
+    dtype: Any = jnp.float32
     split_over: str | None = None  # A mesh axis whose devices each have some of the inputs, and sum their products.
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         weights = self.variables.get("params", {})
-        if weights.keys() <= {"kernel", "bias"} and not self.split_over:
-            return super().__call__(x)
+        matmul = functools.partial(products.matmul, dtype=self.dtype)
+        result = products.types(self.dtype).result
+        is_plain = weights.keys() <= {"kernel", "bias"} and not self.split_over and result == self.dtype
+        if is_plain or not weights:
+            return super().__call__(x).astype(result)
         if "kernel_fp8" in weights:
             rounded, scale = to_fp8(x)
-            y = jnp.einsum("...i,oi->...o", rounded, weights["kernel_fp8"], preferred_element_type=self.dtype)
+            y = jnp.einsum("...i,oi->...o", rounded, weights["kernel_fp8"], preferred_element_type=result)
             y = y * scale * weights["kernel_scale"]
         else:
-            y = x.astype(self.dtype) @ weights["kernel"].astype(self.dtype)
+            y = matmul(x, weights["kernel"])
         if "lora_down" in weights:
-            y += x.astype(self.dtype) @ weights["lora_down"].astype(self.dtype) @ weights["lora_up"].astype(self.dtype)
+            y += matmul(matmul(x, weights["lora_down"]), weights["lora_up"])
         if self.split_over:
-            y = jax.lax.psum(y.astype(self.dtype), self.split_over)
-        return (y + weights.get("bias", 0)).astype(self.dtype)
+            y = jax.lax.psum(y.astype(result), self.split_over)
+        return (y + weights.get("bias", 0)).astype(result)
 
 
 class Mlp(nn.Module):

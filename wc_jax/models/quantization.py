@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from wc_jax.models.layers import Params
 
@@ -11,7 +12,7 @@ MATRIX_MODULES = "self_attn", "cross_attn", "ffn"
 """The modules of a layer whose matrices are nearly all of a large model's weights."""
 
 
-def cast_matrices(params: Params, dtype: str) -> Params:
+def cast_matrices(params: Params, dtype: DTypeLike) -> Params:
     """Casts the attention and feed-forward matrices to `dtype`, as the layers would. It changes no result."""
 
     def cast(path: tuple, leaf: Any) -> Any:

@@ -34,7 +34,9 @@ def _fp8_form(kernel: jax.Array) -> Params:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _read_prompt(config: DiTConfig, weights: Params, text: jax.Array) -> Any:
-    return Attention(config).apply({"params": weights}, text, method="read_prompt")
+    prompt: Any = Attention(config).apply({"params": weights}, text, method="read_prompt")
+    # The same type on every host, as a CPU may prepare these weights to rehearse an accelerator's block.
+    return {name: x.astype(config.dtype) for name, x in prompt.items()}
 
 
 def _widened(modules: Params) -> Params:
@@ -61,7 +63,7 @@ def for_clients(config: DiTConfig, params: Params, prompt: Array | None = None, 
         for module in _IN_FP8.keys() & layer.keys() if fp8 else ():
             for weights in (layer[module][name] for name in _IN_FP8[module]):
                 weights |= _fp8_form(weights.pop("kernel"))
-        layers.append(cast_matrices(_widened(layer), config.dtype))
+        layers.append(cast_matrices(_widened(layer), config.types.operand))
     return _widened({name: part for name, part in params.items() if name != "blocks"}) | {"layers": tuple(layers)}
 
 

@@ -15,12 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.parallel import devices, products
 from wc_jax.parallel.mesh import HEADS, per_device
+from wc_jax.parallel.products import mixed_product
 
 FrameMask = tuple[tuple[bool, ...], ...]
 """Which key frames each query frame sees."""
 
-Kernel = Literal["plain", "cudnn", "splash", "splash_interpreted"]
+Kernel = Literal["plain", "mixed", "cudnn", "splash", "splash_interpreted"]
 
 Length = jax.Array | int | None
 """How many of the first keys may be attended to. With None, all may."""
@@ -39,8 +41,9 @@ def using(kernel: Kernel) -> Iterator[None]:
 
 
 def _kernel(q: jax.Array) -> Kernel:
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    platform = device.platform if device else jax.default_backend()
+    if products.types(q.dtype).is_mixed:
+        return _chosen.value or "mixed"
+    platform = devices.platform()
     width = q.shape[-1]
     if platform == "gpu" and q.dtype == jnp.bfloat16 and width % 8 == 0 and width <= 128:
         return _chosen.value or "cudnn"
@@ -52,11 +55,42 @@ def save_attention_policy(primitive: Any, *_: Any, **parameters: Any) -> bool:
     return primitive.name.startswith("dot_product_attention_fwd") or parameters.get("name") == _SPLASH_RESIDUALS
 
 
+def _masked(logits: jax.Array, length: Length) -> jax.Array:
+    return logits if length is None else jnp.where(jnp.arange(logits.shape[-1]) < length, logits, -1e30)
+
+
 def _plain(q: jax.Array, k: jax.Array, v: jax.Array, length: Length) -> jax.Array:
     logits = jnp.einsum("bhqd,bhkd->bhqk", q * q.shape[-1] ** -0.5, k, preferred_element_type=jnp.float32)
-    if length is not None:
-        logits = jnp.where(jnp.arange(k.shape[2]) < length, logits, -1e30)
-    return jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(logits).astype(v.dtype), v)
+    return jnp.einsum("bhqk,bhkd->bhqd", jax.nn.softmax(_masked(logits, length)).astype(v.dtype), v)
+
+
+@jax.custom_vjp
+def _mixed(q: jax.Array, k: jax.Array, v: jax.Array, length: Length) -> jax.Array:
+    """Attends with a CPU's bfloat16 products. The softmax's sum divides the output, not the many weights."""
+    return _mixed_forward(q, k, v, length)[0]
+
+
+def _mixed_forward(q: jax.Array, k: jax.Array, v: jax.Array, length: Length) -> tuple[jax.Array, tuple]:
+    logits = _masked(mixed_product(q, k, transpose_b=True), length)
+    weights = jnp.exp((logits - logits.max(-1, keepdims=True)) * q.shape[-1] ** -0.5)
+    total = weights.sum(-1, keepdims=True)
+    weights = weights.astype(jnp.bfloat16)
+    output = mixed_product(weights, v) / total
+    return output.astype(v.dtype), (q, k, v, weights, total, output)
+
+
+def _mixed_backward(saved: tuple, cotangent: jax.Array) -> tuple:
+    q, k, v, weights, total, output = saved
+    by_sum = cotangent / total
+    by_weights = mixed_product(by_sum, v, transpose_b=True) - (by_sum * output).sum(-1, keepdims=True)
+    by_logits = weights * by_weights * q.shape[-1] ** -0.5
+    by_q = mixed_product(by_logits, k)
+    by_k = mixed_product(by_logits, q, transpose_a=True)
+    by_v = mixed_product(weights, by_sum, transpose_a=True)
+    return by_q.astype(q.dtype), by_k.astype(k.dtype), by_v.astype(v.dtype), None
+
+
+_mixed.defvjp(_mixed_forward, _mixed_backward)
 
 
 def _mapped_together(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
@@ -118,6 +152,7 @@ def _splash(q: jax.Array, k: jax.Array, v: jax.Array, length: Length, interpret:
 
 _KERNELS: dict[str, Callable] = {
     "plain": _plain,
+    "mixed": _mixed,
     "cudnn": _cudnn,
     "splash": _splash,
     "splash_interpreted": functools.partial(_splash, interpret=True),

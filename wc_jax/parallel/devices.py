@@ -3,13 +3,17 @@
 A device is what JAX calls one: on TPU v4 and v5p, that is a whole chip.
 """
 
+import functools
 import os
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import jax
 
 USABLE_MEMORY = 0.9
 """The share of a device's memory that training counts on, and has JAX reserve on a GPU."""
+
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 class Device(NamedTuple):
@@ -39,6 +43,21 @@ def peak_flops(kind: str) -> float | None:
     """Returns the stated FLOP/s of a `device_kind`, or None if it is not known."""
     names = _SAME_SPEED | {device.kind: name for name, device in DEVICES.items()}
     return next((DEVICES[name].flops for part, name in names.items() if part in kind), None)
+
+
+def platform() -> str:
+    """Returns the platform of the function that is being traced. In a rehearsal, that is not this host's."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return device.platform if device else jax.default_backend()
+
+
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """Returns whether Linux lists Arm's bfloat16 instructions for this host's CPU.
+
+    x86's flags, `avx512_bf16` and `amx_bf16`, do not count, because XLA's use of those instructions is untested.
+    """
+    return _CPU_INFO.exists() and "bf16" in _CPU_INFO.read_text().split()
 
 
 def share_gpus() -> None:

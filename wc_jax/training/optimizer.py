@@ -1,6 +1,7 @@
 """The optimizer, the EMA and the training state of one model."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import flax.struct
@@ -9,14 +10,49 @@ import jax.numpy as jnp
 import optax
 
 from wc_jax.models.layers import Params
-from wc_jax.training.config import EmaConfig, OptimizerConfig, RunConfig
+from wc_jax.parallel.products import mixed_product, types
+from wc_jax.training.config import EmaConfig, OptimizerConfig, RunConfig, StageConfig
 
 _BACKBONE = "backbone"
 _MATRICES = "matrices"
+_NEWTON_SCHULZ_STEPS = 5
 
 
-def make_optimizer(config: OptimizerConfig, updates: int) -> optax.GradientTransformation:
-    """Returns the optimizer for a run of `updates` updates: gradient clipping, then AdamW or Muon by group."""
+def _orthogonalised(x: jax.Array, coefficients: jax.Array) -> jax.Array:
+    """Applies Muon's Newton-Schulz iteration to normalised matrices [layers, m, n], with a CPU's bfloat16 products."""
+    if x.shape[1] > x.shape[2]:
+        return _orthogonalised(x.mT, coefficients).mT
+    a, b, c = coefficients
+
+    def iterate(_: int, x: jax.Array) -> jax.Array:
+        gram = mixed_product(x, x, transpose_b=True)
+        return a * x + mixed_product(b * gram + c * mixed_product(gram, gram), x)
+
+    return jax.lax.fori_loop(0, _NEWTON_SCHULZ_STEPS, iterate, x)
+
+
+def _muon(dtype: str) -> optax.GradientTransformation:
+    """Returns optax's Muon for stacked layers. Where a CPU multiplies in bfloat16, so does its iteration."""
+    by_layer = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    with_steps = functools.partial(
+        optax.contrib.scale_by_muon, beta=0.9, weight_dimension_numbers=lambda p: jax.tree.map(lambda _: by_layer, p)
+    )
+    muon = with_steps(ns_steps=_NEWTON_SCHULZ_STEPS)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        if not types(dtype).is_mixed:
+            return muon.update(grads, state, params)
+        momentum, after = with_steps(ns_steps=0).update(grads, state, params)
+        return jax.tree.map(lambda x: _orthogonalised(x, state.ns_coeffs), momentum), after
+
+    return optax.GradientTransformation(muon.init, update)
+
+
+def make_optimizer(config: OptimizerConfig, updates: int, dtype: str = "float32") -> optax.GradientTransformation:
+    """Returns the optimizer for a run of `updates` updates: gradient clipping, then AdamW or Muon by group.
+
+    `dtype` is that of the model's products. The optimizer's state does not depend on it.
+    """
     module_lrs = {name: lr or config.lr for name, lr in dataclasses.asdict(config.module_lrs).items()}
     if not config.module_lrs.priors:  # A group has a place in each checkpoint, and those of format 1 have none for it.
         del module_lrs["priors"]
@@ -43,15 +79,19 @@ def make_optimizer(config: OptimizerConfig, updates: int) -> optax.GradientTrans
     # Without momentum, Adam is RMSProp with bias correction, which stores one copy of the weights less.
     rms = optax.scale_by_rms(config.b2, eps_in_sqrt=False, bias_correction=True)
     adam = optax.scale_by_adam(config.b1, config.b2) if config.b1 else rms
-    by_layer = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
-    muon = optax.contrib.scale_by_muon(beta=0.9, weight_dimension_numbers=lambda p: jax.tree.map(lambda _: by_layer, p))
     rates = {_BACKBONE: config.lr, **module_lrs}
-    steps = {name: descend(adam, lr) for name, lr in rates.items()} | {_MATRICES: descend(muon, config.muon_lr)}
+    steps = {name: descend(adam, lr) for name, lr in rates.items()} | {_MATRICES: descend(_muon(dtype), config.muon_lr)}
 
     clip = optax.clip_by_global_norm(1.0)
     if config.clip == "per_group":
         clip = optax.partition(dict.fromkeys(rates, clip), lambda p: jax.tree.map_with_path(lambda k, _: group(k), p))
     return optax.chain(clip, optax.partition(steps, lambda p: jax.tree.map_with_path(lambda k, _: rule(k), p)))
+
+
+def run_optimizer(config: RunConfig) -> optax.GradientTransformation:
+    """Returns the optimizer of a run that trains one model."""
+    dtype = config.model.generator.dtype if isinstance(config, StageConfig) else "float32"
+    return make_optimizer(config.optimizer, config.steps, dtype)
 
 
 class TrainState(flax.struct.PyTreeNode):
@@ -77,7 +117,7 @@ class TrainState(flax.struct.PyTreeNode):
 
 def initial_state(config: RunConfig, params: Params) -> TrainState:
     """Returns the state at step 0 of a run that trains one model."""
-    return TrainState.create(params, make_optimizer(config.optimizer, config.steps), config.ema)
+    return TrainState.create(params, run_optimizer(config), config.ema)
 
 
 def ema_rate(config: EmaConfig, step: jax.Array) -> jax.Array:

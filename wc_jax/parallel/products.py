@@ -1,0 +1,89 @@
+"""Matrix products in a model's `dtype`, and what bfloat16 means on each kind of hardware.
+
+An accelerator multiplies in bfloat16, and keeps the results in it. A CPU has no other arithmetic in that type, so its
+results stay in float32. Its operands are bfloat16 if it has instructions for them, and otherwise float32 too.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from wc_jax.parallel import devices
+
+_TILE = 8
+
+
+class Types(NamedTuple):
+    """The types in which the hardware computes a model's products."""
+
+    operand: Any
+    result: Any
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether bfloat16 operands give a float32 result, as on a CPU that has the instructions."""
+        return self.operand != self.result
+
+
+def types(dtype: DTypeLike) -> Types:
+    """Returns the types that a model's `dtype` stands for in the function that is being traced."""
+    named = jnp.dtype(dtype)
+    wide = jnp.dtype(jnp.float32)
+    if named != jnp.bfloat16 or devices.platform() != "cpu":
+        return Types(named, named)
+    return Types(named if devices.cpu_has_bfloat16() else wide, wide)
+
+
+def _transposed(x: jax.Array) -> jax.Array:
+    """Returns `x.mT`, copied by tiles. XLA would fold an ordinary transpose into the product beside it."""
+    *stack, rows, columns = x.shape
+    height, width = math.gcd(rows, _TILE), math.gcd(columns, _TILE)
+    tiles = x.reshape(*stack, rows // height, height, columns // width, width)
+    return jnp.moveaxis(tiles, (-2, -1), (-4, -3)).reshape(*stack, columns, rows)
+
+
+def mixed_product(a: jax.Array, b: jax.Array, *, transpose_a: bool = False, transpose_b: bool = False) -> jax.Array:
+    """Returns the float32 product of two stacks of matrices, which are rounded to bfloat16 and transposed as asked.
+
+    XLA uses a CPU's bfloat16 instructions only for a float32 result, and only if it sums along the rows of `a` as they
+    are stored. In any other product it widens both operands.
+    """
+    if transpose_a and a.size > b.size:  # The transpose is a copy, so it is made of the smaller operand.
+        return mixed_product(b, a, transpose_a=not transpose_b).mT
+    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    axes = "...mk,...nk->...mn" if transpose_b else "...mk,...kn->...mn"
+    product = jnp.einsum(axes, _transposed(a) if transpose_a else a, b, preferred_element_type=jnp.float32)
+    # XLA would fold a later transpose into the product too, and then have no kernel for it when the program runs.
+    return jax.lax.optimization_barrier(product)
+
+
+@jax.custom_vjp
+def _mixed_matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return mixed_product(x, kernel)
+
+
+def _forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple]:
+    return mixed_product(x, kernel), (x, kernel)
+
+
+def _backward(saved: tuple, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Rounds the cotangent too. JAX's own rule would multiply it in float32."""
+    x, kernel = saved
+    by_x = mixed_product(cotangent, kernel, transpose_b=True)
+    by_kernel = mixed_product(x, cotangent, transpose_a=True)
+    return by_x.astype(x.dtype), by_kernel.astype(kernel.dtype)
+
+
+_mixed_matmul.defvjp(_forward, _backward)
+
+
+def matmul(x: jax.Array, kernel: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Returns the product of `x` [..., k] and `kernel` [k, n], in the `types` of `dtype`."""
+    used = types(dtype)
+    if not used.is_mixed:
+        return x.astype(used.operand) @ kernel.astype(used.operand)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return _mixed_matmul(rows, jnp.asarray(kernel)).reshape(*x.shape[:-1], kernel.shape[-1])
