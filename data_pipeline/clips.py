@@ -18,7 +18,7 @@ from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.world.controls import Controls
 from wc_jax.world.frames import Frames
 from wc_jax.world.players import PlayerState
-from wc_jax.world.table import PlayerTable, with_history
+from wc_jax.world.table import PlayerTable
 
 # Latent frames between the starts of clips. A window can start anywhere in a clip that has `Clip.stills`, but only at
 # the start of any other, so those clips lie closer together.
@@ -41,6 +41,15 @@ class Recipe:
     clock: Clock
 
 
+def _starts(first: int, end: int, stride: int) -> list[int]:
+    """Returns the starts of clips that cover the latent frames from `first` up to `end`, if one fits there.
+
+    All but the outer two are multiples of `stride`, so that the players of a round have clips of the same moments.
+    """
+    last = end - CLIP_FRAMES
+    return sorted({first, *range(first + -first % stride, last, stride), last}) if last >= first else []
+
+
 def _encoded(
     game_round: Round, slot: int, recipe: Recipe, usable: Callable[[int], bool], skip: Skip
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray | None]]:
@@ -57,10 +66,16 @@ def _encoded(
         yield from ((start, x, None) for start, x in view.cached_latents(config, CLIP_FRAMES) if usable(start))
         return
     recorded = (view.source_frames - 1) // (stride * clock.video_per_latent) + 1
-    length = min(game_round.latent_frames(slot, clock), recorded)
-    if length < CLIP_FRAMES:
-        return skip(f"recordings shorter than {clock.video_frames(CLIP_FRAMES)} frames", None)
-    starts = [*range(0, length - CLIP_FRAMES, _STRIDE_WITH_STILLS if config.local else _STRIDE), length - CLIP_FRAMES]
+    starts = []
+    for life in game_round.lives(slot, clock):
+        if not (
+            found := _starts(life.start, min(life.stop, recorded), _STRIDE_WITH_STILLS if config.local else _STRIDE)
+        ):
+            kind = "lives" if game_round.game.respawns else "recordings"
+            skip(f"{kind} shorter than {clock.video_frames(CLIP_FRAMES)} frames", None)
+        starts += found
+    if not starts:
+        return
     firsts = [clock.video_per_latent * start for start in starts]
     for first, pictures in zip(
         firsts, view.picture_windows(config, firsts, clock.video_frames(CLIP_FRAMES)), strict=True
@@ -126,7 +141,7 @@ def round_clips(game_round: Round, recipe: Recipe, skip: Skip) -> list[Clip]:
     @functools.cache  # All players' clips with the same start share the segment and the player table.
     def shared(start: int) -> tuple[Segment, PlayerTable]:
         segment = game_round.segment(start, CLIP_FRAMES, recipe.clock)
-        return segment, jax.device_get(with_history(game, segment.table.without_path()))
+        return segment, game_round.players_with_history(segment)
 
     def usable(start: int) -> bool:
         try:

@@ -25,7 +25,7 @@ from wc_jax.data.recordings import Recordings
 from wc_jax.data.ticks import Ticks
 from wc_jax.errors import InputError
 from wc_jax.files import lock_workdir, read_json, write_json
-from wc_jax.game import COUNTER_STRIKE, DOOM, Game
+from wc_jax.game import COUNTER_STRIKE, DEATHMATCH, DOOM, Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.weights import bundle, hub, release, sources
@@ -33,7 +33,11 @@ from wc_jax.weights import bundle, hub, release, sources
 _ROUNDS_IN_PART = 8
 _ROUNDS_FOR_MOVEMENT = 32
 _SKIPPED = "skipped.json"
-_USUAL_AUTOENCODERS = {DOOM.name: bundle.DEFAULT, COUNTER_STRIKE.name: hub.SCHEME + release.WAN_DIFFUSERS}
+_USUAL_AUTOENCODERS = {
+    DOOM.name: bundle.DEFAULT,
+    DEATHMATCH.name: "mini",
+    COUNTER_STRIKE.name: hub.SCHEME + release.WAN_DIFFUSERS,
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -181,10 +181,10 @@ DOOM = Game(
 DEATHMATCH = dataclasses.replace(
     DOOM,
     name="doom-deathmatch",
-    teams=(Team(2, "green", "cobalt"), Team(3, "red", "brass")),
+    teams=(Team(2, "green", "steel"), Team(3, "red", "brass")),
     buttons=(*_WALK_KEYS, "attack"),
     field_buttons=(*_WALK_KEYS, "attack"),
-    weapons=(*DOOM.weapons, "cobalt", "brass"),
+    weapons=(*DOOM.weapons, "steel", "brass"),
     respawns=True,
 )
 

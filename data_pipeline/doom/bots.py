@@ -25,8 +25,9 @@ _MASH_FRAMES = 8
 class Bot:
     """A bot that chooses one player's keys and turn for each frame. It changes its behaviour every few seconds."""
 
-    def __init__(self, slot: int, players: int, rng: np.random.Generator) -> None:
+    def __init__(self, slot: int, players: int, layout: arena.Layout, rng: np.random.Generator) -> None:
         self.slot = slot
+        self.layout = layout
         self.rng = rng
         self.others = [other for other in range(players) if other != slot]
         self.turn = 0.0
@@ -38,7 +39,7 @@ class Bot:
         self.mood = rng.choice(list(_MOODS), p=list(_MOODS.values()))
         self.frames_left = rng.integers(30, 90) if self.mood in _LONG_MOODS else rng.integers(15, 45)
         self.rival = rng.choice(self.others)
-        self.goal = arena.free_point(rng)
+        self.goal = arena.free_point(rng, self.layout)
         self.range = rng.uniform(70, 150)
         self.aim = rng.normal(0, 12)
         self.side = rng.choice(["move_left", "move_right"])
@@ -47,6 +48,24 @@ class Bot:
         self.top_speed = rng.choice([5.0, 9.0, 20.0], p=[0.4, 0.4, 0.2])
         self.drift = rng.choice([0.0, 0.0, -2.0, 2.0])
         self._change_whim()
+
+    def chase(self, rival: int, frames: int) -> None:
+        """Closes in on `rival` for some frames, and aims straight at it."""
+        self._change_mood()
+        self.mood = self.rng.choice(["face", "circle"], p=[0.75, 0.25])
+        self.frames_left = frames
+        self.rival = rival
+        self.range = self.rng.uniform(70, 220)
+        self.aim = 0.0
+        self.top_turn = 9.0
+
+    def run_to(self, goal: np.ndarray, frames: int) -> None:
+        """Runs to `goal`, and waits there for the rest of some frames."""
+        self._change_mood()
+        self.mood = "roam"
+        self.frames_left = frames
+        self.goal = goal
+        self.top_turn = 9.0
 
     def _change_whim(self) -> None:
         """Draws the keys and the fast turn of the behaviours that ignore their surroundings."""

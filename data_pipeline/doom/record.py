@@ -2,16 +2,22 @@
 
 import contextlib
 import importlib.util
+import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
+from data_pipeline.cores import usable_cores
 from data_pipeline.doom import arena, isolation
+from data_pipeline.doom.settings import Settings
 from wc_jax import formats
 from wc_jax.clock import Clock
 from wc_jax.data import layout
@@ -19,7 +25,8 @@ from wc_jax.errors import InputError
 from wc_jax.files import atomic_write, lock_workdir
 from wc_jax.game import DOOM
 
-_ATTEMPTS = 3
+_ATTEMPTS = 6
+_CORES_FOR_MATCH = 2
 
 
 class _MatchError(Exception):
@@ -28,12 +35,14 @@ class _MatchError(Exception):
     pass
 
 
-def _run_match(command: list[str]) -> None:
-    """Runs a match's process in a temporary folder, and makes sure that none of its engines outlives it."""
+def _run_match(command: list[str], stop: threading.Event) -> None:
+    """Runs a match's process in a temporary folder until it ends or must `stop`. None of its engines outlives it."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(command, cwd=scratch, stdout=log, stderr=log, start_new_session=True)
         try:
-            process.wait()
+            while process.poll() is None:
+                if stop.wait(0.05):
+                    raise CancelledError
         finally:
             if process.poll() is None:  # An interrupt lets it close the engines, which frees their shared memory.
                 process.send_signal(signal.SIGINT)
@@ -48,13 +57,14 @@ def _run_match(command: list[str]) -> None:
             raise _MatchError((log.read().strip() or f"exit status {process.returncode}").splitlines()[-1])
 
 
-def _record_match(folder: Path, arguments: tuple[int, ...], private: bool) -> None:
+def _record_match(folder: Path, match: int, settings: Settings, private: bool, stop: threading.Event) -> None:
     """Records one match into `folder`, with retries. If `private`, it runs in a network namespace of its own."""
+    arguments = str(match), json.dumps(settings.record())
     for attempt in range(1, _ATTEMPTS + 1):
         try:
             with atomic_write(folder) as draft:
-                command = [sys.executable, "-m", "data_pipeline.doom.match", *map(str, (draft, *arguments))]
-                return _run_match(isolation.isolated(command) if private else command)
+                command = [sys.executable, "-m", "data_pipeline.doom.match", str(draft), *arguments]
+                return _run_match(isolation.isolated(command) if private else command, stop)
         except _MatchError as error:
             if attempt == _ATTEMPTS:
                 raise InputError(f"{folder}: ViZDoom failed {attempt} times ({error}); run again to go on") from None
@@ -75,22 +85,33 @@ def _require_engine(*, may_open_port: bool) -> None:
         )
 
 
-def record_matches(
-    out: Path, *, matches: int, seconds: float, seed: int, allow_open_port: bool, retextured: bool = False
-) -> None:
-    """Adds matches of one round each to `out` until it holds `matches`. A round is a whole number of blocks."""
+def record_matches(out: Path, *, matches: int, seconds: float, allow_open_port: bool, **options: Any) -> None:
+    """Adds matches of one round each to `out` until it holds `matches`. `options` are fields of `Settings`.
+
+    A round is a whole number of blocks. Several matches are played at once if there are cores for them.
+    """
+    clock = Clock(DOOM.fps, video_per_latent=4, block=4)  # Whole blocks of the paper's are whole for shorter ones too.
+    settings = Settings(frames=1 + clock.block_frames * clock.blocks(seconds), **options)
     folders = {
-        match: layout.RoundId(match, DOOM.maps[0].name, 1).folder(out).resolve() for match in range(1, matches + 1)
+        match: layout.RoundId(match, arena.layout_name(settings.layout_of(match)), 1).folder(out).resolve()
+        for match in range(1, matches + 1)
     }
     private = isolation.available()
     if not all(folder.exists() for folder in folders.values()):  # A finished folder needs no engine.
         _require_engine(may_open_port=private or allow_open_port)
-    clock = Clock(DOOM.fps, video_per_latent=4, block=4)  # Whole blocks of the paper's are whole for shorter ones too.
-    frames = 1 + clock.block_frames * clock.blocks(seconds)
-    with lock_workdir(out, "recorder.json", {"frames": frames, "seed": seed, "retextured": retextured or None}):
-        formats.write(out / layout.GAME, DOOM)
-        with atomic_write(layout.mesh_path(out, DOOM.maps[0].name)) as draft:
-            arena.mesh().export(draft)
-        for match, folder in tqdm(folders.items(), "Recording", unit="match"):
-            if not folder.exists():
-                _record_match(folder, (seed, match, frames, int(retextured)), private)
+    with lock_workdir(out, "recorder.json", settings.record()):
+        formats.write(out / layout.GAME, settings.game)
+        for index in range(settings.layouts):
+            with atomic_write(layout.mesh_path(out, arena.layout_name(index))) as draft:
+                arena.mesh(arena.make_layout(index)).export(draft)
+        missing = {match: folder for match, folder in folders.items() if not folder.exists()}
+        stop = threading.Event()
+        threads = ThreadPoolExecutor(max(usable_cores() // _CORES_FOR_MATCH, 1))
+        try:
+            jobs = [threads.submit(_record_match, missing[match], match, settings, private, stop) for match in missing]
+            for job in tqdm(as_completed(jobs), "Recording", matches, unit="match", initial=matches - len(jobs)):
+                job.result()
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            stop.set()
+            threads.shutdown()

@@ -15,21 +15,39 @@ def record(
     out: Local,
     matches: Count,
     seconds: Annotated[float, Parameter(validator=Number(gte=0.1, lte=3600))] = 60.0,
+    deathmatch: bool = False,
+    players: Count = 4,
+    size: Size = (120, 160),
+    layouts: Annotated[int, Parameter(validator=Number(gte=1, lte=256))] = 1,
     seed: Seed = 0,
     allow_open_port: bool = False,
 ) -> None:
-    """Record four-player ViZDoom matches. Running it again goes on where it stopped.
+    """Record ViZDoom matches. Running it again goes on where it stopped.
 
     Args:
         out: The folder of recordings.
         matches: How many it should hold. Matches 1, 9, 17 and so on are held out.
         seconds: The length of a match.
+        deathmatch: The players shoot, die and respawn.
+        players: From 2 to 8, in two teams.
+        size: The height and width of frames, such as 240 320.
+        layouts: How many maps the matches take in turn. The first is the usual arena, and the others are generated.
         seed: The seed of the starts, the paints and the bots.
         allow_open_port: Run even if the engine's UDP port cannot be kept private.
     """
     from data_pipeline.doom.record import record_matches
 
-    record_matches(out, matches=matches, seconds=seconds, seed=seed, allow_open_port=allow_open_port)
+    record_matches(
+        out,
+        matches=matches,
+        seconds=seconds,
+        deathmatch=deathmatch,
+        players=players,
+        size=size,
+        layouts=layouts,
+        seed=seed,
+        allow_open_port=allow_open_port,
+    )
 
 
 def fetch(

@@ -14,7 +14,7 @@ import numpy as np
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.replay import Replay
 from wc_jax.clock import Clock
-from wc_jax.data import controls, labels, meshes, opencs2_lists, raycast, screen, sight_lines
+from wc_jax.data import controls, labels, lives, meshes, opencs2_lists, raycast, screen, sight_lines
 from wc_jax.data.layout import RoundId
 from wc_jax.data.ticks import MAX_GAP_LOOSE, Ticks, read_ticks, with_recalled_jumps
 from wc_jax.errors import InputError
@@ -266,6 +266,21 @@ class Round:
         span = self.game.substeps
         frames = ticks.covered(np.arange(0, ticks.offsets[-1] + span, span), span, MAX_GAP_LOOSE)
         return 1 + (frames - 1) // clock.block_frames * clock.block
+
+    def lives(self, slot: int, clock: Clock) -> list[range]:
+        """Returns the latent frames of each of a player's lives. Without respawns, the whole recording is one life."""
+        length = self.latent_frames(slot, clock)
+        if not self.game.respawns:
+            return [range(length)]
+        return lives.spans(self.ticks[slot], self.game.substeps * clock.video_per_latent, length)
+
+    def players_with_history(self, segment: Segment) -> table.PlayerTable:
+        """Returns the table of `segment` with its history. Where players respawn, it has earlier deaths' corpses."""
+        players = jax.device_get(table.with_history(self.game, segment.table.without_path()))
+        if not self.game.respawns:
+            return players
+        start = int(segment.source_frames[0]) * self.game.ticks_per_source_frame
+        return lives.with_corpses(players, self.ticks, start, self.game.substeps * segment.clock.video_per_latent)
 
     def info(self, slot: int) -> PlayerInfo:
         """Returns a player's slot, every player's team and the map's index. An empty slot has team 0."""

@@ -61,7 +61,8 @@ def count_players(
 ) -> Counts:
     """Counts the players in uint8 `video` [T, height, width, 3], the view of `slot`.
 
-    `share` [T, P] is the fraction of the real frame that each player fills.
+    `share` [T, P] is the fraction of the real frame that each player fills. The dead are not scored, and a blob that
+    matches only one of them is not counted.
     """
     size = video.shape[1], video.shape[2]
     boxes = body_boxes(game, states, slot, size)
@@ -78,9 +79,11 @@ def count_players(
         for team in game.teams:
             if team.suit is None:
                 continue
-            members = (teams == team.id) & (share[t] > 0)
-            gaps = np.abs(_blob_centres(SUITS[team.suit](*colours))[:, None] - centres[t, members])
-            matches = (gaps <= extent[t, members] * (1, 0.5)).all(-1)  # A body's width across, half its height up.
+            members = (teams == team.id) & states.alive[t] & (share[t] > 0)
+            fallen = (teams == team.id) & ~states.alive[t]
+            gaps = np.abs(_blob_centres(SUITS[team.suit](*colours))[:, None] - centres[t])
+            near = (gaps <= extent[t] * (1, 0.5)).all(-1)  # A body's width across, half its height up.
+            matches = near[near[:, members].any(1) | ~near[:, fallen].any(1)][:, members]
             counts.scored[t, members] = scored[t, members]
             counts.rendered[t, members] = matches.any(0) & scored[t, members]
             counts.blobs[t] += len(matches)
