@@ -90,7 +90,7 @@ def draw_round(game_round: Round) -> Image.Image | None:
         size = _VIEW_HEIGHT, 2 * round(_VIEW_HEIGHT * found.size[1] / found.size[0] / 2)
         segment = game_round.segment(0, length, clock, gap=None)
         boxes = body_boxes(game, segment.states, slot, size)
-        visible = game_round.visible(slot, segment)
+        visible = game_round.visible(slot, segment) & segment.states.alive[:, slot, None]
         # From each part of the recording, choose the frame whose players would best reveal a wrong field of view.
         heights = boxes[..., 3] - boxes[..., 1]
         centres = (boxes[..., 0] + boxes[..., 2]) / size[1] - 1

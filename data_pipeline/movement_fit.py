@@ -27,7 +27,8 @@ def _steps(game: Game, ticks: Ticks) -> np.ndarray:
     forward, back, left, right = ticks.buttons(game.walk_buttons)[1:].T
     ahead = np.exp(1j * np.radians(ticks.states.yaw[1:]))
     move = np.diff(ticks.states.position[:, :2], axis=0) @ (1, 1j)
-    return np.stack([move, (forward - back) * ahead, (right - left) * ahead / 1j], -1)[ticks.states.alive[1:]]
+    lived = ticks.states.alive[:-1] & ticks.states.alive[1:]  # A respawn is no move.
+    return np.stack([move, (forward - back) * ahead, (right - left) * ahead / 1j], -1)[lived]
 
 
 def fit_movement(game: Game, tables: Iterable[Ticks]) -> MovementFit | None:

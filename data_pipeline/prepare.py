@@ -4,27 +4,21 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import io
-import shutil
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import filelock
-from tqdm import tqdm
-
-from data_pipeline import builder, clips, stamps
+from data_pipeline import stamps
 from data_pipeline.fitting import fit_autoencoder, suited_config
 from data_pipeline.movement_fit import fit_movement
+from data_pipeline.parts import SKIPPED, PartWriter, update_all
 from wc_jax import formats, presets
-from wc_jax.clock import Clock
 from wc_jax.data import dataset, meshes, published
 from wc_jax.data.clips import CLIP_FRAMES, MemorySearch
 from wc_jax.data.layout import RoundId
 from wc_jax.data.recordings import Recordings
 from wc_jax.data.ticks import Ticks
 from wc_jax.errors import InputError
-from wc_jax.files import lock_workdir, read_json, write_json
+from wc_jax.files import lock_workdir, parse, read_json
 from wc_jax.game import COUNTER_STRIKE, DEATHMATCH, DOOM, Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.autoencoders.wan import WanVae
@@ -32,7 +26,6 @@ from wc_jax.weights import bundle, hub, release, sources
 
 _ROUNDS_IN_PART = 8
 _ROUNDS_FOR_MOVEMENT = 32
-_SKIPPED = "skipped.json"
 _USUAL_AUTOENCODERS = {
     DOOM.name: bundle.DEFAULT,
     DEATHMATCH.name: "mini",
@@ -112,40 +105,10 @@ def _with_movement(recordings: Recordings) -> Game:
     return dataclasses.replace(game, movement=fit.rule)
 
 
-def _files(recordings: Recordings, ids: list[RoundId]) -> dict[str, Path]:
-    return {name: path for round_id in ids for name, path in recordings.files(round_id).items()}
-
-
-def _write_part(folder: Path, recordings: Recordings, ids: list[RoundId], recipe: clips.Recipe, progress: tqdm) -> None:
-    """Writes the clips of the rounds `ids`, and the counts of what was skipped, into `folder` atomically."""
-    skipped: collections.Counter[str] = collections.Counter()
-
-    def skip(reason: str, error: InputError | None) -> None:
-        skipped[reason] += 1
-        if error:
-            tqdm.write(f"skipped: {error}", sys.stderr)
-
-    def rounds() -> Iterator[list[clips.Clip]]:
-        for round_id in ids:
-            game_round = recordings.round(round_id, lambda error: skip("recordings with a bad tick table", error))
-            game_round.mesh  # noqa: B018 It is read outside the try, as a bad mesh spoils every round.
-            try:
-                yield clips.round_clips(game_round, recipe, skip)
-            except InputError as error:
-                skip("rounds", error)
-            progress.update()
-
-    made_from = stamps.of_files(_files(recordings, ids), {})
-    scratch = folder.with_name(f".{folder.name}")
-    shutil.rmtree(scratch, ignore_errors=True)  # A killed process may have left it behind.
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):  # TFDS reports on a download that never happens.
-            draft = builder.write_part(scratch, rounds(), len(ids))
-        write_json(draft / _SKIPPED, skipped)
-        stamps.write(draft, made_from)
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+def _read_job(path: Path) -> formats.Record:
+    """Returns what a folder was started with. Its game has the defaults of the keys that `Game` has gained since."""
+    job = formats.read_record(path, "preparation")
+    return job | {"game": dataclasses.asdict(parse(job.get("game"), Game, path))}
 
 
 def prepare(
@@ -171,34 +134,18 @@ def prepare(
     settings = {"game": recordings.game, "memory": search, "has": has}
     job = {"recordings": digest, "autoencoder": encoder.name, "video_per_latent": encoder.config.video_per_latent}
     job = formats.numbered(job | {key: dataclasses.asdict(value) for key, value in settings.items()})  # type: ignore[call-overload]
-    read = functools.partial(formats.read_record, kind="preparation")
-    locked = functools.partial(lock_workdir, out, "prepare.json", job, wait=True, read=read)
+    locked = functools.partial(lock_workdir, out, "prepare.json", job, wait=True, read=_read_job)
     with locked():
         if not (out / bundle.AUTOENCODER).exists():
             bundle.save_autoencoder(out, encoder.make())
-    clock = Clock(recordings.game.fps, encoder.config.video_per_latent, search.block)
-    recipe = clips.Recipe(
-        bundle.load_autoencoder(out, encoder.config).on_device(), search, has.mesh or has.depth, clock
-    )
-
+    writer = PartWriter(recordings, out, encoder.config, search, has.mesh or has.depth)
     parts = list(_parts(recordings))
-    own = parts[share[0] :: share[1]]
-    with tqdm(desc="Preparing", total=sum(len(ids) for _, _, ids in own), unit="round") as progress:
-        for _, name, ids in own:
-            with filelock.FileLock(out / f".lock-{name}"):
-                if changed := stamps.changed(out / name, _files(recordings, ids)):
-                    tqdm.write(f"{changed[0]} has changed, so {name} is made again.")
-                    (out / dataset.MANIFEST).unlink(missing_ok=True)
-                    shutil.rmtree((out / name).rename(out / f".{name}"))
-                if (out / name).exists():
-                    progress.update(len(ids))
-                else:
-                    _write_part(out / name, recordings, ids, recipe, progress)
+    update_all(writer, {name: ids for _, name, ids in parts[share[0] :: share[1]]})
     if not all((out / name).exists() for _, name, _ in parts):
         return None
 
     skipped = sum(
-        (collections.Counter(read_json(out / name / _SKIPPED, dict[str, int])) for _, name, _ in parts),
+        (collections.Counter(read_json(out / name / SKIPPED, dict[str, int])) for _, name, _ in parts),
         collections.Counter(),
     )
     filled = {
@@ -211,10 +158,10 @@ def prepare(
     manifest = dataset.Manifest(
         _with_movement(recordings),
         encoder.config,
-        recipe.autoencoder.fingerprint,
+        bundle.load_autoencoder(out, encoder.config).fingerprint,
         digest,
         search,
-        recipe.depth,
+        writer.depth,
         filled,
         dict(skipped),
         trained_on=tuple(map(recordings.play_hash, recordings.split(held_out=False))),
@@ -226,15 +173,23 @@ def prepare(
 
 
 def _encoder(
-    recordings: Recordings, name: str | None, steps: int, size: tuple[int, int] | None, stride: int | None
+    recordings: Recordings,
+    name: str | None,
+    steps: int,
+    size: tuple[int, int] | None,
+    stride: int | None,
+    latent_std: float,
 ) -> Encoder:
     """Returns the autoencoder that is named, a new one that is fitted in `steps`, or else the game's usual one."""
     if name and steps:
         raise InputError("--autoencoder and --fit-autoencoder exclude each other; pass one of them")
     if steps:
         config = suited_config(recordings, size, stride or 1)
-        fit = functools.partial(fit_autoencoder, recordings, config, steps)
-        return Encoder(f"fitted at {config.size} in {steps} steps", config, fit)
+        fit = functools.partial(fit_autoencoder, recordings, config, steps, latent_std)
+        scale = "" if latent_std == 1 else f", with latents of deviation {latent_std:g}"
+        return Encoder(f"fitted at {config.size} in {steps} steps{scale}", config, fit)
+    if latent_std != 1:
+        raise InputError("--latent-std: only a new autoencoder has it; add --fit-autoencoder, or leave it out")
     name = name or _USUAL_AUTOENCODERS.get(recordings.game.name)
     if not name:
         raise InputError(f"{recordings.root}: {recordings.game.name} has no autoencoder yet; pass --fit-autoencoder")
@@ -255,6 +210,7 @@ def prepare_named(
     *,
     autoencoder: str | None = None,
     fit_steps: int = 0,
+    latent_std: float = 1,
     size: tuple[int, int] | None = None,
     video_per_latent: int | None = None,
     recent: int | None = None,
@@ -271,7 +227,7 @@ def prepare_named(
         recordings = dataclasses.replace(recordings, holds_out=False)
     for line in Sources.of(recordings).left_out():
         print(line)
-    encoder = _encoder(recordings, autoencoder, fit_steps, size, video_per_latent)
+    encoder = _encoder(recordings, autoencoder, fit_steps, size, video_per_latent, latent_std)
     usual = MemorySearch.of(presets.DOOM if encoder.config.local else presets.PAPER)
     search = MemorySearch(recent or usual.recent, patch or usual.patch, block or usual.block)
     if manifest := prepare(recordings, out, encoder, search, share=(host, hosts)):
