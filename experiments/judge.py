@@ -1,0 +1,98 @@
+"""Compares a model's samplers in the features of a pretrained ResNet-18, and shows their frames beside the recording.
+
+    python experiments/judge.py shipped:mini/stage3 --out runs/judge
+
+Clients generate held-out segments of 2 s, with recorded states and no scene state. The Fréchet distances compare the
+features at every place of every fourth frame, as distributions. The paired distance compares them place by place.
+"""
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+import wc_jax
+from wc_jax.cli import process
+from wc_jax.evaluation import held_out, pictures, report, resnet
+from wc_jax.evaluation.evaluate import segments_of
+from wc_jax.files import atomic_folder, require_new, write_json
+
+SAMPLERS: dict[str, dict[str, Any]] = {"one": {"steps": 1}, "few": {"few_steps": True}, "many": {}}
+"""The arguments of `wc_jax.load` for one step, the distilled sampler's steps, and a stage-3 model's UniPC."""
+
+JUDGED = slice(8, None, 4)  # The first frames are still close to the given one.
+SHOWN = 8
+
+
+def generate(model: wc_jax.WorldModel, examples: Iterable[held_out.EvalExample]) -> np.ndarray:
+    """Returns the frames [views, T, height, width, 3] that clients generate for all views of `examples`."""
+    videos = []
+    for seed, (game_round, slots, segment, _, latents) in enumerate(examples):
+        replay = game_round.replay(slots, segment, latents[:, :1])
+        steps = model.replay(replay, seed=seed, states="recorded", scene="off").play_back()
+        videos.append(np.concatenate([step.frames for step in steps], 1))
+    return np.concatenate(videos)
+
+
+def paired_distance(features: np.ndarray, others: np.ndarray) -> float:
+    """Returns the mean squared distance between the normalised features [n, width] of the same places."""
+    first, second = (x / (np.linalg.norm(x, axis=-1, keepdims=True) + 1e-6) for x in (features, others))
+    return float(np.square(first - second).sum(-1).mean())
+
+
+def main(name: str, *, out: Path, data: str | None, stretches: int, samplers: list[str], network: str) -> None:
+    """Writes `scores.json` and `frames.png` into `out`. The picture has a row for each video, in the scores' order."""
+    require_new(out)
+    weights = resnet.load(network)
+    model = wc_jax.load(name)
+    recordings = model.open_recordings(data)
+    segments = list(segments_of(model, recordings, seconds=2, stretches=stretches).values())
+    examples = list(held_out.examples(recordings, segments, model.clock, model.autoencoder))
+    videos = {
+        "recording": np.concatenate([example.recorded for example in examples]),
+        "autoencoded": np.concatenate([model.autoencoder.decode(x[None])[0] for e in examples for x in e.latents]),
+    }
+    for sampler in samplers:
+        videos[sampler] = generate(wc_jax.load(name, **SAMPLERS[sampler]), tqdm(examples, sampler, unit="segment"))
+
+    features = {
+        row: np.concatenate([resnet.features(weights, view[JUDGED]) for view in views]).reshape(-1, 256)
+        for row, views in videos.items()
+    }
+    scores = {
+        row: {
+            "psnr": float(pictures.psnr(pictures.frame_error(views[:, 1:], videos["recording"][:, 1:])).mean()),
+            "frechet_autoencoded": pictures.frechet(features["autoencoded"], features[row]),
+            "frechet_recording": pictures.frechet(features["recording"], features[row]),
+            "paired": paired_distance(features["recording"], features[row]),
+        }
+        for row, views in videos.items()
+        if row != "recording"
+    }
+    shown = np.linspace(0, len(videos["recording"]) - 1, SHOWN).astype(int)
+    with atomic_folder(out) as draft:
+        write_json(draft / "scores.json", scores)
+        Image.fromarray(np.vstack([np.hstack(views[shown, -1]) for views in videos.values()])).save(
+            draft / "frames.png"
+        )
+    rows = [[row, *(f"{value:.3g}" for value in values.values())] for row, values in scores.items()]
+    print(report.as_text([["", *scores["autoencoded"]], *rows]), f"Wrote {out / 'frames.png'}", sep="\n")
+
+
+if __name__ == "__main__":
+    parser = process.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("name", metavar="MODEL", help="a bundle from stage 3 or 4")
+    add("--out", type=Path, required=True, metavar="DIR", help="the output folder")
+    add("--data", metavar="DIR", help="recordings (default: those that come with the model)")
+    add("--stretches", type=int, default=16, metavar="N", help="the most segments to generate (default: 16)")
+    add("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS), help="default: all")
+    add("--network", default=resnet.WEIGHTS, metavar="FILE", help="the ResNet-18's weights (default: %(default)s)")
+    with process.one_line_errors():
+        options = parser.parse_args()
+        process.start_quickly()
+        main(**vars(options))
