@@ -106,7 +106,8 @@ def _repository_listing(address: str, repo: str, revision: str) -> tuple[str, li
             if Path(constants.HF_HUB_CACHE).is_dir() and (cached := _cached_listing(repo, revision)):
                 return cached
             raise
-        write_json(pin, (info.sha, [(f.rfilename, f.size, f.lfs and f.lfs.sha256) for f in info.siblings or []]))
+        # Some mirrors of the Hub give no sizes.
+        write_json(pin, (info.sha, [(f.rfilename, f.size or 0, f.lfs and f.lfs.sha256) for f in info.siblings or []]))
     return read_json(pin, tuple[str, list[tuple[str, int, str | None]]])
 
 
