@@ -1,9 +1,11 @@
 """A training set on disk. Its clips are stored in parts, each a TFDS data set of ArrayRecord files for a few rounds."""
 
 import dataclasses
+import os
 from pathlib import Path
 
 import grain
+import jax
 import tensorflow_datasets as tfds
 
 from wc_jax import formats
@@ -46,6 +48,28 @@ def has_clips(part: Path) -> bool:
     return (part / "dataset_info.json").is_file()
 
 
+class _InMemory:
+    """Clips that are kept once they have been read. Reading takes three times as long as all else in the loader."""
+
+    def __init__(self, clips: grain.MapDataset) -> None:
+        self._clips = clips
+        self._read: dict[int, Clip] = {}
+
+    def __len__(self) -> int:
+        return len(self._clips)
+
+    def __getitem__(self, index: int) -> Clip:
+        if index not in self._read:
+            self._read[index] = self._clips[index]
+        return self._read[index]
+
+
+def _fits_in_memory(clips: grain.MapDataset) -> bool:
+    """Returns whether a third of this host's memory would hold a copy of `clips` for each of its cores."""
+    size = len(clips) * sum({id(x): x.nbytes for x in jax.tree.leaves(clips[0])}.values())  # Stills may be the latents.
+    return 3 * size * (os.cpu_count() or 1) < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     """The training or the held-out clips of a training set, with their index in the same order."""
@@ -81,7 +105,7 @@ class TrainingSet:
         return {"recordings": manifest.recordings_hash, "autoencoder": manifest.autoencoder_hash} | files
 
     def split(self, split: str) -> Split:
-        """Returns the split `TRAIN` or `HELD_OUT`. Its clips are read on demand."""
+        """Returns the split `TRAIN` or `HELD_OUT`. Its clips are read on demand, and those of a small one are kept."""
         if not self.manifest.parts.get(split):
             raise InputError(f"{self.root}: has no {split} clips; record more matches and prepare them")
         parts = []
@@ -91,4 +115,5 @@ class TrainingSet:
             source = tfds.builder_from_directory(self.root / name).as_data_source(split="clips")
             parts.append(grain.MapDataset.source(source))
         index = Index.join([Index.load(self.root / name) for name in self.manifest.parts[split]])
-        return Split(grain.MapDataset.concatenate(parts).map(Clip.from_record), index)
+        clips = grain.MapDataset.concatenate(parts).map(Clip.from_record)
+        return Split(grain.MapDataset.source(_InMemory(clips)) if _fits_in_memory(clips) else clips, index)
