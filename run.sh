@@ -2,7 +2,7 @@
 # ./run.sh                         set up .venv, then run the demo
 # ./run.sh setup                   only set up .venv
 # ./run.sh test [pytest arguments]
-# ./run.sh train [doom|tiny] [--data RECORDINGS | --allow-open-port]
+# ./run.sh train [mini|mini_gpu|doom|tiny] [--data RECORDINGS | --allow-open-port]
 #                                  record, prepare, train all stages and evaluate, in runs/PRESET; resumes
 set -eo pipefail
 caller="$PWD"
@@ -74,18 +74,18 @@ stage() {
 }
 
 generate() {
-  [ -d "$run/$1" ] || .venv/bin/wc-jax "$1" --model "$run/model" --data "$recordings" --out "$run/$1" "${clients[@]}"
+  [ -d "$run/$1" ] || .venv/bin/wc-jax "$1" --model "$model" --data "$recordings" --out "$run/$1" "${clients[@]}"
 }
 
 train() {
   preset=doom
   case "$1" in "" | -*) ;; *) preset="$1" && shift ;; esac
   case "$preset" in
-    mini) matches=96 seconds=30 fit=3000 kind=(--deathmatch) decoder=() ;;
-    mini_gpu) matches=400 seconds=30 fit=10000 kind=(--deathmatch --size 240x320) decoder=() ;;
-    doom) matches=32 seconds=30 fit=300 kind=() decoder=(--steps=1200 --rounds=10) ;;
-    tiny) matches=3 seconds=20 fit=10 kind=() decoder=(--steps=10 --rounds=1) ;;
-    *) fail "train knows the presets doom and tiny, not $preset; docs/training.md has the commands for others" ;;
+    mini) matches=96 seconds=30 fit=(3000 --latent-std 3) kind=(--deathmatch) decoder=() ;;
+    mini_gpu) matches=400 seconds=30 fit=(10000 --latent-std 3) kind=(--deathmatch --size 240x320) decoder=() ;;
+    doom) matches=32 seconds=30 fit=(300) kind=() decoder=(--steps=1200 --rounds=10) ;;
+    tiny) matches=3 seconds=20 fit=(10) kind=() decoder=(--steps=10 --rounds=1) ;;
+    *) fail "train knows the presets mini, mini_gpu, doom and tiny, not $preset; docs/training.md has the commands for others" ;;
   esac
   setup
   if [ "$1" = --data ]; then
@@ -97,7 +97,7 @@ train() {
     recordings="$run/recordings"
     .venv/bin/wc-jax record --matches "$matches" --seconds "$seconds" --out "$recordings" "${kind[@]}" "$@"
   fi
-  .venv/bin/wc-jax prepare "$recordings" --out "$run/data" --fit-autoencoder "$fit"
+  .venv/bin/wc-jax prepare "$recordings" --out "$run/data" --fit-autoencoder "${fit[@]}"
   stage 1 stage1_bidirectional
   stage 2 stage2_player_state --config.init="$run/stage1/model"
   local parent="$run/stage2/model" memory=() no_memory=()
@@ -116,8 +116,12 @@ train() {
       --config.data="$run/data" --workdir="$run/state"
     clients=(--state-model "$run/state/model")
   fi
-  [ -d "$run/model" ] || .venv/bin/python experiments/train_decoder.py "$run/stage4/model" --data "$recordings" \
-    --out "$run/model" "${decoder[@]}"
+  model="$run/stage4/model"
+  if [ ${#decoder[@]} -gt 0 ]; then
+    [ -d "$run/model" ] || .venv/bin/python experiments/train_decoder.py "$model" --data "$recordings" \
+      --out "$run/model" "${decoder[@]}"
+    model="$run/model"
+  fi
   generate evaluate
   generate rollout
   echo "Done. Watch $run/rollout/views.mp4; the scores are in $run/evaluate/report.html."

@@ -59,8 +59,8 @@ def _player_masks(
     return ((visible & (left < columns) & (columns < right)) & ((top < rows) & (rows < bottom))).any(2)
 
 
-def fit_autoencoder(recordings: Recordings, config: PatchAutoencoder, steps: int) -> Autoencoder:
-    """Returns an autoencoder that is fitted to short clips from evenly spaced training rounds.
+def fit_autoencoder(recordings: Recordings, config: PatchAutoencoder, steps: int, latent_std: float = 1) -> Autoencoder:
+    """Returns an autoencoder that is fitted to short clips of living players, from evenly spaced training rounds.
 
     Each clip comes with masks of the visible players' boxes, so that the fit can give them more weight.
     """
@@ -73,11 +73,12 @@ def fit_autoencoder(recordings: Recordings, config: PatchAutoencoder, steps: int
         for slot in game_round.views:
             length = game_round.latent_frames(slot, clock) - 1  # A video may end a little before its table.
             segment = game_round.segment(0, length, clock, gap=None)
-            starts = rng.permutation(length - 1)[: _CLIPS // (count * len(game_round.views))]
+            starts = np.concatenate([np.arange(life.start, life.stop - 1) for life in game_round.lives(slot, clock)])
+            starts = rng.permutation(starts[starts < length - 1])[: _CLIPS // (count * len(game_round.views))]
             frames = clock.video_per_latent * starts[:, None] + np.arange(clock.video_per_latent + 1)
             videos.append(game_round.video(slot, config.size, clock.video_frames(length))[frames])
             masks.append(_player_masks(game_round, slot, segment, frames[:, 1:], config.size))
-    return autoencoder.fit(config, np.concatenate(videos), np.concatenate(masks), steps)
+    return autoencoder.scaled(autoencoder.fit(config, np.concatenate(videos), np.concatenate(masks), steps), latent_std)
 
 
 def _generated_examples(model: WorldModel, game_round: Round, seed: int) -> Iterator[autoencoder.Examples]:

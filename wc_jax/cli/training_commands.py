@@ -90,6 +90,7 @@ def prepare(
     out: Local,
     autoencoder: str | None = None,
     fit_autoencoder: Annotated[list[Count] | None, OptionalValue] = None,
+    latent_std: Annotated[float, Parameter(validator=Number(gte=0.1, lte=10))] = 1.0,
     size: Size | None = None,
     video_per_latent: Count | None = None,
     block: Count | None = None,
@@ -104,6 +105,7 @@ def prepare(
         out: The folder of the training set.
         autoencoder: A bundle, or a Wan2.2 VAE file. By default it is the game's usual one.
         fit_autoencoder: Fit a new one instead, in 2000 steps or as many as are given.
+        latent_std: The standard deviation of its latents. With more, training spends longer on fine detail.
         size: The height and width of frames. By default a fitted one has the videos' shape, and Wan2.2 384 672.
         video_per_latent: Video frames in a latent frame, for a fitted autoencoder. By default it is 1.
         block: Latent frames in a block, for which memory blocks are chosen. By default it is 4.
@@ -120,6 +122,7 @@ def prepare(
         out,
         autoencoder=autoencoder,
         fit_steps=steps,
+        latent_std=latent_std,
         video_per_latent=video_per_latent,
         block=block,
         size=size,
@@ -204,8 +207,8 @@ def plan(
 def ablate(
     *names: str,
     out: Local,
-    preset: Literal["paper", "doom", "tiny"] = "doom",
-    data: str = "shipped:rounds",
+    preset: Literal["paper", "mini", "doom", "tiny"] = "mini",
+    data: str | None = None,
     training_set: str | None = None,
     seeds: Count = 1,
     given: list[str] | None = None,
@@ -218,7 +221,7 @@ def ablate(
     Args:
         names: Files of experiments/configs/ablations, without .py.
         out: The folder for all runs and scores.
-        data: A folder of recordings, to train on and to score.
+        data: A folder of recordings, to train on and to score. By default it is the preset's shipped ones.
         training_set: The same recordings, if they are prepared already.
         seeds: Runs of each, which are pooled.
         given: NAME=BUNDLE, a trained model to use for a parent or a row.
@@ -227,13 +230,14 @@ def ablate(
     """
     from data_pipeline.prepare import prepare_named
     from wc_jax.training import ablation, start
+    from wc_jax.weights import shipped
 
     start.prepare_process()
     models = dict(text.partition("=")[::2] for text in given or [])
     study = ablation.Study(
         out,
         preset=preset,
-        data=data,
+        data=data or shipped.MODELS["mini" if preset == "mini" else "doom"].rounds,
         training_set=training_set,
         given=models,
         settings=set or [],

@@ -96,3 +96,10 @@ def fit(config: PatchAutoencoder, clips: np.ndarray, players: np.ndarray, steps:
     latents = [untrained.encode(clips[first : first + _ENCODED]) for first in range(0, len(clips), _ENCODED)]
     examples = Examples(np.concatenate(latents), clips[:, 1:], players)
     return train_refiner(untrained, examples, steps, noise=_LATENT_NOISE)
+
+
+def scaled(autoencoder: Autoencoder, factor: float) -> Autoencoder:
+    """Returns the same autoencoder with latents that are `factor` times as large, and so less hidden by noise."""
+    params = autoencoder.params
+    linear = {"encoder": params["encoder"] * factor, "decoder": params["decoder"] / factor}
+    return autoencoder.replace(params=params | linear)
