@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from tests.small import first_window, normal, random_params, small_spec
 from wc_jax.bench.kernels import results, worst_error
 from wc_jax.client.conditions import bind
-from wc_jax.models.layers import Linear
+from wc_jax.models.layers import Conv3x3, Linear
 from wc_jax.models.serving import for_clients
 from wc_jax.parallel import attention, devices, products
 from wc_jax.parallel.mesh import BATCH, CLIENT, MeshShape, client_mesh, training_mesh
@@ -28,6 +28,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these ar
 def with_bfloat16(monkeypatch):
     """Any CPU can run these programs, if slowly."""
     monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: True)
+    jax.config.update("jax_disable_most_optimizations", True)  # The module's own fixture turns this off again.
 
 
 def with_gradients(function):
@@ -93,6 +94,14 @@ def test_adapters_agree_with_float32():
         return with_gradients(apply)
 
     assert error(adapted, normal(96, 64), normal(64, 32, seed=1), normal(64, 4), normal(4, 32)) < ROUNDING
+
+
+def test_a_convolution_agrees_with_float32():
+    def convolve(dtype):
+        layer = Conv3x3(16, dtype=dtype)
+        return with_gradients(lambda x, kernel, bias: layer.apply({"params": {"kernel": kernel, "bias": bias}}, x))
+
+    assert 0 < error(convolve, normal(2, 5, 6, 8, 23), normal(3, 3, 23, 16, seed=1), normal(16)) < ROUNDING
 
 
 @pytest.mark.parametrize("mode", ["teacher-forced", "a client's"])

@@ -11,7 +11,7 @@ import numpy as np
 from wc_jax.models.config import DiTConfig
 from wc_jax.models.extensions.hook import NO_HOOK, Hook
 from wc_jax.models.inputs import Conditions, Embeddings
-from wc_jax.models.layers import FAN_IN, ZEROS, Linear, Mlp, Params
+from wc_jax.models.layers import FAN_IN, ZEROS, Conv3x3, Linear, Mlp, Params
 from wc_jax.world.controls import ObserverSignals
 from wc_jax.world.field import WEAPON_CHANNELS
 
@@ -91,7 +91,7 @@ class StateInjector(nn.Module):
         # A player covers few of the tokens, so a stem that is trained from scratch needs a large initial gain.
         stem_init = nn.initializers.variance_scaling(16.0, "fan_in", "uniform") if config.from_scratch else FAN_IN
         out_init = FAN_IN if config.from_scratch else ZEROS
-        stem = nn.Conv(config.injector_hidden, (3, 3), dtype=config.types.result, kernel_init=stem_init, name="stem")
+        stem = Conv3x3(config.injector_hidden, dtype=config.types.operand, kernel_init=stem_init, name="stem")
         return Linear(config.dim, dtype=config.dtype, kernel_init=out_init, name="proj")(nn.silu(stem(field)))
 
 

@@ -111,27 +111,24 @@ class Attention(nn.Module):
         """Turns [B, F, S, D] into [B, heads, F, S, d]."""
         return constrain(self._split(constrain(x, TOKENS)), HEADS)
 
-    def _operands(self, *arrays: jax.Array) -> Any:
-        return tuple(x.astype(self.config.types.operand) for x in arrays)
-
     def _from_heads(self, heads: jax.Array) -> jax.Array:
         tokens = constrain(jnp.moveaxis(constrain(heads, HEADS), 1, -2), TOKENS)
         return self.o(jax.lax.collapse(tokens, -2))
 
     def keys_values(self, x: jax.Array, rope: RopeTable) -> KeysValues:
         """Returns the keys and values that the tokens `x` [B, F, S, D] add to the KV cache."""
-        return self._operands(apply_rope(self._to_heads(self.norm_k(self.k(x))), rope), self._to_heads(self.v(x)))
+        return apply_rope(self._to_heads(self.norm_k(self.k(x))), rope), self._to_heads(self.v(x))
 
     def self_attention(
         self, x: jax.Array, shared: SharedInputs, past: KeysValues | Buffers | None, mask: FrameMask
     ) -> tuple[jax.Array, KeysValues]:
         """Attends to the frames of `x` and of `past` that `mask` allows. Also returns the keys and values of `x`."""
-        (q,) = self._operands(apply_rope(self._to_heads(self.norm_q(self.q(x))), shared.rope))
+        q = apply_rope(self._to_heads(self.norm_q(self.q(x))), shared.rope).astype(self.config.types.operand)
         own = self.keys_values(x, shared.rope)
         both: Any = own
         if isinstance(past, Buffers):
             for buffer, new in zip(past, own, strict=True):
-                buffer[...] = _written(buffer[...], new, shared.start)
+                buffer[...] = _written(buffer[...], new.astype(buffer.dtype), shared.start)
             both = past.keys[...], past.values[...]
         elif past is not None:
             both = jax.tree.map(lambda *parts: jnp.concatenate(parts, 2), own, past)
@@ -162,7 +159,8 @@ class Attention(nn.Module):
         rows = text.shape[1]
         q = self.norm_q(self.q(x))
         if rows == config.text_len or self.is_initializing():
-            q, k, v = self._operands(self._to_heads(q), *map(self._split, (self.norm_k(self.k(text)), self.v(text))))
+            q = self._to_heads(q).astype(config.types.operand)
+            k, v = map(self._split, (self.norm_k(self.k(text)), self.v(text)))
             return self._from_heads(attend(jax.lax.collapse(q, 2, 4), k, v).reshape(q.shape))
         prompt: Params = self.get_variable("params", "prompt") or self.read_prompt(text)
         # The last row stands for all the padding, so its logit gains the log of the number of copies.

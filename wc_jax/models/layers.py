@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.parallel import products
+from wc_jax.parallel import devices, products
 
 Params = dict[str, Any]
 
@@ -58,6 +58,23 @@ class Linear(nn.Dense):
         if self.split_over:
             y = jax.lax.psum(y.astype(result), self.split_over)
         return (y + weights.get("bias", 0)).astype(result)
+
+
+class Conv3x3(nn.Conv):
+    """A 3 x 3 convolution of [..., H, W, C]. Where a CPU multiplies in bfloat16, it is a product of patches."""
+
+    kernel_size: tuple[int, int] = (3, 3)
+    dtype: Any = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weights = self.variables.get("params", {})
+        if not (weights and products.types(self.dtype).is_mixed):
+            return super().__call__(x)
+        height, width = x.shape[-3:-1]
+        padded = jnp.pad(x, [(0, 0)] * (x.ndim - 3) + [(1, 1), (1, 1), (0, 0)])
+        patches = jnp.concatenate([padded[..., i : i + height, j : j + width, :] for i, j in np.ndindex(3, 3)], -1)
+        return products.matmul(patches, weights["kernel"].reshape(-1, self.features), self.dtype) + weights["bias"]
 
 
 class Mlp(nn.Module):
@@ -111,12 +128,21 @@ def rope_table(frames: jax.Array, grid: tuple[int, int], head_dim: int) -> RopeT
     pairs = head_dim // 2 - 2 * spatial, spatial, spatial
     angles = jnp.concatenate([p[..., None] * frequencies(n) for p, n in zip(positions, pairs, strict=True)], -1)
     angles = angles.reshape(len(frames), -1, head_dim // 2)
-    return jnp.cos(angles), jnp.sin(angles)
+
+    def cos_sin(x: jax.Array) -> RopeTable:
+        return jnp.cos(x), jnp.sin(x)
+
+    # On a CPU, only a loop stops XLA from computing the table again for each sample and head of each layer.
+    return jax.lax.map(cos_sin, angles) if devices.platform() == "cpu" else cos_sin(angles)
 
 
 def apply_rope(x: jax.Array, table: RopeTable) -> jax.Array:
     """Rotates adjacent channel pairs of `x` [..., F, S, d] by the angles in `table`."""
     cos, sin = table
     pairs = x.reshape(*x.shape[:-1], -1, 2)
-    rotated = pairs * cos[..., None] + pairs[..., ::-1] * jnp.stack([-sin, sin], -1)
+    if devices.platform() == "cpu":  # XLA does not vectorise the reversal there.
+        first, second = jnp.unstack(pairs, axis=-1)
+        rotated = jnp.stack([first * cos - second * sin, first * sin + second * cos], -1)
+    else:
+        rotated = pairs * cos[..., None] + pairs[..., ::-1] * jnp.stack([-sin, sin], -1)
     return rotated.reshape(x.shape).astype(x.dtype)

@@ -66,16 +66,19 @@ def _plain(q: jax.Array, k: jax.Array, v: jax.Array, length: Length) -> jax.Arra
 
 @jax.custom_vjp
 def _mixed(q: jax.Array, k: jax.Array, v: jax.Array, length: Length) -> jax.Array:
-    """Attends with a CPU's bfloat16 products. The softmax's sum divides the output, not the many weights."""
+    """Attends with a CPU's bfloat16 products. The softmax's sum divides the output, not the many weights.
+
+    It is chosen for queries in bfloat16, and takes keys and values in either type.
+    """
     return _mixed_forward(q, k, v, length)[0]
 
 
 def _mixed_forward(q: jax.Array, k: jax.Array, v: jax.Array, length: Length) -> tuple[jax.Array, tuple]:
     logits = _masked(mixed_product(q, k, transpose_b=True), length)
-    weights = jnp.exp((logits - logits.max(-1, keepdims=True)) * q.shape[-1] ** -0.5)
-    total = weights.sum(-1, keepdims=True)
-    weights = weights.astype(jnp.bfloat16)
-    output = mixed_product(weights, v) / total
+    weights = jnp.exp((logits - logits.max(-1, keepdims=True)) * q.shape[-1] ** -0.5).astype(jnp.bfloat16)
+    with_ones = jnp.concatenate([v, jnp.ones_like(v[..., :1])], -1)  # The product then sums the weights too.
+    weighted, total = jnp.split(mixed_product(weights, with_ones), [v.shape[-1]], -1)
+    output = weighted / total
     return output.astype(v.dtype), (q, k, v, weights, total, output)
 
 
@@ -83,9 +86,9 @@ def _mixed_backward(saved: tuple, cotangent: jax.Array) -> tuple:
     q, k, v, weights, total, output = saved
     by_sum = cotangent / total
     by_weights = mixed_product(by_sum, v, transpose_b=True) - (by_sum * output).sum(-1, keepdims=True)
-    by_logits = weights * by_weights * q.shape[-1] ** -0.5
-    by_q = mixed_product(by_logits, k)
-    by_k = mixed_product(by_logits, q, transpose_a=True)
+    by_logits = weights * by_weights
+    by_q = mixed_product(by_logits, k) * q.shape[-1] ** -0.5
+    by_k = mixed_product(by_logits, q, transpose_a=True) * q.shape[-1] ** -0.5
     by_v = mixed_product(weights, by_sum, transpose_a=True)
     return by_q.astype(q.dtype), by_k.astype(k.dtype), by_v.astype(v.dtype), None
 

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from wc_jax.parallel import devices
 
 _TILE = 8
+_PART_ROWS = 384  # A product that sums over many more rows than this no longer fits a core's cache.
 
 
 class Types(NamedTuple):
@@ -73,7 +74,11 @@ def _backward(saved: tuple, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]
     """Rounds the cotangent too. JAX's own rule would multiply it in float32."""
     x, kernel = saved
     by_x = mixed_product(cotangent, kernel, transpose_b=True)
-    by_kernel = mixed_product(x, cotangent, transpose_a=True)
+    # With no fewer rows in a part than the kernel has, the parts' products take no more memory than the cotangent.
+    most = max(len(x) // max(_PART_ROWS, len(kernel)), 1)
+    parts = max(count for count in range(1, most + 1) if len(x) % count == 0)
+    x_parts, cotangent_parts = (y.reshape(parts, len(y) // parts, y.shape[1]) for y in (x, cotangent))
+    by_kernel = mixed_product(x_parts, cotangent_parts, transpose_a=True).sum(0)
     return by_x.astype(x.dtype), by_kernel.astype(kernel.dtype)
 
 
