@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from flax.traverse_util import flatten_dict
+
 from wc_jax.models.generator import block_index
 from wc_jax.spec import ModelSpec
 from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig
@@ -75,12 +77,34 @@ def gradient_pass(config: StageConfig) -> Pass:
     return _teacher_forced(config.frames, 0, config.model.block)
 
 
+def _flow_flops(spec: ModelSpec, work: Pass, backward: int) -> float:
+    """Returns the FLOPs of a window's loss and gradient, with its embeddings and head."""
+    c = spec.generator
+    shapes = flatten_dict(spec.param_shapes(), sep="/")
+
+    def frame_flops(*modules: str) -> int:
+        kernels = (x for name, x in shapes.items() if name.startswith(modules) and name.endswith("/kernel"))
+        return 2 * math.prod(spec.token_grid) * sum(x.size for x in kernels)
+
+    layers = forward_flops(spec, work)
+    window = work.frames
+    if work.context:  # Of the context's last layer, only the keys and values are needed.
+        keys_values = work.context * math.prod(spec.token_grid) * 4 * c.dim**2
+        layers -= forward_flops(spec, _causal(work.context, spec.block)) / c.layers - keys_values
+        window = work.context + spec.block
+    head = (work.frames - work.context) * frame_flops("head/head")
+    embeddings = window * frame_flops("state_injector", "ray_embedding/mlp/out")
+    # The latents and the rays need no gradient.
+    inputs = work.frames * frame_flops("patch_embedding") + window * frame_flops("ray_embedding/mlp/hidden")
+    return backward * (layers + head + embeddings) + (backward - 1) * inputs
+
+
 def step_flops(config: StageConfig, spec: ModelSpec) -> float:
     """Returns the mean FLOPs of a run's steps. The teacher and the critic count as having the student's size."""
     # The cost of a pass with gradients, in forward passes. Frozen matrices need none, and remat is not counted.
     backward = 2 if config.lora.rank or "blocks" in config.frozen else 3
     if isinstance(config, FlowConfig):
-        return config.batch_size * backward * sum(w * forward_flops(spec, work) for w, work in flow_passes(config))
+        return config.batch_size * sum(w * _flow_flops(spec, work, backward) for w, work in flow_passes(config))
     assert isinstance(config, DistillConfig)
     works = _causal(config.frames, spec.block), gradient_pass(config), _bidirectional(config.frames)
     causal, exit_step, score = (forward_flops(spec, work) for work in works)
