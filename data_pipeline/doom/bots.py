@@ -37,7 +37,7 @@ class Bot:
         """Draws the next behaviour, its duration and its settings."""
         rng = self.rng
         self.mood = rng.choice(list(_MOODS), p=list(_MOODS.values()))
-        self.frames_left = rng.integers(30, 90) if self.mood in _LONG_MOODS else rng.integers(15, 45)
+        self.frames_left = int(rng.integers(30, 90) if self.mood in _LONG_MOODS else rng.integers(15, 45))
         self.rival = rng.choice(self.others)
         self.goal = arena.free_point(rng, self.layout)
         self.range = rng.uniform(70, 150)

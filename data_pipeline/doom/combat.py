@@ -120,7 +120,7 @@ def victims(poses: np.ndarray, teams: np.ndarray, landed: np.ndarray, lost: np.n
     leaves a choice, the shots that pass nearest to a victim are assigned first.
     """
     pairs = []
-    for shooter in np.flatnonzero(landed):
+    for shooter in np.flatnonzero(landed).tolist():
         ahead, beside = line_of_fire(poses, shooter)
         gaps = np.hypot(beside, np.minimum(ahead, 0))
         pairs += [(gaps[other], shooter, other) for other in np.flatnonzero(teams != teams[shooter])]

@@ -112,7 +112,7 @@ def _observe(settings: Settings, engines: Sequence[vizdoom.DoomGame]) -> Snapsho
                     raise RuntimeError("the engines disagree on where a player is")
                 if health[slot] > 0:
                     shown = state.screen_buffer[state.labels_buffer == label.value]
-                    _require_suit(settings.teams[slot], shown, _CLEARLY_COLOURED * state.labels_buffer.size)
+                    _require_suit(settings.teams[slot], shown, _CLEARLY_COLOURED * np.prod(settings.size))
                     pixels[observer, slot] = len(shown)
     screens = np.stack([state.screen_buffer for state in states])
     velocities = variables[:, 4:6] * DOOM.tick_rate * _TICS

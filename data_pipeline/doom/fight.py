@@ -72,12 +72,13 @@ class Fight:
         distances = np.linalg.norm(now.poses[:, :2] - here, axis=1)
         if hunted.any():
             if not (bot.aim == 0 and hunted[bot.rival]) and self.rng.random() < _HUNT:
-                bot.chase(int(np.where(hunted, distances, np.inf).argmin()), self.rng.integers(40, 80))
+                bot.chase(int(np.where(hunted, distances, np.inf).argmin()), int(self.rng.integers(40, 80)))
         elif now.health[bot.slot] < self.health[bot.slot] and self.rng.random() < _HIDE_WHEN_HIT:
             pillars = np.array(list(self.layout.pillars))
             pillar = pillars[np.linalg.norm(pillars - here, axis=1).argmin()]
             away = pillar - now.poses[np.where(enemies, distances, np.inf).argmin(), :2]
-            bot.run_to(pillar + 2.5 * arena.PILLAR_HALF * away / np.linalg.norm(away), self.rng.integers(30, 60))
+            cover = pillar + 2.5 * arena.PILLAR_HALF * away / np.linalg.norm(away)
+            bot.run_to(cover, int(self.rng.integers(30, 60)))
 
     def _fires(self, slot: int, now: Snapshot) -> bool:
         """Returns whether a bot holds attack. It fires in bursts, at enemies and now and then at nothing."""

@@ -53,7 +53,7 @@ def test_a_recorded_match_is_consistent_and_is_not_recorded_twice(tmp_path):
     main(command)
     game_round = Recordings.open(tmp_path).find(None)
     counts = check_round(game_round)
-    assert counts.rendered > 0.7 * counts.scored > 0  # A match is not repeatable, and this one is short.
+    assert counts.rendered > 0.7 * counts.scored > 0  # The match is short.
     errors, gaps = np.concatenate([extrapolation_errors(game_round, slot, 1) for slot in range(4)], 1)
     assert (errors[gaps > 30] > 0.1).mean() < 0.01  # Every engine applies each key in the frame that its table says.
     written = game_round.file(0, "video.mp4").stat().st_mtime_ns
@@ -66,10 +66,10 @@ def test_a_recorded_match_is_consistent_and_is_not_recorded_twice(tmp_path):
 def test_a_player_in_the_other_teams_suit_fails_the_match():
     engine = pytest.importorskip("data_pipeline.doom.engine")
     red = np.tile(np.uint8([[140, 20, 20], [128, 128, 128]]), (40, 1))
-    engine._require_suit(2, red)
-    engine._require_suit(1, red[:20])  # So few pixels could be a hand's.
+    engine._require_suit(1, red, 30)
+    engine._require_suit(0, red[:20], 30)  # So few pixels could be a hand's.
     with pytest.raises(RuntimeError, match="wrong suit"):
-        engine._require_suit(1, red)
+        engine._require_suit(0, red, 30)
 
 
 def test_without_a_private_network_recording_stops_and_names_the_flag(tmp_path, monkeypatch):
@@ -126,7 +126,13 @@ def test_the_recording_has_the_right_paint_and_another_matchs_paint_is_wrong():
     states = game_round.segment(0, 97, CLOCK).states
     videos = np.stack([game_round.video(slot, (48, 64), 385) for slot in range(4)])
     right, wrong = (
-        np.sum([paint.first_sights(DOOM, mesh, some, states[t:], videos[:, t:]) for t in range(0, 300, 60)], 0)
+        np.sum(
+            [
+                paint.first_sights(DOOM, mesh, some, states[t:], dict(enumerate(videos[:, t:])))
+                for t in range(0, 300, 60)
+            ],
+            0,
+        )
         for some in (panels, repainted)
     )
     assert right[0] == right[1] >= 3

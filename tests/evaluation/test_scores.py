@@ -15,7 +15,7 @@ from wc_jax.world.frames import stack
     ids=["right", "wrong team", "wrong place", "absent"],
 )
 def test_a_player_counts_only_in_its_colour_and_place(colour, left, rendered, unmatched):
-    states = np.zeros((1, 4, 6))
+    states = np.tile([0, 0, 0, 0, 0, 1], (1, 4, 1))
     share = np.array([[0, 0, 0.05, 0]])
     video = np.full((1, 48, 64, 3), 90, np.uint8)
     states[0, 2, 0] = 100
@@ -30,6 +30,15 @@ def test_a_player_counts_only_in_its_colour_and_place(colour, left, rendered, un
             share=share,
         )
         assert (counts.scored.sum(), counts.rendered.sum(), counts.unmatched[0]) == (1, rendered, unmatched)
+
+
+@pytest.mark.parametrize(("left", "blobs"), [(29, 0), (5, 1)], ids=["on it", "elsewhere"])
+def test_a_dead_player_is_not_scored_and_its_colour_is_no_false_detection(left, blobs):
+    states = states_of([[[0, 0, 0, 0, 0, 1], [100, 0, 0, 0, 0, 0]]])
+    video = np.full((1, 48, 64, 3), 90, np.uint8)
+    video[0, 22:34, left : left + 6] = 150, 20, 20
+    counts = count_players(DOOM, video, states, teams=np.array([2, 3]), slot=0, share=np.array([[0, 0.05]]))
+    assert (counts.scored.sum(), counts.blobs[0], counts.unmatched[0]) == (0, blobs, blobs)
 
 
 def scored(errors, players=None):

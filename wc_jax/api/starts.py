@@ -33,7 +33,7 @@ class Start:
             resized to the model's frames, whose shape it must have.
         pose: x, y and z of the feet, and yaw and pitch in degrees.
         team: An id from `model.game.teams`. By default the players join the teams in turn.
-        weapon: A name from `model.game.weapons`. By default it is the first.
+        weapon: A name from `model.game.weapons`. By default it is its team's, or else the first.
         latent: The frame's latent [H, W, C], if it is at hand. Then `frame` is not encoded.
     """
 
@@ -115,7 +115,9 @@ def first_frame(
     known = np.int32(game.screen_effects)  # Where a view can be flashed or scoped, it is known to be neither.
     signals = ObserverSignals(np.int32(0), known, np.int32(0), np.int32(0), known)
     usual = Controls(None, None, np.zeros(1, np.int32), signals, np.array(game.tan_half_fov, np.float32))
-    at_rest = ([actions.Action(weapon=start.weapon)] * clock.video_per_latent for start in starts)
+    issued = {team.id: team.weapon for team in game.teams}
+    held = (start.weapon or issued[team] for start, team in zip(starts, teams.tolist(), strict=True))
+    at_rest = ([actions.Action(weapon=weapon)] * clock.video_per_latent for weapon in held)
     controls, ticks = zip(
         *(actions.encode(game, frame, usual, clock.video_per_latent) for frame in at_rest), strict=True
     )
@@ -141,7 +143,8 @@ def recorded_starts(game_round: Round, clock: Clock, autoencoder: Autoencoder, c
     for index in range(count):
         lap, place = divmod(index, len(slots))
         slot = slots[place]
-        time = game.frame_stride * clock.video_per_latent * (game_round.latent_frames(slot, clock) * lap // (laps + 1))
+        lived = [frame for life in game_round.lives(slot, clock) for frame in life] or [0]
+        time = game.frame_stride * clock.video_per_latent * lived[len(lived) * lap // (laps + 1)]
         own = game_round.segment(time, 1, clock, gap=None).players[slot]
         if game_round.file(slot, "video.mp4").exists():
             latent = None

@@ -41,12 +41,12 @@ class Probes(NamedTuple):
 def round_events(game: Game, ticks: Mapping[int, Ticks]) -> tuple[int, dict[int, int]]:
     """Returns the tick offset at which the round ends and, by slot, those at which players die.
 
-    A player whose table stops before the round's end counts as dying there.
+    A player whose table stops before the round's end counts as dying there. A death that a respawn may undo is none.
     """
     end = max(table.offsets[-1] for table in ticks.values()) - game.ticks_after_round
     deaths = {}
     for slot, table in ticks.items():
-        if (dead := ~table.states.alive).any():
+        if not game.respawns and (dead := ~table.states.alive).any():
             deaths[slot] = table.offsets[dead.argmax()]
         elif table.offsets[-1] < end:
             deaths[slot] = table.offsets[-1] + 1

@@ -211,7 +211,8 @@ def evaluate(
     names = list(named)
     segments = list(named.values())
     if not names:
-        raise InputError(f"{data}: no held-out match has a view of {seconds} s; lower --seconds")
+        wanted = "life" if game.respawns else "view"
+        raise InputError(f"{data}: no held-out match has a {wanted} of {seconds} s; lower --seconds")
     other = read_json(against / METRICS, dict) if against else {}
     scored_rounds = dict.fromkeys(segment.round for segment in segments)
     trained_on = set(model.bundle.provenance.get("trained_on", ()))

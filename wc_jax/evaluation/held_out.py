@@ -49,6 +49,33 @@ def _starts(game_round: Round, slot: int, length: int, clock: Clock) -> Iterator
         yield from (n for n in starts if archive[f"win_{n:06d}"].shape[1] > length)
 
 
+def _within_lives(game_round: Round, length: int, clock: Clock) -> Iterator[tuple[int, list[int]]]:
+    """Yields the first source frame of each segment of a round with respawns, and the players who live through it.
+
+    A segment starts as soon after the one before as everyone is alive, because a new client knows of no corpse.
+    """
+    lives = {slot: game_round.lives(slot, clock) for slot in game_round.ticks}
+    step = clock.video_per_latent * game_round.game.frame_stride
+    free = 0
+    for start in range(max(game_round.latent_frames(slot, clock) for slot in lives)):
+        ends = {slot: life.stop for slot, some in lives.items() for life in some if start in life}
+        survivors = [slot for slot in game_round.views if ends.get(slot, 0) > start + length]
+        if start >= free and len(ends) == len(lives) and survivors:
+            yield step * start, survivors
+            free = start + length
+
+
+def _views_by_start(game_round: Round, length: int, clock: Clock) -> dict[int, list[int]]:
+    """Returns the players who have a view of each of a round's segments, by its first source frame."""
+    if game_round.game.respawns:
+        return dict(_within_lives(game_round, length, clock))
+    found = collections.defaultdict(list)
+    for slot in game_round.views:
+        for start in _starts(game_round, slot, length, clock):
+            found[start].append(slot)
+    return found
+
+
 def _whole(game_round: Round, start: int, length: int, clock: Clock) -> bool:
     """Returns whether the round's tick tables can be read for the whole segment."""
     try:
@@ -66,10 +93,7 @@ def segment_ids(
     """
     by_round = []
     for game_round in map(recordings.round, recordings.split(held_out=True)):
-        found = collections.defaultdict(list)
-        for slot in game_round.views:
-            for start in _starts(game_round, slot, length, clock):
-                found[start].append(slot)
+        found = _views_by_start(game_round, length, clock)
         usable = (
             start for start in sorted(found) if len(found[start]) >= views and _whole(game_round, start, length, clock)
         )

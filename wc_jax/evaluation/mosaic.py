@@ -92,7 +92,10 @@ class Mosaic:
             row, column = divmod(index, self._columns)
             x = column * (self._view[0] + _GAP)
             y = row * (self._view[1] + _GAP)
-            canvas.paste(Image.fromarray(view).resize(self._view, Image.Resampling.BICUBIC), (x, y))
+            if self._game.respawns and not states.alive[slot]:  # No model has learnt what the dead see.
+                pen.text((x + self._view[0] / 2, y + self._view[1] / 2), "Dead", "white", self._label_font, "mm")
+            else:
+                canvas.paste(Image.fromarray(view).resize(self._view, Image.Resampling.BICUBIC), (x, y))
             pen.ellipse((x + 6, y + 6, x + 28, y + 28), self._colours[slot])
             pen.text((x + 17, y + 17), str(slot), "white", self._label_font, "mm")
         canvas.paste(self._map(states), (self.size[1] - self._side, 0))

@@ -1,6 +1,7 @@
 """A test of scene state: whether a client draws the right paint on a wall panel that only a peer has seen."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -70,16 +71,16 @@ def _name(colour: np.ndarray) -> str:
 
 
 def first_sights(
-    game: Game, mesh: raycast.Mesh, panels: list[Panel], states: PlayerState, videos: np.ndarray
+    game: Game, mesh: raycast.Mesh, panels: list[Panel], states: PlayerState, videos: Mapping[int, np.ndarray]
 ) -> tuple[int, int]:
-    """Returns how many first sights of a panel in `videos` [P, T, ...] have the right paint, and how many there are.
+    """Returns how many first sights of a panel in `videos`, by slot, have the right paint, and how many there are.
 
     A sight counts if a peer's recorded first frame shows the panel, and none of it was in the client's own view until
     after the first 16 frames. Its paint is the mean of the first 16 frames that show it plainly.
     """
     right = []
     for panel in panels:
-        looks = [_look(game, mesh, panel, states, slot, video) for slot, video in enumerate(videos)]
+        looks = [_look(game, mesh, panel, states, slot, video) for slot, video in videos.items()]
         if any(plain[0] for _, plain, _ in looks):
             right += [
                 _name(colours[plain][:_SIGHT_FRAMES].sum(0)) == panel.paint
