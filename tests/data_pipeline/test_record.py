@@ -128,7 +128,7 @@ def test_the_recording_has_the_right_paint_and_another_matchs_paint_is_wrong():
     right, wrong = (
         np.sum(
             [
-                paint.first_sights(DOOM, mesh, some, states[t:], dict(enumerate(videos[:, t:])))
+                paint.right_terms(paint.first_sights(DOOM, mesh, some, states[t:], dict(enumerate(videos[:, t:]))))
                 for t in range(0, 300, 60)
             ],
             0,

@@ -145,7 +145,8 @@ def _summaries(
 def differences(metrics: dict[str, Any], other: dict[str, Any]) -> dict[str, intervals.Interval]:
     """Returns each score of `metrics` minus that of `other`, paired by segment."""
     difference = intervals.ByMatch(metrics["matches"]).difference
-    return {name: difference(own, other["by_stretch"][name]) for name, own in metrics["by_stretch"].items()}
+    ours, theirs = metrics["by_stretch"], other["by_stretch"]
+    return {name: difference(ours[name], theirs[name]) for name in ours if name in theirs}
 
 
 def _by_match(segments: Iterable[held_out.SegmentId]) -> intervals.ByMatch:

@@ -1,9 +1,9 @@
 """A test of scene state: whether a client draws the right paint on a wall panel that only a peer has seen."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from wc_jax.world.players import PlayerState
 
 PAINTS = {"blue": (83, 83, 255), "yellow": (215, 187, 67), "white": (219, 219, 219)}
 """The colours of the Doom arena's panels. Red and green belong to the players' suits, so no wall has them."""
+
+COLOURS = "blue", "yellow"
+"""The paints that are not right by default. A model that is unsure draws the paints' mean, which is nearly white."""
 
 PANEL_HEIGHT = 128
 _SIGHT_FRAMES = 16
@@ -31,6 +34,13 @@ class Panel:
     end: tuple[float, float]
     surface: str
     paint: Literal["blue", "yellow", "white"]
+
+
+class Sight(NamedTuple):
+    """The paint that a panel has, and the one that a client drew when it first saw it."""
+
+    true: str
+    drawn: str
 
 
 def read_panels(folder: Path) -> list[Panel]:
@@ -72,19 +82,25 @@ def _name(colour: np.ndarray) -> str:
 
 def first_sights(
     game: Game, mesh: raycast.Mesh, panels: list[Panel], states: PlayerState, videos: Mapping[int, np.ndarray]
-) -> tuple[int, int]:
-    """Returns how many first sights of a panel in `videos`, by slot, have the right paint, and how many there are.
+) -> list[Sight]:
+    """Returns the first sights of a panel in `videos`, which are given by slot.
 
     A sight counts if a peer's recorded first frame shows the panel, and none of it was in the client's own view until
     after the first 16 frames. Its paint is the mean of the first 16 frames that show it plainly.
     """
-    right = []
+    sights = []
     for panel in panels:
         looks = [_look(game, mesh, panel, states, slot, video) for slot, video in videos.items()]
         if any(plain[0] for _, plain, _ in looks):
-            right += [
-                _name(colours[plain][:_SIGHT_FRAMES].sum(0)) == panel.paint
+            sights += [
+                Sight(panel.paint, _name(colours[plain][:_SIGHT_FRAMES].sum(0)))
                 for glimpsed, plain, colours in looks
                 if plain.any() and glimpsed.argmax() > _SIGHT_FRAMES
             ]
-    return sum(right), len(right)
+    return sights
+
+
+def right_terms(sights: Sequence[Sight], paints: Collection[str] = PAINTS) -> tuple[int, int]:
+    """Returns how many of the sights of a panel with one of these `paints` show it, and how many there are."""
+    chosen = [sight for sight in sights if sight.true in paints]
+    return sum(sight.drawn == sight.true for sight in chosen), len(chosen)

@@ -42,6 +42,7 @@ MEASURES = {
     "rotation_error": Measure("Rotation error (°)", "lower", "How far those cameras' rotation is from the true one."),
     "position_error": Measure("Position error (u)", "lower", "The median distance from the recorded position."),
     "right_paint": Measure("Right paint", "higher", "How often a wall that only a peer had seen has its true colour."),
+    "right_colour": Measure("Right colour", "higher", "The same without white walls, which are right by default."),
 }
 _VIDEOS = {
     "model": "What the model generated from each view's first frame and its controls.",

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wc_jax.evaluation import agreement, intervals, pictures
+from wc_jax.evaluation import agreement, intervals, paint, pictures
 from wc_jax.evaluation.detector import Counts
 from wc_jax.evaluation.intervals import ByMatch, Terms, mean_terms
 
@@ -22,7 +22,7 @@ class SegmentMeasures(NamedTuple):
     players: Counts  # With a leading axis N.
     depth: np.ndarray  # [kinds, latent frames, 2], from `agreement.by_frame`
     position_errors: np.ndarray  # [N, latent frames]
-    paint: tuple[int, int] = (0, 0)  # Right first sights of a repainted panel, and all of them.
+    sights: Sequence[paint.Sight] = ()  # The first sights of repainted panels.
     features: np.ndarray | None = None  # [clips, width]
     f1_by_chance: tuple[int, int] = (0, 0)  # `f1_terms` of frames that are scored against the states of another time.
     pairs: np.ndarray = np.zeros((0, 3))  # The `matching.PairScore` of each pair of views that was matched.
@@ -77,7 +77,9 @@ def _terms(s: SegmentMeasures, frames: np.ndarray) -> dict[str, tuple[Any, Any]]
 def by_segment(segments: Sequence[SegmentMeasures], frames: np.ndarray | None = None) -> dict[str, Terms]:
     """Returns each measure's numerator and denominator for each segment, over all frames or a mask of them."""
     rows = [_terms(s, np.ones(s.errors.shape[1], bool) if frames is None else frames) for s in segments]
-    whole: dict = {"f1_by_chance": [s.f1_by_chance for s in segments], "right_paint": [s.paint for s in segments]}
+    whole: dict = {"f1_by_chance": [s.f1_by_chance for s in segments]}
+    for key, paints in {"right_paint": tuple(paint.PAINTS), "right_colour": paint.COLOURS}.items():
+        whole[key] = [paint.right_terms(s.sights, paints) for s in segments]
     whole |= {key: [mean_terms(s.pairs[:, n]) for s in segments] for n, key in enumerate(("matched_pixels", "inliers"))}
     return {name: [row[name] for row in rows] for name in rows[0]} | (whole if frames is None else {})
 
