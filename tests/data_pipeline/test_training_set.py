@@ -1,8 +1,10 @@
+import functools
 import re
 import shutil
 import threading
 
 import chex
+import jax
 import numpy as np
 import pytest
 
@@ -64,6 +66,14 @@ def test_a_batch_depends_only_on_seed_and_step(training_set):
     )
     chex.assert_trees_all_equal(end, whole[3:])
     assert not np.array_equal(other[0].frames.latents, whole[4].frames.latents)
+
+
+@pytest.mark.slow
+def test_worker_processes_load_the_batches_that_threads_do(training_set):
+    split = TrainingSet.open(training_set).split(dataset.TRAIN)
+    draw = loader.windows(split, np.ones(len(split.clips)), frames=9, detach=0.5)
+    load = functools.partial(loader.batches, lambda _: draw, 2, stop=7, seed=0, rows=range(1, 4))
+    chex.assert_trees_all_equal(jax.tree.map(np.array, list(load(workers=2))), list(load()))
 
 
 def test_a_memory_block_is_a_teammates_and_shows_the_marked_tokens_where_the_recent_frames_do_not(training_set):
