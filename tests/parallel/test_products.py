@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import re
 
@@ -9,6 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 from tests.small import first_window, normal, random_params, small_spec
+from wc_jax.bench import kernels
 from wc_jax.bench.kernels import results, worst_error
 from wc_jax.client.conditions import bind
 from wc_jax.models.layers import Conv3x3, Linear
@@ -105,7 +107,8 @@ def test_a_convolution_agrees_with_float32():
 
 
 @pytest.mark.parametrize("mode", ["teacher-forced", "a client's"])
-def test_a_generator_and_its_gradients_agree_with_float32(mode):
+def test_a_generator_and_its_gradients_agree_with_float32(monkeypatch, mode):
+    monkeypatch.setattr(kernels, "_CONFIG", dataclasses.replace(kernels._CONFIG, layers=2, remat=False, unroll=True))
     rounded, exact = results(mode, "mixed", "bfloat16", (2, 4)), results(mode, "plain", "float32", (2, 4))
     assert 0 < worst_error(rounded, exact) < 2 * ROUNDING
 

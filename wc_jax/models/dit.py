@@ -234,10 +234,9 @@ class DiTBlock(nn.Module):
 @functools.partial(jax.jit, static_argnames=("block", "filled"), inline=True)
 def _apply_layer(
     block: DiTBlock, params: Params, x: jax.Array, layer: LayerInputs, shared: SharedInputs, filled: int | None
-) -> jax.Array:
+) -> Any:
     """Applies a layer that has arrays of its own. It is traced once for all. A static `shared.filled` is `filled`."""
-    y, _ = block.apply({"params": params}, x, layer, shared._replace(filled=filled or shared.filled))
-    return y  # type: ignore[return-value]
+    return block.apply({"params": params}, x, layer, shared._replace(filled=filled or shared.filled))
 
 
 class OutputHead(nn.Module):
@@ -277,6 +276,18 @@ class DiT(nn.Module):
             unroll=config.layers if config.unroll else 1,
             check_constancy_invariants=False,  # Nothing is broadcast out, and the check would trace the layer again.
         )(config, mask, self.hook, name="blocks")
+
+    def _unrolled(self, mask: FrameMask, x: jax.Array, inputs: LayerInputs, shared: SharedInputs) -> Any:
+        """Returns what `_layers` does, with no scan, whose backward pass would run an unused last layer on zeros."""
+        block = DiTBlock(self.config, mask, self.hook, parent=None)
+        weights = from_bits(gathered(self.variables["params"]["blocks"], self.config.dtype))
+        stacks, structure = jax.tree.flatten((weights, inputs))
+        keys_values = []
+        for leaves in zip(*map(jnp.unstack, stacks), strict=True):
+            params, layer = jax.tree.unflatten(structure, leaves)
+            x, own = _apply_layer(block, params, x, layer, shared, None)
+            keys_values.append(own)
+        return x, jax.tree.map(lambda *parts: jnp.stack(parts), *keys_values)
 
     @nn.compact
     def __call__(
@@ -337,10 +348,12 @@ class DiT(nn.Module):
             x = x.astype(config.types.result)  # As in the release. Only training needs the residual in float32.
             for number, params in enumerate(self.variables["params"]["layers"]):
                 layer = LayerInputs(jnp.array(number == config.injector_block), None, past and past[number])
-                x = _apply_layer(block, params, x, layer, shared, filled if isinstance(filled, int) else None)
+                x, _ = _apply_layer(block, params, x, layer, shared, filled if isinstance(filled, int) else None)
         else:
             stops = index == config.layers - 1 if keys_only and not config.unroll else None
-            x, keys_values = self._layers(mask)(x, LayerInputs(index == config.injector_block, stops, past), shared)
+            without_scan = config.unroll and config.types.is_mixed and not (config.remat or self.is_initializing())
+            layers = functools.partial(self._unrolled, mask) if without_scan else self._layers(mask)
+            x, keys_values = layers(x, LayerInputs(index == config.injector_block, stops, past), shared)
 
         head = OutputHead(config, patch * patch * self.hook.output_channels(channels), name="head")
         flow = head(constrain(x, TOKENS), time, cond.control).reshape(batch, frames, *grid, patch, patch, -1)
