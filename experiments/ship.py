@@ -1,6 +1,6 @@
-"""Replaces the package's shipped bundles with those of a finished `./run.sh train doom`, in float16.
+"""Replaces a shipped model's bundles with those of a finished `./run.sh train mini` or `doom`, in float16.
 
-python experiments/ship.py runs/doom
+python experiments/ship.py runs/mini
 """
 
 import argparse
@@ -13,10 +13,18 @@ import jax
 import numpy as np
 
 from wc_jax.cli import process
-from wc_jax.weights import bundle, state_bundle
+from wc_jax.weights import bundle, shipped, state_bundle
 
-BUNDLES = {"stage2": "stage2/model", "stage2s": "stage2s/model", "stage3": "stage3/model", "stage4": "model"}
-"""Where in a run each shipped bundle is. The last has the decoder that was trained on generated latents."""
+BUNDLES = {
+    shipped.MODELS["mini"]: {"mini/teacher": "stage2s/model", "mini/stage3": "stage3/model"},
+    shipped.MODELS["doom"]: {
+        "stage2": "stage2/model",
+        "stage2s": "stage2s/model",
+        "stage3": "stage3/model",
+        "stage4": "model",
+    },
+}
+"""Where in a run each shipped bundle is. Doom's last has the decoder that was trained on generated latents."""
 
 
 def halved(found: Any) -> Any:
@@ -26,13 +34,16 @@ def halved(found: Any) -> Any:
 
 def main(run: Path) -> None:
     """Reads all of the run's bundles, and only then replaces the shipped ones."""
-    models = {name: bundle.load(run / folder) for name, folder in BUNDLES.items()}
-    state = state_bundle.load(str(run / "state" / "model"), models["stage4"])
-    for name in [*models, "state"]:
-        shutil.rmtree(bundle.SHIPPED / name, ignore_errors=True)
-    for name, model in models.items():
-        bundle.save(bundle.SHIPPED / name, halved(model))
-    state_bundle.save(bundle.SHIPPED / "state", halved(state))
+    names = shipped.for_game(bundle.load(run / "stage3" / "model").spec.game)
+    models = {bundle.SHIPPED / name: bundle.load(run / folder) for name, folder in BUNDLES[names].items()}
+    model = models[bundle.locate(names.model)]
+    model.require_game(run, names.game, names.rounds)
+    state = state_bundle.load(str(run / "state" / "model"), model)
+    for folder in [*models, bundle.locate(names.state)]:
+        shutil.rmtree(folder, ignore_errors=True)
+    for folder, found in models.items():
+        bundle.save(folder, halved(found))
+    state_bundle.save(bundle.locate(names.state), halved(state))
     print(f"Wrote {bundle.SHIPPED}")
 
 

@@ -42,7 +42,8 @@ class OptimizerConfig:
 
     lr: float = 2.8e-5
     module_lrs: ModuleRates = dataclasses.field(default_factory=ModuleRates)
-    muon_lr: float = 0.0  # If set, the layers' attention and feed-forward matrices train with Muon instead of AdamW.
+    muon_lr: float = 0.0  # If set, some matrices train with Muon instead of AdamW:
+    muon_modules: tuple[Literal["blocks", "ray_embedding"], ...] = ("blocks",)  # those of these modules, but adaLN's.
     b1: float = 0.0
     b2: float = 0.999
     weight_decay: float = 0.01

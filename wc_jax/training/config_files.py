@@ -71,7 +71,8 @@ def in_miniature(config: ConfigDict, preset: str, *, steps: int, rate: float = 1
     model = MODELS[preset]
     is_large = preset == "mini_gpu"
     rate *= 0.3 if is_large else 1
-    optimizer = OptimizerConfig(2e-3 * rate, muon_lr=6e-3 * rate, b1=0.9, b2=0.99, warmup_steps=100, decay_share=0.5)
+    optimizer = OptimizerConfig(3e-3 * rate, muon_lr=1e-2 * rate, b1=0.9, b2=0.99, warmup_steps=100, decay_share=0.5)
+    optimizer = dataclasses.replace(optimizer, muon_modules=("blocks", "ray_embedding"))  # The rays' MLP holds the map.
     config.update({_PRESET: preset, "model": dataclasses.asdict(model), "optimizer": dataclasses.asdict(optimizer)})
     # A window is far shorter than a round, so its frame 0 is often an earlier one, as it is for a client.
     config.update(frames=1 + model.sampling.recent + model.block, detach_first=0.5)

@@ -55,8 +55,9 @@ class Frozen(NamedTuple):
 
 def optimizers(config: DistillConfig) -> tuple[optax.GradientTransformation, optax.GradientTransformation]:
     """Returns the student's optimizer and the critic's."""
-    student = make_optimizer(config.optimizer, config.generator_updates)
-    return student, make_optimizer(config.critic_optimizer, config.steps)
+    dtype = config.model.generator.dtype
+    student = make_optimizer(config.optimizer, config.generator_updates, dtype)
+    return student, make_optimizer(config.critic_optimizer, config.steps, dtype)
 
 
 def initial_state(config: DistillConfig, student: Params, critic: Params) -> DistillState:

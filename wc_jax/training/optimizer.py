@@ -19,8 +19,8 @@ _NEWTON_SCHULZ_STEPS = 5
 
 
 def _orthogonalised(x: jax.Array, coefficients: jax.Array) -> jax.Array:
-    """Applies Muon's Newton-Schulz iteration to normalised matrices [layers, m, n], with a CPU's bfloat16 products."""
-    if x.shape[1] > x.shape[2]:
+    """Applies Muon's Newton-Schulz iteration to normalised matrices [..., m, n], with a CPU's bfloat16 products."""
+    if x.shape[-2] > x.shape[-1]:
         return _orthogonalised(x.mT, coefficients).mT
     a, b, c = coefficients
 
@@ -32,11 +32,12 @@ def _orthogonalised(x: jax.Array, coefficients: jax.Array) -> jax.Array:
 
 
 def _muon(dtype: str) -> optax.GradientTransformation:
-    """Returns optax's Muon for stacked layers. Where a CPU multiplies in bfloat16, so does its iteration."""
-    by_layer = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
-    with_steps = functools.partial(
-        optax.contrib.scale_by_muon, beta=0.9, weight_dimension_numbers=lambda p: jax.tree.map(lambda _: by_layer, p)
-    )
+    """Returns optax's Muon for matrices or stacks of them. Where a CPU multiplies in bfloat16, its iteration does."""
+
+    def last_axes(params: Params) -> Any:
+        return jax.tree.map(lambda x: optax.contrib.MuonDimensionNumbers(x.ndim - 2, x.ndim - 1), params)
+
+    with_steps = functools.partial(optax.contrib.scale_by_muon, beta=0.9, weight_dimension_numbers=last_axes)
     muon = with_steps(ns_steps=_NEWTON_SCHULZ_STEPS)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
@@ -61,7 +62,7 @@ def make_optimizer(config: OptimizerConfig, updates: int, dtype: str = "float32"
         return path[0].key if path[0].key in module_lrs else _BACKBONE
 
     def rule(path: tuple) -> str:
-        is_matrix = path[0].key == "blocks" and path[-1].key == "kernel" and path[1].key != "control_adaln"
+        is_matrix = path[0].key in config.muon_modules and path[-1].key == "kernel" and path[1].key != "control_adaln"
         return _MATRICES if config.muon_lr and is_matrix else group(path)
 
     def descend(direction: optax.GradientTransformation, lr: float) -> optax.GradientTransformation:
