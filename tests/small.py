@@ -34,9 +34,11 @@ SHIPPED_CLOCK = Clock(DOOM.fps, video_per_latent=1, block=4)
 OTHER_CLOCKS = [SHIPPED_CLOCK, Clock(DOOM.fps, video_per_latent=2, block=1)]
 
 
-_PRIOR_KEYS = "map_cells", "recall_hidden", "body_image", "prior_skip", "spread_hidden"
-_FEATURES = dict.fromkeys(_PRIOR_KEYS, 0) | {"ray_features": 64, "ray_details": True, "ray_plan": 16, "body_hidden": 16}
-PRIORS = {key: getattr(presets.TINY.generator, key) for key in _FEATURES}
+_SIZES = {"dim": 48, "heads": 2, "ffn_dim": 96, "layers": 2, "ray_hidden": 16, "ray_features": 8, "injector_hidden": 16}
+SMALL_MINI = _SIZES | {"dtype": "float32", "unroll": False, "injector_block": 0}
+"""What shrinks `mini`'s generator."""
+
+PRIORS = dataclasses.asdict(presets.TINY.generator)
 
 
 def for_clocks(*clocks):
@@ -46,12 +48,9 @@ def for_clocks(*clocks):
 
 
 def small_spec(stage, clock=CLOCK, **changes):
-    """`tiny`, with some of its parts' fields changed: small_spec(3, generator={"remat": True}).
-
-    Its priors are slow to compile, so it has the simpler ray and body features unless it is given `PRIORS`.
-    """
-    changes["generator"] = _FEATURES | changes.get("generator", {})
-    parts = {name: dataclasses.replace(part, **changes.get(name, {})) for name, part in vars(presets.TINY).items()}
+    """A shrunken `mini`, with some of its parts' fields changed: small_spec(3, generator={"remat": True})."""
+    changes["generator"] = SMALL_MINI | changes.get("generator", {})
+    parts = {name: dataclasses.replace(part, **changes.get(name, {})) for name, part in vars(presets.MINI).items()}
     parts["generator"] = dataclasses.replace(parts["generator"], frames_per_block=clock.block)
     return ModelSpec(
         **parts, stage=stage, game=DOOM, latent_shape=LATENT_SHAPE, video_per_latent=clock.video_per_latent

@@ -1,15 +1,16 @@
 import numpy as np
 import pytest
 
-from wc_jax.models.extensions.gaussian_head import GaussianHead
+from tests.small import assert_close, normal
+from wc_jax.models.extensions.gaussian_head import GaussianHead, Normal
 
 
-@pytest.mark.parametrize("sigma", [0.0, 0.1, 0.6, 1.0])
-def test_the_flow_is_the_best_guess_for_latents_of_that_mean_and_spread(sigma):
-    """No function of the noisy latents tells more, and here the best is a line, so its error is orthogonal to both."""
-    clean, noise = np.random.default_rng(0).normal([[1.5], [0]], [[0.3], [1]], (2, 200_000))[..., None]
+@pytest.mark.parametrize("sigma", [0.0, 0.3, 0.9, 1.0])
+def test_the_flow_of_normal_latents_has_this_mean_and_deviation(sigma):
+    clean = 1.5 + 0.4 * normal(100_000, 1)
+    noise = normal(100_000, 1, seed=1)
     noisy = (1 - sigma) * clean + sigma * noise
-    predicted = np.broadcast_to([1.5, np.log(0.3)], (len(clean), 2))
-    error = GaussianHead().flow(predicted, noisy, sigma, None) - (noise - clean)
-    assert abs(error.mean()) < 0.01
-    assert abs((error * (noisy - noisy.mean())).mean()) < 0.01
+    expected, deviation = Normal(1.5, 0.4).flow(noisy, sigma)
+    error = noise - clean - expected
+    assert_close((error.mean(), (error * noisy).mean(), error.std()), (0, 0, deviation), 0.02)
+    assert_close(GaussianHead().flow(np.array([1.5, np.log(0.4)]), noisy, sigma, None), expected)

@@ -97,7 +97,8 @@ def test_remat_and_unrolling_leave_the_gradient_alone(inputs):
     assert_close(gradient(remat=True), gradient(unroll=True))
 
 
-def test_bfloat16_stays_near_float32(inputs):
+def test_bfloat16_stays_near_float32(inputs, monkeypatch):
+    monkeypatch.setattr("wc_jax.parallel.devices.cpu_has_bfloat16", lambda: True)
     exact, rounded = (teacher_forced(small_spec(3, generator={"dtype": d}), *inputs) for d in ("float32", "bfloat16"))
     assert rounded.dtype == jnp.float32
     assert 0 < np.linalg.norm(rounded - exact) < 0.03 * np.linalg.norm(exact)
@@ -145,7 +146,8 @@ def test_a_clients_weights_give_the_same_flow_and_in_fp8_nearly_so(inputs):
     assert 1e-3 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1
 
 
-def test_a_client_holds_a_trained_models_matrices_in_bfloat16():
+def test_a_client_holds_a_trained_models_matrices_in_bfloat16(monkeypatch):
+    monkeypatch.setattr("wc_jax.parallel.devices.cpu_has_bfloat16", lambda: True)
     config = dataclasses.replace(SPEC.generator, dtype="bfloat16")
     (layer, _) = for_clients(config, random_params(SPEC))["layers"]
     assert layer["ffn"]["out"]["kernel"].dtype == layer["self_attn"]["q"]["kernel"].dtype == jnp.bfloat16

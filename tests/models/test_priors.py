@@ -4,14 +4,13 @@ import jax
 import numpy as np
 import pytest
 
-from tests.small import PRIORS, assert_close, normal, random_params, small_spec, standing, states_of, windows
+from tests.small import PRIORS, random_params, small_spec, standing, states_of, windows
 from wc_jax import geometry
 from wc_jax.client.conditions import window_conditions
 from wc_jax.client.window import memory_block, memory_frames
 from wc_jax.evaluation.detector import body_boxes
 from wc_jax.game import DOOM
 from wc_jax.models.extensions import body_image, map_image
-from wc_jax.models.extensions.priors import Guess
 from wc_jax.world.frames import take
 
 SIZE = (24, 32)
@@ -109,13 +108,3 @@ def test_no_body_is_drawn_with_the_field_off_or_in_a_memory_block():
     assert shown(window, "on").any()
     assert not shown(window, "off").any()
     assert not shown(remembered, "on").any()
-
-
-@pytest.mark.parametrize("sigma", [0.0, 0.3, 0.9, 1.0])
-def test_a_guess_gives_the_mean_and_the_deviation_of_the_flow_of_normal_latents(sigma):
-    clean = 1.5 + 0.4 * normal(100_000)
-    noise = normal(100_000, seed=1)
-    noisy = (1 - sigma) * clean + sigma * noise
-    expected, deviation = Guess(1.5, 0.4).flow(noisy, sigma)
-    error = noise - clean - expected
-    assert_close((error.mean(), (error * noisy).mean(), error.std()), (0, 0, deviation), 0.02)
