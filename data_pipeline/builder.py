@@ -56,6 +56,6 @@ def write_part(scratch: Path, rounds: Iterable[list[Clip]], count: int) -> Path:
     if (first := next(clips, None)) is None:
         return scratch
     builder = WorldcastClips(first[1], itertools.chain([first], clips), scratch)
-    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=1))
     Index.join(rows).save(Path(builder.data_dir))
     return Path(builder.data_dir)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import grain
 import jax
-import tensorflow_datasets as tfds
 
 from wc_jax import formats
 from wc_jax.clock import Clock
 from wc_jax.data.clips import Clip, MemorySearch
 from wc_jax.data.index import Index
+from wc_jax.data.records import Records
 from wc_jax.errors import InputError
 from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
@@ -108,12 +108,9 @@ class TrainingSet:
         """Returns the split `TRAIN` or `HELD_OUT`. Its clips are read on demand, and those of a small one are kept."""
         if not self.manifest.parts.get(split):
             raise InputError(f"{self.root}: has no {split} clips; record more matches and prepare them")
-        parts = []
-        for name in self.manifest.parts[split]:
-            if not has_clips(self.root / name):
-                raise InputError(f"{self.root / name}: is missing; run `wc-jax prepare` again to restore it")
-            source = tfds.builder_from_directory(self.root / name).as_data_source(split="clips")
-            parts.append(grain.MapDataset.source(source))
-        index = Index.join([Index.load(self.root / name) for name in self.manifest.parts[split]])
-        clips = grain.MapDataset.concatenate(parts).map(Clip.from_record)
+        parts = [self.root / name for name in self.manifest.parts[split]]
+        if missing := [part for part in parts if not has_clips(part)]:
+            raise InputError(f"{missing[0]}: is missing; run `wc-jax prepare` again to restore it")
+        index = Index.join([Index.load(part) for part in parts])
+        clips = grain.MapDataset.source(Records(parts)).map(Clip.from_record)
         return Split(grain.MapDataset.source(_InMemory(clips)) if _fits_in_memory(clips) else clips, index)

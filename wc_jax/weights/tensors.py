@@ -8,6 +8,8 @@ import functools
 import hashlib
 import json
 import math
+import mmap
+import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -103,7 +105,7 @@ def _read_pickle(path: Path) -> dict[str, Lazy]:
 
 
 def read(path: Path) -> dict[str, Lazy]:
-    """Returns the tensors of a safetensors file by name. Each is memory-mapped only when it is used."""
+    """Returns the tensors of a safetensors file by name. The file is memory-mapped only while some are in use."""
     require_content(path)
     if path.suffix == ".pth":
         return _read_pickle(path)
@@ -115,13 +117,22 @@ def read(path: Path) -> dict[str, Lazy]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     header.pop("__metadata__", None)
+    in_use: weakref.WeakValueDictionary[Path, mmap.mmap] = weakref.WeakValueDictionary()
+
+    def view(dtype: np.dtype, count: int, offset: int) -> np.ndarray:
+        """Returns a tensor's values. All share one map, because each map holds a file descriptor."""
+        if (whole := in_use.get(path)) is None:
+            with path.open("rb") as file:
+                whole = in_use[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(whole, dtype, count, offset)
+
     found = {}
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
             raise InputError(f"{path}: tensor {name} has the type {entry['dtype']}; use weights that are not quantised")
         dtype = np.dtype(_DTYPES[entry["dtype"]])
         shape = tuple(entry["shape"])
-        mapped = functools.partial(np.memmap, path, dtype, "r", start + entry["data_offsets"][0], (math.prod(shape),))
+        mapped = functools.partial(view, dtype, math.prod(shape), start + entry["data_offsets"][0])
         found[name] = Lazy(shape, dtype, mapped)
     return found
 
