@@ -5,7 +5,6 @@ import re
 import shutil
 
 import av
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from huggingface_hub import constants
@@ -271,8 +270,8 @@ def test_adapters_distil_from_the_hub_and_merge_into_a_model_that_exports(downlo
     factors = saved["student"]["ema"]["blocks"]["ffn"]["out"]
     change = factors["lora_down"] @ factors["lora_up"]
     assert change.any()
-    rounded = np.float32(before["blocks"]["ffn"]["out"]["kernel"].astype(jnp.bfloat16))
+    parent = np.float32(before["blocks"]["ffn"]["out"]["kernel"])
     for merged in (after, again):
-        np.testing.assert_allclose(merged["blocks"]["ffn"]["out"]["kernel"], rounded + change, atol=1e-7)
+        np.testing.assert_allclose(merged["blocks"]["ffn"]["out"]["kernel"], parent + change, atol=1e-7)
     main(["convert", str(run / "model"), "--out", str(tmp_path / "theirs")])
     assert (tmp_path / "theirs" / GENERATOR).exists()

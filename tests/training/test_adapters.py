@@ -5,13 +5,16 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
+import wc_jax
+from tests import runs
 from tests.paper import load_config
-from tests.small import assert_close, first_window, normal, random_params, small_spec
+from tests.small import SHIPPED_CLOCK, SMALL_MINI, assert_close, first_window, normal, random_params, small_spec
 from wc_jax.client.conditions import bind
 from wc_jax.errors import InputError
 from wc_jax.training import adapters
 from wc_jax.training.config import LoraConfig
 from wc_jax.training.merging import merged
+from wc_jax.weights import bundle
 
 SPEC = small_spec(2, generator={"text_dim": 8, "text_len": 40, "layers": 1})
 PARAMS = random_params(SPEC)
@@ -52,3 +55,27 @@ def test_what_a_stage_adds_always_trains_and_what_is_frozen_gets_no_adapter():
 def test_a_wrong_choice_of_modules_is_refused(frozen, message):
     with pytest.raises(InputError, match=f"config.frozen: .*{message}"):
         partition(frozen=frozen)
+
+
+@pytest.mark.slow
+def test_a_client_keeps_a_change_that_is_smaller_than_a_step_of_bfloat16(train, tmp_path, monkeypatch):
+    """The rate and the rank are `paper_lora`'s. A merge into the rounded weights would keep almost none of it."""
+    monkeypatch.setattr("wc_jax.parallel.devices.cpu_has_bfloat16", lambda: True)
+    autoencoder = bundle.load(bundle.DEFAULT).autoencoder
+    sizes = SMALL_MINI | {"dtype": "bfloat16", "layers": 1, "dim": 192, "ffn_dim": 768}
+    spec = dataclasses.replace(
+        small_spec(2, SHIPPED_CLOCK, generator=sizes), latent_shape=autoencoder.config.latent_shape
+    )
+    bundle.save(tmp_path / "parent", bundle.Bundle(spec, random_params(spec), autoencoder))
+    settings = {"lora.rank": 32, "optimizer.lr": 2e-5, "optimizer.warmup_steps": 0, "model.generator.unroll": False}
+    settings |= {"steps": 10, "batch_size": 4, "accumulate": 1, "validate_every": 0, "sample_every": 0}
+    train(2, tmp_path / "run", "mini", data="synthetic", init=tmp_path / "parent", **settings)
+
+    factors = runs.checkpoint(tmp_path / "run", 10)["params"]["blocks"]["ffn"]["out"]
+    learnt = (factors["lora_down"] @ factors["lora_up"]).ravel()
+    before, after = (
+        np.float32(wc_jax.load(folder).generator_weights.generator["layers"][0]["ffn"]["out"]["kernel"]).ravel()
+        for folder in (tmp_path / "parent", tmp_path / "run" / "model")
+    )
+    assert np.median(np.abs(learnt)) < np.median(np.abs(before)) / 512
+    assert (after - before) @ learnt / (learnt @ learnt) == pytest.approx(1, abs=0.03)

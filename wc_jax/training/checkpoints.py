@@ -21,7 +21,7 @@ from wc_jax.models.layers import Params
 from wc_jax.parallel import hosts
 from wc_jax.paths import is_bucket, local_path
 from wc_jax.training import adapters
-from wc_jax.training.merging import as_frozen, merged
+from wc_jax.training.merging import merged
 from wc_jax.training.warm_start import load_init
 from wc_jax.weights import tensors
 from wc_jax.weights.tensors import Lazy
@@ -171,8 +171,7 @@ def _with_base(run: Path, trained: Params) -> Params:
         raise InputError(
             f"{record['init']}: has changed since {run} began from it; restore it, or name it in config.json"
         )
-    base = as_frozen(parent.params, parent.spec.generator.dtype)
-    return merged(*adapters.separated(adapters.joined(base, trained)))
+    return merged(*adapters.separated(adapters.joined(parent.params, trained)))
 
 
 def to_bundle(workdir: str, out: Path, *, step: int | None, live: bool) -> None:

@@ -90,15 +90,17 @@ class Distillation:
         gather_student: bool = False,
     ) -> "Distillation":
         """Returns the distillation whose three models are the generators with these specs."""
-        anchor = 0 if student.conditioning.rays_in_distillation else None
 
-        def binder(spec: ModelSpec) -> Bind:
+        def binder(spec: ModelSpec, *, has_rays: bool = True) -> Bind:
+            anchor = 0 if has_rays else None
             # All three are given the same controls, whichever encoding the teacher was trained on.
             conditioning = dataclasses.replace(spec.conditioning, clip_turns=student.conditioning.clip_turns)
             spec = dataclasses.replace(spec, conditioning=conditioning)
             return lambda params, batch: bind(spec, params, prompt, as_trained(student, batch), anchor=anchor)
 
-        return cls(config, binder(student), binder(teacher), binder(critic), gather_student)
+        # Only the student has the release's quirk. A teacher that was trained with rays needs them.
+        as_student = binder(student, has_rays=student.conditioning.rays_in_distillation)
+        return cls(config, as_student, binder(teacher), binder(critic), gather_student)
 
     def generator_gradients(
         self, student: Params, critic: Params, frozen: Frozen, batch: Window, step: jax.Array

@@ -37,6 +37,7 @@ class Job(Generic[Config, Spec]):
     held_out: Batches  # The `config.val_batches` batches of validation.
     prompt: Array | None = None
     base: Params = dataclasses.field(default_factory=dict)  # The model's frozen weights, already on the devices.
+    stored_base: Params = dataclasses.field(default_factory=dict)  # The same on the host, unless they are made up.
     initial_state: Callable[[], Any]  # Returns the newest checkpoint that can be read, or else the state at step 0.
     save_bundle: Callable[[Path, Params], None]
     write_samples: Callable[[int, Params], None] | None = None  # Writes the sample video of a step.
@@ -51,9 +52,13 @@ class Job(Generic[Config, Spec]):
 
     def export(self, params: Params) -> None:
         """Writes the finished model into the run's folder, with any adapters merged."""
-        ordinary, factors = adapters.separated(adapters.joined(self.base, params))
+        ordinary, factors = adapters.separated(adapters.joined({} if self.stored_base else self.base, params))
         factors = jax.tree.map(self.pod.gather, factors)
-        self.run.export(ordinary, lambda folder, whole: self.save_bundle(folder, merged(whole, factors)))
+
+        def save(folder: Path, whole: Params) -> None:
+            self.save_bundle(folder, merged(adapters.joined(self.stored_base, whole), factors))
+
+        self.run.export(ordinary, save)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

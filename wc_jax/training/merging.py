@@ -21,13 +21,17 @@ def as_frozen(params: Params, dtype: str) -> Params:
 
 def _sum(kernel: Any, down: Any, up: Any) -> np.ndarray:
     total = np.asarray(down) @ np.asarray(up)
-    total += np.asarray(kernel).astype(np.float32)
+    total += np.asarray(kernel)
     return total
 
 
 def merged(params: Params, factors: Params) -> Params:
-    """Returns `params` with the products of `factors` added, in float32. Each sum is made only when it is read."""
-    flat = flatten_dict(params)
+    """Returns `params` in float32, with the products of `factors` added. Each tensor is made only when it is read.
+
+    `params` should be as their bundle stores them. If they were rounded first, a client's own rounding would undo any
+    change of less than half a step of bfloat16.
+    """
+    flat = {path: cast(tensor, np.float32) for path, tensor in flatten_dict(params).items()}
     parts = flatten_dict(factors)
     for module in {path[:-1] for path in parts}:
         kernel = flat[*module, "kernel"]

@@ -168,6 +168,7 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
             "held_out": held_out,
             "prompt": prompt,
             "base": _on_devices(pod, init, config.seed, part.base) if part.frozen else {},
+            "stored_base": part.base(init.params),
             "save_bundle": save_bundle,
             "write_samples": functools.partial(rollouts.write_video, run),
         }
