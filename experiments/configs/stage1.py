@@ -31,7 +31,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         if preset == "paper_long":
             config.update(steps=6000, frames=41)
         if preset.startswith("mini"):
-            config_files.in_miniature(config, preset, steps=2000)
+            config_files.in_miniature(config, preset, steps=500)
             config.short_share = 1.0
             config.optimizer.decay_share = 0.0  # Stage 2 goes on at the same rates.
     else:

@@ -36,7 +36,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.loss.foreground_gain = 2.0
         config.memory.update(share=0.8, recent=32)
         if preset.startswith("mini"):
-            config_files.in_miniature(config, preset, steps=6000, rate=0.5)
+            config_files.in_miniature(config, preset, steps=900, rate=0.5)
             config.init = "shipped:mini/teacher" if preset == "mini" else ""
             return config
         config.init = config_files.published("2" if preset == "paper" else "2s")

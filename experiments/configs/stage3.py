@@ -42,7 +42,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
             config.loss.context_levels = (16.0, 32.0)
             config.memory.share = 0.8
         if preset.startswith("mini"):
-            config_files.in_miniature(config, preset, steps=6000, rate=0.5)
+            config_files.in_miniature(config, preset, steps=900, rate=0.5)
             config.init = "" if preset == "mini_gpu" else "shipped:mini/teacher"
             return config
         config.init = config_files.published({"paper": "2s", "paper_noscene": "2", "paper_lora": "3"}[preset])
