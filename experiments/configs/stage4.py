@@ -50,7 +50,8 @@ def get_config(preset: str = "paper") -> ConfigDict:
             config.critic_optimizer.update(lr=1e-4, b1=0.9, b2=0.99)
             config.update(log_every=10, validate_every=100, checkpoint_every=100, sample_every=200, teacher="")
             if preset != "mini_gpu":
-                config.update(init="shipped:mini/stage3", teacher="shipped:mini/teacher", batch_size=4, val_batches=8)
+                config.update(init="shipped:mini/stage3", teacher="shipped:mini/teacher", val_batches=8)
+                config.update(batch_size=4, accumulate=1)
         return config
 
     config = config_files.base_config(

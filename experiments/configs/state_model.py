@@ -36,6 +36,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.model.update(dataclasses.asdict(presets.DOOM_STATE))
     if preset.startswith("mini"):
         config.update(data="shipped:mini/rounds", synthetic_game="deathmatch")
+        config.latent_noise = 0.45  # Its latents are twice as large.
     if preset == "tiny":
         config.update(steps=200, batch_size=8, log_every=20)
     return config

@@ -66,7 +66,7 @@ def in_miniature(config: ConfigDict, preset: str, *, steps: int, rate: float = 1
     """Turns a paper's config into that of a `mini` preset, in place, and returns it.
 
     The losses and the share of memory windows stay the paper's. The model, the windows' length and the optimizer
-    change, and the optimizer's learning rates are multiplied by `rate`.
+    change, and the optimizer's learning rates are multiplied by `rate`. `mini_gpu` takes ten times the `steps`.
     """
     model = MODELS[preset]
     is_large = preset == "mini_gpu"
@@ -76,8 +76,9 @@ def in_miniature(config: ConfigDict, preset: str, *, steps: int, rate: float = 1
     config.update({_PRESET: preset, "model": dataclasses.asdict(model), "optimizer": dataclasses.asdict(optimizer)})
     # A window is far shorter than a round, so its frame 0 is often an earlier one, as it is for a client.
     config.update(frames=1 + model.sampling.recent + model.block, detach_first=0.5)
-    config.update(steps=steps, batch_size=32 if is_large else 64, keep_steps=())
-    config.update(log_every=100, validate_every=2000, checkpoint_every=2000, sample_every=10_000)
+    config.update(steps=steps * (10 if is_large else 1), batch_size=32, keep_steps=())
+    config.accumulate = 8 if is_large else 4  # The first fits 24 GB. A CPU is fastest on eight windows at a time.
+    config.update(log_every=20, validate_every=500, val_batches=4, checkpoint_every=100, sample_every=2000)
     config.update(synthetic_game="deathmatch-320" if is_large else "deathmatch")
     config.update(init="", data="" if is_large else "shipped:mini/rounds")
     if "memory" in config:

@@ -156,8 +156,9 @@ class SavedRun(Run):
                 yield step
 
     def _clocks(self) -> np.ndarray:
-        """Returns the seconds so far that were not spent compiling, and those that were spent waiting for data."""
-        return np.array([time.perf_counter() - self.pod.compile_seconds, sum(s.waited for s in self._streams)])
+        """Returns the seconds so far that were not spent compiling, those spent waiting for data, and all cores'."""
+        waited = sum(stream.waited for stream in self._streams)
+        return np.array([time.perf_counter() - self.pod.compile_seconds, waited, time.process_time()])
 
     def _save_is_due(self, step: int) -> bool:
         return self._stopping or self.is_due(step, self.config.checkpoint_every) or step in self.config.keep_steps
@@ -183,8 +184,9 @@ class SavedRun(Run):
             self._write_line(step)
 
     def _write_line(self, step: int) -> None:
-        step_seconds, data_seconds = (self._clocks() - self._last_line) / self._meter.steps
-        values = self._meter.take_means() | {"step_seconds": step_seconds, "data_seconds": data_seconds}
+        step_seconds, data_seconds, core_seconds = (self._clocks() - self._last_line) / self._meter.steps
+        values = self._meter.take_means()
+        values |= {"step_seconds": step_seconds, "data_seconds": data_seconds, "core_seconds": core_seconds}
         if self.step_flops:
             rate = self.step_flops / step_seconds / self.pod.mesh.size
             values["tflops_per_device"] = rate / 1e12
