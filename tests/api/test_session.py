@@ -47,7 +47,7 @@ def test_each_player_does_what_its_own_action_says():
     np.testing.assert_allclose(step.poses[1, :, :2], [[70, 0]] * 4, atol=1e-3)
 
 
-def test_players_who_start_from_any_picture_see_each_other_where_the_field_says():
+def test_players_who_start_from_any_picture_see_each_other_where_they_are():
     def redness(**options):
         session = shipped_model().session(starts=face_to_face(), **options)
         step = [session.step([Action()] * 2) for _ in range(2)][-1]

@@ -33,7 +33,7 @@ def test_stretches_take_turns_by_round_and_have_their_own_pictures():
 
 
 @pytest.mark.slow
-def test_the_shipped_model_draws_players_from_the_field_and_stays_on_the_map(tmp_path):
+def test_the_shipped_model_draws_players_from_their_states_and_stays_on_the_map(tmp_path):
     on = evaluate(first := tmp_path / "<b>", "--scene", "off", "--stretches", 1, "--clips")
     off = evaluate(tmp_path / "off", "--field", "off", "--scene", "off", "--stretches", 1, "--against", first)
     assert all(on[name].keys() == {"value", "count"} and on[name]["count"] == 1 for name in REQUIRED)

@@ -4,9 +4,19 @@ import jax
 import numpy as np
 import pytest
 
-from tests.small import PRIORS, random_params, small_spec, standing, states_of, windows
+from tests.small import (
+    PRIORS,
+    SHIPPED_CLOCK,
+    normal,
+    random_params,
+    shipped_model,
+    small_spec,
+    standing,
+    states_of,
+    windows,
+)
 from wc_jax import geometry
-from wc_jax.client.conditions import window_conditions
+from wc_jax.client.conditions import bind, window_conditions
 from wc_jax.client.window import memory_block, memory_frames
 from wc_jax.evaluation.detector import body_boxes
 from wc_jax.game import DOOM
@@ -108,3 +118,24 @@ def test_no_body_is_drawn_with_the_field_off_or_in_a_memory_block():
     assert shown(window, "on").any()
     assert not shown(window, "off").any()
     assert not shown(remembered, "on").any()
+
+
+@pytest.mark.slow
+def test_in_doom_the_sprites_draw_the_players_and_the_field_does_not():
+    """docs/priors.md says so. With the field `off`, the sprites are gone too."""
+    model = shipped_model()
+    batch = windows(5, SHIPPED_CLOCK)
+    noise = normal(4, 5, *model.spec.latent_shape)
+    batch = batch.replace(frames=batch.frames.replace(latents=noise))
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def flow(params, field):
+        return bind(model.spec, params, None, batch, field=field).bidirectional(noise, np.full((4, 5), 1000.0))
+
+    params = model.bundle.params
+    injector = params["state_injector"]
+    deaf = params | {
+        "state_injector": injector | {"stem": injector["stem"] | {"kernel": 0 * injector["stem"]["kernel"]}}
+    }
+    without_field, without_both = (np.square(flow(deaf, mode) - flow(params, "on")).mean() for mode in ("on", "off"))
+    assert without_field < 0.05 * without_both
