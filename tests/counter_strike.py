@@ -134,7 +134,7 @@ def write_release(folder, scratch, size, stage=4, dtype="bfloat16", **sampling):
         cells=CellTable((256.0, 256.0, 64.0), ((0, 3, 1, 0), (2, -1, 0, 0), (2, 0, -1, 0))),
     )
     made = state_bundle.StateBundle(heads, random_params(heads), vae.fingerprint, {})
-    state_bundle.save(scratch / state_bundle.WITHIN, made)
+    state_bundle.save(scratch / bundle.STATE, made)
     main(["convert", str(scratch), "--out", str(folder)])
 
 

@@ -14,11 +14,12 @@ from wc_jax.models.depth_head import DepthConfig, DepthHead
 from wc_jax.models.layers import Params
 from wc_jax.models.state_model import Estimate, KVCaches, StateModel, StateModelConfig
 
-TrackingMode = Literal["steady", "plain", "uncorrected"]
+TrackingMode = Literal["auto", "steady", "plain", "uncorrected"]
 """How a client keeps its position.
 
 With `steady`, walls and players stop it, and the state model's corrections glide. `plain` is the paper's filter, with
-the state bundle's own settings. `uncorrected` is `steady` without the state model.
+the state bundle's own settings. `uncorrected` is `steady` without the state model. `auto` is `plain` for a state bundle
+with the paper's settings, such as the authors', and `steady` for any other.
 """
 
 _WALL_CELLS = 64
@@ -38,7 +39,7 @@ class Tracking:
 
     def in_mode(self, mode: TrackingMode) -> "Tracking":
         """Returns these settings as a `mode` changes them."""
-        if mode == "plain":
+        if mode == "plain" or (mode == "auto" and self == Tracking()):
             return self
         steady = dataclasses.replace(self, wall_cells=self.wall_cells or _WALL_CELLS, solid_players=True, steady=True)
         return dataclasses.replace(steady, gain=0.0) if mode == "uncorrected" else steady

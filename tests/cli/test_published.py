@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
+import wc_jax
 from tests import counter_strike as cs
 from tests import hub as mock
 from tests import runs
 from tests.paper import load_config
 from wc_jax.cli.main import main
 from wc_jax.data import layout, published
+from wc_jax.state_spec import Tracking
 from wc_jax.training import stage_job
 from wc_jax.weights import bundle, hub, release, sources, state_bundle, tensors
 
@@ -62,6 +64,12 @@ def test_import_then_export_gives_back_the_same_tensors(site, downloads, tmp_pat
     assert all(contents(path) == contents(site / release.REPO / path.name) for path in files)
     model = bundle.load(tmp_path / "bundle")
     assert state_bundle.load(tmp_path / "bundle" / "state", model).spec.cells.cells[1] == (2, -1, 0, 0)
+
+
+def test_the_authors_model_tracks_positions_as_the_paper_does_and_doom_keeps_to_its_floor(downloads):
+    assert wc_jax.load(MODEL).client()[0].state_spec.tracking == Tracking()
+    assert wc_jax.load(MODEL, tracking="steady").client()[0].state_spec.tracking.steady
+    assert wc_jax.load("doom").client()[0].state_spec.tracking.steady
 
 
 def test_a_model_that_would_come_back_as_another_is_not_exported(downloads, tmp_path):
@@ -179,7 +187,7 @@ def test_a_cache_that_another_program_has_filled_serves_offline(downloads, tmp_p
         (refs / "main").write_text(mock.COMMIT)
     shutil.rmtree(tmp_path / "cache" / "wc_jax" / "pins")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert state_bundle.beside(sources.model(MODEL))
+    assert bundle.load(sources.model(MODEL)).state
 
 
 def test_a_revision_may_be_a_pull_request(downloads):
@@ -273,5 +281,6 @@ def test_adapters_distil_from_the_hub_and_merge_into_a_model_that_exports(downlo
     parent = np.float32(before["blocks"]["ffn"]["out"]["kernel"])
     for merged in (after, again):
         np.testing.assert_allclose(merged["blocks"]["ffn"]["out"]["kernel"], parent + change, atol=1e-7)
+    assert all(wc_jax.load(name).client()[0].predicts_states for name in names)  # With the parent's state model.
     main(["convert", str(run / "model"), "--out", str(tmp_path / "theirs")])
     assert (tmp_path / "theirs" / GENERATOR).exists()

@@ -75,7 +75,7 @@ class WorldModel:
     few_steps: bool = False
     fp8: bool = False
     chips: int = 1
-    tracking: TrackingMode = "steady"
+    tracking: TrackingMode = "auto"
     _weights_on_mesh: dict[tuple, Weights] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
@@ -298,7 +298,7 @@ def load(
     few_steps: bool = False,
     fp8: bool = False,
     chips: int = 1,
-    tracking: TrackingMode = "steady",
+    tracking: TrackingMode = "auto",
     clients: int = 0,
 ) -> WorldModel:
     """Loads a model.
@@ -313,7 +313,7 @@ def load(
         fp8: Multiplies by the generator's large matrices in FP8, which suits an H100.
         chips: Splits each client's generator over this many of a host's devices, which then need less memory each.
         tracking: With "steady", walls stop a player and corrections glide. "plain" is the paper's filter, and
-            "uncorrected" is "steady" without the state model.
+            "uncorrected" is "steady" without the state model. "auto" is "plain" for the authors' model, else "steady".
         clients: Refuses to download a model if this many clients would not fit the devices.
 
     Raises:
@@ -322,8 +322,7 @@ def load(
     name = os.fspath(name)
     _require_integer("chips", chips, 1, jax.local_device_count())
     _require_choice("tracking", tracking, typing.get_args(TrackingMode))
-    folder = sources.model(name, clients=clients, chips=chips)
-    loaded = bundle.load(folder)
+    loaded = bundle.load(sources.model(name, clients=clients, chips=chips))
     spec = loaded.spec
     few_steps = few_steps or (name in shipped.MODELS and not spec.distilled)
     serving.require_chips(spec.generator, chips)
@@ -338,11 +337,11 @@ def load(
         if other.fingerprint != loaded.autoencoder.fingerprint:
             raise InputError(f"{autoencoder}: has another latent space than {name}; use the model's own autoencoder")
         loaded = dataclasses.replace(loaded, autoencoder=other)
-    state_model = state_bundle.beside(folder) if state_model is None else os.fspath(state_model)
+    state_model = state_model or loaded.state
     return WorldModel(
         loaded,
         name=name,
-        state_model_name=state_model,
+        state_model_name=os.fspath(state_model) if state_model else None,
         autoencoder_name=autoencoder,
         few_steps=few_steps,
         fp8=fp8,

@@ -53,8 +53,8 @@ class ModelOptions:
     """Multiply by the generator's large matrices in FP8, for an H100."""
     chips: Count = 1
     """Split each client's generator over this many devices."""
-    tracking: Literal["steady", "plain", "uncorrected"] = "steady"
-    """Walls and gliding corrections; the paper's filter; or walls and no state model."""
+    tracking: Literal["auto", "steady", "plain", "uncorrected"] = "auto"
+    """As suits the state bundle; walls and gliding corrections; the paper's filter; or walls and no state model."""
 
     @property
     def arguments(self) -> dict[str, Any]:

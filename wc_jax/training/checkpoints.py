@@ -5,6 +5,7 @@ No host ever holds more than one whole tensor.
 
 import contextlib
 import functools
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from wc_jax.paths import is_bucket, local_path
 from wc_jax.training import adapters
 from wc_jax.training.merging import merged
 from wc_jax.training.warm_start import load_init
-from wc_jax.weights import tensors
+from wc_jax.weights import bundle, tensors
 from wc_jax.weights.tensors import Lazy
 
 FOLDER = "checkpoints"
@@ -186,3 +187,5 @@ def to_bundle(workdir: str, out: Path, *, step: int | None, live: bool) -> None:
         write_json(draft / manifest.name, description)
         for path in (run / TEMPLATE).glob("*.safetensors"):
             tensors.write(draft / path.name, tensors.read(path) or tensors.flat(params))
+        if (run / TEMPLATE / bundle.STATE).is_dir():
+            shutil.copytree(run / TEMPLATE / bundle.STATE, draft / bundle.STATE)

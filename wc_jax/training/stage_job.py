@@ -156,7 +156,8 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
             earlier = (parent.provenance.get("trained_on", ()) for parent in parents.values())
             trained_on = sorted(set(data.manifest.trained_on).union(*earlier))
             provenance = run.provenance | {"frames": config.last_frames, "trained_on": trained_on}
-            bundle.save(folder, Bundle(spec, params, data.autoencoder, init.prompt, provenance))
+            state = init.state if init.spec.game.as_learnt() == spec.game.as_learnt() else None  # It knows its maps.
+            bundle.save(folder, Bundle(spec, params, data.autoencoder, init.prompt, provenance, state))
 
         run.step_flops = cost.step_flops(config, spec)
         common: dict[str, Any] = {

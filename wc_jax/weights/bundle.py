@@ -1,6 +1,7 @@
 """Saves and loads bundles. A bundle is a folder of safetensors files, with one JSON file that says how to run them."""
 
 import dataclasses
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ SHIPPED = Path(__file__).parents[1] / "shipped"
 DEFAULT = "shipped:stage4"
 ROUNDS = "shipped:rounds"
 _MANIFEST = "bundle.json"
+STATE = "state"  # The folder within a bundle that holds its own state bundle.
 AUTOENCODER = "autoencoder.safetensors"
 
 
@@ -41,6 +43,7 @@ class Bundle:
     autoencoder: Autoencoder
     prompt: Array | None = None  # [1, text_len, text_dim]
     provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
+    state: Path | None = None  # The folder of its own state bundle, if it has one. Saving copies it.
 
     def require_game(self, name: object, game: Game, data: object) -> None:
         """Raises an error unless the model is for `game`. `name` and `data` name both sides in the message."""
@@ -74,6 +77,8 @@ def write(folder: Path, bundle: Bundle) -> None:
     save_autoencoder(folder, bundle.autoencoder)
     if bundle.prompt is not None:
         tensors.save(folder / "prompt.safetensors", {"prompt": bundle.prompt})
+    if bundle.state:
+        shutil.copytree(bundle.state, folder / STATE)
 
 
 def save(folder: Path, bundle: Bundle) -> None:
@@ -101,4 +106,5 @@ def load(name: str | Path) -> Bundle:
         shape = jax.ShapeDtypeStruct((1, spec.generator.text_len, spec.generator.text_dim), np.float32)
         prompt = tensors.load(folder / "prompt.safetensors", {"prompt": shape})["prompt"]
     params = tensors.load(folder / "generator.safetensors", spec.param_shapes())
-    return Bundle(spec, params, load_autoencoder(folder, manifest.autoencoder), prompt, manifest.provenance)
+    state = folder / STATE if (folder / STATE).is_dir() else None
+    return Bundle(spec, params, load_autoencoder(folder, manifest.autoencoder), prompt, manifest.provenance, state)

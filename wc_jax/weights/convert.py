@@ -203,7 +203,7 @@ def to_bundle(out: Path, chosen: Plan, *, size: tuple[int, int] = WanVae.size) -
     with atomic_folder(out) as draft:
         bundle.write(draft, Bundle(spec, params, autoencoder, prompt[_PROMPT_TENSOR], provenance))
         if state:
-            state_bundle.save(draft / state_bundle.WITHIN, state)
+            state_bundle.save(draft / bundle.STATE, state)
 
 
 def _state_files(state: StateBundle) -> list[Mapping]:
@@ -237,7 +237,7 @@ def to_authors(out: Path, source: str, *, state_model: str | None = None) -> Non
     """
     model = bundle.load(source)
     spec = model.spec
-    state_model = state_model or state_bundle.beside(source)
+    state = state_model or model.state
     if model.prompt is None or hook_for(spec.generator) != NO_HOOK:
         raise InputError(
             f"{source}: has an architecture that the authors' code lacks; export a model of a paper preset"
@@ -248,7 +248,7 @@ def to_authors(out: Path, source: str, *, state_model: str | None = None) -> Non
     named = torch_names.export(model.params, spec.generator.patch)
     if spec.distilled:
         named = {name: tensors.cast(tensor, jnp.bfloat16) for name, tensor in named.items()}
-    state_files = _state_files(state_bundle.load(state_model, model)) if state_model else []
+    state_files = _state_files(state_bundle.load(state, model)) if state else []
     with atomic_folder(out) as draft:
         name = "worldcast_4step_bf16" if spec.distilled else f"worldcast_stage{spec.stage}"
         tensors.write(draft / f"{name}.safetensors", named, {"format": "pt"})

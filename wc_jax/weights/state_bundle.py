@@ -15,7 +15,6 @@ from wc_jax.weights import tensors
 from wc_jax.weights.bundle import Bundle, locate
 from wc_jax.world.floor import Floor
 
-WITHIN = "state"  # The folder of a bundle that holds its own state bundle, if it has one.
 _MANIFEST = "state.json"
 _WEIGHTS = "state.safetensors"
 _FLOORS = "floors.safetensors"
@@ -47,12 +46,6 @@ def save(folder: Path, made: StateBundle) -> None:
         tensors.save(draft / _WEIGHTS, made.params)
         if made.floors:
             tensors.save(draft / _FLOORS, made.floors._asdict())
-
-
-def beside(model: str | Path) -> str | None:
-    """Returns the state bundle inside the bundle `model`, or None if it has none."""
-    folder = locate(model) / WITHIN
-    return str(folder) if folder.is_dir() else None
 
 
 def _load_floors(path: Path, maps: int) -> Floor:
