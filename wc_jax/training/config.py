@@ -52,8 +52,8 @@ class OptimizerConfig:
     decay_share: float = 0.0  # The last fraction of the run, over which all rates fall linearly to 0.
 
     def __post_init__(self) -> None:
-        if min(self.lr, self.muon_lr, self.weight_decay, self.warmup_steps) < 0:
-            raise ValueError("lr, muon_lr, weight_decay and warmup_steps must not be negative")
+        if min(self.lr, self.muon_lr, self.weight_decay, self.warmup_steps, *vars(self.module_lrs).values()) < 0:
+            raise ValueError("lr, muon_lr, module_lrs, weight_decay and warmup_steps must not be negative")
         if not (0 <= self.b1 < 1 and 0 <= self.b2 < 1 and 0 <= self.decay_share <= 1):
             raise ValueError("b1, b2 and decay_share must be between 0 and 1")
 
@@ -77,6 +77,10 @@ class LossConfig:
     timestep_weight: bool = True  # Weights each frame's loss by a bell curve around timestep 500.
     foreground_gain: float = 0.0  # How much more a near player's cells weigh. A far one's gain is three times this.
     context_levels: tuple[float, float] = (0.0, 0.0)  # The range of timesteps to which teacher forcing noises context.
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.context_levels[0] <= self.context_levels[1] <= NUM_TRAIN_TIMESTEPS:
+            raise ValueError(f"context_levels must be a low and a high timestep, from 0 to {NUM_TRAIN_TIMESTEPS}")
 
 
 @dataclasses.dataclass(frozen=True)
