@@ -67,5 +67,8 @@ def share_gpus() -> None:
 
 def memory_bytes() -> int:
     """Returns the memory that JAX may use on this host's first device."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    device = jax.local_devices()[0]
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    if limit and device.platform == "tpu":  # A GPU's limit is the share that JAX has reserved, but this is all of it.
+        return int(USABLE_MEMORY * limit)
     return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
