@@ -19,14 +19,15 @@ from wc_jax.training import autoencoder
 
 _PATCHES = 48  # The small generator's tokens in a frame.
 _PATCH_SIDES = (8, 12, 16, 20)
-_CHANNELS = 96
 _ROUNDS = 16  # The most rounds that are sampled.
 _CLIPS = 6000  # The most clips that are sampled, of two latent frames each.
 _GENERATED_SECONDS = 5
 _FAITHFUL_SHARE = 0.95  # The share of generated patches, nearest to the recorded ones, that the decoder trains on.
 
 
-def suited_config(recordings: Recordings, size: tuple[int, int] | None, video_per_latent: int) -> PatchAutoencoder:
+def suited_config(
+    recordings: Recordings, size: tuple[int, int] | None, video_per_latent: int, channels: int
+) -> PatchAutoencoder:
     """Returns an autoencoder with about 48 patches in a frame of `size`, which by default has the videos' shape."""
     if size is None:
         game_round = recordings.round(recordings.ids[0])
@@ -38,7 +39,7 @@ def suited_config(recordings: Recordings, size: tuple[int, int] | None, video_pe
     if not sides:
         raise InputError(f"--size: {size} cannot be cut into patches; use multiples of one of {_PATCH_SIDES}")
     patch = min(sides, key=lambda side: abs(math.log(math.prod(size) / side**2 / _PATCHES)))
-    return PatchAutoencoder(size=size, video_per_latent=video_per_latent, patch=patch, channels=_CHANNELS)
+    return PatchAutoencoder(size=size, video_per_latent=video_per_latent, patch=patch, channels=channels)
 
 
 def _training_rounds(recordings: Recordings, count: int, task: str) -> tuple[int, Iterator[Round]]:

@@ -178,18 +178,20 @@ def _encoder(
     steps: int,
     size: tuple[int, int] | None,
     stride: int | None,
+    channels: int | None,
     latent_std: float,
 ) -> Encoder:
     """Returns the autoencoder that is named, a new one that is fitted in `steps`, or else the game's usual one."""
     if name and steps:
         raise InputError("--autoencoder and --fit-autoencoder exclude each other; pass one of them")
+    is_usual = channels is None and latent_std == 1
     if steps:
-        config = suited_config(recordings, size, stride or 1)
+        config = suited_config(recordings, size, stride or 1, channels or presets.DOOM_AUTOENCODER.channels)
         fit = functools.partial(fit_autoencoder, recordings, config, steps, latent_std)
-        scale = "" if latent_std == 1 else f", with latents of deviation {latent_std:g}"
-        return Encoder(f"fitted at {config.size} in {steps} steps{scale}", config, fit)
-    if latent_std != 1:
-        raise InputError("--latent-std: only a new autoencoder has it; add --fit-autoencoder, or leave it out")
+        latents = "" if is_usual else f", to {config.channels} channels of deviation {latent_std:g}"
+        return Encoder(f"fitted at {config.size} in {steps} steps{latents}", config, fit)
+    if not is_usual:
+        raise InputError("--channels and --latent-std are for a new autoencoder; add --fit-autoencoder")
     name = name or _USUAL_AUTOENCODERS.get(recordings.game.name)
     if not name:
         raise InputError(f"{recordings.root}: {recordings.game.name} has no autoencoder yet; pass --fit-autoencoder")
@@ -210,6 +212,7 @@ def prepare_named(
     *,
     autoencoder: str | None = None,
     fit_steps: int = 0,
+    channels: int | None = None,
     latent_std: float = 1,
     size: tuple[int, int] | None = None,
     video_per_latent: int | None = None,
@@ -227,7 +230,7 @@ def prepare_named(
         recordings = dataclasses.replace(recordings, holds_out=False)
     for line in Sources.of(recordings).left_out():
         print(line)
-    encoder = _encoder(recordings, autoencoder, fit_steps, size, video_per_latent, latent_std)
+    encoder = _encoder(recordings, autoencoder, fit_steps, size, video_per_latent, channels, latent_std)
     usual = MemorySearch.of(presets.DOOM if encoder.config.local else presets.PAPER)
     search = MemorySearch(recent or usual.recent, patch or usual.patch, block or usual.block)
     if manifest := prepare(recordings, out, encoder, search, share=(host, hosts)):

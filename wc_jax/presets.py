@@ -56,6 +56,8 @@ MINI = ModelConfig(
 )
 """The paper's generator at a few million weights, with rays that are anchored in the map and a Gaussian head."""
 
+MINI_AUTOENCODER = PatchAutoencoder(size=(120, 160), video_per_latent=1, patch=20, channels=64)
+
 MINI_NOSCENE = dataclasses.replace(MINI, sampling=dataclasses.replace(MINI.sampling, bank=0))
 
 MINI_GPU = dataclasses.replace(
@@ -77,7 +79,7 @@ MINI_GPU = dataclasses.replace(
 )
 """`MINI` at about 100M weights, with the paper's window, for pictures of 320 x 240."""
 
-MINI_GPU_AUTOENCODER = PatchAutoencoder(size=(240, 320), video_per_latent=1, patch=20, channels=96)
+MINI_GPU_AUTOENCODER = dataclasses.replace(MINI_AUTOENCODER, size=(240, 320))
 
 DOOM = ModelConfig(
     generator=GeneratorConfig(

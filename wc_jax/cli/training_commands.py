@@ -5,7 +5,18 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
-from wc_jax.cli.options import USUAL_SCORING, Count, Index, Local, OptionalValue, ScoringOptions, Seed, Size, Unparsed
+from wc_jax.cli.options import (
+    USUAL_SCORING,
+    Count,
+    Index,
+    Local,
+    OptionalValue,
+    ScoringOptions,
+    Seed,
+    Size,
+    Unparsed,
+    between,
+)
 from wc_jax.errors import InputError
 from wc_jax.files import numbered_folder, require_new
 
@@ -90,6 +101,7 @@ def prepare(
     out: Local,
     autoencoder: str | None = None,
     fit_autoencoder: Annotated[list[Count] | None, OptionalValue] = None,
+    channels: Annotated[int, between(1, 192)] | None = None,
     latent_std: Annotated[float, Parameter(validator=Number(gte=0.1, lte=10))] = 1.0,
     size: Size | None = None,
     video_per_latent: Count | None = None,
@@ -105,7 +117,8 @@ def prepare(
         out: The folder of the training set.
         autoencoder: A bundle, or a Wan2.2 VAE file. By default it is the game's usual one.
         fit_autoencoder: Fit a new one instead, in 2000 steps or as many as are given.
-        latent_std: The standard deviation of its latents. With more, training spends longer on fine detail.
+        channels: The values by which it codes a patch. By default there are 96.
+        latent_std: Their standard deviation. With more, training spends longer on fine detail.
         size: The height and width of frames. By default a fitted one has the videos' shape, and Wan2.2 384 672.
         video_per_latent: Video frames in a latent frame, for a fitted autoencoder. By default it is 1.
         block: Latent frames in a block, for which memory blocks are chosen. By default it is 4.
@@ -122,6 +135,7 @@ def prepare(
         out,
         autoencoder=autoencoder,
         fit_steps=steps,
+        channels=channels,
         latent_std=latent_std,
         video_per_latent=video_per_latent,
         block=block,

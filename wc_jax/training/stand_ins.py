@@ -3,14 +3,14 @@
 from wc_jax.game import COUNTER_STRIKE, DEATHMATCH, DOOM, Game
 from wc_jax.models.autoencoders.autoencoder import AutoencoderConfig
 from wc_jax.models.autoencoders.wan import WanVae
-from wc_jax.presets import DOOM_AUTOENCODER, MINI_GPU_AUTOENCODER
+from wc_jax.presets import DOOM_AUTOENCODER, MINI_AUTOENCODER, MINI_GPU_AUTOENCODER
 from wc_jax.spec import ModelSpec
 from wc_jax.training.config import StageConfig
 
 GAMES: dict[str, tuple[Game, AutoencoderConfig]] = {
     "counter-strike": (COUNTER_STRIKE, WanVae()),
     "doom": (DOOM, DOOM_AUTOENCODER),
-    "deathmatch": (DEATHMATCH, DOOM_AUTOENCODER),
+    "deathmatch": (DEATHMATCH, MINI_AUTOENCODER),
     "deathmatch-320": (DEATHMATCH, MINI_GPU_AUTOENCODER),
 }
 """The values of `config.synthetic_game`, each with its usual autoencoder."""
