@@ -7,20 +7,25 @@ import numpy as np
 import pytest
 
 from tests import paper
-from tests.small import windows
 from wc_jax.cli.main import main
 from wc_jax.data.dataset import TrainingSet
+from wc_jax.data.made_up import windows
 from wc_jax.files import differences
 from wc_jax.training import ablation, distill, flow, sampling
 from wc_jax.training.stand_ins import assumed_spec
 
 NAMES = sorted(path.stem for path in ablation.CONFIGS.glob("*.py"))
+PRIORS_ROWS = {"priors", "no_recall", "no_body_image", "no_prior_skip", "no_priors"}
 read = functools.cache(lambda name, preset: ablation.read(name, preset, []))
 
 
-@pytest.mark.parametrize("preset", ["paper", "doom", "tiny"])
+def names_for(preset):
+    return [name for name in NAMES if preset in ("doom", "tiny") or name not in PRIORS_ROWS]
+
+
+@pytest.mark.parametrize("preset", ["paper", "mini", "doom", "tiny"])
 def test_every_row_differs_from_its_control_and_has_parents_that_exist(preset):
-    for name in NAMES:
+    for name in names_for(preset):
         config = read(name, preset)
         changes = differences(*map(dataclasses.asdict, (config, read(config.scoring.control, preset))))
         assert bool(changes) != (name == config.scoring.control or (name, preset) == ("window_rays", "paper")), name
@@ -32,19 +37,16 @@ def test_every_row_differs_from_its_control_and_has_parents_that_exist(preset):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", ["paper", "doom"])
+@pytest.mark.parametrize("preset", ["paper", "mini", "doom"])
 def test_every_row_traces(preset):
-    trained = {dataclasses.replace(read(name, preset), scoring=None) for name in NAMES}
+    trained = {dataclasses.replace(read(name, preset), scoring=None) for name in names_for(preset)}
     assert len(trained) >= 10
     for config in trained:
-        if preset == "paper" and config.synthetic_game == "doom":  # The priors' rows have no such preset.
-            continue
         spec = assumed_spec(config)
         key = jax.random.key(0)
         prompt = paper.PROMPT[:, :10] if preset == "paper" else None
-        batch = paper.windows(4, config.frames) if preset == "paper" else windows(config.frames, spec.clock)
-        latents = jax.ShapeDtypeStruct((4, config.frames, *spec.latent_shape), np.float32)
-        batch = batch.replace(frames=batch.frames.replace(latents=latents))
+        made_up = functools.partial(windows, spec.game, spec.clock, spec.latent_shape, size=4, frames=config.frames)
+        batch = paper.windows(4, config.frames) if preset == "paper" else jax.eval_shape(made_up)
         if spec.distilled:
             judge = dataclasses.replace(spec, stage=2)
             params = spec.param_shapes()
@@ -66,6 +68,11 @@ def test_joint_views_show_the_same_moment_at_the_same_noise_level(training_set):
     )
     assert (batch.info.slot[:2] != batch.info.slot[2:]).all()
     assert (batch.frames.players.states.position[0] != batch.frames.players.states.position[1]).any()
+
+
+def test_a_row_of_the_priors_refuses_a_preset_that_has_none(tmp_path):
+    with pytest.raises(SystemExit, match="--preset: paper has no priors"):
+        main(["ablate", "no_recall", "--preset", "paper", "--out", str(tmp_path / "out")])
 
 
 def test_an_unknown_name_gets_the_list(tmp_path):
