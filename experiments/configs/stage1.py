@@ -15,7 +15,7 @@ from wc_jax.training.config import OptimizerConfig
 PRESETS = {
     "paper": "the paper's first run, from Wan2.2-TI2V-5B",
     "paper_long": "its second, on longer windows",
-    "mini": "the paper's run in miniature, which made the shipped `mini`",
+    "mini": "the paper's run in miniature",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`",
     "tiny": "a shrunken run that checks an installation",

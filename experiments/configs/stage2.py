@@ -14,7 +14,7 @@ from wc_jax.training.config import OptimizerConfig
 
 PRESETS = {
     "paper": "the paper's run",
-    "mini": "the paper's run in miniature, which made the shipped `mini`",
+    "mini": "the paper's run in miniature",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`",
     "tiny": "a shrunken run that checks an installation",
@@ -34,7 +34,6 @@ def get_config(preset: str = "paper") -> ConfigDict:
         if preset.startswith("mini"):
             config_files.in_miniature(config, preset, steps=9500)
             config.short_share = 1.0  # The map is learnt soonest from many short windows.
-            config.init = "shipped:mini/teacher" if preset == "mini" else ""
         return config
 
     optimizer = OptimizerConfig(lr=3e-3, muon_lr=1e-2, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.7)

@@ -18,7 +18,7 @@ from wc_jax.training.config import OptimizerConfig
 PRESETS = {
     "paper": "the paper's run with memory",
     "paper_lora": "adapters on the published stage 2s, for one GPU",
-    "mini": "the paper's run in miniature, which made the shipped `mini`",
+    "mini": "the paper's run in miniature",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`",
     "tiny": "a shrunken run that checks an installation",
@@ -37,7 +37,6 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.memory.update(share=0.8, recent=32)
         if preset.startswith("mini"):
             config_files.in_miniature(config, preset, steps=900, rate=0.5)
-            config.init = "shipped:mini/teacher" if preset == "mini" else ""
             return config
         config.init = config_files.published("2" if preset == "paper" else "2s")
         return config if preset == "paper" else config_files.with_lora(config, steps=1000)

@@ -18,7 +18,7 @@ PRESETS = {
     "paper": "the paper's run",
     "paper_noscene": "the same without scene state, from stage 2",
     "paper_lora": "adapters on the published stage 3, for one GPU",
-    "mini": "the paper's run in miniature, which made the shipped `mini`",
+    "mini": "the paper's run in miniature",
     "mini_noscene": "the same without scene state",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`",
@@ -43,7 +43,6 @@ def get_config(preset: str = "paper") -> ConfigDict:
             config.memory.share = 0.8
         if preset.startswith("mini"):
             config_files.in_miniature(config, preset, steps=900, rate=0.5)
-            config.init = "" if preset == "mini_gpu" else "shipped:mini/teacher"
             return config
         config.init = config_files.published({"paper": "2s", "paper_noscene": "2", "paper_lora": "3"}[preset])
         return config_files.with_lora(config, steps=1000) if preset == "paper_lora" else config

@@ -304,12 +304,12 @@ def load(
     """Loads a model.
 
     Args:
-        name: "doom" or "mini" for a shipped model, a bundle's folder such as a run's `model`, or "hf://OWNER/NAME". A
-            model from the Hub is downloaded and converted once.
+        name: "doom" for the shipped model, a bundle's folder such as a run's `model`, or "hf://OWNER/NAME". A model
+            from the Hub is downloaded and converted once.
         state_model: A state bundle. By default it is the model's own, or else the shipped one.
         autoencoder: Another decoder for the same latents, such as taew2_2's file.
         steps: The denoising steps for each block. By default it is the number that the model was made for.
-        few_steps: Samples a stage-3 model as if it were distilled, instead of with UniPC. "mini" always is.
+        few_steps: Samples a stage-3 model as if it were distilled, instead of with UniPC.
         fp8: Multiplies by the generator's large matrices in FP8, which suits an H100.
         chips: Splits each client's generator over this many of a host's devices, which then need less memory each.
         tracking: With "steady", walls stop a player and corrections glide. "plain" is the paper's filter, and
@@ -324,7 +324,6 @@ def load(
     _require_choice("tracking", tracking, typing.get_args(TrackingMode))
     loaded = bundle.load(sources.model(name, clients=clients, chips=chips))
     spec = loaded.spec
-    few_steps = few_steps or (name in shipped.MODELS and not spec.distilled)
     serving.require_chips(spec.generator, chips)
     if few_steps and not spec.block_causal:
         raise InputError(f"{name}: is from stage {spec.stage}, and cannot take few steps; name one from stage 3")

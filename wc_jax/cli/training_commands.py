@@ -221,8 +221,8 @@ def plan(
 def ablate(
     *names: str,
     out: Local,
-    preset: Literal["paper", "mini", "doom", "tiny"] = "mini",
-    data: str | None = None,
+    preset: Literal["paper", "mini", "doom", "tiny"] = "doom",
+    data: str = "shipped:rounds",
     training_set: str | None = None,
     seeds: Count = 1,
     given: list[str] | None = None,
@@ -235,7 +235,7 @@ def ablate(
     Args:
         names: Files of experiments/configs/ablations, without .py.
         out: The folder for all runs and scores.
-        data: A folder of recordings, to train on and to score. By default it is the preset's shipped ones.
+        data: A folder of recordings, to train on and to score.
         training_set: The same recordings, if they are prepared already.
         seeds: Runs of each, which are pooled.
         given: NAME=BUNDLE, a trained model to use for a parent or a row.
@@ -244,14 +244,13 @@ def ablate(
     """
     from data_pipeline.prepare import prepare_named
     from wc_jax.training import ablation, start
-    from wc_jax.weights import shipped
 
     start.prepare_process()
     models = dict(text.partition("=")[::2] for text in given or [])
     study = ablation.Study(
         out,
         preset=preset,
-        data=data or shipped.MODELS["mini" if preset == "mini" else "doom"].rounds,
+        data=data,
         training_set=training_set,
         given=models,
         settings=set or [],

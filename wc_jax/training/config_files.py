@@ -80,7 +80,7 @@ def in_miniature(config: ConfigDict, preset: str, *, steps: int, rate: float = 1
     config.accumulate = 8 if is_large else 4  # The first fits 24 GB. A CPU is fastest on eight windows at a time.
     config.update(log_every=20, validate_every=500, val_batches=4, checkpoint_every=100, sample_every=2000)
     config.update(synthetic_game="deathmatch-320" if is_large else "deathmatch")
-    config.update(init="", data="" if is_large else "shipped:mini/rounds")
+    config.update(init="", data="")
     if "memory" in config:
         config.memory.recent = model.sampling.recent
         config.ema.decay = 0.0  # The rates fall to zero, which leaves nothing to average.

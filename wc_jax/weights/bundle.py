@@ -96,7 +96,7 @@ def load(name: str | Path) -> Bundle:
     """Loads the bundle `name` on the host, and checks its tensors against its spec."""
     folder = locate(name)
     if not is_bundle(folder):
-        remedy = "name doom, mini or a run's `model` folder, or make one with `wc-jax convert`"
+        remedy = "name doom or a run's `model` folder, or make one with `wc-jax convert`"
         remedy = f"use {folder / 'model'}" if is_bundle(folder / "model") else remedy
         raise InputError(f"{name}: not a bundle (no {_MANIFEST}); {remedy}")
     manifest = formats.read(folder / _MANIFEST, "bundle", _Manifest)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from wc_jax.game import DEATHMATCH, DOOM, Game
+from wc_jax.game import DOOM, Game
 from wc_jax.weights import bundle
 
 
@@ -17,7 +17,6 @@ class Shipped(NamedTuple):
 
 MODELS = {
     "doom": Shipped(DOOM, bundle.DEFAULT, "shipped:state", bundle.ROUNDS),
-    "mini": Shipped(DEATHMATCH, "shipped:mini/stage3", "shipped:mini/state", "shipped:mini/rounds"),
 }
 """They are listed by the names that stand for them wherever a bundle can be named."""
 
