@@ -1,6 +1,6 @@
 """Compares a model's samplers in the features of a pretrained ResNet-18, and shows their frames beside the recording.
 
-    python experiments/judge.py shipped:mini/stage3 --out runs/judge
+    python experiments/judge.py shipped:stage3 --out runs/judge
 
 Clients generate held-out segments of 2 s, with recorded states and no scene state. The Fréchet distances compare the
 features at every place of every fourth frame, as distributions. The paired distance compares them place by place.

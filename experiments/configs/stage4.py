@@ -14,7 +14,7 @@ PRESETS = {
     "paper": "the released model's run",
     "paper_noscene": "the same without scene state",
     "paper_lora": "adapters for the student and the critic, for one GPU",
-    "mini": "the paper's run in miniature",
+    "mini": "the paper's run in miniature, at rates that are not tuned",
     "mini_noscene": "the same without scene state",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`, to one step",
@@ -50,8 +50,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
             config.critic_optimizer.update(lr=1e-4, b1=0.9, b2=0.99)
             config.update(log_every=10, validate_every=100, checkpoint_every=100, sample_every=200, teacher="")
             if preset != "mini_gpu":
-                config.update(val_batches=8)
-                config.update(batch_size=4, accumulate=1)
+                config.update(batch_size=4, accumulate=1, val_batches=8)
         return config
 
     config = config_files.base_config(
