@@ -10,6 +10,7 @@ from tests.paper import load_config
 from tests.small import random_params, small_spec, windows
 from wc_jax.client.window import memory_block
 from wc_jax.data.examples import MemoryWindow
+from wc_jax.parallel.mesh import MeshShape
 from wc_jax.training import flow, losses
 from wc_jax.world.frames import take
 
@@ -53,3 +54,10 @@ def test_timestep_draws_are_uniform_and_cover_the_table_in_each_batch():
     draws = np.asarray(losses.draw_indices(jax.random.key(0), (8, 2000)))
     assert (np.sort(draws // 125, 0) == np.arange(8)[:, None]).all()
     assert draws.mean(1) == pytest.approx(499.5, abs=25)
+
+
+def test_fresh_weights_are_float32_on_a_mesh_too(monkeypatch):
+    monkeypatch.setattr("wc_jax.parallel.devices.cpu_has_bfloat16", lambda: True)
+    spec = small_spec(2, generator={"dtype": "bfloat16"})
+    with jax.sharding.use_abstract_mesh(MeshShape(1, 4, 1).abstract_mesh):
+        assert {x.dtype.name for x in jax.tree.leaves(spec.param_shapes())} == {"float32"}

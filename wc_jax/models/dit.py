@@ -263,9 +263,9 @@ class DiT(nn.Module):
     def _layers(self, mask: FrameMask) -> nn.Module:
         """Returns all layers as one scan over stacked weights. Each layer gathers its own weights from their shards."""
         config = self.config
-        layer = nn.map_variables(
-            DiTBlock, "params", lambda params: from_bits(gathered(params, config.dtype)), init=self.is_initializing()
-        )
+        layer: Any = DiTBlock
+        if not self.is_initializing():  # New weights would be kept in the narrow type in which they are gathered.
+            layer = nn.map_variables(layer, "params", lambda params: from_bits(gathered(params, config.dtype)))
         if config.remat:
             layer = nn.remat(layer, prevent_cse=config.unroll, policy=_REMAT_POLICIES[config.remat_keeps])
         return nn.scan(
