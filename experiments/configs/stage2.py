@@ -32,7 +32,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.ema.update(decay=0.999, start=300)
         config.loss.foreground_gain = 2.0
         if preset.startswith("mini"):
-            config_files.in_miniature(config, preset, steps=9500)
+            config_files.in_miniature(config, preset, steps=10_000)
             config.short_share = 1.0  # The map is learnt soonest from many short windows.
         return config
 

@@ -36,7 +36,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.loss.foreground_gain = 2.0
         config.memory.update(share=0.8, recent=32)
         if preset.startswith("mini"):
-            config_files.in_miniature(config, preset, steps=900, rate=0.5)
+            config_files.in_miniature(config, preset, steps=1100, rate=0.5)
             return config
         config.init = config_files.published("2" if preset == "paper" else "2s")
         return config if preset == "paper" else config_files.with_lora(config, steps=1000)

@@ -42,7 +42,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
             config.loss.context_levels = (16.0, 32.0)
             config.memory.share = 0.8
         if preset.startswith("mini"):
-            config_files.in_miniature(config, preset, steps=900, rate=0.5)
+            config_files.in_miniature(config, preset, steps=1100, rate=0.5)
             return config
         config.init = config_files.published({"paper": "2s", "paper_noscene": "2", "paper_lora": "3"}[preset])
         return config_files.with_lora(config, steps=1000) if preset == "paper_lora" else config
