@@ -1,4 +1,4 @@
-"""Stage 1. `paper` starts from Wan2.2-TI2V-5B, and `paper_long` from `paper`. `doom` and `tiny` start from scratch.
+"""Stage 1. `paper` starts from Wan2.2-TI2V-5B, and `paper_long` from `paper`. The others start from scratch.
 
     python experiments/stage1_bidirectional.py --config=experiments/configs/stage1.py:doom --workdir=runs/stage1 \\
         --config.data=runs/doom/data
