@@ -30,7 +30,7 @@ SIZES = """
 TRAINING_FROM_SCRATCH = "optimizer critic_optimizer ema model.generator.from_scratch"
 NO_EFFECT_ON_RESULTS = """
     data synthetic_game init teacher inherits log_every validate_every val_batches checkpoint_every sample_every
-    keep_steps model.generator.remat model.generator.unroll
+    keep_steps accumulate model.generator.remat model.generator.unroll
 """
 QUIRKS_OF_THE_RELEASE = """
     model.schedule.round_timesteps model.conditioning.round_inputs model.conditioning.field_on_context

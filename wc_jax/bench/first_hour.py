@@ -29,6 +29,7 @@ from wc_jax.data.made_up import windows
 from wc_jax.diffusion import samplers
 from wc_jax.models.layers import Params
 from wc_jax.models.random_weights import random_params
+from wc_jax.parallel import products
 from wc_jax.parallel.pod import Pod
 from wc_jax.spec import ModelConfig
 from wc_jax.training import adapters, cost, flow
@@ -46,7 +47,7 @@ def _require(holds: Any, what: str) -> None:
 
 def check_kernels(preset: str) -> dict[str, Any]:
     """Compares this platform's attention kernel in bfloat16 with the plain one in float32, in every mode."""
-    kernel = kernels.FUSED.get(jax.default_backend(), "plain")
+    kernel = kernels.FUSED.get(jax.default_backend(), "mixed" if products.types("bfloat16").is_mixed else "plain")
     grid = (12, 21) if preset == "paper" else (2, 3)
     errors = []
     for mode in kernels.MODES:
