@@ -17,12 +17,13 @@ from tqdm import tqdm
 
 import wc_jax
 from wc_jax.cli import process
+from wc_jax.errors import InputError
 from wc_jax.evaluation import held_out, pictures, report, resnet
 from wc_jax.evaluation.evaluate import segments_of
 from wc_jax.files import atomic_folder, require_new, write_json
 
 SAMPLERS: dict[str, dict[str, Any]] = {"one": {"steps": 1}, "few": {"few_steps": True}, "many": {}}
-"""The arguments of `wc_jax.load` for one step, the distilled sampler's steps, and a stage-3 model's UniPC."""
+"""The arguments of `wc_jax.load` for one step, the distilled sampler's steps, and the model's own sampler."""
 
 JUDGED = slice(8, None, 4)  # The first frames are still close to the given one.
 SHOWN = 8
@@ -49,8 +50,11 @@ def main(name: str, *, out: Path, data: str | None, stretches: int, samplers: li
     require_new(out)
     weights = resnet.load(network)
     model = wc_jax.load(name)
+    model.require_causal()
     recordings = model.open_recordings(data)
-    segments = list(segments_of(model, recordings, seconds=2, stretches=stretches).values())
+    segments = list(segments_of(model, recordings, seconds=2, stretches=max(stretches, 0)).values())
+    if not segments:
+        raise InputError("--data: gives no held-out segment of 2 s; name other recordings, or raise --stretches")
     examples = list(held_out.examples(recordings, segments, model.clock, model.autoencoder))
     videos = {
         "recording": np.concatenate([example.recorded for example in examples]),
@@ -79,7 +83,7 @@ def main(name: str, *, out: Path, data: str | None, stretches: int, samplers: li
         Image.fromarray(np.vstack([np.hstack(views[shown, -1]) for views in videos.values()])).save(
             draft / "frames.png"
         )
-    rows = [[row, *(f"{value:.3g}" for value in values.values())] for row, values in scores.items()]
+    rows = [[row, *(f"{value:.3f}" for value in values.values())] for row, values in scores.items()]
     print(report.as_text([["", *scores["autoencoded"]], *rows]), f"Wrote {out / 'frames.png'}", sep="\n")
 
 

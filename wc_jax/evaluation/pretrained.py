@@ -11,10 +11,9 @@ import numpy as np
 
 from wc_jax.errors import InputError
 from wc_jax.evaluation.entities import Detections
+from wc_jax.evaluation.resnet import IMAGENET_MEAN, IMAGENET_STD
 
 _BATCH = 16
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 class _Network:
@@ -45,7 +44,7 @@ class _Network:
         """Yields uint8 `frames` in batches [batch, 3, height, width], normalised, and resized if a `size` is given."""
         torch = self._torch
         for start in range(0, len(frames), batch):
-            normalised = (frames[start : start + batch] / 255 - _IMAGENET_MEAN) / _IMAGENET_STD
+            normalised = (frames[start : start + batch] / 255 - IMAGENET_MEAN) / IMAGENET_STD
             x = torch.tensor(normalised, dtype=torch.float32, device=self._device).permute(0, 3, 1, 2)
             yield torch.nn.functional.interpolate(x, size, mode="bilinear") if size else x
 
