@@ -83,7 +83,10 @@ train() {
   small_latents=(--channels 64 --latent-std 2)
   case "$preset" in
     mini) matches=64 seconds=30 fit=(1500 "${small_latents[@]}") kind=(--deathmatch) decoder=() ;;
-    mini_gpu) matches=400 seconds=30 fit=(10000 --size 240 320 --recent 12 "${small_latents[@]}") kind=(--deathmatch --size 240 320) decoder=() ;;
+    mini_gpu)
+      matches=400 seconds=30 kind=(--deathmatch --size 240 320) decoder=()
+      fit=(10000 --size 240 320 --recent 12 "${small_latents[@]}")
+      ;;
     doom) matches=32 seconds=30 fit=(300) kind=() decoder=(--steps=1200 --rounds=10) ;;
     tiny) matches=3 seconds=20 fit=(10) kind=() decoder=(--steps=10 --rounds=1) ;;
     *) fail "train knows the presets mini, mini_gpu, doom and tiny, not $preset; docs/training.md has the commands for others" ;;

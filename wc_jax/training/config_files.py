@@ -77,7 +77,7 @@ def in_miniature(config: ConfigDict, preset: str, *, steps: int, rate: float = 1
     # A window is far shorter than a round, so its frame 0 is often an earlier one, as it is for a client.
     config.update(frames=1 + model.sampling.recent + model.block, detach_first=0.5)
     config.update(steps=steps * (10 if is_large else 1), batch_size=32, keep_steps=())
-    config.accumulate = 8 if is_large else 4  # The first fits 24 GB. A CPU is fastest on eight windows at a time.
+    config.accumulate = 16 if is_large else 4  # For a card of 24 GB. A CPU is fastest on eight windows at a time.
     config.update(log_every=20, validate_every=500, val_batches=4, checkpoint_every=100, sample_every=2000)
     config.update(synthetic_game="deathmatch-320" if is_large else "deathmatch")
     config.update(init="", data="")
