@@ -44,4 +44,4 @@ def test_the_roofline_of_a_product_is_the_slower_of_its_arithmetic_and_its_traff
     for rows, seconds in ((8192, 2 * 8192**3 / (device.flops / 2)), (8, 4 * 8192 * (8192 + 16) / device.bandwidth)):
         shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((rows, 8192), (8192, 8192)))
         text = jax.jit(jnp.dot).lower(*shapes).compile().as_text()
-        assert hlo.Module.parse(text, devices=1).roofline_seconds(device) == pytest.approx(seconds)
+        assert sum(x.seconds(device) for x in hlo.Module.parse(text, devices=1).kernels()) == pytest.approx(seconds)

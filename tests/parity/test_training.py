@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from tests import jobs
 from tests.parity.cases import cases, player_table
 from wc_jax import geometry
+from wc_jax.diffusion.samplers import Denoiser
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.models.generator import block_index
@@ -199,8 +200,8 @@ Latents = collections.namedtuple("Latents", "latents")
 
 
 @dataclasses.dataclass
-class Toy:
-    """The two-layer attention model of the `train_rollout` cases, as a `Denoiser`."""
+class Toy(Denoiser):
+    """The two-layer attention model of the `train_rollout` cases."""
 
     w: dict
     position: jax.Array

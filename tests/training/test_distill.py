@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests import jobs
+from wc_jax.diffusion.samplers import Denoiser
 from wc_jax.diffusion.schedule import Schedule, broadcast_like
 from wc_jax.spec import ModelConfig, SamplingConfig
 from wc_jax.training import distill, self_forcing
@@ -23,7 +24,7 @@ def gaussian(mean, std):
 
 
 @dataclasses.dataclass
-class Gaussian:
+class Gaussian(Denoiser):
     """As a score model, the exact flow of N(mean, std). As a student, a sampler of it at every step."""
 
     params: dict

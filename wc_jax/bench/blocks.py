@@ -109,7 +109,8 @@ def generator_parts(work: Workload, clients: int) -> dict[str, float]:
         return generator(weights, embeddings).prefill(context, jnp.zeros(context.shape[:2]))
 
     def steps(weights: Weights, embeddings: Any, cache: KVCache, noise: jax.Array) -> jax.Array:
-        flow = samplers.block_flow(generator(weights, embeddings), cache.in_place())
+        bound = generator(weights, embeddings)
+        flow = samplers.block_flow(bound, bound.in_place(cache))
         return samplers.sample_distilled(spec.schedule, flow, noise)[0]
 
     context, target = jnp.split(batch.frames.latents, [window_frames(work) - spec.block], 1)

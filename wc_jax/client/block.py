@@ -173,7 +173,7 @@ def step(
     generator = bound(frames, position if prefill else None)
     context_latents = frames.latents[None, : -spec.block]
     prefill = prefill or Prefill(_prefill(spec, generator, context_latents, position, opening=opening), anchor)
-    cache = prefill.cache.in_place()
+    cache = generator.in_place(prefill.cache)
 
     def revise(estimate: jax.Array) -> Flow:
         assert retest is not None

@@ -33,6 +33,14 @@ class Denoiser(Protocol):
     def write(self, cache: Any, x: jax.Array, t: jax.Array) -> Any:
         """Returns the KV cache with the block `x` appended."""
 
+    def in_place(self, cache: Any) -> Any:
+        """Returns the KV cache in a form whose memory all the denoising steps of a block share."""
+        return cache
+
+    def frozen(self, cache: Any) -> Any:
+        """Undoes `in_place`."""
+        return cache
+
 
 BlockSolver = Callable[[Flow, jax.Array], tuple[jax.Array, jax.Array]]
 """Takes a block's flow function and noise [steps, B, K, ...]. Returns the clean latents and the last step's input."""
@@ -109,10 +117,13 @@ def sample_autoregressive(
 
     def advance(cache: Any, inputs: tuple) -> tuple[Any, tuple[jax.Array, jax.Array]]:
         is_last, block_noise, block_write_noise = inputs
+        cache = denoiser.in_place(cache)
         clean, last_input = solve(block_flow(denoiser, cache), block_noise)
+        cache = denoiser.frozen(cache)
         if blocks > 1:
             context = as_context(schedule, clean, block_write_noise, context_timestep)
-            cache = jax.lax.cond(is_last, lambda: cache, lambda: denoiser.write(cache, *context))
+            with jax.named_scope("at_most_once"):  # For the roofline. A conditional would copy the cache.
+                cache = jax.lax.fori_loop(0, 1 - is_last, lambda _, cache: denoiser.write(cache, *context), cache)
         return cache, (clean, last_input)
 
     cache = denoiser.prefill(*first, spare=(blocks - 1) * denoiser.frames_per_block)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from wc_jax.parallel import products
+from wc_jax.parallel import products, splash
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,6 +36,7 @@ class DiTConfig:
     remat: bool = True  # The backward pass computes each layer again from its input, which saves memory.
     remat_keeps: Literal["nothing", "attention", "products"] = "nothing"  # The results that remat saves.
     unroll: bool = False  # Unrolls the scan over layers, which is faster on a CPU.
+    splash_block: int = splash.BLOCK  # The most queries or keys that a TPU's attention holds in fast memory.
 
     def __post_init__(self) -> None:
         for key in ("dim", "heads", "ffn_dim", "layers", "patch", "frames_per_block", "freq_dim", "control_history"):
@@ -43,6 +44,8 @@ class DiTConfig:
                 raise ValueError(f"{key} must be positive, not {getattr(self, key)}")
         if self.dim % (2 * self.heads):
             raise ValueError(f"dim ({self.dim}) must be a multiple of twice heads ({self.heads})")
+        if self.splash_block < 2 * splash.LANES or self.splash_block % splash.LANES:
+            raise ValueError(f"splash_block ({self.splash_block}) must be a multiple of {splash.LANES}, from 256 on")
         if self.injector_hidden:
             self.require_injector_block()
 

@@ -25,9 +25,8 @@ from wc_jax.models.layers import (
     modulate,
     rope_table,
 )
-from wc_jax.models.quantization import from_bits
-from wc_jax.parallel.attention import FrameMask, Length, attend, attend_frames, save_attention_policy
-from wc_jax.parallel.mesh import HEADS, TENSOR, TOKENS, constrain, tensor_ways
+from wc_jax.parallel.attention import FrameMask, Length, as_attended, attend, attend_frames, save_attention_policy
+from wc_jax.parallel.mesh import HEADS, TENSOR, TOKENS, constrain, is_distributed, tensor_ways
 
 KeysValues = tuple[jax.Array, jax.Array]
 """Keys with RoPE applied, and values: [B, heads, F, S, d] in a layer, with a leading layer axis outside."""
@@ -128,12 +127,12 @@ class Attention(nn.Module):
         both: Any = own
         if isinstance(past, Buffers):
             for buffer, new in zip(past, own, strict=True):
-                buffer[...] = _written(buffer[...], new.astype(buffer.dtype), shared.start)
+                buffer[...] = _written(buffer[...], as_attended(new.astype(buffer.dtype)), shared.start)
             both = past.keys[...], past.values[...]
         elif past is not None:
             both = jax.tree.map(lambda *parts: jnp.concatenate(parts, 2), own, past)
         k, v = self.hook.keys_values(both)
-        return self._from_heads(attend_frames(q, k, v, mask, shared.filled)), own
+        return self._from_heads(attend_frames(q, k, v, mask, shared.filled, block=self.config.splash_block)), own
 
     def read_prompt(self, text: jax.Array) -> Params:
         """Returns the `keys` of a short embedded prompt, and its `values` [B, heads, rows, D] after the output layer.
@@ -161,13 +160,14 @@ class Attention(nn.Module):
         if rows == config.text_len or self.is_initializing():
             q = self._to_heads(q).astype(config.types.operand)
             k, v = map(self._split, (self.norm_k(self.k(text)), self.v(text)))
-            return self._from_heads(attend(jax.lax.collapse(q, 2, 4), k, v).reshape(q.shape))
+            return self._from_heads(attend(jax.lax.collapse(q, 2, 4), k, v, block=config.splash_block).reshape(q.shape))
         prompt: Params = self.get_variable("params", "prompt") or self.read_prompt(text)
         # The last row stands for all the padding, so its logit gains the log of the number of copies.
         repeats = np.log([1] * (rows - 1) + [config.text_len - rows + 1], dtype=np.float32)
         logits = jnp.einsum("bhfsd,bhkd->bfshk", self._split(q), prompt["keys"], preferred_element_type=jnp.float32)
         weights = jax.nn.softmax(logits * config.head_dim**-0.5 + repeats).astype(q.dtype)
-        read = jnp.einsum("bfshk,bhko->bfso", weights, prompt["values"])
+        wide = jnp.float32 if is_distributed() else None  # The values' gradient is summed over the devices.
+        read = jnp.einsum("bfshk,bhko->bfso", weights, prompt["values"], preferred_element_type=wide)
         return (jax.lax.psum(read, TENSOR) if _tensor_axis() else read).astype(jnp.float32) + prompt["bias"]
 
 
@@ -264,8 +264,8 @@ class DiT(nn.Module):
         """Returns all layers as one scan over stacked weights. Each layer gathers its own weights from their shards."""
         config = self.config
         layer: Any = DiTBlock
-        if not self.is_initializing():  # New weights would be kept in the narrow type in which they are gathered.
-            layer = nn.map_variables(layer, "params", lambda params: from_bits(gathered(params, config.dtype)))
+        if not self.is_initializing():  # New weights would be rounded to the type in which they are gathered.
+            layer = nn.map_variables(layer, "params", lambda params: gathered(params, config.dtype))
         if config.remat:
             layer = nn.remat(layer, prevent_cse=config.unroll, policy=_REMAT_POLICIES[config.remat_keeps])
         return nn.scan(
@@ -280,7 +280,7 @@ class DiT(nn.Module):
     def _unrolled(self, mask: FrameMask, x: jax.Array, inputs: LayerInputs, shared: SharedInputs) -> Any:
         """Returns what `_layers` does, with no scan, whose backward pass would run an unused last layer on zeros."""
         block = DiTBlock(self.config, mask, self.hook, parent=None)
-        weights = from_bits(gathered(self.variables["params"]["blocks"], self.config.dtype))
+        weights = gathered(self.variables["params"]["blocks"], self.config.dtype)
         stacks, structure = jax.tree.flatten((weights, inputs))
         keys_values = []
         for leaves in zip(*map(jnp.unstack, stacks), strict=True):

@@ -1,25 +1,38 @@
-"""Gathering a generator's sharded weights onto every device, a layer at a time or all at once."""
+"""Gathering a generator's sharded weights onto every device. The large matrices travel in the type of their products.
+
+Left to itself, the compiler would sometimes gather every sample's activations instead of the weights.
+"""
+
+import functools
 
 import jax
 from jax.sharding import PartitionSpec as P
 
 from wc_jax.models.layers import Params
-from wc_jax.models.quantization import as_bits, cast_matrices
+from wc_jax.models.quantization import cast_matrices
 from wc_jax.parallel.mesh import constrain, is_distributed
 from wc_jax.parallel.products import types
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _gathered(params: Params, dtype: str) -> Params:
+    """Gathers the matrices in `dtype`, and widens them again, so that their gradients are summed in float32."""
+    whole = constrain(cast_matrices(params, types(dtype).operand), P())
+    return jax.tree.map(lambda x, like: x.astype(like.dtype), whole, params)
+
+
+_gathered.defvjp(
+    lambda params, dtype: (_gathered(params, dtype), None), lambda dtype, _, gradients: (constrain(gradients, P()),)
+)
+
+
 def gathered(params: Params, dtype: str) -> Params:
-    """Returns `params` replicated on every device of a training mesh, with the large matrices in `dtype`.
-
-    Without such a mesh they are returned unchanged. Left to itself, the compiler would sometimes gather every sample's
-    activations instead of the weights.
-    """
-    return constrain(cast_matrices(params, types(dtype).operand), P()) if is_distributed() else params
+    """Returns `params` whole on every device of a training mesh, for one pass. Elsewhere they are unchanged."""
+    return _gathered(params, dtype) if is_distributed() else params
 
 
-def gather_all(params: Params, dtype: str) -> Params:
-    """Gathers all of a generator's weights at once, for many passes without gradient."""
-    # Without the integer view and the barriers, the compiler gathers float32 and casts afterwards.
-    shards = jax.lax.optimization_barrier(as_bits(cast_matrices(params, types(dtype).operand)))
-    return jax.lax.optimization_barrier(constrain(shards, P()))
+def gathered_to_keep(params: Params, dtype: str) -> Params:
+    """Returns `params` whole on every device, with the matrices in `dtype`, for many passes without gradient."""
+    narrow = cast_matrices(params, types(dtype).operand)
+    # Without the barriers, the compiler gathers float32 and casts afterwards.
+    return jax.lax.optimization_barrier(constrain(jax.lax.optimization_barrier(narrow), P()))

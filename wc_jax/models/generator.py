@@ -18,7 +18,7 @@ from wc_jax.models.gathering import gathered
 from wc_jax.models.inputs import Conditions, Embeddings
 from wc_jax.models.layers import Params
 from wc_jax.parallel.attention import frame_mask, using
-from wc_jax.parallel.mesh import tensor_ways
+from wc_jax.parallel.mesh import HEADS, constrain, tensor_ways
 
 _FRAME_AXIS = 3  # The axis of frames in a KV cache.
 
@@ -28,16 +28,6 @@ class KVCache(flax.struct.PyTreeNode):
 
     layers: Any  # Keys and values [layers, B, heads, capacity, S, d], or a pair for each of a client's layers.
     length: jax.Array  # The number of frames written. The next call's frames follow them.
-
-    def in_place(self) -> "KVCache":
-        """Returns a client's cache as `Buffers`, so that all the denoising steps of a block use the same memory."""
-        if isinstance(self.layers[0], Buffers) or not isinstance(self.layers[0], tuple):
-            return self
-        return self.replace(layers=tuple(Buffers(*map(jax.new_ref, pair)) for pair in self.layers))
-
-    def frozen(self) -> "KVCache":
-        """Returns the arrays that the `Buffers` of `in_place` hold."""
-        return self.replace(layers=tuple(tuple(buffer[...] for buffer in pair) for pair in self.layers))
 
 
 def block_index(frames: int, block: int) -> np.ndarray:
@@ -83,7 +73,8 @@ class Generator:
     ) -> "Generator":
         """Returns a generator with `conditions` embedded once, for any number of passes."""
         # The layers gather their own weights, one layer at a time.
-        params = params | gathered({name: x for name, x in params.items() if name != "blocks"}, config.dtype)
+        shared = {name: x for name, x in params.items() if name not in ("blocks", "layers")}
+        params = params | gathered(shared, config.dtype)
         embeddings: Any = Conditioner(config, weapons, hook_for(config)).apply({"params": params}, conditions)
         return cls(config, params, embeddings, field_on_context)
 
@@ -126,14 +117,26 @@ class Generator:
             room = spare + self.frames_per_block  # Each denoising step writes the block's keys and values there.
             tokens = math.prod(grid) // config.patch**2
             shape = batch, config.heads // tensor_ways(), frames + room, tokens, config.head_dim
-            empty = jnp.zeros(shape, config.types.operand)
-            cache = KVCache(((empty, empty),) * config.layers, jnp.array(frames)).in_place()
+            empty = constrain(jnp.zeros(shape, config.types.operand), HEADS)
+            cache = self.in_place(KVCache(((empty, empty),) * config.layers, jnp.array(frames)))
             self._run(x, t, np.pad(blocks <= blocks[:, None], ((0, 0), (0, room))), past=cache.layers, filled=frames)
             # Without the barrier, a step could write before the prefill has read, and so would need a copy.
-            return jax.lax.optimization_barrier(cache.frozen())
+            return jax.lax.optimization_barrier(self.frozen(cache))
         _, layers = self._run(x, t, blocks <= blocks[:, None], keys_only=True)
         padding = [(0, spare if axis == _FRAME_AXIS else 0) for axis in range(layers[0].ndim)]
         return KVCache(jax.tree.map(lambda y: jnp.pad(y, padding), layers), jnp.array(x.shape[1]))
+
+    def in_place(self, cache: KVCache) -> KVCache:
+        """Returns a client's cache as `Buffers`, so that all the denoising steps of a block use the same memory."""
+        if "layers" not in self.params or isinstance(cache.layers[0], Buffers):
+            return cache
+        return cache.replace(layers=tuple(Buffers(*map(jax.new_ref, pair)) for pair in cache.layers))
+
+    def frozen(self, cache: KVCache) -> KVCache:
+        """Returns the arrays that the `Buffers` of `in_place` hold."""
+        if "layers" not in self.params:
+            return cache
+        return cache.replace(layers=tuple(tuple(constrain(x[...], HEADS) for x in pair) for pair in cache.layers))
 
     def _after(self, cache: KVCache, x: jax.Array, t: jax.Array, *, keys_only: bool) -> tuple[jax.Array, Any]:
         frames = x.shape[1]
@@ -144,7 +147,7 @@ class Generator:
 
     def cached(self, cache: KVCache, x: jax.Array, t: jax.Array) -> jax.Array:
         """Returns the flow of the block that follows the cached frames."""
-        return self._after(cache.in_place(), x, t, keys_only=False)[0]
+        return self._after(self.in_place(cache), x, t, keys_only=False)[0]
 
     def write(self, cache: KVCache, x: jax.Array, t: jax.Array) -> KVCache:
         """Returns the KV cache with the keys and values of the block `x` appended."""
@@ -152,7 +155,7 @@ class Generator:
         def append(cached: jax.Array, new: jax.Array) -> jax.Array:
             return jax.lax.dynamic_update_slice_in_dim(cached, new, cache.length, _FRAME_AXIS)
 
-        cache = cache.in_place()
+        cache = self.in_place(cache)
         _, own = self._after(cache, x, t, keys_only=True)
-        layers = cache.frozen().layers if own is None else jax.tree.map(append, cache.layers, own)
+        layers = self.frozen(cache).layers if own is None else jax.tree.map(append, cache.layers, own)
         return KVCache(layers, cache.length + x.shape[1])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from wc_jax.parallel import devices, products
+from wc_jax.parallel.mesh import is_distributed
 
 Params = dict[str, Any]
 
@@ -45,7 +46,8 @@ class Linear(nn.Dense):
         matmul = functools.partial(products.matmul, dtype=self.dtype)
         result = products.types(self.dtype).result
         is_plain = weights.keys() <= {"kernel", "bias"} and not self.split_over and result == self.dtype
-        if is_plain or not weights:
+        is_summed = is_distributed() and result != jnp.float32  # Flax's gradients would be summed in `dtype`.
+        if (is_plain and not is_summed) or not weights:
             return super().__call__(x).astype(result)
         if "kernel_fp8" in weights:
             rounded, scale = to_fp8(x)

@@ -1,4 +1,4 @@
-"""Narrower forms of a generator's weights: bfloat16 matrices, and their raw bits."""
+"""Which of a generator's weights are held in the type of their products."""
 
 from typing import Any
 
@@ -20,17 +20,3 @@ def cast_matrices(params: Params, dtype: DTypeLike) -> Params:
         return leaf.astype(dtype) if is_matrix and leaf.dtype == jnp.float32 else leaf
 
     return jax.tree.map_with_path(cast, params)
-
-
-def as_bits(params: Params) -> Params:
-    """Returns `params` with the layers' bfloat16 weights viewed as integers. Each layer undoes that with `from_bits`.
-
-    The compiler cannot widen integers to float32 again, so they stay narrow while they are gathered.
-    """
-    blocks = jax.tree.map(lambda x: x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x, params["blocks"])
-    return params | {"blocks": blocks}
-
-
-def from_bits(params: Any) -> Any:
-    """Views the integers that `as_bits` made as bfloat16 again."""
-    return jax.tree.map(lambda x: x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x, params)

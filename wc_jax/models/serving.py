@@ -1,7 +1,7 @@
 """A generator's weights as clients hold them: arrays for each layer, in the type of their products, on a mesh.
 
 Training stacks the layers' weights and loops over them. A GPU then copies each layer's out of the stack in every pass,
-which costs little beside a training step, and a sixth of a client's block.
+which costs little beside a backward pass, and a sixth of a client's block. Stage 4's rollouts therefore use this form.
 """
 
 import functools
@@ -16,9 +16,10 @@ from wc_jax.errors import InputError
 from wc_jax.models.conditioning import embed_text
 from wc_jax.models.config import DiTConfig
 from wc_jax.models.dit import Attention
+from wc_jax.models.gathering import gathered, gathered_to_keep
 from wc_jax.models.layers import Params, to_fp8
 from wc_jax.models.quantization import MATRIX_MODULES, cast_matrices
-from wc_jax.parallel.mesh import TENSOR
+from wc_jax.parallel.mesh import TENSOR, is_distributed
 from wc_jax.world.frames import take
 
 _IN_FP8 = {"self_attn": ("q", "k", "v", "o"), "cross_attn": ("q",), "ffn": ("hidden", "out")}
@@ -47,12 +48,17 @@ def _widened(modules: Params) -> Params:
 def for_clients(config: DiTConfig, params: Params, prompt: Array | None = None, *, fp8: bool = False) -> Params:
     """Returns a bundle's `params` with a tuple of `layers`. A mapped file of the right type is not copied.
 
-    A short `prompt` never changes, so its keys and values replace the matrices that make them.
+    A short `prompt` never changes, so its keys and values replace the matrices that make them. On a training mesh,
+    every device gets all of the weights.
     """
+    stacks = params["blocks"]
+    params = gathered({name: part for name, part in params.items() if name != "blocks"}, config.dtype)
     text = embed_text(config, prompt, params) if config.text_dim else None
     layers = []
     for number in range(config.layers):
-        layer = take(params["blocks"], number)
+        layer = take(stacks, number)
+        if is_distributed():
+            layer = gathered_to_keep(layer, config.dtype)
         if text is not None and text.shape[1] < config.text_len:
             cross = layer["cross_attn"]
             layer["cross_attn"] = {
@@ -64,7 +70,7 @@ def for_clients(config: DiTConfig, params: Params, prompt: Array | None = None, 
             for weights in (layer[module][name] for name in _IN_FP8[module]):
                 weights |= _fp8_form(weights.pop("kernel"))
         layers.append(cast_matrices(_widened(layer), config.types.operand))
-    return _widened({name: part for name, part in params.items() if name != "blocks"}) | {"layers": tuple(layers)}
+    return _widened(params) | {"layers": tuple(layers)}
 
 
 def require_chips(config: DiTConfig, chips: int) -> None:

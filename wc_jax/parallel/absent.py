@@ -54,7 +54,7 @@ class ProgramCost:
     name: str
     peak_bytes: int | None = None  # The size of its arguments, results and temporaries.
     transfers: tuple[hlo.Transfer, ...] = ()
-    roofline_seconds: float | None = None
+    kernels: tuple[hlo.Kernel, ...] = ()  # They are read only for a GPU.
     was_cached: bool = False
 
 
@@ -131,8 +131,8 @@ class AbsentPod(Pod):
     def _measured(self, name: str, lowered: jax.stages.Lowered) -> ProgramCost:
         compiled, was_cached = compile_without_device(lowered, self.device, self.compiler_options)
         module = hlo.Module.parse(compiled.as_text() or "", devices=self.mesh.size, unknown_trips=self._trips)
-        roofline = module.roofline_seconds(self.device) if self.device.platform == "gpu" else None
-        return ProgramCost(name, peak_bytes(compiled), tuple(module.transfers()), roofline, was_cached)
+        kernels = tuple(module.kernels()) if self.device.platform == "gpu" else ()
+        return ProgramCost(name, peak_bytes(compiled), tuple(module.transfers()), kernels, was_cached)
 
     def _accepts(self, options: compiler.Options) -> bool:
         with warnings.catch_warnings():

@@ -5,17 +5,16 @@ attention mask, and none computes a masked block.
 """
 
 import contextlib
-import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 
-from wc_jax.parallel import devices, products
+from wc_jax.parallel import devices, products, splash
 from wc_jax.parallel.mesh import HEADS, per_device
 from wc_jax.parallel.products import mixed_product
 
@@ -27,9 +26,6 @@ Kernel = Literal["plain", "mixed", "cudnn", "splash", "splash_interpreted"]
 Length = jax.Array | int | None
 """How many of the first keys may be attended to. With None, all may."""
 
-_LANES = 128
-_SPLASH_BLOCK = 1024  # The most queries, and the most keys, that splash holds in fast memory.
-_SPLASH_RESIDUALS = "splash_residuals"
 _chosen = jax.make_user_context(None)  # It is part of the key under which JAX caches a trace.
 
 
@@ -45,14 +41,14 @@ def _kernel(q: jax.Array) -> Kernel:
         return _chosen.value or "mixed"
     platform = devices.platform()
     width = q.shape[-1]
-    if platform == "gpu" and q.dtype == jnp.bfloat16 and width % 8 == 0 and width <= 128:
+    if platform == "gpu" and devices.has_tensor_cores("bfloat16") and q.dtype == jnp.bfloat16 and width % 8 == 0 and width <= 128:
         return _chosen.value or "cudnn"
-    return _chosen.value or ("splash" if platform == "tpu" and width % _LANES == 0 else "plain")
+    return _chosen.value or ("splash" if platform == "tpu" and width % splash.LANES == 0 else "plain")
 
 
 def save_attention_policy(primitive: Any, *_: Any, **parameters: Any) -> bool:
     """Returns whether remat should save a result. Under this policy no fused attention kernel runs forward twice."""
-    return primitive.name.startswith("dot_product_attention_fwd") or parameters.get("name") == _SPLASH_RESIDUALS
+    return primitive.name.startswith("dot_product_attention_fwd") or parameters.get("name") == splash.RESIDUALS
 
 
 def _masked(logits: jax.Array, length: Length) -> jax.Array:
@@ -119,56 +115,32 @@ def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, length: Length) -> jax.Arra
         return per_device(run, HEADS)(q, k, v)
 
 
-def _splash_block(length: int) -> int:
-    """Returns the size of the fewest blocks that cover `length`, with the least padding."""
-    blocks = math.ceil(length / _SPLASH_BLOCK)
-    return _LANES * math.ceil(length / blocks / _LANES)
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, length: Length = None, *, block: int = splash.BLOCK
+) -> jax.Array:
+    """Returns the attention of `q` [B, heads, queries, d] over `length` of `k` and `v` [B or 1, heads, n, d].
 
-
-def _splash(q: jax.Array, k: jax.Array, v: jax.Array, length: Length, interpret: bool = False) -> jax.Array:
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # It takes a second to import.
-
-    queries, width = q.shape[2:]
-    keys = k.shape[2]
-    rows = _splash_block(queries)
-    columns = _splash_block(keys)
-    q, k, v = (
-        jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % block), (0, 0)])
-        for x, block in ((q * width**-0.5, rows), (k, columns), (v, columns))
-    )
-    # Scores are computed for at most half a block of keys at a time. dq's kernel has no such setting.
-    at_once = max(n for n in range(_LANES, _SPLASH_BLOCK // 2 + 1, _LANES) if columns % n == 0)
-    blocks = splash.BlockSizes(rows, columns, at_once, rows, columns, at_once, rows, at_once)
-    # Padded and invalid keys are in a segment of their own, in which there is no query.
-    open_keys = jnp.arange(k.shape[2]) < (keys if length is None else length)
-
-    def run(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        mask = splash.MultiHeadMask([splash.FullMask((q.shape[2], k.shape[2]))] * q.shape[1])
-        kernel = splash.make_splash_mha_single_device(
-            mask, block_sizes=blocks, residual_checkpoint_name=_SPLASH_RESIDUALS, interpret=interpret
-        )
-        segments = splash.SegmentIds(jnp.ones(q.shape[2], jnp.int32), open_keys.astype(jnp.int32))
-        return jax.vmap(functools.partial(kernel, segment_ids=segments))(q, k, v)
-
-    return per_device(run, HEADS)(q, k, v)[:, :, :queries]
-
-
-_KERNELS: dict[str, Callable] = {
-    "plain": _plain,
-    "mixed": _mixed,
-    "cudnn": _cudnn,
-    "splash": _splash,
-    "splash_interpreted": functools.partial(_splash, interpret=True),
-}
-
-
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, length: Length = None) -> jax.Array:
-    """Returns the attention of `q` [B, heads, queries, d] over `length` of `k` and `v` [B or 1, heads, n, d]."""
+    `block` is the most queries or keys that splash takes at a time.
+    """
     k, v = (jnp.broadcast_to(x, (len(q), *x.shape[1:])) for x in (k, v))
     kernel = _kernel(q)
-    if isinstance(length, int) and kernel != "cudnn":  # Only cuDNN skips the others without a copy.
-        return _KERNELS[kernel](q, k[:, :, :length], v[:, :, :length], None)
-    return _KERNELS[kernel](q, k, v, length)
+    if kernel == "cudnn":
+        return _cudnn(q, k, v, length)
+    if isinstance(length, int):  # Only cuDNN skips the other keys without a copy.
+        k, v, length = k[:, :, :length], v[:, :, :length], None
+    if kernel.startswith("splash"):
+        return splash.attend(q, k, v, length, limit=block, interpret=kernel == "splash_interpreted")
+    return (_mixed if kernel == "mixed" else _plain)(q, k, v, length)
+
+
+def as_attended(x: jax.Array) -> jax.Array:
+    """Lays keys or values [B, heads, F, S, d] out in memory as the kernel reads them.
+
+    Where no attention follows, XLA would choose another layout, and transpose a whole KV cache to match it.
+    """
+    if _kernel(x) != "cudnn":
+        return x
+    return per_device(lambda own: with_layout_constraint(own, Layout((0, 2, 3, 1, 4))), HEADS)(x)
 
 
 def frame_mask(allowed: np.ndarray) -> FrameMask:
@@ -176,7 +148,9 @@ def frame_mask(allowed: np.ndarray) -> FrameMask:
     return tuple(map(tuple, allowed.tolist()))
 
 
-def attend_frames(q: jax.Array, k: jax.Array, v: jax.Array, mask: FrameMask, length: Length = None) -> jax.Array:
+def attend_frames(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: FrameMask, length: Length = None, *, block: int = splash.BLOCK
+) -> jax.Array:
     """Returns the attention of `q` over `k` and `v`, all [B, heads, frames, S, d], under the static `mask`.
 
     With a `length` the keys are a KV cache, of which that many frames are filled. Each row of the mask must then allow
@@ -193,7 +167,7 @@ def attend_frames(q: jax.Array, k: jax.Array, v: jax.Array, mask: FrameMask, len
             seen = tokens * (length if all(row) else spans[0].stop)
             keys, values = k, v
         queries, keys, values = (jax.lax.collapse(x, 2, 4) for x in (q[:, :, start:stop], keys, values))
-        outputs.append(attend(queries, keys, values, seen))
+        outputs.append(attend(queries, keys, values, seen, block=block))
     return jnp.concatenate(outputs, 2).reshape(q.shape)
 
 

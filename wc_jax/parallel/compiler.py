@@ -12,26 +12,26 @@ from wc_jax.parallel.devices import DEVICES
 
 Options = dict[str, Any]
 
-_GPU: Options = {
-    # These let the gather of the next layer's weights, and the scatter of the last one's gradient, overlap this layer.
-    "xla_gpu_enable_latency_hiding_scheduler": True,
-    "xla_gpu_enable_pipelined_all_gather": True,
-    "xla_gpu_enable_pipelined_reduce_scatter": True,
-    "xla_gpu_enable_while_loop_double_buffering": True,
+_ANY_GPU: Options = {
+    "xla_gpu_dot_merger_threshold_mb": 0,  # It would join the q, k and v matrices anew in every pass.
     # Products go to cuBLAS. Triton takes longer to compile, and finds no tiling for some under sequence parallelism.
     "xla_gpu_enable_triton_gemm": False,
-}
-_GPU_CLIENT: Options = {
-    "xla_gpu_dot_merger_threshold_mb": 0,  # It would join the q, k and v matrices anew in every block.
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_enable_cublaslt": True,  # It adds the bias and applies GELU within a product.
     "xla_disable_hlo_passes": "cublas-pad-for-gemms",  # It would copy every activation to add 4 rows to 4,284.
 }
-_TPU: Options = {"xla_enable_async_all_gather": True, "xla_tpu_overlap_compute_collective_tc": True}
+_GPU_CLIENT: Options = _ANY_GPU | {"xla_gpu_enable_cublaslt": True}  # It adds the bias and GELU within a product.
+# This effort lets the gather of the next layer's weights, and the scatter of the last one's gradient, overlap this
+# layer. Unlike XLA's separate flags for that, it keeps its name, and unrolls only the loops that have transfers.
+_GPU: Options = _ANY_GPU | {"exec_time_optimization_effort": 0.2}
+_TPU: Options = {
+    "xla_enable_async_all_gather": True,
+    "xla_tpu_enable_async_all_to_all": True,
+    "xla_tpu_overlap_compute_collective_tc": True,
+}
 _TPU_AFTER_V4: Options = {
     "xla_tpu_enable_async_collective_fusion": True,
     "xla_tpu_enable_async_collective_fusion_fuse_all_gather": True,
     "xla_tpu_enable_async_collective_fusion_multiple_steps": True,
+    "xla_tpu_scoped_vmem_limit_kib": 49152,  # Room for splash's blocks. A v4 has no more than its default.
 }
 
 

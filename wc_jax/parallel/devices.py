@@ -24,11 +24,13 @@ class Device(NamedTuple):
     memory: float  # Bytes.
     flops: float  # FLOP/s, for dense bfloat16 matrix products.
     bandwidth: float  # The memory's bandwidth, in bytes a second.
+    capability: float = 0.0  # A GPU's compute capability.
 
 
 DEVICES = {
-    "h100": Device("gpu", "NVIDIA H100 80GB HBM3", 80e9, 989e12, 3.35e12),
-    "a100": Device("gpu", "NVIDIA A100-SXM4-80GB", 80e9, 312e12, 2.04e12),
+    "h100": Device("gpu", "NVIDIA H100 80GB HBM3", 80e9, 989e12, 3.35e12, 9.0),
+    "a100": Device("gpu", "NVIDIA A100-SXM4-80GB", 80e9, 312e12, 2.04e12, 8.0),
+    "4090": Device("gpu", "NVIDIA GeForce RTX 4090", 24e9, 165e12, 1.01e12, 8.9),
     "v4": Device("tpu", "TPU v4", 32e9, 275e12, 1.2e12),
     "v5e": Device("tpu", "TPU v5 lite", 16e9, 197e12, 0.82e12),
     "v5p": Device("tpu", "TPU v5", 95e9, 459e12, 2.77e12),
@@ -49,6 +51,14 @@ def platform() -> str:
     """Returns the platform of the function that is being traced. In a rehearsal, that is not this host's."""
     device = jax.sharding.get_abstract_mesh().abstract_device
     return device.platform if device else jax.default_backend()
+
+
+def has_tensor_cores(dtype: Literal["bfloat16", "fp8"]) -> bool:
+    """Returns whether the GPU that a function is traced for multiplies in `dtype`, as Ampere and Ada first did."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    known = {x.kind: x.capability for x in DEVICES.values()}
+    capability = known.get(device.device_kind if device else "") or jax.local_devices()[0].compute_capability
+    return float(capability) >= {"bfloat16": 8.0, "fp8": 8.9}[dtype]
 
 
 @functools.cache

@@ -134,7 +134,8 @@ class Module:
         for instruction in computation.values():
             operation = instruction.operation
             if operation == "while":
-                trips = float(instruction.find(r'known_trip_count":\{"n":"(\d+)"') or self.unknown_trips)
+                unknown = 1 if 'at_most_once/while"' in instruction.attributes else self.unknown_trips
+                trips = float(instruction.find(r'known_trip_count":\{"n":"(\d+)"') or unknown)
                 yield from self._executed(instruction.find(r"body=%?([\w.\-]+)"), times * trips)
             elif operation == "conditional":
                 named = instruction.find(r"(branch_computations=\{[^}]*|true_computation=.*false_computation=\S+)")
@@ -241,7 +242,3 @@ class Module:
             arrays = (x for name in (instruction.name, *instruction.operands) for x in computation[name].results)
             sizes = [math.prod(array.shape) for array in arrays]
             yield Kernel(instruction.name, kind, flops, self._traffic(instruction, computation), times, sizes)
-
-    def roofline_seconds(self, device: Device) -> float:
-        """Returns the time if each GPU kernel ran at the peak of arithmetic or memory, and transfers were free."""
-        return sum(kernel.seconds(device) for kernel in self.kernels())

@@ -122,7 +122,10 @@ def tensor_ways() -> int:
 
 
 def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
-    """Returns shardings that split each large array on its longest axis that divides evenly, except the layer axis."""
+    """Returns shardings that split each large array on its first axis that divides evenly, except the layer axis.
+
+    A shard is then a few long runs of a file, and gathering it needs no transpose.
+    """
     ways = mesh.shape[FSDP] * mesh.shape[SEQUENCE]
 
     def rule(path: tuple, leaf: Any) -> NamedSharding:
@@ -130,7 +133,7 @@ def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
         axes = [axis for axis in range(first, len(leaf.shape)) if leaf.shape[axis] % ways == 0]
         if not axes or math.prod(leaf.shape) < _MIN_SHARDED_SIZE:
             return NamedSharding(mesh, P())
-        return NamedSharding(mesh, P(*[None] * max(axes, key=leaf.shape.__getitem__), (FSDP, SEQUENCE)))
+        return NamedSharding(mesh, P(*[None] * axes[0], (FSDP, SEQUENCE)))
 
     return jax.tree.map_with_path(rule, tree)
 

@@ -4,6 +4,7 @@ An accelerator multiplies in bfloat16, and keeps the results in it. A CPU has no
 results stay in float32. Its operands are bfloat16 if it has instructions for them, and otherwise float32 too.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -85,10 +86,25 @@ def _backward(saved: tuple, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]
 _mixed_matmul.defvjp(_forward, _backward)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _narrow_matmul(x: jax.Array, kernel: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return x @ kernel.astype(dtype)
+
+
+def _narrow_backward(dtype: DTypeLike, saved: tuple, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Gives the kernel's gradient in the kernel's own type. JAX's rule would sum the devices' parts in `dtype`."""
+    x, kernel = saved
+    by_kernel = jnp.einsum("...i,...o->io", x, cotangent, preferred_element_type=kernel.dtype)
+    return cotangent @ kernel.astype(dtype).T, by_kernel
+
+
+_narrow_matmul.defvjp(lambda x, kernel, dtype: (_narrow_matmul(x, kernel, dtype), (x, kernel)), _narrow_backward)
+
+
 def matmul(x: jax.Array, kernel: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Returns the product of `x` [..., k] and `kernel` [k, n], in the `types` of `dtype`."""
     used = types(dtype)
     if not used.is_mixed:
-        return x.astype(used.operand) @ kernel.astype(used.operand)
+        return _narrow_matmul(x.astype(used.operand), jnp.asarray(kernel), used.operand)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     return _mixed_matmul(rows, jnp.asarray(kernel)).reshape(*x.shape[:-1], kernel.shape[-1])

@@ -21,7 +21,7 @@ _GPU_TARGET = """gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048 shared_memory_per_block: 49152
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  memory_bandwidth: {device.bandwidth:.0f} device_memory_size: 84978434048 {own}
+  memory_bandwidth: {device.bandwidth:.0f} device_memory_size: {device.memory:.0f} {own}
   dnn_version: "9.19.0" runtime_version: "12.9.0" driver_version: "12.9.0" compile_time_toolkit_version: "12.9.0" }}
 platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 19 }} device_description_str: "{device.kind}"
 """
@@ -30,6 +30,8 @@ _GPU_DETAILS = {
     "l2_cache_size: 52428800 shared_memory_per_core: 233472 shared_memory_per_block_optin: 232448",
     "a100": "cuda_compute_capability { major: 8 } core_count: 108 fpus_per_core: 64 clock_rate_ghz: 1.41 "
     "l2_cache_size: 41943040 shared_memory_per_core: 167936 shared_memory_per_block_optin: 166912",
+    "4090": "cuda_compute_capability { major: 8 minor: 9 } core_count: 128 fpus_per_core: 128 clock_rate_ghz: 2.52 "
+    "l2_cache_size: 75497472 shared_memory_per_core: 102400 shared_memory_per_block_optin: 101376",
 }
 
 

@@ -17,7 +17,7 @@ SYNTHETIC = "synthetic"
 
 MAY_CHANGE = (
     *("fsdp", "sequence", "accumulate", "gather_student", "deterministic"),
-    *("model.generator.remat", "model.generator.remat_keeps"),
+    *("model.generator.remat", "model.generator.remat_keeps", "model.generator.splash_block"),
     *("log_every", "validate_every", "val_batches", "checkpoint_every", "sample_every", "keep_steps"),
     *("profile_step", "wandb", "scoring"),
     *("inherits", "data", "synthetic_game", "init", "teacher", "critic"),

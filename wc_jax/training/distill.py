@@ -14,7 +14,7 @@ import optax
 
 from wc_jax.client.conditions import bind
 from wc_jax.diffusion.samplers import Denoiser
-from wc_jax.models.gathering import gather_all
+from wc_jax.models import serving
 from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import BATCH, constrain
 from wc_jax.spec import ModelSpec
@@ -28,6 +28,9 @@ from wc_jax.world.frames import Window
 
 Bind = Callable[[Params, Window], Denoiser]
 """Makes a denoiser for a batch from a model's weights."""
+
+Rollout = tuple[jax.Array, jax.Array]
+"""What `self_forcing.self_rollout` returns."""
 
 
 class DistillState(NamedTuple):
@@ -76,7 +79,7 @@ class Distillation:
     student: Bind
     teacher: Bind
     critic: Bind
-    gather_student: bool = False  # Each device gets the whole student once for a rollout, instead of in every pass.
+    for_rollouts: Callable[[Params], Params] = dict  # Gives the student's weights the form in which they roll out.
 
     @classmethod
     def of_generators(
@@ -89,7 +92,10 @@ class Distillation:
         *,
         gather_student: bool = False,
     ) -> "Distillation":
-        """Returns the distillation whose three models are the generators with these specs."""
+        """Returns the distillation whose three models are the generators with these specs.
+
+        With `gather_student`, each device rolls out with a whole copy of the student, as a client holds it.
+        """
 
         def binder(spec: ModelSpec, *, has_rays: bool = True) -> Bind:
             anchor = 0 if has_rays else None
@@ -100,46 +106,40 @@ class Distillation:
 
         # Only the student has the release's quirk. A teacher that was trained with rays needs them.
         as_student = binder(student, has_rays=student.conditioning.rays_in_distillation)
-        return cls(config, as_student, binder(teacher), binder(critic), gather_student)
+        as_client = functools.partial(serving.for_clients, student.generator, prompt=prompt)
+        return cls(config, as_student, binder(teacher), binder(critic), as_client if gather_student else dict)
 
     def generator_gradients(
         self, student: Params, critic: Params, frozen: Frozen, batch: Window, step: jax.Array
     ) -> tuple[jax.Array, Params]:
         """Returns the DMD loss, and its gradient with respect to the student's weights."""
-        fixed = self._fixed(frozen.whole_student(student))
 
-        def loss(params: Params, batch: Window, sampled: Noise) -> jax.Array:
-            sample = self._sample(fixed, frozen.whole_student(params), batch, sampled)
+        def loss(params: Params, batch: Window, sampled: Noise, rollout: Rollout) -> jax.Array:
+            sample = self._sample(frozen.whole_student(params), batch, sampled, rollout)
             real = self.teacher(frozen.teacher, batch).bidirectional
             fake = self.critic(frozen.whole_critic(critic), batch).bidirectional
             return losses.dmd_loss(self.config.model.schedule, real, fake, sample, *self._score_noise(sampled))
 
-        return self._gradients(loss, student, batch, step, stream=0)
+        return self._gradients(loss, student, frozen.whole_student(student), batch, step, stream=0)
 
     def critic_gradients(
         self, critic: Params, student: Params, frozen: Frozen, batch: Window, step: jax.Array
     ) -> tuple[jax.Array, Params]:
         """Returns the critic's flow-matching loss on the student's samples, and its gradient."""
-        fixed = self._fixed(frozen.whole_student(student))
+        student = frozen.whole_student(student)
 
-        def loss(params: Params, batch: Window, sampled: Noise) -> jax.Array:
-            sample = self._sample(fixed, fixed, batch, sampled)
+        def loss(params: Params, batch: Window, sampled: Noise, rollout: Rollout) -> jax.Array:
+            sample = self._sample(student, batch, sampled, rollout)
             fake = self.critic(frozen.whole_critic(params), batch).bidirectional
             return losses.critic_loss(self.config.model.schedule, fake, sample, *self._score_noise(sampled))
 
-        return self._gradients(loss, critic, batch, step, stream=1)
+        return self._gradients(loss, critic, student, batch, step, stream=1)
 
-    def _fixed(self, student: Params) -> Params:
-        return gather_all(student, self.config.model.generator.dtype) if self.gather_student else student
-
-    def _sample(self, fixed: Params, params: Params, batch: Window, sampled: Noise) -> jax.Array:
-        """Rolls a window out with the student's `fixed` weights, and recomputes the exit step with `params`."""
-        schedule = self.config.model.schedule
-        context_timestep = self.config.model.sampling.context_level
-        first = batch.frames.latents[:, :1]
-        rollout = self_forcing.self_rollout(self.student(fixed, batch), schedule, context_timestep, first, sampled)
+    def _sample(self, student: Params, batch: Window, sampled: Noise, rollout: Rollout) -> jax.Array:
+        """Computes a rollout's exit step again, in one pass that can carry the gradient."""
+        model = self.config.model
         return self_forcing.recompute_exit_step(
-            self.student(params, batch), schedule, context_timestep, *rollout, sampled
+            self.student(student, batch), model.schedule, model.sampling.context_level, *rollout, sampled
         )
 
     def _score_noise(self, sampled: Noise) -> tuple[jax.Array, jax.Array]:
@@ -148,10 +148,20 @@ class Distillation:
         return sampled.score_noise, losses.score_timestep(shift, sampled.score_draw)
 
     def _gradients(
-        self, loss: Callable, params: Params, batch: Window, step: jax.Array, *, stream: int
+        self, loss: Callable, params: Params, student: Params, batch: Window, step: jax.Array, *, stream: int
     ) -> tuple[jax.Array, Params]:
+        """Rolls the whole `student` out without gradient, and returns the `loss` of that with its gradient."""
+        model = self.config.model
+        fixed = self.for_rollouts(student)
+
+        def gradient(batch: Window, sampled: Noise) -> tuple[jax.Array, Params]:
+            first = batch.frames.latents[:, :1]
+            rollout = self_forcing.self_rollout(
+                self.student(fixed, batch), model.schedule, model.sampling.context_level, first, sampled
+            )
+            return jax.value_and_grad(loss)(params, batch, sampled, rollout)
+
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), step), stream)
         shape = batch.frames.latents.shape
-        sampled = self_forcing.draw(key, self.config.model.schedule, shape, random_exit=self.config.random_exit)
-        gradient = functools.partial(jax.value_and_grad(loss), params)
+        sampled = self_forcing.draw(key, model.schedule, shape, random_exit=self.config.random_exit)
         return mean_over_microbatches(gradient, self.config.accumulate, batch, constrain(sampled, BATCH))

@@ -49,16 +49,16 @@ def _weight_sizes(weights: Any) -> set[int]:
     return {math.prod(x.shape[start:]) for x in jax.tree.leaves(weights) for start in (0, 1)}
 
 
-def _row(built: ProgramCost, weight_sizes: set[int], sequence: int) -> list[str]:
+def _row(built: ProgramCost, weight_sizes: set[int], pod: AbsentPod) -> list[str]:
     """Returns a program's row of the table. A gather beyond one sample's devices is of samples, unless of a weight."""
     moved: dict[str, float] = collections.defaultdict(float)
     for transfer in built.transfers:
         moved[transfer.collective] += transfer.bytes
         is_weight = math.prod(transfer.whole.shape) in weight_sizes
-        if transfer.collective == "all-gather" and transfer.devices > sequence and not is_weight:
+        if transfer.collective == "all-gather" and transfer.devices > pod.shape.sequence and not is_weight:
             moved["samples"] += transfer.bytes
     sizes = [built.peak_bytes or 0, *(moved[name] for name in (COLLECTIVES[0], "samples", *COLLECTIVES[1:]))]
-    seconds = "" if built.roofline_seconds is None else f"{built.roofline_seconds:.3f}"
+    seconds = f"{sum(kernel.seconds(pod.device) for kernel in built.kernels):.3f}" if built.kernels else ""
     return [
         built.name,
         *(f"{size / 1e9:.2f}" if size else "0" for size in sizes),
@@ -83,7 +83,7 @@ def rehearsal_lines(pod: AbsentPod, weights: Any, plan: Plan | None) -> Iterator
     programs = [built for built in pod.built if built.name != "export"]
     programs += sorted(exports, key=lambda built: built.peak_bytes or 0)[-1:]
     header = ["Program", "Peak", COLLECTIVES[0], "(of samples)", *COLLECTIVES[1:], "Roofline (s)", "Cached"]
-    rows = [header, *(_row(built, _weight_sizes(weights), pod.shape.sequence) for built in programs)]
+    rows = [header, *(_row(built, _weight_sizes(weights), pod) for built in programs)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     yield f"Compiled for {layout_line(pod.shape, kind)}. GB held and received by each device in one call:"
     for name, *cells in rows:

@@ -13,8 +13,8 @@ from wc_jax.diffusion import samplers
 from wc_jax.evaluation import pictures
 from wc_jax.evaluation.texture import texture_features
 from wc_jax.files import atomic_write
+from wc_jax.models import serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
-from wc_jax.models.gathering import gather_all
 from wc_jax.models.layers import Params
 from wc_jax.parallel.mesh import BATCH, constrain, per_device
 from wc_jax.parallel.pod import Pod
@@ -90,12 +90,12 @@ class Rollouts:
         prompt: jax.Array | None,
         gather_weights: bool = False,
     ) -> None:
-        """Prepares the programs. With `gather_weights`, the model is gathered once per rollout, not in every pass."""
+        """Prepares the programs. With `gather_weights`, each device holds the whole model, as a client does."""
 
         def rollout(params: Params, batch: Window, number: jax.Array) -> jax.Array:
             size, *shape = batch.frames.latents.shape
             noise = jax.random.normal(validation_key(number), (size, len(spec.schedule.steps) + 1, *shape))
-            weights = gather_all(params, spec.generator.dtype) if gather_weights else params
+            weights = serving.for_clients(spec.generator, params, prompt) if gather_weights else params
             sample = functools.partial(sample_windows, spec, weights, prompt)
             return map_microbatches(sample, config.accumulate, batch, constrain(noise, BATCH))
 
