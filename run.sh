@@ -104,16 +104,13 @@ train() {
   .venv/bin/wc-jax prepare "$recordings" --out "$run/data" --fit-autoencoder "${fit[@]}"
   stage 1 stage1_bidirectional
   stage 2 stage2_player_state --config.init="$run/stage1/model"
-  local parent="$run/stage2/model" memory=() no_memory=()
-  if compgen -G "$recordings/maps/*.glb" >/dev/null; then
+  local parent="$run/stage2/model"
+  if compgen -G "$recordings/maps/*.glb" >/dev/null; then # Memory blocks need a mesh.
     stage 2s stage2_player_state --config.init="$parent"
     parent="$run/stage2s/model"
-  else # Memory blocks need a mesh.
-    memory=(--config.memory.share=0)
-    no_memory=(--config.model.sampling.bank=0)
   fi
-  stage 3 stage3_causal --config.init="$parent" "${memory[@]}" "${no_memory[@]}"
-  stage 4 stage4_distill --config.init="$run/stage3/model" --config.teacher="$parent" "${no_memory[@]}"
+  stage 3 stage3_causal --config.init="$parent"
+  stage 4 stage4_distill --config.init="$run/stage3/model" --config.teacher="$parent"
   clients=(--states recorded)
   if grep -q '"depth": true' "$run/data/dataset.json"; then
     .venv/bin/python experiments/train_state_model.py --config="experiments/configs/state_model.py:$preset" \

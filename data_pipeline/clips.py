@@ -65,7 +65,7 @@ def _encoded(
     if view.file("latents.npz").exists():
         yield from ((start, x, None) for start, x in view.cached_latents(config, CLIP_FRAMES) if usable(start))
         return
-    recorded = (view.source_frames - 1) // (stride * clock.video_per_latent) + 1
+    recorded = view.latent_frames(clock)
     starts = []
     for life in game_round.lives(slot, clock):
         if not (

@@ -13,10 +13,10 @@ from tqdm import tqdm
 
 from wc_jax.data import layout
 from wc_jax.errors import InputError
-from wc_jax.files import lock_workdir, read_json, write_json
+from wc_jax.files import lock_workdir, read_json, require_space, write_json
 from wc_jax.game import COUNTER_STRIKE
 from wc_jax.weights import hub, release
-from wc_jax.weights.hub import fetch_errors, require_space
+from wc_jax.weights.hub import fetch_errors
 
 REPO = "blanchon/opencs2_dataset"
 _PIN = "opencs2.json"
@@ -93,7 +93,7 @@ def fetch(out: Path, *, matches: int, held_out: int, maps: list[str] | None, ask
         print(
             f"{subset.matches} matches on these maps: {len(subset.missing)} files and {size / 1e9:.2f} GB to download"
         )
-        require_space(out, size)
+        require_space({out: size})
         if size and ask and not (sys.stdin.isatty() and input("Download them? [y/N] ").lower() in ("y", "yes")):
             raise InputError("nothing but the index was downloaded; pass --yes to download the rest")
         subset.download()

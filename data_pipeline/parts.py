@@ -18,7 +18,8 @@ import filelock
 import jax
 from tqdm import tqdm
 
-from data_pipeline import builder, clips, cores, stamps
+from data_pipeline import builder, clips, stamps
+from wc_jax import machine
 from wc_jax.clock import Clock
 from wc_jax.data import dataset
 from wc_jax.data.clips import MemorySearch
@@ -120,7 +121,7 @@ def update_all(writer: PartWriter, parts: Mapping[str, list[RoundId]]) -> None:
     With a small autoencoder most of the work is Python's, so processes share it. A large one needs the accelerator.
     """
     missing = sum(not (writer.out / name).exists() for name in parts)
-    workers = min(cores.usable_cores() // _CORES_FOR_PROCESS, missing) if writer.autoencoder.local else 1
+    workers = min(machine.usable_cores() // _CORES_FOR_PROCESS, missing) if writer.autoencoder.local else 1
     with tqdm(desc="Preparing", total=sum(map(len, parts.values())), unit="round") as progress:
         if workers <= 1:
             for name, ids in parts.items():

@@ -70,7 +70,7 @@ class Sources:
     def left_out(self) -> Iterator[str]:
         """Yields a sentence for each feature that cannot be trained because its data is missing."""
         if not self.mesh:
-            yield "There is no map mesh, so no memory blocks: skip stage 2s, and use the presets that end in _noscene."
+            yield "There is no map mesh, so no memory blocks: skip stage 2s. The others will train without memory."
         if not (self.mesh or self.depth):
             yield "There is no depth, so no state model can be trained: clients need --states recorded."
         if not (self.mesh or self.depth or self.visibility):

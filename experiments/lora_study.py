@@ -28,7 +28,7 @@ def fine_tune(data: Path, folder: Path, settings: dict) -> tuple[float, float, i
     start.run(config_files.script(2)["train"], config, str(folder), prepare=prepare_named)
     rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     before, *_, after = (row["val_loss"] for row in rows if "val_loss" in row)
-    _, weights = checkpoints.stored_weights(str(folder), None, live=True)
+    weights = checkpoints.stored_weights(str(folder), config.steps, live=True)
     return before, after, sum(math.prod(x.shape) for x in jax.tree.leaves(weights))
 
 

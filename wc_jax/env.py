@@ -56,14 +56,18 @@ class WorldEnv(ParallelEnv):
         self.max_cycles = max_cycles
         self.render_mode = render_mode
         self.possible_agents = [f"player_{index}" for index in range(players)]
-        self.agents: list[str] = []
         self.session: Session | None = None
         self._reward = reward
         self._rng = np.random.default_rng(options.pop("seed", None))
         self._options = options
-        self._last: Step | None = None
         self.observation_spaces = {agent: self._new_observation_space() for agent in self.possible_agents}
         self.action_spaces = {agent: self._new_action_space() for agent in self.possible_agents}
+
+    @property
+    def agents(self) -> list[str]:  # type: ignore[override]
+        """All agents while an episode runs, and else none. That follows the session, which may have been restored."""
+        is_running = self.session and (self.max_cycles is None or self.session.blocks < max(self.max_cycles, 1))
+        return list(self.possible_agents) if is_running else []
 
     def _new_observation_space(self) -> spaces.Dict:
         frames = spaces.Box(0, 255, (self.model.clock.block_frames, *self.model.frame_size, 3), np.uint8)
@@ -93,9 +97,7 @@ class WorldEnv(ParallelEnv):
             arguments |= {"starts": options["starts"], "data": None, "round": None}
         noise = int(self._rng.integers(2**31)) if seed is None else seed % 2**31
         self.session = self.model.session(len(self.possible_agents), seed=noise, **arguments)
-        self.agents = list(self.possible_agents)
-        self._last = self.session.first
-        return self._observations(self._last), self._by_agent([{} for _ in self.agents])
+        return self._observations(self.session.first), self._by_agent([{} for _ in self.agents])
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict, dict, dict, dict, dict]:
         """Generates a block. Each agent's info has its `field`, `depth` and `memory`, as in `Step`."""
@@ -103,8 +105,8 @@ class WorldEnv(ParallelEnv):
             raise InputError("step: no episode is running; call reset first")
         if not isinstance(actions, Mapping) or set(actions) != set(self.agents):
             raise InputError(f"actions: must be a dict with the keys {', '.join(self.agents)}")
-        step = self._last = self.session.step([self._action(actions[agent]) for agent in self.agents])
-        count = len(self.agents)
+        step = self.session.step([self._action(actions[agent]) for agent in self.agents])
+        count = len(self.possible_agents)
         rewards = np.asarray(self._reward(step) if self._reward else np.zeros(count), float)
         if rewards.shape != (count,):
             raise InputError(f"reward: returned the shape {list(rewards.shape)}; return {count} numbers")
@@ -116,22 +118,19 @@ class WorldEnv(ParallelEnv):
             }
             for index in range(count)
         ]
-        truncated = self.max_cycles is not None and self.session.blocks >= self.max_cycles
-        if truncated:
-            self.agents = []
         return (
             self._observations(step),
             self._by_agent(rewards.tolist()),
             self._by_agent([False] * count),
-            self._by_agent([truncated] * count),
+            self._by_agent([not self.agents] * count),
             self._by_agent(infos),
         )
 
     def render(self) -> np.ndarray | None:
         """Returns the players' newest frames side by side, as uint8 [height, players * width, 3]."""
-        if self.render_mode is None or self._last is None:
+        if self.render_mode is None or self.session is None:
             return None
-        return np.concatenate(list(self._last.frames[:, -1]), 1)
+        return np.concatenate(list(self.session.latest.frames[:, -1]), 1)
 
     def _by_agent(self, values: Sequence) -> dict[str, Any]:
         return dict(zip(self.possible_agents, values, strict=True))

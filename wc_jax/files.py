@@ -89,6 +89,17 @@ def require_content(path: Path) -> None:
         raise InputError(f"{path}: is a Git LFS pointer and not the file itself; run `git lfs pull`")
 
 
+def require_space(needs: Mapping[Path, int]) -> None:
+    """Raises an error unless each folder's disk has room for what all folders on it need. They may not exist yet."""
+    places = {folder: next(x for x in (folder, *folder.resolve().parents) if x.exists()) for folder in needs}
+    for folder, place in places.items():
+        needed = sum(needs[other] for other in needs if places[other].stat().st_dev == place.stat().st_dev)
+        if (free := shutil.disk_usage(place).free) < needed:
+            raise InputError(
+                f"{folder}: its disk has {free / 1e9:.1f} GB free and needs {needed / 1e9:.1f}; free some, or move it"
+            )
+
+
 def require_new(folder: Path) -> None:
     """Raises an error unless the output `folder` is missing or empty. A draft does not count."""
     if folder.exists() and (not folder.is_dir() or any(not x.name.startswith(_PARTIAL) for x in folder.iterdir())):

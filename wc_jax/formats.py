@@ -7,6 +7,7 @@ Version 2 differs from version 1 in these ways:
 - A game says how fast its players can turn, which values of `team_num` stand for no team, and its `scale`.
 - The video frames in a latent frame and the latent frames in a block are settings. Both were 4, which is their default.
 - A run has no `strips` setting. One that had it goes on with whole windows.
+- The shipped bundles are others. A run that started from the earlier ones names them by their commit.
 - An ablation's record has all of its scoring options, and not only those that were typed. Its `lpips` is `perceptual`.
 """
 
@@ -54,7 +55,9 @@ def _bundle_from_1(record: Record) -> Record:
 
 
 def _run_from_1(record: Record) -> Record:
-    return {key: value for key, value in record.items() if key != "strips"}
+    shipped = {key: x for key, x in record.items() if isinstance(x, str) and x.startswith("shipped:")}
+    pinned = {key: name.replace("shipped", "shipped@1a7940e", 1) for key, name in shipped.items()}
+    return {key: value for key, value in record.items() if key != "strips"} | pinned
 
 
 def _ablation_from_1(record: Record) -> Record:

@@ -26,7 +26,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config_files.require(preset, *PRESETS)
     if preset.startswith(("paper", "mini")):
         config = config_files.base_config(1, "paper_noscene", data="", steps=34_000, batch_size=256, frames=21)
-        config.update(seed=20260714, checkpoint_every=1000)
+        config.update(seed=20260714, checkpoint_every=0, validate_every=1000)
         config.optimizer.lr = 1e-5
         if preset == "paper_long":
             config.update(steps=6000, frames=41)

@@ -28,6 +28,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
             2, "paper_noscene", data="", steps=25_000, batch_size=64, frames=41, seed=20260829
         )
         config.optimizer.module_lrs.state_injector = 1.4e-3
+        config.update(checkpoint_every=0, validate_every=1000)
         config.update(weighted_clips=True, keep_steps=(20_000,))  # Stage 2s starts there.
         config.ema.update(decay=0.999, start=300)
         config.loss.foreground_gain = 2.0

@@ -1,7 +1,7 @@
 """Stage 2s, from stage 2: still bidirectional, now with a teammate's block. It runs with `stage2_player_state.py`.
 
-`paper` starts from the published stage 2, and adds the rays and the observer signals. Without `--config.init`,
-`doom` goes on from the shipped stage-2 bundle.
+`paper` adds the rays and the observer signals. The authors began it from step 20,000 of stage 2, and have published
+only step 25,000, which is the default here. Without `--config.init`, `doom` goes on from the shipped stage-2 bundle.
 
     python experiments/stage2_player_state.py --config=experiments/configs/stage2s.py:doom --workdir=runs/stage2s \\
         --config.data=runs/doom/data --config.init=runs/stage2/model
@@ -16,7 +16,7 @@ from wc_jax.training import config_files
 from wc_jax.training.config import OptimizerConfig
 
 PRESETS = {
-    "paper": "the paper's run with memory",
+    "paper": "the paper's settings, by default from the published stage 2",
     "paper_lora": "adapters on the published stage 2s, for one GPU",
     "mini": "the paper's run in miniature",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
@@ -29,7 +29,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config_files.require(preset, *PRESETS)
     if preset.startswith(("paper", "mini")):
         config = config_files.base_config(2, "paper", data="", steps=5000, batch_size=64, frames=41, seed=20260902)
-        config.update(checkpoint_every=125, weighted_clips=True)
+        config.update(checkpoint_every=0, validate_every=1000, weighted_clips=True)
         config.optimizer.clip = "per_group"
         config.optimizer.module_lrs.update(state_injector=1.4e-3, observer_signals=1.98e-4, ray_embedding=1e-4)
         config.ema.update(decay=0.999, start=300)

@@ -32,13 +32,13 @@ def get_config(preset: str = "paper") -> ConfigDict:
     if preset.startswith(("paper", "mini")):
         model = "paper_noscene" if preset.endswith("_noscene") else "paper"
         config = config_files.base_config(3, model, data="", steps=5000, batch_size=64, frames=41, seed=20260901)
-        config.weighted_clips = True
+        config.update(checkpoint_every=0, validate_every=1000, weighted_clips=True)
         config.optimizer.clip = "per_group"
         config.optimizer.module_lrs.update(state_injector=1.4e-3, observer_signals=1.98e-4, ray_embedding=1e-4)
         config.ema.update(decay=0.999, start=300)
         config.loss.foreground_gain = 2.0
         if model == "paper":
-            config.update(seed=20260902, checkpoint_every=125)
+            config.seed = 20260902
             config.loss.context_levels = (16.0, 32.0)
             config.memory.share = 0.8
         if preset.startswith("mini"):

@@ -32,7 +32,8 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.critic_optimizer.lr = 4e-7
         config.ema.update(decay=0.99, start=200)
         config.update(
-            checkpoint_every=100,
+            log_every=5,
+            checkpoint_every=0,
             validate_every=50,
             sample_every=100,
             weighted_clips=True,

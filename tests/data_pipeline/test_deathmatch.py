@@ -135,7 +135,7 @@ def test_the_detector_finds_the_living_and_ignores_weapons_and_the_dead(recordin
 @needs_engine
 def test_clips_lie_within_a_life_and_remember_earlier_deaths(recordings, match, tmp_path, monkeypatch):
     _, segment, _ = match
-    monkeypatch.setattr("data_pipeline.cores.usable_cores", lambda: 4)  # Each of the two parts gets a process.
+    monkeypatch.setattr("wc_jax.machine.usable_cores", lambda: 4)  # Each of the two parts gets a process.
     main(["prepare", str(recordings.root), "--autoencoder", "doom", "--out", str(tmp_path)])
     whole = jax.device_get(with_history(DEATHMATCH, segment.table))
     clips = list(dataset.TrainingSet.open(tmp_path).split(dataset.TRAIN).clips)

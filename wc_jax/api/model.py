@@ -3,17 +3,20 @@
 import dataclasses
 import functools
 import os
+import sys
 import typing
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from wc_jax.api.memory import Needs
 from wc_jax.api.session import Session
 from wc_jax.api.starts import Start, first_frame, recorded_starts
 from wc_jax.client.client import Client, Weights
 from wc_jax.client.conditions import FieldMode
+from wc_jax.client.decoding import Decoder
 from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.client.replay import Replay
 from wc_jax.client.scene import MemoryRule
@@ -26,12 +29,13 @@ from wc_jax.errors import InputError
 from wc_jax.game import MAX_CLIENTS, Game
 from wc_jax.models import serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.inputs import without_padding
-from wc_jax.parallel import hosts
+from wc_jax.parallel import devices, hosts
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.spec import ModelSpec
 from wc_jax.state_spec import TrackingMode
-from wc_jax.weights import bundle, hub, shipped, sources, state_bundle
+from wc_jax.weights import bundle, hub, release, shipped, sources, state_bundle
 from wc_jax.weights.bundle import Bundle
 from wc_jax.weights.state_bundle import StateBundle
 
@@ -40,6 +44,8 @@ States = Literal["predicted", "recorded"]
 
 SceneMode = MemoryRule | Literal["off"]
 """Whether clients retrieve each other's blocks. The other values of `MemoryRule` are ablations."""
+
+_MAX_CHIPS = 64
 
 
 def _require_choice(name: str, value: object, choices: tuple) -> None:
@@ -76,7 +82,7 @@ class WorldModel:
     fp8: bool = False
     chips: int = 1
     tracking: TrackingMode = "auto"
-    _weights_on_mesh: dict[tuple, Weights] = dataclasses.field(default_factory=dict, init=False)
+    _on_mesh: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         height, width = self.frame_size
@@ -227,14 +233,29 @@ class WorldModel:
         _require_integer("seed", seed, 0, 2**31 - 1)
         client, weights = self.client(players=len(replay.teams), states=states, scene=scene, field=field)
         mesh = client_mesh(len(replay.first_latents), chips=self.chips, local=local)
-        return Session(MeshDriver(client, self.on_mesh(weights, mesh), mesh), self.autoencoder, replay, seed=int(seed))
+        driver = MeshDriver(client, self.on_mesh(weights, mesh), mesh)
+        decoder = Decoder(self.autoencoder_on(mesh), mesh, len(replay.first_latents))
+        return Session(driver, decoder, self.bundle, replay, seed=int(seed))
 
     def on_mesh(self, weights: Weights, mesh: Mesh) -> Weights:
         """Returns `weights` on the devices. All sessions on a mesh share one copy."""
         key = mesh, weights.state is None
-        if key not in self._weights_on_mesh:
-            self._weights_on_mesh[key] = hosts.place(weights, serving.shardings(weights, mesh))
-        return self._weights_on_mesh[key]
+        if key not in self._on_mesh:
+            self._on_mesh[key] = hosts.place(weights, serving.shardings(weights, mesh))
+        return self._on_mesh[key]
+
+    def autoencoder_on(self, mesh: Mesh) -> Autoencoder:
+        """Returns the autoencoder on every device of `mesh`. The default device keeps the copy that it has."""
+        if mesh not in self._on_mesh:
+            self._on_mesh[mesh] = hosts.place(self.autoencoder, NamedSharding(mesh, PartitionSpec()))
+        return self._on_mesh[mesh]
+
+    def most_clients(self, wanted: int, *, states: States = "predicted", scene: SceneMode = "on") -> int:
+        """Returns how many of the clients that are `wanted` fit the devices, by an estimate, and at least one."""
+        weights = self.client(states=states, scene=scene)[1]
+        other_bytes = sum(x.nbytes for x in jax.tree.leaves(weights.state))
+        needs = Needs(self.spec, weights.generator, self.bundle.autoencoder, other_bytes)
+        return needs.most_clients(wanted, self.chips) or min(wanted, jax.process_count())
 
     def require_causal(self) -> None:
         """Raises an error unless the model is block-causal, as clients need. It is from stage 3 on."""
@@ -310,38 +331,51 @@ def load(
         autoencoder: Another decoder for the same latents, such as taew2_2's file.
         steps: The denoising steps for each block. By default it is the number that the model was made for.
         few_steps: Samples a stage-3 model as if it were distilled, instead of with UniPC.
-        fp8: Multiplies by the generator's large matrices in FP8, which suits an H100.
+        fp8: Multiplies by the generator's large matrices in FP8. Its error on the authors' model is not known.
         chips: Splits each client's generator over this many of a host's devices, which then need less memory each.
         tracking: With "steady", walls stop a player and corrections glide. "plain" is the paper's filter, and
             "uncorrected" is "steady" without the state model. "auto" is "plain" for the authors' model, else "steady".
-        clients: Refuses to download a model if this many clients would not fit the devices.
+        clients: Refuses to download a model of the paper's size if this many clients would not fit the devices.
 
     Raises:
         InputError: If a file is missing or does not suit the others. The message says what to do.
     """
     name = os.fspath(name)
-    _require_integer("chips", chips, 1, jax.local_device_count())
+    devices.use_most_of_gpus()
+    _require_integer("chips", chips, 1, _MAX_CHIPS)
+    if chips > (count := jax.local_device_count()):
+        raise InputError(f"chips: is {chips}, but this host has {count} device(s); lower it")
     _require_choice("tracking", tracking, typing.get_args(TrackingMode))
-    loaded = bundle.load(sources.model(name, clients=clients, chips=chips))
+    if fp8 and jax.default_backend() == "gpu" and not devices.has_tensor_cores("fp8"):
+        print("This GPU cannot multiply in FP8, which here saves memory and costs time.", file=sys.stderr)
+    decoder = os.fspath(autoencoder) if autoencoder else None
+
+    def require_memory(stored: int) -> None:
+        if clients and stored >= release.GENERATOR_BYTES:
+            config = sources.autoencoder(decoder).config if decoder else WanVae()
+            Needs.of_release(config, fp8=fp8).require(clients, chips)
+
+    loaded = bundle.load(sources.model(name, before_download=require_memory))
     spec = loaded.spec
     serving.require_chips(spec.generator, chips)
     if few_steps and not spec.block_causal:
         raise InputError(f"{name}: is from stage {spec.stage}, and cannot take few steps; name one from stage 3")
+    if spec.distilled and steps not in (None, spec.denoising_steps):
+        print(f"{name} was distilled to {spec.denoising_steps} step(s), and has not learnt {steps}.", file=sys.stderr)
     if few_steps:
         spec = dataclasses.replace(spec, stage=4)
     loaded = dataclasses.replace(loaded, spec=spec if steps is None else _with_steps(spec, steps))
-    if autoencoder is not None:
-        autoencoder = os.fspath(autoencoder)
-        other = sources.autoencoder(autoencoder, loaded.autoencoder.config.size)
+    if decoder:
+        other = sources.autoencoder(decoder, loaded.autoencoder.config.size)
         if other.fingerprint != loaded.autoencoder.fingerprint:
-            raise InputError(f"{autoencoder}: has another latent space than {name}; use the model's own autoencoder")
+            raise InputError(f"{decoder}: has another latent space than {name}; use the model's own autoencoder")
         loaded = dataclasses.replace(loaded, autoencoder=other)
     state_model = state_model or loaded.state
     return WorldModel(
         loaded,
         name=name,
         state_model_name=os.fspath(state_model) if state_model else None,
-        autoencoder_name=autoencoder,
+        autoencoder_name=decoder,
         few_steps=few_steps,
         fp8=fp8,
         chips=chips,
@@ -356,7 +390,7 @@ def load_with_round(
     if hub.is_address(source := data or name):
         round = round or published.usual_round(source)
         published.require_round(source, round)
-    model = load(name, clients=clients or published.usual_size(round).clients, **options)
+    model = load(name, clients=clients or jax.process_count(), **options)
     model.require_causal()
     game_round = model.open_round(data, round)
     model = model.for_game(game_round.game)

@@ -10,11 +10,14 @@ import numpy as np
 
 from wc_jax.api.actions import ActionEncoder, BlockAction
 from wc_jax.client.client import Client, ClientState
+from wc_jax.client.decoding import Decoder
 from wc_jax.client.mesh_driver import BlockInputs, BlockOutput, MeshDriver, Retrieved
 from wc_jax.client.replay import Replay
 from wc_jax.errors import InputError
-from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.layers import Params
 from wc_jax.parallel import hosts
+from wc_jax.weights import tensors
+from wc_jax.weights.bundle import Bundle
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.frames import take
 from wc_jax.world.players import PlayerState
@@ -74,12 +77,14 @@ class Snapshot:
 
     blocks: int  # That were generated before it.
     client: Client
+    params: Params  # The generator's.
     state: ClientState
-    decoder_state: Any
+    decoder_states: list
     encoder: ActionEncoder
+    latest: Step
 
 
-def _copy(state: ClientState) -> ClientState:
+def _copy(state: Any) -> Any:
     """Returns a state in buffers of its own, because a step reuses those that it is given."""
     return jax.device_put(state, jax.tree.map(lambda x: x.sharding, state), may_alias=False)
 
@@ -91,19 +96,20 @@ class Session:
 
     Attributes:
         first: The step of frame 0, which has one video frame.
+        latest: The last step that `step` has returned, or else `first`.
         blocks: How many blocks have been generated.
     """
 
-    def __init__(self, driver: MeshDriver, autoencoder: Autoencoder, start: Replay, *, seed: int) -> None:
+    def __init__(self, driver: MeshDriver, decoder: Decoder, model: Bundle, start: Replay, *, seed: int) -> None:
         self.client = driver.client
         self.blocks = 0
         self._driver = driver
-        self._autoencoder = autoencoder
+        self._decoder = decoder
+        self._params = model.params
         self._replay = start
-        self._encoder = ActionEncoder(self.client.spec.game, start)
+        self._encoder = ActionEncoder(self.client.spec.game, start, yaw_gain=model.yaw_gain)
         self._state = driver.start(start.infos, start.first_latents, start.at(slice(1)), seed=seed)
-        frames, self._decoder_state = autoencoder.decode(start.first_latents)
-        self.first = Step.at_frame_0(start, frames)
+        self.first = self.latest = Step.at_frame_0(start, decoder.fetch(decoder.dispatch(start.first_latents)))
 
     @property
     def players(self) -> int:
@@ -121,9 +127,13 @@ class Session:
         """
         if not self.client.predicts_states:
             raise InputError("actions: this session is given recorded states; make one that predicts them")
-        output, frames = self._dispatch(self._encoder(actions))
+        inputs = self._encoder(actions)
+        if not self.blocks:
+            self._driver.compile_ahead(self._state, inputs)
+        output, frames = self._dispatch(inputs)
         field, depth = hosts.gather(self._driver.inspect(self._state))
-        return dataclasses.replace(self._fetch(output, frames), field=field, depth=depth)
+        self.latest = dataclasses.replace(self._fetch(output, frames), field=field, depth=depth)
+        return self.latest
 
     def play_back(self, blocks: int | None = None) -> Iterator[Step]:
         """Yields frame 0 and then each block of the recorded round that the session was made from.
@@ -140,30 +150,31 @@ class Session:
 
     def snapshot(self) -> Snapshot:
         """Returns the session's present state, to which `restore` can go back any number of times."""
-        return Snapshot(self.blocks, self.client, _copy(self._state), self._decoder_state, self._encoder)
+        state, decoder_states = _copy((self._state, self._decoder.states))
+        return Snapshot(self.blocks, self.client, self._params, state, decoder_states, self._encoder, self.latest)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Goes back to a snapshot. The same actions then give the same steps, bit for bit."""
-        if snapshot.client != self.client:
+        is_alike = snapshot.client == self.client and (
+            snapshot.params is self._params or tensors.digest(snapshot.params) == tensors.digest(self._params)
+        )
+        if not is_alike:
             raise InputError("snapshot: is of another model or number of players; restore it in a session like its own")
         self.blocks = snapshot.blocks
-        self._state = _copy(snapshot.state)
-        self._decoder_state = snapshot.decoder_state
+        self.latest = snapshot.latest
+        self._state, self._decoder.states = _copy((snapshot.state, snapshot.decoder_states))
         self._encoder = snapshot.encoder
 
-    def _dispatch(self, inputs: BlockInputs) -> tuple[BlockOutput, jax.Array]:
+    def _dispatch(self, inputs: BlockInputs) -> tuple[BlockOutput, list[jax.Array]]:
         """Has the devices generate and decode a block, without waiting for them."""
         self._state, output = self._driver.step(self._state, inputs, self.blocks)
         self.blocks += 1
-        if self._driver.mesh.is_multi_process:  # On one host, each device decodes its own clients.
-            output = hosts.gather(output)
-        frames, self._decoder_state = self._autoencoder.decode(output.latents, self._decoder_state)
-        return output, frames
+        return output, self._decoder.dispatch(output.latents)
 
-    def _fetch(self, output: BlockOutput, frames: jax.Array) -> Step:
-        output = jax.device_get(output)
+    def _fetch(self, output: BlockOutput, frames: list[jax.Array]) -> Step:
+        output = hosts.gather(output) if self._driver.mesh.is_multi_process else jax.device_get(output)
         return Step(
-            frames=np.array(frames),
+            frames=self._decoder.fetch(frames),
             latents=output.latents,
             states=video_states(self.client.spec.game, take(output.players, 0)),
             slots=self.first.slots,

@@ -34,7 +34,9 @@ def parser(kind: type[argparse.ArgumentParser], name: str, *, bundles: bool) -> 
     )
     add("--precision", choices=["float32", "bfloat16"], help="default: the model's; mid on a CPU: float32")
     add("--fp8", action="store_true", help="multiply by the large matrices in FP8, and report the error")
-    add("--compile_for", metavar="GPU[:COUNT]", help="instead, print the roofline of a block of paper for h100 or a100")
+    add(
+        "--compile_for", metavar="GPU[:COUNT]", help="instead, print the roofline of a block of paper for an absent GPU"
+    )
     add("--json", action="store_true", dest="as_json", help="print one JSON object instead of a table")
     if bundles:
         add("--model", help="a bundle to time instead of a preset; doom is the shipped one, and the others are random")

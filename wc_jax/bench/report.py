@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import platform
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from wc_jax import timing
+from wc_jax import machine, timing
 from wc_jax.bench import backbone, blocks, options, retrieval, roofline, training, workload
 from wc_jax.bench.workload import Workload
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.parallel import absent
+from wc_jax.parallel.devices import DEVICES
 from wc_jax.parallel.topology import Topology
 from wc_jax.training import cost
 
@@ -29,7 +31,7 @@ def _setting(work: Workload, clients: int) -> Figures:
     """Returns the hardware and the sizes to which the figures apply."""
     c = work.spec.generator
     device = jax.local_devices()[0]
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    cores = machine.usable_cores()
     return {
         "hardware": f"{cores} {platform.machine()} cores" if device.platform == "cpu" else device.device_kind,
         "jax": jax.__version__,
@@ -136,9 +138,11 @@ def main(
             print(f"{key:30}{text}", file=sys.stderr if as_json else None, flush=True)
 
     if compile_for:
-        topology = Topology.parse(compile_for if ":" in compile_for else f"{compile_for}:1")
+        topology = Topology.parse(f"{compile_for}:1" if compile_for.lower() in DEVICES else compile_for)
         absent.leave_accelerators_alone()
         shapes = workload.shapes_of_preset(preset, precision, fp8=fp8).changed(clients, precision)
+        if preset == "paper":
+            shapes = shapes.replace(autoencoder=Autoencoder(WanVae(), WanVae().param_shapes()))
         print("Compiling; the times are floors, and not measurements ...", file=sys.stderr, flush=True)
         show(roofline.report(shapes, topology, clients))
     else:

@@ -10,12 +10,14 @@ from jax.sharding import PartitionSpec as P
 
 from wc_jax.bench import blocks
 from wc_jax.bench.workload import Workload
+from wc_jax.client.decoding import jitted_decoder
 from wc_jax.client.mesh_driver import jitted_functions
 from wc_jax.data import made_up
 from wc_jax.errors import InputError
 from wc_jax.models import serving
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.parallel import absent, hlo
-from wc_jax.parallel.devices import DEVICES
+from wc_jax.parallel.devices import DEVICES, Device
 from wc_jax.parallel.mesh import CLIENT, TENSOR
 from wc_jax.parallel.topology import Topology
 
@@ -34,6 +36,29 @@ def traced_block(work: Workload, mesh: Mesh | AbstractMesh, clients: int) -> jax
         state = jax.eval_shape(start, weights, 0, source.infos, source.first_latents, source.at(slice(1)))
         state = absent.placed(state, NamedSharding(mesh, P(CLIENT)))
         return steps[False].trace(weights, state, next(source.by_block()))
+
+
+def _compiled_decoder(work: Workload, mesh: Mesh, device: Device, clients: int) -> jax.stages.Compiled:
+    """Returns the program with which a session decodes one client's block."""
+    autoencoder = absent.placed(jax.eval_shape(Autoencoder.narrowed, work.autoencoder), NamedSharding(mesh, P()))
+    first, block = (
+        jax.ShapeDtypeStruct((clients, n, *work.spec.latent_shape), "float32") for n in (1, work.spec.block)
+    )
+    program = jitted_decoder(mesh, 1)
+    state = absent.placed(jax.eval_shape(program, autoencoder, first, 0, None)[1], NamedSharding(mesh, P(CLIENT)))
+    lowered = program.trace(autoencoder, block, 0, state).lower(lowering_platforms=("cuda",))
+    return absent.compile_without_device(lowered, device, {})[0]
+
+
+def _peak_with_decoder(block: jax.stages.Compiled, decoder: jax.stages.Compiled, clients: int) -> int:
+    """Returns the most bytes that a device holds while it runs either program, with the other's arguments at rest."""
+    generating: Any = block.memory_analysis()
+    decoding: Any = decoder.memory_analysis()
+    at_work = max(
+        absent.peak_bytes(x) - y.argument_size_in_bytes for x, y in ((block, generating), (decoder, decoding))
+    )
+    states = (clients - 1) * decoding.alias_size_in_bytes
+    return generating.argument_size_in_bytes + decoding.argument_size_in_bytes + states + at_work
 
 
 def _part(kernel: hlo.Kernel, weights: set[int], cache: int) -> str:
@@ -71,4 +96,9 @@ def report(work: Workload, topology: Topology, clients: int) -> dict[str, Any]:
             figures[key] += 1e3 * kernel.seconds(sustained)
         figures["weight_and_cache_copies_gb"] += kernel.times * kernel.traffic / 1e9 * (part in parts[3:5])
         figures["kernels"] += round(kernel.times)
-    return {"compiled_for": f"{chips} x {device.kind}", **figures, "peak_gb": absent.peak_bytes(compiled) / 1e9}
+    decoder = _compiled_decoder(work, mesh, device, clients)
+    decoding = hlo.Module.parse(decoder.as_text() or "", devices=chips).kernels()
+    figures["decoding_ms"] = 1e3 * clients * sum(kernel.seconds(sustained) for kernel in decoding)
+    figures["peak_gb"] = absent.peak_bytes(compiled) / 1e9
+    figures["peak_with_decoder_gb"] = _peak_with_decoder(compiled, decoder, clients) / 1e9
+    return {"compiled_for": f"{chips} x {device.kind}", **figures}

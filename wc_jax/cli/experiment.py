@@ -12,9 +12,10 @@ from flax.traverse_util import flatten_dict
 
 from wc_jax.cli import process
 from wc_jax.errors import InputError
-from wc_jax.parallel import absent, hosts
+from wc_jax.parallel import absent, launchers
 from wc_jax.parallel.topology import Topology
-from wc_jax.training.config_files import USAGE, read_config
+from wc_jax.training import record
+from wc_jax.training.config_files import USAGE, read_config, typed_keys
 
 
 def _presets(stage: int | str) -> str:
@@ -49,6 +50,7 @@ def main(train: Callable[[Any], None], *, stage: int | str, description: str | N
         config = read_config(rest)
         if config.stage != stage:
             raise InputError(f"--config: is for stage {config.stage}, not {stage}; pass one for this script")
+        record.require_keep_steps(config, typed_keys(rest))
         if options.print_config:
             for key, value in flatten_dict(dataclasses.asdict(config), sep=".").items():
                 print(f"{key} = {value!r}")
@@ -65,5 +67,6 @@ def main(train: Callable[[Any], None], *, stage: int | str, description: str | N
             absent.leave_accelerators_alone()
             start.rehearse(train, config, topology)
         else:
-            hosts.connect()
+            launchers.connect()
+            config = record.resumed(config, options.workdir, typed_keys(rest))
             start.run(train, config, options.workdir, prepare=prepare_named)

@@ -50,7 +50,7 @@ def rollout(
         out: The output folder.
         data: A folder of recordings. By default it is those that come with the model.
         round: Such as 1-arena-r01 or mirage_r16. By default it is the first that is held out.
-        clients: How many players run a client. By default all do, and more can be added.
+        clients: How many players run a client. By default all do, as far as they fit. More can be added.
         seconds: It is rounded up to whole blocks. By default it is 20, or all of a shorter round.
         states: Whether clients find their own positions, or are given the recorded ones.
         scene: Whether clients retrieve each other's blocks.
@@ -58,13 +58,13 @@ def rollout(
         transport: With network, each client is a process of its own.
     """
     from wc_jax.api.model import load_with_round
-    from wc_jax.parallel import devices, hosts
+    from wc_jax.parallel import devices, hosts, launchers
     from wc_jax.rollout.run import write_rollout
 
     if transport == "network":
         devices.share_gpus()
     else:
-        hosts.connect()
+        launchers.connect()
     hosts.on_first(lambda: require_new(out))
     loaded = load_with_round(**model.arguments, data=data, round=round, clients=clients)
     write_rollout(
@@ -188,9 +188,9 @@ def evaluate(
         clips: Also write the views as ten-second videos, as VBench reads them.
     """
     from wc_jax.evaluation import evaluate as evaluation
-    from wc_jax.parallel import hosts
+    from wc_jax.parallel import hosts, launchers
 
-    hosts.connect()
+    launchers.connect()
     hosts.on_first(lambda: require_new(out))
     loaded = wc_jax.load(**model.arguments, few_steps=few_steps)
     evaluation.evaluate(

@@ -49,8 +49,7 @@ class ModelOptions:
     """Another decoder for the same latents, such as taew2_2's file."""
     steps: Annotated[int, between(1, 1000)] | None = None
     """Denoising steps for each block. By default it is the model's own number."""
-    fp8: bool = False
-    """Multiply by the generator's large matrices in FP8, for an H100."""
+    fp8: Annotated[bool, Parameter(show=False)] = False  # Its error on the authors' model is not known.
     chips: Count = 1
     """Split each client's generator over this many devices."""
     tracking: Literal["auto", "steady", "plain", "uncorrected"] = "auto"

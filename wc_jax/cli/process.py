@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from wc_jax.errors import InputError, Preempted
 from wc_jax.heap import reuse_freed_memory
+from wc_jax.machine import allow_more_open_files
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,30 +29,34 @@ def one_line_errors() -> Iterator[None]:
         yield
     except InputError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
-    except OSError as error:
-        if error.errno == errno.ENOSPC:
-            sys.exit(f"error: {error.filename or 'the output'}: the disk is full; free some space, and run again")
-        if error.filename is None:
-            raise
-        sys.exit(f"error: {error.filename}: {error.strerror}; check the path, its permissions and the free space")
     except Preempted as stop:
         print(stop, file=sys.stderr)
         sys.exit(143)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+    except Exception as error:
+        path = getattr(error, "filename", None)
+        if os.strerror(errno.ENOSPC) in str(error):  # Libraries in C++ raise other errors than OSError.
+            sys.exit(f"error: {path or 'the output'}: the disk is full; free some space, and run again")
+        if not (isinstance(error, OSError) and path):
+            raise
+        sys.exit(f"error: {path}: {error.strerror}; check the path, its permissions and the free space")
 
 
 def start_quickly() -> None:
-    """Keeps compiled programs between runs, where JAX has not been given a folder of its own."""
+    """Sets a command's process up, and has it keep compiled programs between runs."""
     gc.set_threshold(50_000)  # Importing and tracing make many objects that last, and each collection visits them.
     reuse_freed_memory()
+    allow_more_open_files()
     if not shutil.which("nvidia-smi"):  # The GPU compiler of a rehearsal would report that CUDA is missing.
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     import jax
 
     from wc_jax.files import cache_folder
+    from wc_jax.parallel.devices import use_most_of_gpus
 
+    use_most_of_gpus()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)  # Many small ones add up to seconds.

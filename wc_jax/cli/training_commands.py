@@ -194,7 +194,7 @@ def convert(
 def plan(
     *config: Unparsed,
     devices: Count,
-    device: Literal["h100", "a100", "v4", "v5e", "v5p", "v6e"] = "h100",
+    device: Literal["h100", "a100", "4090", "v4", "v5e", "v5p", "v6e"] = "h100",
     utilisation: Annotated[float, Parameter(validator=Number(gte=0.01, lte=1))] = 0.4,
     serve: Count | None = None,
     fp8: bool = False,

@@ -167,6 +167,11 @@ class MeshDriver:
         """Advances all clients by block number `index`. The buffers of `state` are donated."""
         return self._programs.step[self.client.is_opening(index)](self._weights, state, inputs)
 
+    def compile_ahead(self, state: ClientState, inputs: BlockInputs) -> None:
+        """Compiles the program that follows any opening blocks, so that it does not hold a session up later."""
+        if self.client.is_opening(0):
+            self._programs.step[False].lower(self._weights, state, inputs).compile()
+
     def inspect(self, state: ClientState) -> tuple[jax.Array | None, jax.Array | None]:
         """Returns `Client.inspect` of every client."""
         return self._programs.inspect(self._weights, state)

@@ -1,13 +1,13 @@
 """A training set on disk. Its clips are stored in parts, each a TFDS data set of ArrayRecord files for a few rounds."""
 
 import dataclasses
-import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grain
 import jax
 
-from wc_jax import formats
+from wc_jax import formats, machine
 from wc_jax.clock import Clock
 from wc_jax.data.clips import Clip, MemorySearch
 from wc_jax.data.index import Index
@@ -20,6 +20,7 @@ from wc_jax.weights import bundle
 MANIFEST = "dataset.json"
 TRAIN = "train"
 HELD_OUT = "held_out"
+_OPENING_THREADS = 32  # On a bucket, each file that is opened waits for a round trip.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,12 @@ def has_clips(part: Path) -> bool:
     return (part / "dataset_info.json").is_file()
 
 
+def _index_of(part: Path) -> Index:
+    if not has_clips(part):
+        raise InputError(f"{part}: is missing; run `wc-jax prepare` again to restore it")
+    return Index.load(part)
+
+
 class _InMemory:
     """Clips that are kept once they have been read. Reading takes three times as long as all else in the loader."""
 
@@ -67,7 +74,7 @@ class _InMemory:
 def _fits_in_memory(clips: grain.MapDataset) -> bool:
     """Returns whether a third of this host's memory would hold a copy of `clips` for each of its cores."""
     size = len(clips) * sum({id(x): x.nbytes for x in jax.tree.leaves(clips[0])}.values())  # Stills may be the latents.
-    return 3 * size * (os.cpu_count() or 1) < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return 3 * size * machine.usable_cores() < machine.memory_bytes()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +92,7 @@ class TrainingSet:
     root: Path
     manifest: Manifest
     autoencoder: Autoencoder
+    _splits: dict[str, Split] = dataclasses.field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def open(cls, root: Path) -> "TrainingSet":
@@ -106,11 +114,17 @@ class TrainingSet:
 
     def split(self, split: str) -> Split:
         """Returns the split `TRAIN` or `HELD_OUT`. Its clips are read on demand, and those of a small one are kept."""
+        if split not in self._splits:
+            self._splits[split] = self._open(split)
+        return self._splits[split]
+
+    def _open(self, split: str) -> Split:
         if not self.manifest.parts.get(split):
             raise InputError(f"{self.root}: has no {split} clips; record more matches and prepare them")
         parts = [self.root / name for name in self.manifest.parts[split]]
-        if missing := [part for part in parts if not has_clips(part)]:
-            raise InputError(f"{missing[0]}: is missing; run `wc-jax prepare` again to restore it")
-        index = Index.join([Index.load(part) for part in parts])
-        clips = grain.MapDataset.source(Records(parts)).map(Clip.from_record)
-        return Split(grain.MapDataset.source(_InMemory(clips)) if _fits_in_memory(clips) else clips, index)
+        with ThreadPoolExecutor(_OPENING_THREADS) as threads:
+            indices = list(threads.map(_index_of, parts))
+        clips = grain.MapDataset.source(Records(parts, [len(index.pairs) for index in indices])).map(Clip.from_record)
+        if _fits_in_memory(clips):
+            clips = grain.MapDataset.source(_InMemory(clips))
+        return Split(clips, Index.join(indices))

@@ -1,7 +1,6 @@
 """Loading batches of windows from a training set. A batch depends only on the seed and the step."""
 
 import math
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import grain
 import jax
 import numpy as np
 
+from wc_jax import machine
 from wc_jax.client.window import memory_block
 from wc_jax.data.clips import CLIP_FRAMES, DEPTH_SCALE, Clip
 from wc_jax.data.dataset import Split
@@ -150,8 +150,7 @@ def depth_windows(split: Split, *, frames: int, depth_scale: int) -> Sampler:
 
 def workers_for(examples_per_second: float) -> int:
     """Returns the processes that it takes to load at that rate, as far as there are cores for them."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 0
-    wanted = min(math.ceil(examples_per_second / _EXAMPLES_PER_SECOND), cores - _SPARE_CORES)
+    wanted = min(math.ceil(examples_per_second / _EXAMPLES_PER_SECOND), machine.usable_cores() - _SPARE_CORES)
     return wanted if wanted > 1 else 0
 
 

@@ -1,28 +1,12 @@
 """Finding recordings by name: a folder, the shipped rounds, or the rounds that the authors publish on the Hub."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 from wc_jax.data.recordings import Recordings
 from wc_jax.errors import InputError
 from wc_jax.weights import bundle, hub
 
-
-class RoundSize(NamedTuple):
-    """The number of clients and the duration with which a round is usually played."""
-
-    clients: int
-    seconds: int
-
-
-_SIZES = {
-    "dust2_r09": RoundSize(5, 20),
-    "dust2_r16": RoundSize(3, 30),
-    "mirage_r16": RoundSize(3, 30),
-    "nuke_r07": RoundSize(4, 20),
-    "ancient_r18": RoundSize(4, 20),
-    "ancient_r02": RoundSize(10, 60),
-}
+_SECONDS = {"dust2_r16": 30, "mirage_r16": 30, "ancient_r02": 60}
 
 
 def _is_data_set(name: str) -> bool:
@@ -34,9 +18,9 @@ def usual_round(data: str) -> str | None:
     return "mirage_r16" if hub.is_address(data) and not _is_data_set(data) else None
 
 
-def usual_size(round: str | None) -> RoundSize:
-    """Returns how the authors play a published round, or one client for 20 s for any other."""
-    return _SIZES.get(round or "", RoundSize(1, 20))
+def usual_seconds(round: str) -> int:
+    """Returns for how long the authors play a published round. That of any other is 20 s."""
+    return _SECONDS.get(round, 20)
 
 
 def reference_video(round_root: Path) -> Path | None:

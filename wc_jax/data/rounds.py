@@ -88,6 +88,11 @@ class Recording:
             )
         return frames
 
+    def latent_frames(self, clock: Clock) -> int:
+        """Returns the latent frames that both the video and the tick table have. A video may end a little earlier."""
+        in_video = (self.source_frames - 1) // (self._game.frame_stride * clock.video_per_latent) + 1
+        return min(in_video, self._round.latent_frames(self._slot, clock))
+
     @property
     def video(self) -> Reader:
         """The video, by source frame. Every use of it comes through here, and so is checked."""

@@ -41,17 +41,15 @@ def generate_windows(
     """
     slots = replay.infos.slot
     total = len(replay.players.weapons)
-    table = (
-        jax.device_get(with_history(spec.game, replay.players))
-        if spec.conditioning.history_in_training
-        else replay.players
-    )
+    table = jax.device_get(with_history(spec.game, replay.players))
     cameras = np.asarray(table.states[:, slots].camera(spec.game)).swapaxes(0, 1)
     players = jax.tree.map(lambda x: np.broadcast_to(x, (len(slots), *x.shape)), table.without_path())
     frames = Frames(None, replay.inputs.controls, cameras, players, replay.inputs.visible)
     latents = np.repeat(replay.first_latents, total, 1)
     for start in (min(start, total - span) for start in range(1, total, span)):
         chosen = take(frames, np.s_[:, [0, *range(start, start + span)]])
+        if start == 1 and not spec.conditioning.history_in_training:  # Only consecutive frames can do without it.
+            chosen = chosen.replace(players=chosen.players.replace(history=None))
         batch = Window(replay.infos, chosen.replace(latents=replay.first_latents))
         key = jax.random.fold_in(jax.random.key(seed), start)
         latents[:, start : start + span] = _denoised(spec, field, mesh, weights, batch, key)

@@ -42,7 +42,7 @@ def _starts(game_round: Round, slot: int, length: int, clock: Clock) -> Iterator
     """Yields the source frames at which a player's segments start: back to back in a video, or as they were cached."""
     step = clock.video_per_latent * game_round.game.frame_stride
     if game_round.file(slot, "video.mp4").exists():
-        yield from range(0, step * (game_round.latent_frames(slot, clock) - length), step * length)
+        yield from range(0, step * (game_round.views[slot].latent_frames(clock) - length), step * length)
         return
     with labels.open_archive(game_round.file(slot, "latents.npz")) as archive:
         starts = [int(name[4:]) for name in archive if name.removeprefix("win_").isdecimal()]
@@ -56,10 +56,11 @@ def _within_lives(game_round: Round, length: int, clock: Clock) -> Iterator[tupl
     """
     lives = {slot: game_round.lives(slot, clock) for slot in game_round.ticks}
     step = clock.video_per_latent * game_round.game.frame_stride
+    filmed = {slot: view.latent_frames(clock) for slot, view in game_round.views.items()}
     free = 0
     for start in range(max(game_round.latent_frames(slot, clock) for slot in lives)):
         ends = {slot: life.stop for slot, some in lives.items() for life in some if start in life}
-        survivors = [slot for slot in game_round.views if ends.get(slot, 0) > start + length]
+        survivors = [slot for slot, end in filmed.items() if min(ends.get(slot, 0), end) > start + length]
         if start >= free and len(ends) == len(lives) and survivors:
             yield step * start, survivors
             free = start + length

@@ -47,7 +47,10 @@ def sift(first: np.ndarray, second: np.ndarray) -> Matches:
 
 
 def score_pair(game: Game, matcher: Matcher, frames: np.ndarray, cameras: np.ndarray) -> PairScore:
-    """Scores two uint8 `frames` [2, height, width, 3], which `cameras` [2, 4, 4] should have taken."""
+    """Scores two uint8 `frames` [2, height, width, 3], which `cameras` [2, 4, 4] should have taken.
+
+    On frames so small that SIFT must enlarge them, its rotations are no better than chance, and are left out.
+    """
     height, width = frames.shape[1:3]
     grey = [cv2.cvtColor(np.ascontiguousarray(frame), cv2.COLOR_RGB2GRAY) for frame in frames]
     ours, theirs = matcher(*grey)
@@ -59,6 +62,8 @@ def score_pair(game: Game, matcher: Matcher, frames: np.ndarray, cameras: np.nda
     essential, inliers = cv2.findEssentialMat(ours, theirs, intrinsics, cv2.USAC_MAGSAC, 0.999, 1.0)
     if essential is None or essential.shape != (3, 3):
         return PairScore(share, 0, np.nan)
+    if matcher is sift and width < _MIN_WIDTH:
+        return PairScore(share, int(inliers.sum()), np.nan)
     _, rotation, _, _ = cv2.recoverPose(essential, ours, theirs, intrinsics, mask=inliers.copy())
     true = cameras[1, :3, :3].T @ cameras[0, :3, :3]
     return PairScore(share, int(inliers.sum()), float(np.degrees(Rotation.from_matrix(rotation.T @ true).magnitude())))

@@ -20,6 +20,7 @@ _LISTENING = 24  # How long a new peer listens for the others' clock before it s
 _CORRECTION = 16  # A client that corrects its position may jump as far as it could run in this time.
 
 _FALLING = 4  # How many times as fast as it can run a player may move up or down.
+_GREETINGS = 4  # After this many slow ones in a row, a link counts as slow.
 _CACHED = 64  # The entries fetched from each peer that are kept.
 _MAX_LEAD = 3600.0  # Seconds. A peer that has a clock follows none that is farther ahead.
 _CLOCK_SLACK = 0.05  # Seconds by which a peer's clock must lead to be followed, or jitter would push both forward.
@@ -31,7 +32,8 @@ class PeerState:
 
     epoch: int = 0
     time: float = -math.inf  # Of its last message.
-    round_trip: float = math.inf  # The shortest so far, in seconds.
+    round_trips: tuple[float, ...] = ()  # Of the last few greetings, in seconds.
+    shortest_trip: float = math.inf  # Of all, which tells the time best.
     states: dict[int, Payload] = dataclasses.field(default_factory=dict)
     updates: dict[int, Payload] = dataclasses.field(default_factory=dict)  # Bank updates not yet applied.
     last_update: int = NOTHING  # The block of its newest bank update.
@@ -39,6 +41,11 @@ class PeerState:
     fetched: dict[int, Payload | None] = dataclasses.field(default_factory=dict)  # None until it has come.
     gone: int = NOTHING  # The last block that it could not serve.
     asked: dict[int, float] = dataclasses.field(default_factory=dict)  # When each of `fetched` was last asked for.
+
+    @property
+    def round_trip(self) -> float:
+        """The seconds that an answer takes lately. A single late one does not count."""
+        return min(self.round_trips, default=math.inf)
 
 
 class Inbox:
@@ -84,7 +91,8 @@ class Inbox:
             if kind == Kind.FETCH:
                 return (Kind.BLOCK, self.own[block]) if block in self.own else (Kind.GONE, {})
             if kind == Kind.HELLO:
-                peer.round_trip = min(peer.round_trip, max(now - float(payload["times"][1]), 0))
+                peer.round_trips = (*peer.round_trips, max(now - float(payload["times"][1]), 0))[-_GREETINGS:]
+                peer.shortest_trip = min(peer.shortest_trip, peer.round_trip)
             elif kind == Kind.PLAYER_STATE:
                 self._take_state(peer, block, payload, now)
             elif kind == Kind.BANK_UPDATE:
@@ -117,7 +125,7 @@ class Inbox:
                 raise Refused("too_fast", "jumped farther than the game allows")
         self._add(peer.states, block, payload)
         # No peer sends before its clock says so. All follow the clock that is farthest ahead.
-        zero = now - (peer.round_trip / 2 if peer.round_trip < 1 else 0) - block * self._clock.block_seconds
+        zero = now - (peer.shortest_trip / 2 if peer.shortest_trip < 1 else 0) - block * self._clock.block_seconds
         if zero < self.zero - _CLOCK_SLACK and block < MAX_BLOCK // 2:  # Nobody may run the clock out.
             self.zero = zero
 

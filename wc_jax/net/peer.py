@@ -303,7 +303,9 @@ class Peer:
                 if not revise:
                     break
                 latents, restarts = jax.device_get((draft.context.latest.latents, draft.context.restarts))
-                yield PeerOutput(number, np.nan_to_num(latents), table, *remembered, int(restarts), draft)
+                if not np.isfinite(latents).all():  # The video stands still, as it will once the block is committed.
+                    latents = np.broadcast_to(self.state.context.latest.latents[-1], latents.shape)
+                yield PeerOutput(number, latents, table, *remembered, int(restarts), draft)
                 if not (newer := revise(began + seconds)):
                     break
 

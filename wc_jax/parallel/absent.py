@@ -118,9 +118,8 @@ class AbsentPod(Pod):
             raise ValueError("a host cannot read an array that is split over the devices")
         return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), tree)
 
-    def _stacked(self, layers: Iterator[np.ndarray]) -> np.ndarray:
-        first, *others = layers
-        return np.broadcast_to(first, (1 + len(others), *first.shape))
+    def _stacked(self, like: jax.Array, layers: Iterator[np.ndarray]) -> np.ndarray:
+        return np.broadcast_to(next(layers), like.shape)
 
     def _compile(self, name: str, traced: jax.stages.Traced, layout: Any) -> Callable:
         lowered = traced.lower(lowering_platforms=("cuda" if self.device.platform == "gpu" else "tpu",))

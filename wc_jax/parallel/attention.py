@@ -41,7 +41,8 @@ def _kernel(q: jax.Array) -> Kernel:
         return _chosen.value or "mixed"
     platform = devices.platform()
     width = q.shape[-1]
-    if platform == "gpu" and devices.has_tensor_cores("bfloat16") and q.dtype == jnp.bfloat16 and width % 8 == 0 and width <= 128:
+    suits_cudnn = q.dtype == jnp.bfloat16 and width % 8 == 0 and width <= 128
+    if platform == "gpu" and suits_cudnn and devices.has_tensor_cores("bfloat16"):
         return _chosen.value or "cudnn"
     return _chosen.value or ("splash" if platform == "tpu" and width % splash.LANES == 0 else "plain")
 
@@ -115,9 +116,7 @@ def _cudnn(q: jax.Array, k: jax.Array, v: jax.Array, length: Length) -> jax.Arra
         return per_device(run, HEADS)(q, k, v)
 
 
-def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, length: Length = None, *, block: int = splash.BLOCK
-) -> jax.Array:
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, length: Length = None, *, block: int = splash.BLOCK) -> jax.Array:
     """Returns the attention of `q` [B, heads, queries, d] over `length` of `k` and `v` [B or 1, heads, n, d].
 
     `block` is the most queries or keys that splash takes at a time.

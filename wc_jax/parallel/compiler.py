@@ -18,7 +18,10 @@ _ANY_GPU: Options = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_disable_hlo_passes": "cublas-pad-for-gemms",  # It would copy every activation to add 4 rows to 4,284.
 }
-_GPU_CLIENT: Options = _ANY_GPU | {"xla_gpu_enable_cublaslt": True}  # It adds the bias and GELU within a product.
+_GPU_CLIENT: Options = _ANY_GPU | {
+    "xla_gpu_enable_cublaslt": True,  # It adds the bias and applies GELU within a product.
+    "xla_gpu_force_conv_nhwc": True,  # Else the decoder's 3D convolutions transpose every activation.
+}
 # This effort lets the gather of the next layer's weights, and the scatter of the last one's gradient, overlap this
 # layer. Unlike XLA's separate flags for that, it keeps its name, and unrolls only the loops that have transfers.
 _GPU: Options = _ANY_GPU | {"exec_time_optimization_effort": 0.2}
@@ -52,7 +55,7 @@ def _is_known(name: str, value: Any) -> bool:
 
 
 def client_options(mesh: Mesh | AbstractMesh) -> Options:
-    """Returns the options for a client's block on `mesh` that this version of XLA knows."""
+    """Returns the options for a client's block and decoder on `mesh` that this version of XLA knows."""
     device = mesh.abstract_mesh.abstract_device
     options = _GPU_CLIENT if device and device.platform == "gpu" else {}
     return {name: value for name, value in _without_users(options).items() if _is_known(name, value)}

@@ -10,8 +10,10 @@ from typing import Literal, NamedTuple
 
 import jax
 
+from wc_jax import machine
+
 USABLE_MEMORY = 0.9
-"""The share of a device's memory that training counts on, and has JAX reserve on a GPU."""
+"""The share of a device's memory that is counted on, and which JAX is told to use of a GPU."""
 
 _CPU_INFO = Path("/proc/cpuinfo")
 
@@ -70,6 +72,12 @@ def cpu_has_bfloat16() -> bool:
     return _CPU_INFO.exists() and "bf16" in _CPU_INFO.read_text().split()
 
 
+def use_most_of_gpus() -> None:
+    """Lifts JAX's limit of 75% of a GPU's memory, unless the user has set one. Call it before JAX opens a device."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # The same setting under its other name.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_MEMORY))
+
+
 def share_gpus() -> None:
     """Has this process take GPU memory only as it needs it, so that others fit. Call it before JAX opens a device."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -81,4 +89,4 @@ def memory_bytes() -> int:
     limit = (device.memory_stats() or {}).get("bytes_limit")
     if limit and device.platform == "tpu":  # A GPU's limit is the share that JAX has reserved, but this is all of it.
         return int(USABLE_MEMORY * limit)
-    return limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return limit or machine.memory_bytes()

@@ -1,7 +1,5 @@
 """Coordinates several hosts that run the same command. With a single host, every function here is trivial."""
 
-import importlib.util
-import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,36 +13,6 @@ from jax.sharding import NamedSharding
 from wc_jax.errors import InputError
 
 T = TypeVar("T")
-
-
-def _uses_tpus() -> bool:
-    """Returns whether JAX will open TPUs. libtpu alone does not say so, because it also serves rehearsals."""
-    has_chips = any(os.path.exists(path) for path in ("/dev/accel0", "/dev/vfio/0"))
-    may_use_them = "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
-    return has_chips and may_use_them and importlib.util.find_spec("libtpu") is not None
-
-
-def connect() -> None:
-    """Joins the other hosts of a TPU slice, of a Slurm step, or that the environment names. Call it first of all."""
-    environment = os.environ
-    if jax.distributed.is_initialized():
-        return
-    if "JAX_NUM_PROCESSES" in environment:
-        try:
-            address = environment["JAX_COORDINATOR_ADDRESS"]
-            count = int(environment["JAX_NUM_PROCESSES"])
-            index = int(environment["JAX_PROCESS_ID"])
-        except (KeyError, ValueError):
-            raise InputError(
-                "JAX_NUM_PROCESSES: needs a number, JAX_PROCESS_ID and JAX_COORDINATOR_ADDRESS; set all three"
-            ) from None
-        # By default the coordinator would listen on every interface.
-        options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
-        jax.distributed.initialize(address, count, index, **options)  # type: ignore[arg-type]
-    elif int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 or _uses_tpus():
-        jax.distributed.initialize()
-    # Opening the devices waits for every host. Later, one might hold a lock for which the others wait.
-    jax.devices()
 
 
 def is_first() -> bool:

@@ -67,16 +67,20 @@ class Pod:
         return jax.device_get(tree)
 
     def gather(self, tensor: jax.Array) -> np.ndarray:
-        """Returns a NumPy copy of a sharded tensor. Every host must ask for it."""
+        """Returns a NumPy copy of a sharded tensor. Every host must ask for it, and only the first may read it."""
         if tensor.sharding.is_fully_replicated:
             return self.fetch(tensor)
         if tensor.ndim < 3 or tensor.sharding.shard_shape(tensor.shape)[0] < tensor.shape[0]:
             return self.fetch(self._gather(tensor))
         # A stack of layers can be larger than all that a training step needs, so it comes one layer at a time.
-        return self._stacked(self.fetch(self._gather(tensor, layer)) for layer in range(tensor.shape[0]))
+        return self._stacked(tensor, (self.fetch(self._gather(tensor, layer)) for layer in range(tensor.shape[0])))
 
-    def _stacked(self, layers: Iterator[np.ndarray]) -> np.ndarray:
-        return np.stack(list(layers))
+    def _stacked(self, like: jax.Array, layers: Iterator[np.ndarray]) -> np.ndarray:
+        whole = np.empty(like.shape, like.dtype)  # It takes memory only where it is written.
+        for number, layer in enumerate(layers):
+            if hosts.is_first():
+                whole[number] = layer
+        return whole
 
     def jit(self, function: Callable, layout: P | None = P()) -> Callable:  # noqa: B008
         """Returns `function` as a program on the mesh. Its results have `layout`, or that of weights if it is None."""

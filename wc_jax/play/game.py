@@ -21,12 +21,11 @@ from wc_jax.data.rounds import Round
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import team_colours
 from wc_jax.files import read_json
-from wc_jax.game import Game
 from wc_jax.net import session_config
 from wc_jax.net.peer import Peer
 from wc_jax.net.session_config import Invitation, Keys, Member, SessionConfig
 from wc_jax.parallel.mesh import peer_mesh
-from wc_jax.play.hands import key_map, yaw_gain
+from wc_jax.play.hands import key_map
 from wc_jax.play.runner import PlayerRunner
 from wc_jax.play.server import Server
 from wc_jax.rollout import outputs
@@ -84,13 +83,14 @@ def _in_a_row(option: str, address: str | None, count: int) -> list[str]:
     return [f"{host}:{port + n}" for n in range(count)]
 
 
-def _turn_limits(game: Game, replay: Replay) -> np.ndarray:
+def _turn_limits(model: WorldModel, replay: Replay) -> np.ndarray:
     """Returns the most degrees of pitch and yaw that a player may turn in a video frame.
 
     Whatever the game allows, a model has not learnt to look up or down if nobody in its rounds does.
     """
+    game = model.game
     looks_up = replay.players.turns(game)[..., 0].any()
-    return np.array([game.max_pitch_per_frame * looks_up, game.max_yaw_per_frame / yaw_gain(game)])
+    return np.array([game.max_pitch_per_frame * looks_up, game.max_yaw_per_frame / model.bundle.yaw_gain])
 
 
 def _at_rest(replay: Replay) -> Replay:
@@ -107,13 +107,14 @@ def _runners(
     client, weights = model.client(players=len(replay.teams), scene=config.scene)
     firsts = range(0, jax.local_device_count() - model.chips + 1, model.chips)[: len(keys)]
     meshes = [peer_mesh(first, model.chips) for first in firsts]
-    decoders = {mesh: jax.device_put(model.bundle.autoencoder, mesh.devices[-1]) for mesh in meshes}
+    decoders = {mesh: jax.device_put(model.autoencoder, mesh.devices[-1]) for mesh in meshes}
     common: dict[str, Any] = {"latent_space": model.bundle.autoencoder.fingerprint, "owners": owners}
+    limits = _turn_limits(model, replay)
     runners = []
     for slot, mesh in zip(keys, itertools.cycle(meshes)):
         start = replay.only(slot)
         peer = Peer(config, client, model.on_mesh(weights, mesh), start, keys=keys[slot], mesh=mesh, **common)
-        runners.append(PlayerRunner(peer, decoders[mesh], start, turn_limits=_turn_limits(model.game, replay)))
+        runners.append(PlayerRunner(peer, decoders[mesh], start, turn_limits=limits, yaw_gain=model.bundle.yaw_gain))
     return runners
 
 
@@ -135,7 +136,7 @@ def _world(model: WorldModel, game_round: Round, replay: Replay, *, slots: list[
     return {
         "fps": game.fps,
         "walk": game.walk_buttons,
-        "turnRates": (game.fps * _turn_limits(game, replay)).tolist(),
+        "turnRates": (game.fps * _turn_limits(model, replay)).tolist(),
         "pitchLimit": game.pitch_limit,
         "depthRange": (game.body_width, game.far),
         "size": model.frame_size,

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from wc_jax.api.actions import Action
-from wc_jax.game import COUNTER_STRIKE, Game
+from wc_jax.game import Game
 
 _SILENCE = 1.0  # Seconds without word from the page, after which its keys count as released.
 _WORTH_A_REFRESH = 1.0  # Degrees.
 _JITTER = 0.05  # Seconds by which the page's account of a steady turn may be off.
-_YAW_GAINS = {COUNTER_STRIKE.name: 1.45}  # The released model turns less than it is told. This is its authors' remedy.
 _USUAL_KEYS = {
     "jump": "Space",
     "duck": "KeyC",
@@ -33,11 +32,6 @@ def key_map(game: Game) -> dict[str, str]:
     keys |= {code: name for name, code in _USUAL_KEYS.items() if name in game.buttons}
     rest = [name for name in game.buttons if name not in keys.values()]
     return keys | {f"Digit{digit}": name for digit, name in zip(range(1, 10), rest, strict=False)}
-
-
-def yaw_gain(game: Game) -> float:
-    """Returns the factor by which the generator is told more of a turn than the player makes."""
-    return _YAW_GAINS.get(game.name, 1.0)
 
 
 class Cut(NamedTuple):

@@ -18,7 +18,7 @@ from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.net.peer import Peer, PeerOutput
 from wc_jax.play import overlays
 from wc_jax.play.bot import Bot
-from wc_jax.play.hands import Hands, yaw_gain
+from wc_jax.play.hands import Hands
 from wc_jax.world import field
 from wc_jax.world.table import in_play, video_states
 
@@ -46,7 +46,9 @@ class PlayerRunner:
         relayed: Seats on other machines, whose views it fetches for spectators.
     """
 
-    def __init__(self, peer: Peer, autoencoder: Autoencoder, start: Replay, *, turn_limits: np.ndarray) -> None:
+    def __init__(
+        self, peer: Peer, autoencoder: Autoencoder, start: Replay, *, turn_limits: np.ndarray, yaw_gain: float
+    ) -> None:
         """Prepares the seat of `peer`. `start` has its client alone, which may turn by `turn_limits` in a frame."""
         self.peer = peer
         self.slot = peer.slot
@@ -58,7 +60,7 @@ class PlayerRunner:
         self._autoencoder = autoencoder
         self._first_latents = start.first_latents
         self._limits = turn_limits
-        self._encoder = ActionEncoder(self.game, start, yaw_gain=yaw_gain(self.game))
+        self._encoder = ActionEncoder(self.game, start, yaw_gain=yaw_gain)
         self._bot = Bot(self.game, self.slot)
         self._states = start.players.states[0]
         # For each view, before each latent frame of its block and after all.

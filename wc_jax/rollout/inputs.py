@@ -19,7 +19,7 @@ def replay_of(
     clock = model.clock
     slots = list(game_round.views)[:clients]
     available = min((game_round.latent_frames(slot, clock) - 1 for slot in slots), default=0) // clock.block
-    usual = published.usual_size(game_round.root.name).seconds
+    usual = published.usual_seconds(game_round.root.name)
     blocks = clock.blocks(seconds) if seconds else min(clock.blocks(usual), available)
     is_crowd = len(slots) < (clients or 0)
     if not available:

@@ -30,13 +30,13 @@ def floor_plan(game_round: Round, replay: Replay) -> FloorPlan:
 
 def array_writer(path: Path, shape: tuple[int, ...]) -> Callable[[np.ndarray], None]:
     """Returns a function that appends rows to a float32 .npy file, until it has `shape`."""
-    np.lib.format.open_memmap(path, "w+", np.float32, shape)
-    written = 0
+    end = np.lib.format.open_memmap(path, "w+", np.float32, shape).offset
 
     def append(rows: np.ndarray) -> None:
-        nonlocal written
-        np.lib.format.open_memmap(path)[written : written + len(rows)] = rows  # Mapped anew, so no pages pile up.
-        written += len(rows)
+        nonlocal end
+        with path.open("r+b") as file:  # On a full disk, writing to a map would kill the process with SIGBUS.
+            file.seek(end)
+            end += file.write(np.asarray(rows, np.float32).tobytes())
 
     return append
 

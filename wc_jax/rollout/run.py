@@ -35,6 +35,13 @@ def write_rollout(
 
     The options are those of `wc-jax rollout`. On a mesh of several hosts all must call this, and the first one writes.
     """
+    views = len(game_round.views)
+    if (
+        not clients
+        and transport == "mesh"
+        and (clients := model.most_clients(views, states=states, scene=scene)) < views
+    ):
+        hosts.say(f"{clients} of the round's {views} players run a client, as more would not fit the devices.")
     replay, blocks = replay_of(game_round, model, clients=clients, seconds=seconds, states=states)
     slots = replay.infos.slot.tolist()
     client, _ = model.client(players=len(replay.teams), states=states, scene=scene)
@@ -47,9 +54,9 @@ def write_rollout(
         collections.deque(on_mesh(), maxlen=0)
         return
 
-    views = Mosaic(game, slots, replay.teams, size=model.frame_size, plan=outputs.floor_plan(game_round, replay))
+    tiles = Mosaic(game, slots, replay.teams, size=model.frame_size, plan=outputs.floor_plan(game_round, replay))
     reference = published.reference_video(game_round.root)
-    mosaic = MosaicWithReference(views, reference, "The authors' video") if reference else views
+    mosaic = MosaicWithReference(tiles, reference, "The authors' video") if reference else tiles
     summary: dict[str, Any] = {
         "model": model.name,
         "round": str(game_round.id),

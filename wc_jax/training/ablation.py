@@ -16,13 +16,16 @@ from wc_jax.errors import InputError
 from wc_jax.evaluation import intervals, report
 from wc_jax.evaluation.evaluate import METRICS, differences, evaluate, round_hashes, segments_of, weights_hash
 from wc_jax.files import lock_workdir, read_json, write_json
-from wc_jax.parallel import hosts
-from wc_jax.training import config_files, start
+from wc_jax.parallel import launchers
+from wc_jax.training import checkpoints, config_files, start
 from wc_jax.training.config import Scoring, StageConfig
 
 CONFIGS = config_files.EXPERIMENTS / "configs" / "ablations"
 _TRAINED_HERE = "ablation:"
-"""The prefix of an `init`, `teacher` or `critic` that names another ablation's config, and stands for its model."""
+"""The prefix of an `init`, `teacher` or `critic` that names another ablation's config, and stands for its model.
+
+With `@STEP` after the name, it stands for the model at one of that run's `keep_steps`.
+"""
 
 _COMPARED = "f1", "f1_by_chance", "rendered", "unmatched", "psnr", "perceptual", "depth_agreement", "right_paint"
 
@@ -61,6 +64,11 @@ def _compare(runs: dict[str, list[dict]], controls: dict[str, str]) -> dict[str,
     return rows
 
 
+def _has_learnt(row: dict[str, Any]) -> bool:
+    """Returns whether a row's F1 is at least twice that of chance. Where players cannot be found, it counts as so."""
+    return not (row["f1"] and row["f1_by_chance"]) or row["f1"]["value"] > 2 * row["f1_by_chance"]["value"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Study:
     """A folder of ablations that share their data and their parents. The fields are options of `wc-jax ablate`."""
@@ -87,7 +95,9 @@ class Study:
         """
         config = self._read(name)
         control = config.scoring.control
-        only_scored = control and dataclasses.replace(self._read(control), scoring=config.scoring) == config
+        only_scored = control and config == dataclasses.replace(
+            self._read(control), scoring=config.scoring, recipe=config.recipe
+        )
         if only_scored and name not in self.given:
             name = control
         if name in self.given:
@@ -97,7 +107,7 @@ class Study:
             changes: dict[str, Any] = {"seed": config.seed + (seed or 0), "scoring": Scoring()}
             for role in ("init", "teacher", "critic"):
                 if (parent := getattr(config, role, "")).startswith(_TRAINED_HERE):
-                    changes[role] = self._model(parent.removeprefix(_TRAINED_HERE))
+                    changes[role] = self._parent(*parent.removeprefix(_TRAINED_HERE).split("@"))
             if self.training_set is None and not self._checked:
                 self.prepare(self.data, self.out / "data")
             print(f"{'Checking' if (folder / 'model').exists() else 'Training'} {name} ...", flush=True)
@@ -105,6 +115,16 @@ class Study:
             start.run(config_files.script(config.stage)["train"], config, str(folder), prepare=self.prepare)
             self._checked.add(folder)
         return str(folder / "model")
+
+    def _parent(self, name: str, step: str = "") -> str:
+        """Returns the bundle of the config `name`, as it was after `step` steps if its run has kept those."""
+        model = self._model(name)
+        run = Path(model).parent
+        if name in self.given or not step or int(step) not in checkpoints.finished_steps(str(run)):
+            return model
+        if not (earlier := run / f"model_{step}").exists():
+            checkpoints.to_bundle(str(run), earlier, step=int(step), live=False)
+        return str(earlier)
 
     def _rows(self, names: Sequence[str]) -> dict[str, Scoring]:
         """Returns how to score each of `names` and each of their controls, with the controls first."""
@@ -128,7 +148,7 @@ class Study:
     def run(self, names: Sequence[str], *, seeds: int, state_model: str | None, scoring: dict[str, Any]) -> None:
         """Trains and scores what is still missing, and prints the comparison. `scoring` goes to `evaluate`."""
         rows = self._rows(names)
-        hosts.connect()
+        launchers.connect()
         if jax.process_count() > 1:
             raise InputError(
                 "ablate: runs on one host; train each config with its script, and pass the models as --given"
@@ -152,5 +172,10 @@ class Study:
                     runs[name].append(read_json(folder / METRICS, dict))
             compared = _compare(runs, {name: how.control or name for name, how in rows.items()})
             write_json(self.out / "comparison.json", compared)
-        print(f"\n{report.as_text(report.table(compared, _COMPARED))}\n\nMinus the control, paired by segment:")
-        print(report.as_text(report.table({name: row["difference"] for name, row in compared.items()}, _COMPARED)))
+        print(f"\n{report.as_text(report.table(compared, _COMPARED))}\n")
+        unlearnt = [name for name, row in compared.items() if name == row["control"] and not _has_learnt(row)]
+        for name in unlearnt:
+            print(f"The control {name} has not learnt to draw players, so no row is compared with it. Train longer.")
+        changes = {name: row["difference"] for name, row in compared.items() if row["control"] not in unlearnt}
+        if any(changes.values()):
+            print(f"Minus the control, paired by segment:\n{report.as_text(report.table(changes, _COMPARED))}")

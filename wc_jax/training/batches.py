@@ -69,7 +69,7 @@ def _in_parts(batches: Any, parts: int) -> Any:
 
 def map_microbatches(function: Callable, parts: int, *batches: Any) -> jax.Array:
     """Returns `function(*batches)`, computed on `parts` equal microbatches, one after another."""
-    if parts == 1:
+    if parts <= 1:
         return function(*batches)
     results = jax.lax.map(lambda part: function(*part), _in_parts(batches, parts))
     return jax.lax.collapse(results.swapaxes(0, 1), 0, 2)
@@ -77,7 +77,7 @@ def map_microbatches(function: Callable, parts: int, *batches: Any) -> jax.Array
 
 def mean_over_microbatches(function: Callable, parts: int, *batches: Any) -> Any:
     """Returns the mean of `function` over `parts` equal microbatches of `batches`, computed one after another."""
-    if parts == 1:
+    if parts <= 1:
         return function(*batches)
     split = _in_parts(batches, parts)
     function = jax.jit(function)  # So that it is traced once.

@@ -4,9 +4,9 @@ No host ever holds more than one whole tensor.
 """
 
 import contextlib
+import dataclasses
 import functools
-import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from wc_jax.files import atomic_folder, read_json, write_json
 from wc_jax.models.layers import Params
 from wc_jax.parallel import hosts
 from wc_jax.paths import is_bucket, local_path
-from wc_jax.training import adapters
+from wc_jax.training import adapters, record
 from wc_jax.training.merging import merged
 from wc_jax.training.warm_start import load_init
 from wc_jax.weights import bundle, tensors
@@ -31,7 +31,7 @@ FOLDER = "checkpoints"
 TEMPLATE = "template"
 DAMAGED = "damaged"
 _ITEM = "default"  # Orbax's folder for the state, within a checkpoint's.
-_LATEST_KEPT = 2
+LATEST_KEPT = 2
 
 
 def directory(workdir: str) -> epath.Path:
@@ -107,7 +107,7 @@ class Checkpoints:
         if start:
             hosts.say(f"Going on from checkpoint {start}.")
         policies = ocp.checkpoint_managers
-        kept = policies.AnyPreservationPolicy([policies.LatestN(_LATEST_KEPT), policies.CustomSteps(self._keep)])
+        kept = policies.AnyPreservationPolicy([policies.LatestN(LATEST_KEPT), policies.CustomSteps(self._keep)])
         options = ocp.CheckpointManagerOptions(preservation_policy=kept, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(directory(self._workdir), options=options)
         return start, state
@@ -135,18 +135,27 @@ class Checkpoints:
             self._manager.close()
 
 
-def stored_weights(run: str, step: int | None, *, live: bool) -> tuple[int, Params]:
-    """Returns the step and the `Lazy` weights of a run's checkpoint, which is the newest unless `step` is given.
+class _Damaged(Exception):
+    """A checkpoint's files cannot be read."""
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax also raises plain `Exception`s.
+        raise _Damaged(_cause(error)) from None
+
+
+def stored_weights(run: str, step: int, *, live: bool) -> Params:
+    """Returns the `Lazy` weights of a run's checkpoint. Reading one that is damaged raises `_Damaged`.
 
     The weights are the EMA, unless the run keeps none or `live` is set. In stage 4 they are the student's.
     """
-    steps = finished_steps(run)
-    if not steps or (step and step not in steps):
-        raise InputError(f"{run}: has no checkpoint {step or 'yet'}; its steps are {steps}, and keep_steps keeps more")
-    step = step or steps[-1]
     folder = directory(run) / str(step) / _ITEM
     reader = ocp.PyTreeCheckpointer()
-    state = reader.handler.metadata(folder).tree
+    with _reading():
+        state = reader.handler.metadata(folder).tree
     trained = state.get("student", state)
     part = "params" if live or not trained.get("ema") else "ema"
     tree = trained[part]
@@ -156,36 +165,49 @@ def stored_weights(run: str, step: int | None, *, live: bool) -> tuple[int, Para
         key = (*path, *name.split("/"))
         wanted = unflatten_dict({key: ocp.RestoreArgs(np.ndarray)})
         args = ocp.args.PyTreeRestore(unflatten_dict({key: 0}), wanted, partial_restore=True)
-        return jax.tree.leaves(reader.restore(folder, args=args))[0]
+        with _reading():
+            return jax.tree.leaves(reader.restore(folder, args=args))[0]
 
     leaves = {name: Lazy(x.shape, x.dtype, functools.partial(read, name)) for name, x in tensors.flat(tree).items()}
-    return step, unflatten_dict(leaves, sep="/")
+    return unflatten_dict(leaves, sep="/")
 
 
 def _with_base(run: Path, trained: Params) -> Params:
     """Returns the whole model of a run that has `trained` only part of it. The rest is that of its `init`."""
-    record = read_json(run / "config.json", dict)
-    if not (record.get("frozen") or record.get("lora", {}).get("rank")):
+    settings = record.read(run)
+    if not (settings.get("frozen") or settings.get("lora", {}).get("rank")):
         return trained
-    parent = load_init(record["init"], record["stage"], has_scene=record["model"]["generator"]["ray_hidden"] > 0)
-    if tensors.digest(parent.params) != record["inputs"]["init"]:
-        raise InputError(
-            f"{record['init']}: has changed since {run} began from it; restore it, or name it in config.json"
-        )
+    name = settings["init"]
+    parent = load_init(name, settings["stage"], has_scene=settings["model"]["generator"]["ray_hidden"] > 0)
+    if parent.digest != settings["inputs"]["init"]:
+        raise InputError(f"{name}: has changed since {run} began from it; restore it, or name it in {record.FILE}")
     return merged(*adapters.separated(adapters.joined(parent.params, trained)))
 
 
-def to_bundle(workdir: str, out: Path, *, step: int | None, live: bool) -> None:
-    """Writes the `stored_weights` of the run in `workdir` as a bundle in `out`, using the run's template."""
-    step, params = stored_weights(workdir, step, live=live)
-    run = local_path(workdir)
-    (manifest,) = (run / TEMPLATE).glob("*.json")
+def _write_bundle(run: Path, draft: Path, params: Params, provenance: dict[str, Any]) -> None:
+    """Writes the run's template into `draft`, with `params` as its weights."""
+    if bundle.is_bundle(run / TEMPLATE):
+        model = bundle.load(run / TEMPLATE, params=_with_base(run, params))
+        bundle.write(draft, dataclasses.replace(model, provenance=model.provenance | provenance))
+        return
+    (manifest,) = (run / TEMPLATE).glob("*.json")  # A state bundle's.
     description = read_json(manifest, dict)
-    description["provenance"] |= {"steps": step, "live": live}
-    params = _with_base(run, params)
-    with atomic_folder(out) as draft:
-        write_json(draft / manifest.name, description)
-        for path in (run / TEMPLATE).glob("*.safetensors"):
-            tensors.write(draft / path.name, tensors.read(path) or tensors.flat(params))
-        if (run / TEMPLATE / bundle.STATE).is_dir():
-            shutil.copytree(run / TEMPLATE / bundle.STATE, draft / bundle.STATE)
+    description["provenance"] |= provenance
+    write_json(draft / manifest.name, description)
+    for path in (run / TEMPLATE).glob("*.safetensors"):
+        tensors.write(draft / path.name, tensors.read(path) or tensors.flat(params))
+
+
+def to_bundle(workdir: str, out: Path, *, step: int | None, live: bool) -> None:
+    """Writes the `stored_weights` of a run's checkpoint as a bundle. Without a `step`, that is the last sound one."""
+    steps = finished_steps(workdir)
+    if not steps or (step and step not in steps):
+        raise InputError(f"{workdir}: has no checkpoint {step or 'yet'}; its steps are {steps}; keep_steps keeps more")
+    for chosen in [step] if step else reversed(steps):
+        try:
+            with atomic_folder(out) as draft:
+                params = stored_weights(workdir, chosen, live=live)
+                return _write_bundle(local_path(workdir), draft, params, {"steps": chosen, "live": live})
+        except _Damaged as cause:
+            print(f"Checkpoint {chosen} is damaged ({cause}).")
+    raise InputError(f"{workdir}: that leaves no checkpoint to convert; restore its files, or name another --step")

@@ -15,12 +15,15 @@ from wc_jax.state_spec import StateConfig
 
 SYNTHETIC = "synthetic"
 
+INPUTS = "data", "init", "teacher", "critic"
+"""The keys that name a run's training set and starting bundles."""
+
 MAY_CHANGE = (
     *("fsdp", "sequence", "accumulate", "gather_student", "deterministic"),
     *("model.generator.remat", "model.generator.remat_keeps", "model.generator.splash_block"),
     *("log_every", "validate_every", "val_batches", "checkpoint_every", "sample_every", "keep_steps"),
     *("profile_step", "wandb", "scoring"),
-    *("inherits", "data", "synthetic_game", "init", "teacher", "critic"),
+    *("recipe", "inherits", "synthetic_game", *INPUTS),
 )
 """The keys that may differ when a run is resumed. Inputs are identified by hash, so only their paths may change."""
 
@@ -105,6 +108,8 @@ class LoraConfig:
     def __post_init__(self) -> None:
         if not 0 <= self.rank <= 1024:
             raise ValueError("rank must be between 0 and 1024")
+        if self.also_trains and not self.rank:
+            raise ValueError("also_trains needs a rank above 0, without which every module trains")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +126,7 @@ class RunConfig:
     """The settings that all training runs share."""
 
     stage: Literal[1, 2, 3, 4, "state"]
+    recipe: str = ""  # The config file's name and its preset, as they were typed.
     data: str  # A training set, `shipped:rounds`, or `synthetic` for random data.
     # The game whose shapes synthetic data has. `deathmatch-320` has pictures of 320 x 240.
     synthetic_game: Literal["counter-strike", "doom", "deathmatch", "deathmatch-320"] = "counter-strike"
@@ -132,22 +138,23 @@ class RunConfig:
 
     fsdp: int = 0  # Devices that share one copy of the weights; 0 for all.
     sequence: int = 0  # Devices that share one sample's tokens; 0 for as few as leave no device idle.
-    accumulate: int = 1  # Microbatches over which each step accumulates its gradient.
+    accumulate: int = 0  # Microbatches over which each step accumulates its gradient; 0 for as few as fit.
     deterministic: bool = False  # On GPUs, uses only operations that repeat bit for bit, which are slower.
     log_every: int = 10
     validate_every: int = 500  # With 0, no validation.
     val_batches: int = 1  # Batches of held-out windows in each validation.
-    checkpoint_every: int = 500
+    checkpoint_every: int = 500  # With 0, a checkpoint is saved every quarter of an hour.
     keep_steps: tuple[int, ...] = ()  # Checkpoints that are made and kept, besides the last two.
     profile_step: int = 0  # The step after which three steps are profiled; 0 for none.
     wandb: str = ""  # A Weights & Biases project to log to as well, as PROJECT or ENTITY/PROJECT.
 
     def __post_init__(self) -> None:
-        for key in ("steps", "batch_size", "accumulate", "log_every", "val_batches", "checkpoint_every"):
+        for key in ("steps", "batch_size", "log_every", "val_batches"):
             if getattr(self, key) < 1:
                 raise ValueError(f"{key} must be at least 1, not {getattr(self, key)}")
-        if min(self.seed, self.fsdp, self.sequence, self.validate_every) < 0:
-            raise ValueError("seed, fsdp, sequence and validate_every must not be negative")
+        for key in ("seed", "fsdp", "sequence", "accumulate", "validate_every", "checkpoint_every"):
+            if getattr(self, key) < 0:
+                raise ValueError(f"{key} must not be negative, and is {getattr(self, key)}")
 
     @property
     def title(self) -> str:
@@ -157,7 +164,7 @@ class RunConfig:
     def mesh_shape(self, devices: int) -> MeshShape:
         """Returns this run's mesh on that many devices. The state model's samples are too small to be split."""
         heads = self.model.generator.heads if isinstance(self, StageConfig) else 1
-        layout = {"fsdp": self.fsdp, "sequence": self.sequence, "accumulate": self.accumulate}
+        layout = {"fsdp": self.fsdp, "sequence": self.sequence, "accumulate": self.accumulate or 1}
         return MeshShape.choose(devices, batch_size=self.batch_size, heads=heads, **layout)
 
 
@@ -196,7 +203,7 @@ class StageConfig(RunConfig):
             raise ValueError(f"frames must be 1 plus whole blocks of {self.model.block}, not {self.frames}")
         if not (0 <= self.short_share <= 1 and 0 <= self.detach_first <= 1):
             raise ValueError("short_share and detach_first must be between 0 and 1")
-        if (views := self.model.generator.views) > 1 and self.batch_size % (views * self.accumulate):
+        if (views := self.model.generator.views) > 1 and self.batch_size % (views * (self.accumulate or 1)):
             raise ValueError("batch_size must be a multiple of accumulate times model.generator.views")
         if self.detach_first and not self.model.conditioning.history_in_training:
             raise ValueError("detach_first needs model.conditioning.history_in_training")
@@ -250,7 +257,7 @@ class DistillConfig(StageConfig):
     generator_every: int = 5  # The student is updated once in this many steps, and the critic in each.
     score_shift: float = 0.0  # The shift of the teacher's and critic's timesteps; 0 for `model.schedule.shift`.
     random_exit: bool = True  # A rollout stops at a random denoising step, not the last. Only that step learns.
-    # Whether the student's weights are gathered once per rollout, not in every pass. `auto` does so if they fit.
+    # Whether each device rolls out with a whole copy of the student, as a client does. `auto` does so if it fits.
     gather_student: Literal["auto", "on", "off"] = "auto"
 
     def __post_init__(self) -> None:

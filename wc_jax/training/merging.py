@@ -1,22 +1,14 @@
-"""A run's frozen weights on the host, and merging its adapters into them, which gives an ordinary bundle."""
+"""Merging a run's adapters into its frozen weights on the host, which gives an ordinary bundle."""
 
 import functools
 from typing import Any
 
-import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from wc_jax.models.layers import Params
-from wc_jax.models.quantization import cast_matrices
 from wc_jax.training.adapters import FACTORS
 from wc_jax.weights.tensors import Lazy, cast
-
-
-def as_frozen(params: Params, dtype: str) -> Params:
-    """Returns weights on the host as a run holds them if they are frozen. Each is cast only when it is read."""
-    narrow = jax.eval_shape(functools.partial(cast_matrices, dtype=dtype), params)
-    return jax.tree.map(lambda x, like: cast(x, like.dtype), params, narrow)
 
 
 def _sum(kernel: Any, down: Any, up: Any) -> np.ndarray:

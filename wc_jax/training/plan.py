@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from wc_jax.training.adapters import Partition, joined
 from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig
 
 _MAX_DEVICES = 4096
+_GATHERING: tuple[Literal["on", "off"], ...] = "on", "off"
+_MARGIN = 1.15  # The estimate is good to this factor, so a layout is chosen only if it leaves as much room.
 
 
 def _bytes(tree: Any) -> int:
@@ -50,6 +52,21 @@ def _state_shapes(config: StageConfig, spec: ModelSpec) -> dict[str, Any]:
     return {"weights": state.params, "optimizer": state.opt_state, "EMA": state.ema, **others}
 
 
+def _microbatches(config: StageConfig, rows: int) -> list[int]:
+    """Returns the numbers of parts into which a device can split its `rows` of a batch."""
+    samples = config.batch_size // config.model.generator.views
+    return [parts for parts in range(1, rows + 1) if rows % parts == samples % parts == 0]
+
+
+def _choices(config: StageConfig, devices: int) -> list[StageConfig]:
+    """Returns `config` with each value of the keys that it leaves open, from the fastest to the smallest."""
+    rows = config.batch_size * config.mesh_shape(devices).sequence // devices
+    counts = [config.accumulate] if config.accumulate else _microbatches(config, rows)
+    if isinstance(config, DistillConfig) and config.gather_student == "auto":
+        return [dataclasses.replace(config, gather_student=x, accumulate=n) for x in _GATHERING for n in counts]
+    return [dataclasses.replace(config, accumulate=count) for count in counts]
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """The memory that a stage needs on `devices` devices, each of which has `room` usable bytes."""
@@ -62,8 +79,14 @@ class Plan:
 
     @classmethod
     def of(cls, config: StageConfig, spec: ModelSpec, devices: int, room: float) -> "Plan":
-        """Returns the plan of a stage, after tracing the shapes of its training state."""
-        return cls(config, spec, devices, room, _state_shapes(config, spec))
+        """Returns the plan of a stage, whose `config` has a value for `accumulate` and `gather_student`.
+
+        What the given one leaves open is chosen here, for `wc-jax plan`, a rehearsal and a run alike. That is the
+        fastest layout that fits, or else the smallest.
+        """
+        state = _state_shapes(config, spec)
+        plans = [cls(choice, spec, devices, room, state) for choice in _choices(config, devices)]
+        return next((plan for plan in plans if _MARGIN * plan.peak <= room), plans[-1])
 
     @property
     def shape(self) -> MeshShape:
@@ -76,11 +99,6 @@ class Plan:
         return {name: _bytes_per_device(tree, self.shape) for name, tree in self._state.items()}
 
     @property
-    def step(self) -> dict[str, float]:
-        """An estimate of the bytes that a step adds on each device at its peak, by part."""
-        return self._step(self.gathers_student)
-
-    @property
     def peak(self) -> float:
         """An estimate of the most bytes that a device holds during a step."""
         return sum(self.state.values()) + sum(self.step.values())
@@ -88,14 +106,11 @@ class Plan:
     @property
     def gathers_student(self) -> bool:
         """Whether stage 4 gives each device a whole copy of the student for its rollouts."""
-        if not isinstance(self.config, DistillConfig) or self.shape.data == self.devices:
-            return False
-        if self.config.gather_student != "auto":
-            return self.config.gather_student == "on"
-        return sum(self.state.values()) + sum(self._step(True).values()) <= self.room
+        return isinstance(self.config, DistillConfig) and self.config.gather_student == "on"
 
-    def _step(self, gather_student: bool) -> dict[str, float]:
-        """Returns the parts of the step's largest phase, which is a backward pass or stage 4's rollout."""
+    @property
+    def step(self) -> dict[str, float]:
+        """An estimate of the bytes that a step adds on each device at its peak, by part."""
         config = self.config
         spec = self.spec
         shape = self.shape
@@ -114,11 +129,11 @@ class Plan:
         }
         passes = cost.flow_passes(config) if isinstance(config, FlowConfig) else [(1, cost.gradient_pass(config))]
         phases = [self._activations(work, samples) for _, work in passes]
-        if gather_student:
+        if self.gathers_student:
             whole = {"the whole student": _bytes(weights)}
             if config.accumulate > 1:  # The gathered student is kept for the next microbatch.
                 phases = [phase | whole for phase in phases]
-            phases.append(whole | {"the rollout's KV cache": 3 * self._keys_and_values(config.frames, samples)})
+            phases.append(whole | {"the rollout's KV cache": self._keys_and_values(config.frames, samples)})
         return common | max(phases, key=lambda parts: sum(parts.values()))
 
     def _keys_and_values(self, frames: int, samples: float) -> float:
@@ -141,36 +156,29 @@ class Plan:
         }
 
     def _alternatives(self) -> Iterator[tuple[str, "Plan"]]:
-        """Yields other layouts of the same run with the options that give them, from the fewest devices up."""
+        """Yields other layouts of the same run, from the fewest devices up, each with the words that describe it."""
         config = self.config
         heads = self.spec.generator.heads
         counts = (n for n in range(self.devices, _MAX_DEVICES + 1) if config.batch_size * heads % n == 0)
         for count in counts:
             for sequence in (n for n in range(1, heads + 1) if heads % n == 0 and count % n == 0):
                 rows, left = divmod(config.batch_size * sequence, count)
-                for parts in (n for n in range(1, rows + 1) if rows % n == 0 and not left):
+                for parts in () if left else _microbatches(config, rows):
                     changed = dataclasses.replace(config, fsdp=0, sequence=sequence, accumulate=parts)
-                    options = [f"--devices {count}"] if count != self.devices else []
-                    options += [
-                        f"--config.{key}={getattr(changed, key)}"
-                        for key, now in (
-                            ("fsdp", config.fsdp),
-                            ("sequence", config.sequence or 1),
-                            ("accumulate", config.accumulate),
-                        )
-                        if getattr(changed, key) != now
-                    ]
-                    yield " ".join(options), dataclasses.replace(self, config=changed, devices=count)
+                    now = {"fsdp": config.fsdp, "sequence": config.sequence or 1, "accumulate": config.accumulate}
+                    options = [f"--config.{key}={new}" for key in now if (new := getattr(changed, key)) != now[key]]
+                    words = [f"on {count} devices"] * (count != self.devices) + ["with"] * bool(options) + options
+                    yield " ".join(words), dataclasses.replace(self, config=changed, devices=count)
 
     def require_fit(self) -> None:
         """Raises an error that names a layout or a device that fits, unless this one does."""
         peak = self.peak
         if peak <= self.room:
             return
-        layout = next((options for options, other in self._alternatives() if other.peak <= self.room), None)
-        device = next((f"--device {name}" for name, x in DEVICES.items() if peak <= USABLE_MEMORY * x.memory), None)
+        layout = next((words for words, other in self._alternatives() if other.peak <= self.room), None)
+        device = next((f"on {name}s" for name, x in DEVICES.items() if peak <= USABLE_MEMORY * x.memory), None)
         remedies = ", or ".join(filter(None, (layout, device)))
         raise InputError(
-            f"the step needs {peak / 1e9:.1f} GB, and does not fit the {self.room / 1e9:.1f} usable; "
-            + (f"it would with {remedies}" if remedies else "lower --config.frames")
+            f"--config: a step needs {peak / 1e9:.1f} GB on each device, and does not fit the {self.room / 1e9:.1f} "
+            + (f"usable; it would {remedies}" if remedies else "usable; lower --config.frames")
         )

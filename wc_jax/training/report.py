@@ -18,6 +18,7 @@ from wc_jax.training.plan import Plan
 from wc_jax.training.stand_ins import assumed_spec
 
 UTILISATION = 0.4  # The fraction of the peak FLOP/s that a well-sharded transformer usually reaches.
+_SHORTEST_STEP = 0.01  # The seconds that it takes to launch the few thousand kernels of any step.
 
 
 def layout_line(shape: MeshShape, kind: str) -> str:
@@ -25,13 +26,30 @@ def layout_line(shape: MeshShape, kind: str) -> str:
     return f"{shape.size} x {kind}, as data {shape.data} x fsdp {shape.fsdp} x sequence {shape.sequence}"
 
 
+def choices_line(plan: Plan) -> str:
+    """Returns the values that a plan has for the keys that a config may leave open."""
+    gathering = f", gather_student {'on' if plan.gathers_student else 'off'}" if plan.spec.distilled else ""
+    return f"The layout has accumulate {plan.config.accumulate}{gathering}."
+
+
+def duration(seconds: float) -> str:
+    """Returns a time in the unit that a person would use."""
+    units = ("days", 86400), ("hours", 3600), ("minutes", 60), ("s", 1), ("ms", 1e-3)
+    name, size = next((unit for unit in units if seconds >= 2 * unit[1]), units[-1])
+    return f"{seconds / size:,.1f} {name}"
+
+
 def time_lines(plan: Plan, kind: str, utilisation: float = UTILISATION) -> Iterator[str]:
     """Yields lines that give a step's FLOPs and the run's hours, at that `utilisation` of the peak FLOP/s."""
     flops = cost.step_flops(plan.config, plan.spec)
     seconds = flops / plan.devices / DEVICES[kind].flops
-    yield f"A step is {flops / 1e12:,.2f} TFLOP: {seconds:.3g} s at the peak rate."
-    hours = plan.config.steps * seconds / utilisation / 3600
-    yield f"The run's {plan.config.steps:,} steps take {hours:.3g} hours at {utilisation:.0%} of that rate."
+    yield f"A step is {flops / 1e12:,.2f} TFLOP: {duration(seconds)} at the peak rate."
+    steps = plan.config.steps
+    if seconds < _SHORTEST_STEP:
+        yield f"So small a step waits for its kernels to launch. Expect {duration(steps * _SHORTEST_STEP)} or more."
+    else:
+        whole = duration(steps * seconds / utilisation)
+        yield f"The run's {steps:,} steps take {whole} at {utilisation:.0%} of that rate."
 
 
 def plan_lines(plan: Plan, kind: str, utilisation: float = UTILISATION) -> Iterator[str]:
@@ -41,6 +59,7 @@ def plan_lines(plan: Plan, kind: str, utilisation: float = UTILISATION) -> Itera
     rows = plan.state | {"= state": sum(plan.state.values())} | plan.step | {"= peak, estimated": plan.peak}
     for name, size in rows.items():
         yield f"  {name:28}{size / 1e9:8.2f}"
+    yield choices_line(plan)
     yield from time_lines(plan, kind, utilisation)
 
 
@@ -89,7 +108,7 @@ def rehearsal_lines(pod: AbsentPod, weights: Any, plan: Plan | None) -> Iterator
     for name, *cells in rows:
         yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
     if plan:
-        yield f"The plan's estimate of the peak is {plan.peak / 1e9:.2f} GB."
+        yield f"{choices_line(plan)} The plan's estimate of the peak is {plan.peak / 1e9:.2f} GB."
         yield from time_lines(plan, kind)
 
 
@@ -107,7 +126,6 @@ def print_plan(config: RunConfig, *, devices: int, kind: str, utilisation: float
     """Prints what a stage needs on that many `devices` of a `kind`, and raises an error if it does not fit."""
     if not isinstance(config, StageConfig):
         raise InputError("--config: is not a stage of the generator; name one that is")
-    config.mesh_shape(devices)
     plan = Plan.of(config, assumed_spec(config), devices, USABLE_MEMORY * DEVICES[kind].memory)
     print(*plan_lines(plan, kind, utilisation), sep="\n")
     plan.require_fit()

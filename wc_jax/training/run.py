@@ -1,8 +1,8 @@
 """A run and its folder, which give a training loop its steps, logging, checkpoints and an orderly stop."""
 
 import contextlib
-import dataclasses
 import functools
+import math
 import signal
 import threading
 import time
@@ -14,30 +14,31 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from wc_jax import formats
 from wc_jax.errors import InputError, Preempted
-from wc_jax.files import lock_workdir, parse, read_json, write_json
+from wc_jax.files import read_json, require_space
 from wc_jax.models.layers import Params
-from wc_jax.parallel import hosts
+from wc_jax.parallel import hosts, launchers
 from wc_jax.parallel.devices import peak_flops
 from wc_jax.parallel.pod import Pod
 from wc_jax.paths import local_path
+from wc_jax.training import record
 from wc_jax.training.batches import Batches, BatchSource, Metrics
-from wc_jax.training.checkpoints import TEMPLATE, Checkpoints
-from wc_jax.training.config import MAY_CHANGE, RunConfig
+from wc_jax.training.checkpoints import LATEST_KEPT, TEMPLATE, Checkpoints, finished_steps
+from wc_jax.training.config import RunConfig
 from wc_jax.training.health import Meter
 from wc_jax.training.log import Log, open_log, require_sinks
 from wc_jax.weights import tensors
 
 MODEL = "model"
-_RECORD = "config.json"
 _PROFILED_STEPS = 3
+_SAVE_SECONDS = 900  # Between checkpoints, if `checkpoint_every` is 0.
 
 
 @contextlib.contextmanager
 def _watch_for_sigterm() -> Iterator[Callable[[int], bool]]:
     """Yields a function of the step that turns true on all hosts at the same step, once any has had a SIGTERM."""
-    if jax.distributed.is_initialized():  # JAX has its own handler for the signal.
+    if jax.distributed.is_initialized():
+        launchers.catch_sigterm()
         yield multihost_utils.reached_preemption_sync_point
         return
     received = threading.Event()
@@ -59,6 +60,7 @@ class Run:
         self.folder_to_write: Path | None = None  # Only the first host has one.
         self.inputs: dict[str, str] = {}  # A hash of the data and of each starting bundle.
         self.step_flops = 0.0  # The FLOPs of a step, or 0 if they are not known.
+        self.model_bytes = 0  # The size of the model that it will export.
         self._streams: list[Batches] = []
 
     @property
@@ -129,15 +131,30 @@ class SavedRun(Run):
         self._folder = folder
         self._checkpoints = checkpoints
         self._stack = stack
-        self._must_stop = stack.enter_context(_watch_for_sigterm())
         self._stopping = False
+        self._saved_at = time.monotonic()
+        self._save_is_overdue = False
         self._log: Log | None = None
         self._meter = Meter()
         self._unread: list[Metrics] = []
         self._last_line = self._clocks()
 
+    @functools.cached_property
+    def _must_stop(self) -> Callable[[int], bool]:
+        """Until a step is done there is nothing to save, so SIGTERM ends the process as usual."""
+        return self._stack.enter_context(_watch_for_sigterm())
+
+    def _require_space(self, shapes: Any) -> None:
+        """Raises an error unless the disk can hold the checkpoints that will exist at one time, and the model."""
+        config = self.config
+        saves = math.ceil(config.steps / (config.checkpoint_every or config.log_every))
+        count = min(saves, LATEST_KEPT + 1) + len(config.keep_steps) - len(finished_steps(str(self._folder)))
+        each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
+        require_space({self._folder: max(count, 1) * each + self.model_bytes})
+
     def state(self, create: Callable[..., Any], *arguments: Any) -> Any:
         shapes = jax.eval_shape(create, *arguments)
+        hosts.on_first(functools.partial(self._require_space, shapes))
         self.start, state = self._checkpoints.restore(shapes, self.pod.shardings(shapes))
         log = open_log(self._folder, self.config, self.config.title, self.start)
         self._log = hosts.on_first(lambda: self._stack.enter_context(log))
@@ -161,11 +178,15 @@ class SavedRun(Run):
         return np.array([time.perf_counter() - self.pod.compile_seconds, waited, time.process_time()])
 
     def _save_is_due(self, step: int) -> bool:
-        return self._stopping or self.is_due(step, self.config.checkpoint_every) or step in self.config.keep_steps
+        config = self.config
+        is_planned = self.is_due(step, config.checkpoint_every) or step in (*config.keep_steps, config.steps)
+        return is_planned or self._stopping or self._save_is_overdue
 
     def log(self, step: int, metrics: Metrics) -> None:
         config = self.config
         self._stopping = self._must_stop(step) and step < config.steps
+        if not config.checkpoint_every and self.is_due(step, config.log_every):
+            self._save_is_overdue = hosts.broadcast(time.monotonic() - self._saved_at > _SAVE_SECONDS)
         periods = config.log_every, config.validate_every, getattr(config, "sample_every", 0)
         line_is_due = self._save_is_due(step) or any(self.is_due(step, every) for every in periods)
         profile_turns = bool(config.profile_step) and step - config.profile_step in (0, _PROFILED_STEPS)
@@ -207,7 +228,12 @@ class SavedRun(Run):
                 f"{self._folder}: {key} was never finite, so nothing was learnt; check the data and the "
                 "starting weights"
             )
+        began = time.monotonic()
         self._checkpoints.save(step, state, wait=self._stopping or step == self.config.steps)
+        self._saved_at = time.monotonic()
+        self._save_is_overdue = False
+        if self._log:
+            self._log.write(step, {"save_seconds": self._saved_at - began})
         if self._stopping:
             raise Preempted(f"{self._folder}: saved step {step}; run the same command to go on")
 
@@ -218,37 +244,20 @@ class SavedRun(Run):
 
 
 @contextlib.contextmanager
-def _lock_folder(folder: Path, config: RunConfig, inputs: dict[str, str]) -> Iterator[None]:
-    """Locks `folder` for this run, and records its settings. The `keep_steps` of earlier starts remain in force."""
-    job = formats.numbered(config) | {"inputs": inputs}
-
-    def read(path: Path) -> dict[str, Any]:
-        """Returns the recorded settings. A missing one gets its default, which is how that run was trained."""
-        record = formats.read_record(path, "run")
-        if record.get("stage") != config.stage:
-            return record
-        settings = {key: value for key, value in record.items() if key != "inputs"}
-        return record | dataclasses.asdict(parse(settings, type(config), path))
-
-    with lock_workdir(folder, _RECORD, job, free=MAY_CHANGE, read=read):
-        kept = read_json(folder / _RECORD, dict)["keep_steps"]
-        write_json(folder / _RECORD, job | {"keep_steps": sorted({*kept, *config.keep_steps})})
-        yield
-
-
-@contextlib.contextmanager
 def open_run(
     workdir: str, config: RunConfig, pod: Pod, hash_inputs: Callable[[], dict[str, str]]
 ) -> Iterator[SavedRun]:
-    """Starts or resumes the run in `workdir`. Only the first host calls `hash_inputs`, which reads all the weights."""
+    """Starts or resumes the run in `workdir`. Only the first host calls `hash_inputs`, which may read all weights."""
     folder = local_path(workdir)
     require_sinks(config)
     with contextlib.ExitStack() as stack:
         inputs = hosts.on_first(hash_inputs) or {}
-        hosts.on_first(lambda: stack.enter_context(_lock_folder(folder, config, inputs)))
-        if not hosts.on_all((folder / _RECORD).exists()):
+        hosts.on_first(lambda: stack.enter_context(record.lock(folder, config, inputs)))
+        if not hosts.on_all((folder / record.FILE).exists()):
             raise InputError(f"{folder}: is not the same folder on every host; use one that all hosts share")
-        kept = hosts.broadcast_list(read_json(folder / _RECORD, dict)["keep_steps"] if hosts.is_first() else [])
+        launchers.share_compilation_cache(str(folder / "compiled"))
+        stack.callback(launchers.share_compilation_cache, None)
+        kept = hosts.broadcast_list(read_json(folder / record.FILE, dict)["keep_steps"] if hosts.is_first() else [])
         checkpoints = stack.enter_context(contextlib.closing(Checkpoints(workdir, keep=kept)))
         run = SavedRun(config, pod, folder, checkpoints, stack)
         run.inputs = inputs

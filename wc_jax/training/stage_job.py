@@ -4,28 +4,28 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from wc_jax import presets
 from wc_jax.data import loader
 from wc_jax.data.dataset import TRAIN, TrainingSet
 from wc_jax.errors import InputError
+from wc_jax.models.extensions import field_channels
 from wc_jax.models.inputs import without_padding
 from wc_jax.models.layers import Params
 from wc_jax.models.quantization import cast_matrices
 from wc_jax.parallel.pod import Pod
-from wc_jax.spec import ModelSpec
-from wc_jax.training import cost, distill, optimizer, sampling, warm_start
+from wc_jax.spec import ModelConfig, ModelSpec
+from wc_jax.training import config_files, cost, distill, optimizer, sampling, warm_start
 from wc_jax.training.adapters import Partition
 from wc_jax.training.batches import Batches
 from wc_jax.training.config import SYNTHETIC, DistillConfig, StageConfig
 from wc_jax.training.job import DistillJob, Job
 from wc_jax.training.launch import Launch, held_out_split
-from wc_jax.training.merging import as_frozen
 from wc_jax.training.plan import Plan
 from wc_jax.training.stand_ins import PROMPT_ROWS
 from wc_jax.training.validation import Rollouts
@@ -36,16 +36,16 @@ _STARTS_FROM = {1: (1,), 2: (1, 2), 3: (2, 3), 4: (3, 4)}
 _ACCELERATOR_FLOPS = 100e12  # More than a small model reaches on any.
 
 
-def load_parent(config: StageConfig, role: str) -> Bundle:
-    """Returns the bundle that `config` names as its `init`, `teacher` or `critic`."""
+def load_parent(config: StageConfig, role: str, **options: Any) -> Bundle:
+    """Returns the bundle that `config` names as its `init`, `teacher` or `critic`. `options` go to `sources.model`."""
     name = getattr(config, role)
     stages = _STARTS_FROM[config.stage] if role == "init" else (2,)
     if not name:
         raise InputError(f"config.{role}: no bundle is named; pass the `model` folder of a stage-{stages[0]} run")
     if role == "init":
-        parent = warm_start.load_init(name, config.stage, has_scene=config.model.generator.ray_hidden > 0)
+        parent = warm_start.load_init(name, config.stage, has_scene=config.model.generator.ray_hidden > 0, **options)
     else:
-        parent = bundle.load(sources.model(name, stages=("2", "2s")))
+        parent = bundle.load(sources.model(name, stages=("2", "2s"), **options))
     warm_start.require_stage(name, parent, role, stages)
     return parent
 
@@ -73,6 +73,18 @@ def _stand_in(spec: ModelSpec, data: TrainingSet, params: Params) -> Bundle:
     return Bundle(spec, params, data.autoencoder, prompt)
 
 
+def _assumed(config: StageConfig, role: str, spec: ModelSpec) -> ModelSpec:
+    """Returns the spec that a rehearsal assumes for a teacher or a critic: the real one, if that is known."""
+    name = getattr(config, role)
+    model: ModelConfig = spec
+    if bundle.is_bundle(name):
+        model = load_parent(config, role).spec
+    elif name == config_files.published("2"):
+        generator = dataclasses.replace(spec.generator, signal_hidden=0, ray_hidden=0)
+        model = dataclasses.replace(presets.PAPER_NOSCENE, generator=generator)
+    return dataclasses.replace(spec, stage=2, generator=model.generator, conditioning=model.conditioning)
+
+
 def _parents(config: StageConfig, spec: ModelSpec, data: TrainingSet, *, rehearsal: bool) -> dict[str, Bundle]:
     """Returns the starting bundles by role. A rehearsal has only their shapes, and synthetic data needs none."""
     roles = {}
@@ -80,9 +92,8 @@ def _parents(config: StageConfig, spec: ModelSpec, data: TrainingSet, *, rehears
     if config.init or trains_part or spec.distilled or not spec.generator.from_scratch or spec.generator.text_dim:
         roles["init"] = spec
     if isinstance(config, DistillConfig):
-        roles["teacher"] = dataclasses.replace(spec, stage=2)
-        if config.critic:
-            roles["critic"] = roles["teacher"]
+        for role in ("teacher", "critic") if config.critic else ("teacher",):
+            roles[role] = _assumed(config, role, spec) if rehearsal else dataclasses.replace(spec, stage=2)
     parents = {}
     for role, assumed in roles.items():
         if rehearsal:
@@ -97,12 +108,11 @@ def _parents(config: StageConfig, spec: ModelSpec, data: TrainingSet, *, rehears
 
 
 def _hash_inputs(config: StageConfig, data: TrainingSet, parents: dict[str, Bundle]) -> dict[str, str]:
-    """Returns the hashes of the data and of each starting bundle's weights, which a resumed run must match."""
-    with ThreadPoolExecutor() as threads:
-        digests = dict(zip(parents, threads.map(tensors.digest, (x.params for x in parents.values())), strict=True))
+    """Returns the hashes of the data, the starting bundles and the field's channels, which a resumed run must match."""
+    digests = {role: parent.digest for role, parent in parents.items()}
     if isinstance(config, DistillConfig):
         digests.setdefault("critic", digests["teacher"])
-    return data.hashes | digests
+    return data.hashes | digests | field_channels.fingerprints(config.model.generator.field_channels)
 
 
 def _on_devices(pod: Pod, parent: Bundle, seed: int, choose: Callable[[Params], Params]) -> Params:
@@ -117,7 +127,9 @@ def _on_devices(pod: Pod, parent: Bundle, seed: int, choose: Callable[[Params], 
 
     if not parent.params:
         return pod.jit(random_weights, layout=None)()
-    return pod.place(as_frozen(choose(parent.params), dtype))
+    chosen = choose(parent.params)
+    narrow = jax.eval_shape(functools.partial(cast_matrices, dtype=dtype), chosen)
+    return pod.place(jax.tree.map(lambda x, like: tensors.cast(x, like.dtype), chosen, narrow))
 
 
 def _loader_workers(config: StageConfig, spec: ModelSpec) -> int:
@@ -134,18 +146,23 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
     pod = launch.pod
     spec = config.spec(data.manifest.game, data.autoencoder.config)
     parents = _parents(config, spec, data, rehearsal=launch.is_rehearsal)
+    plan = Plan.of(config, spec, pod.mesh.size, pod.memory)
+    if not launch.is_rehearsal:  # A rehearsal asks the compiler.
+        plan.require_fit()
+    config = plan.config
+    gather = plan.gathers_student
     init = parents.get("init") or Bundle(spec, {}, data.autoencoder)
     if spec.generator.map_cells or spec.conditioning.ray_anchor == "extent":
         # Weights that have been trained keep their meaning, whatever data they meet now.
         extents = init.spec.extents or data.split(TRAIN).index.extents(len(spec.game.maps))
         spec = dataclasses.replace(spec, extents=extents)
-    part = Partition.of(config, spec.param_shapes(), init.params)
+    shapes = spec.param_shapes()
+    part = Partition.of(config, shapes, init.params)
     prompt = without_padding(init.prompt)
     rows = pod.own_rows(config.batch_size)
     workers = _loader_workers(config, spec)
     source = sampling.stage_batches(config, data, rows, config.steps, stream=int(spec.distilled), workers=workers)
     held_out = Batches(pod, sampling.held_out_batches(config, held_out_split(data), rows), config.batch_size)
-    gather = spec.distilled and pod.mesh.size > 1 and Plan.of(config, spec, pod.mesh.size, pod.memory).gathers_student
     rollouts = Rollouts(
         config, spec, pod, held_out=held_out, autoencoder=data.autoencoder, prompt=prompt, gather_weights=gather
     )
@@ -160,6 +177,7 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
             bundle.save(folder, Bundle(spec, params, data.autoencoder, init.prompt, provenance, state))
 
         run.step_flops = cost.step_flops(config, spec)
+        run.model_bytes = sum(4 * x.size for x in jax.tree.leaves((shapes, data.autoencoder.params)))
         common: dict[str, Any] = {
             "config": config,
             "spec": spec,

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
-import os
 import sys
 import tempfile
 import warnings
@@ -15,14 +15,14 @@ import jax
 from absl import flags
 
 from wc_jax.data.clips import MemorySearch
-from wc_jax.data.dataset import MANIFEST, TrainingSet
+from wc_jax.data.dataset import MANIFEST, TRAIN, TrainingSet
 from wc_jax.errors import InputError
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.random_weights import random_params
 from wc_jax.parallel import absent, hosts
-from wc_jax.parallel.devices import USABLE_MEMORY
 from wc_jax.parallel.pod import Pod
 from wc_jax.parallel.topology import Topology
+from wc_jax.spec import ModelSpec
 from wc_jax.training import inheritance, report, stage_job, stand_ins, state_job
 from wc_jax.training.config import SYNTHETIC, DistillConfig, FlowConfig, StageConfig, StateRunConfig
 from wc_jax.training.job import Job
@@ -30,14 +30,14 @@ from wc_jax.training.launch import Launch
 from wc_jax.training.plan import Plan
 from wc_jax.training.run import MODEL
 from wc_jax.training.synthetic import SyntheticSet
-from wc_jax.weights import bundle, hub, shipped
+from wc_jax.weights import bundle, hub, release, shipped
 
 Config = StageConfig | StateRunConfig
 Train = Callable[[Job], None]
 """The `train` function of a script in `experiments/`, which holds its update steps and its loop."""
 
-Prepare = Callable[[str, Path], None]
-"""A function that takes the name of some recordings and a folder, and makes a training set of them there."""
+Prepare = Callable[..., None]
+"""A function that takes the name of some recordings, a folder and any `autoencoder`, and makes a training set there."""
 
 
 def _unless_abandoned_write(unraisable: Any) -> None:
@@ -61,9 +61,7 @@ class _OncePerPlace(logging.Filter):
 
 
 def prepare_process() -> None:
-    """Sets a process up for training. Call it before JAX opens a device."""
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # The same setting under its other name.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_MEMORY))
+    """Sets a process up for training."""
     # Orbax's warnings are shown, but it repeats that of a failed save for each array, and abandons the other writes.
     logging.getLogger("absl").addFilter(_OncePerPlace())
     warnings.filterwarnings("ignore", "coroutine .* was never awaited", RuntimeWarning)
@@ -95,17 +93,29 @@ def _open_data(config: Config, prepare: Prepare) -> Iterator[TrainingSet]:
     if name == SYNTHETIC:
         yield _synthetic(config, rehearsal=False)
     elif shipped.is_rounds(name) or hub.is_address(name):  # A few rounds, which are quick to prepare each time.
+        autoencoder = None
+        if shipped.is_rounds(name):  # That of the parent, or else of the model that was shipped with them.
+            autoencoder = getattr(config, "init", "") or name.replace(":rounds", ":stage4")
         with tempfile.TemporaryDirectory() as scratch:
-            prepare(name, Path(scratch))
+            prepare(name, Path(scratch), autoencoder=autoencoder)
             yield TrainingSet.open(Path(scratch))
     else:
         yield TrainingSet.open(bundle.locate(name))
 
 
-def _open_job(config: Config, launch: Launch, data: TrainingSet) -> contextlib.AbstractContextManager[Job]:
+def _open_job(
+    config: Config, parent: ModelSpec | None, launch: Launch, data: TrainingSet
+) -> contextlib.AbstractContextManager[Job]:
     if isinstance(config, StateRunConfig):
         return state_job.open_job(config, launch, data)
+    config = inheritance.from_data(config, parent, data.manifest.game, data.split(TRAIN).index)
     return stage_job.open_job(config, launch, data)
+
+
+def _require_fit(config: StageConfig, pod: Pod, stored: int) -> None:
+    """Raises an error before a parent of `stored` bytes is downloaded, if it has the paper's size and would not fit."""
+    if stored >= release.GENERATOR_BYTES:
+        Plan.of(config, stand_ins.assumed_spec(config), pod.mesh.size, pod.memory).require_fit()
 
 
 def run(train: Train, config: Config, workdir: str, *, prepare: Prepare) -> None:
@@ -114,14 +124,17 @@ def run(train: Train, config: Config, workdir: str, *, prepare: Prepare) -> None
         raise InputError(
             f"config.data: no training set is named; make one with `wc-jax prepare` and pass its folder, or {SYNTHETIC}"
         )
-    if isinstance(config, StageConfig) and config.init:
-        config, changed = inheritance.inherit(config, stage_job.load_parent(config, "init").spec)
-        for key, value in changed.items():
-            hosts.say(f"model.{key} is {value!r}, as in {config.init}.")
     pod = Pod.of_devices(jax.devices(), config.mesh_shape(jax.device_count()), deterministic=config.deterministic)
-    with _open_data(config, prepare) as data, _open_job(config, Launch(pod, workdir), data) as job:
+    parent = None
+    if isinstance(config, StageConfig) and config.init:
+        parent = stage_job.load_parent(
+            config, "init", before_download=functools.partial(_require_fit, config, pod)
+        ).spec
+        config = inheritance.from_parent(config, parent)
+    with _open_data(config, prepare) as data, _open_job(config, parent, Launch(pod, workdir), data) as job:
         if not job.run.finished:
-            hosts.say(f"Training on {report.layout_line(pod.shape, jax.local_devices()[0].device_kind)}.")
+            parts = f", in {job.config.accumulate} microbatches" if job.config.accumulate > 1 else ""
+            hosts.say(f"Training on {report.layout_line(pod.shape, jax.local_devices()[0].device_kind)}{parts}.")
             job.run.keep_template(job.save_bundle)
             train(job)
     hosts.say(f"{config.title} is finished: {workdir.rstrip('/')}/{MODEL}")
@@ -129,6 +142,10 @@ def run(train: Train, config: Config, workdir: str, *, prepare: Prepare) -> None
 
 def rehearse(train: Train, config: Config, topology: Topology) -> None:
     """Builds every program of the run for `topology`, by running `train` on shapes, and prints what they cost."""
+    parent = None
+    if isinstance(config, StageConfig) and bundle.is_bundle(config.init):
+        parent = stage_job.load_parent(config, "init").spec
+        config = inheritance.from_parent(config, parent)
     trips = config.rollout_steps if isinstance(config, DistillConfig) else 1
     shape = config.mesh_shape(topology.count)
     pod = absent.AbsentPod(topology, shape, deterministic=config.deterministic, trips=trips)
@@ -137,8 +154,8 @@ def rehearse(train: Train, config: Config, topology: Topology) -> None:
     else:
         print(f"Rehearsing with the shapes of {config.synthetic_game}'s data.")
         data = _synthetic(config, rehearsal=True)
-    with absent.without_cudnn(), _open_job(config, Launch(pod, None), data) as job:
+    with absent.without_cudnn(), _open_job(config, parent, Launch(pod, None), data) as job:
         train(job)
-    plan = Plan.of(config, job.spec, topology.count, pod.memory) if isinstance(config, StageConfig) else None
+    plan = Plan.of(job.config, job.spec, topology.count, pod.memory) if isinstance(config, StageConfig) else None
     print(*report.rehearsal_lines(pod, job.spec.param_shapes(), plan), sep="\n")
     report.require_compiled_fit(pod)

@@ -28,7 +28,7 @@ class SyntheticSet(TrainingSet):
         manifest = Manifest(game, autoencoder.config, SYNTHETIC, SYNTHETIC, search, True, dict(parts), {})
         return cls(Path(SYNTHETIC), manifest, autoencoder)
 
-    def split(self, split: str) -> Split:
+    def _open(self, split: str) -> Split:
         game = self.manifest.game
         autoencoder = self.autoencoder.config
         clock = self.manifest.clock

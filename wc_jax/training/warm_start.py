@@ -1,6 +1,7 @@
 """Checks that a starting bundle fits a run, and initialises the modules that the run adds to it."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +19,14 @@ _FREE = ("frames_per_block", "from_scratch", "dtype", "remat", "remat_keeps", "u
 _FIELD_STEM = ("state_injector", "stem", "kernel")  # [3, 3, the field's channels, hidden]
 
 
-def load_init(name: str, stage: int, *, has_scene: bool) -> Bundle:
-    """Returns the bundle from which a run of `stage` starts. Of a repository's files, it takes the most suitable."""
+def load_init(name: str, stage: int, *, has_scene: bool, **options: Any) -> Bundle:
+    """Returns the bundle from which a run of `stage` starts. Of a repository's files, it takes the most suitable.
+
+    `options` are those of `sources.model`.
+    """
     with_scene = {2: ("2", "1"), 3: ("2s", "2")} if has_scene else {}
-    stages = ({1: ("1",), 2: ("1",), 3: ("2", "2s"), 4: ("4", "3")} | with_scene)[stage]
-    return bundle.load(sources.model(name, stages=stages))
+    stages = ({1: ("1",), 2: ("1",), 3: ("2", "2s"), 4: ("3", "4")} | with_scene)[stage]
+    return bundle.load(sources.model(name, stages=stages, **options))
 
 
 def require_stage(name: str, parent: Bundle, role: str, stages: tuple[int, ...]) -> None:

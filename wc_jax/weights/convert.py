@@ -177,8 +177,7 @@ def to_bundle(out: Path, chosen: Plan, *, size: tuple[int, int] = WanVae.size) -
     """
     if any(side % 32 for side in size):
         raise InputError(f"--size: {size[0]} x {size[1]} is not whole tokens; use multiples of 32")
-    hub.require_space(out, sum(file.size for file in chosen.files))
-    path = dict(zip(chosen.files, hub.fetch(chosen.files), strict=True))
+    path = dict(zip(chosen.files, hub.fetch(chosen.files, converted_into=out), strict=True))
     source = path[chosen.generator[0]]
     autoencoder = infer_config.autoencoder(tensors.read(path[chosen.autoencoder]), path[chosen.autoencoder], size)
     found, config = infer_config.generator(_read_shards([path[file] for file in chosen.generator]), source)

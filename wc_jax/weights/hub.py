@@ -6,7 +6,6 @@ A repository is pinned to the commit that it had when it was first used.
 import contextlib
 import dataclasses
 import re
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from huggingface_hub import constants
 from tqdm import tqdm
 
 from wc_jax.errors import InputError
-from wc_jax.files import cache_folder, read_json, sha256, write_json
+from wc_jax.files import cache_folder, read_json, require_space, sha256, write_json
 from wc_jax.paths import local_path
 from wc_jax.weights import release
 
@@ -134,15 +133,11 @@ def listing(address: str) -> dict[str, File]:
     return {name: File(name, size, None, repo, commit, digest) for name, size, digest in chosen}
 
 
-def require_space(folder: Path, needed: int) -> None:
-    """Raises an error unless the disk of `folder`, which need not exist yet, has `needed` bytes free."""
-    existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
-    if (free := shutil.disk_usage(existing).free) < needed:
-        raise InputError(f"{folder}: has {free / 1e9:.1f} GB free and needs {needed / 1e9:.1f}; free some, or move it")
+def fetch(files: Sequence[File], *, converted_into: Path | None = None) -> list[Path]:
+    """Downloads the missing `files`, checks those with a hash on the Hub against it, and returns all their paths.
 
-
-def fetch(files: Sequence[File]) -> list[Path]:
-    """Downloads the missing `files`, checks those with a hash on the Hub against it, and returns all their paths."""
+    It first checks that there is room for them, and for as much again in the folder that they are `converted_into`.
+    """
     for file in files:
         published = release.HASHES.get(file.name) if file.repo == release.REPO else None
         if published and (file.sha256 or (file.path and sha256(file.path))) not in published:
@@ -151,8 +146,10 @@ def fetch(files: Sequence[File]) -> list[Path]:
                 f"{SCHEME}{file.repo}@REVISION, or download this one and convert its folder"
             )
     missing = [file for file in files if file.path is None]
-    if size := sum(file.size for file in missing):
-        require_space(Path(constants.HF_HUB_CACHE), size)
+    size = sum(file.size for file in missing)
+    needs = {converted_into: sum(file.size for file in files)} if converted_into else {}
+    require_space(needs | ({Path(constants.HF_HUB_CACHE): size} if size else {}))
+    if size:
         print(f"Downloading {len(missing)} file(s), {size / 1e9:.2f} GB, into {constants.HF_HUB_CACHE}", flush=True)
     paths = []
     for file in files:

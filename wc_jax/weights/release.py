@@ -15,6 +15,8 @@ GENERATORS = {
     "4": "worldcast_4step_bf16.safetensors",
 }
 PROMPT = "fixed_prompt_umt5xxl_bf16.safetensors"
+GENERATOR_BYTES = 10**10  # No file of a generator of the released size is smaller.
+YAW_GAIN = 1.45
 
 HASHES = {
     GENERATORS["2"]: ("3af10355a31e19069dad8a810d38b31cd041c4d5af4460d4d4eb6966af09445e",),

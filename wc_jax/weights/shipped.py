@@ -1,5 +1,6 @@
 """The models that come with the package. Each is for one game, and has a state bundle and a few recorded rounds."""
 
+import re
 from typing import NamedTuple
 
 from wc_jax.game import DOOM, Game
@@ -33,4 +34,4 @@ def for_game(game: Game) -> Shipped:
 
 def is_rounds(name: str) -> bool:
     """Returns whether `name` stands for some shipped recordings."""
-    return any(name == shipped.rounds for shipped in MODELS.values())
+    return any(re.sub(r"^shipped@\w+", "shipped", name) == shipped.rounds for shipped in MODELS.values())

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 from flax.traverse_util import flatten_dict, unflatten_dict
+from tqdm import tqdm
 
 from wc_jax.errors import InputError
 from wc_jax.files import require_content, sha256
@@ -86,10 +87,11 @@ def write(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | 
         header[name] = {"dtype": codes[tensor.dtype], "shape": [*map(int, tensor.shape)], "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % _ALIGNMENT)
-    with path.open("wb") as file:
+    progress = tqdm(desc=f"Writing {path.name}", total=end, unit="B", unit_scale=True, delay=2)
+    with path.open("wb") as file, progress:
         file.write(len(text).to_bytes(8, "little") + text)
         for tensor in tensors.values():
-            file.write(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+            progress.update(file.write(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data))
 
 
 def _read_pickle(path: Path) -> dict[str, Lazy]:
@@ -150,10 +152,10 @@ def save(path: Path, params: Params) -> None:
     write(path, flat(params))
 
 
-def load(path: Path, expected: Params) -> Params:
-    """Reads a tree with the `expected` shapes on the host. bfloat16 stays as it is, and all else becomes float32."""
+def load(path: Path, expected: Params | None = None) -> Params:
+    """Reads a tree with any `expected` shapes on the host. bfloat16 stays as it is, and all else becomes float32."""
     found = read(path)
-    if problem := mismatch(found, flat(expected)):
+    if expected is not None and (problem := mismatch(found, flat(expected))):
         raise InputError(f"{path}: {problem}; restore the file, and the settings that were saved with it")
     arrays = {name: np.asarray(x, x.dtype if x.dtype == jnp.bfloat16 else np.float32) for name, x in found.items()}
     return unflatten_dict(arrays, sep="/")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.models.autoencoders.patches import PatchAutoencoder
+from wc_jax.models.autoencoders.stream import WanLatents
 from wc_jax.models.autoencoders.tae import TinyVae
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.layers import Params
@@ -32,9 +33,15 @@ class Autoencoder(flax.struct.PyTreeNode):
         space = repr(self.config.latent_shape).encode() + self.config.latent_space(self.params)
         return hashlib.sha256(space).hexdigest()
 
+    def narrowed(self) -> "Autoencoder":
+        """Returns a copy with its kernels in the type in which they are applied. It gives the same results."""
+        dtype = self.config.dtype if isinstance(self.config, WanLatents) else jnp.float32
+        cast = jax.tree.map_with_path(lambda path, x: x.astype(dtype) if path[-1].key == "kernel" else x, self.params)
+        return self.replace(params=cast)
+
     def on_device(self) -> "Autoencoder":
-        """Returns a copy with its weights on the device, which saves moving them there on every call."""
-        return jax.device_put(self)
+        """Returns a `narrowed` copy with its weights on the device, which saves moving them there on every call."""
+        return jax.device_put(self.narrowed())
 
     @jax.jit
     def encode(self, video: jax.Array) -> jax.Array:

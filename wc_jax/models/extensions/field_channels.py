@@ -4,8 +4,12 @@ To add a channel, write a function like `speed`, list it in `EXTRA_CHANNELS`, an
 `model.generator.field_channels`. docs/extending.md goes through that.
 """
 
+import ast
 import dataclasses
-from collections.abc import Callable
+import hashlib
+import inspect
+import textwrap
+from collections.abc import Callable, Sequence
 
 import flax.linen as nn
 import jax
@@ -28,6 +32,16 @@ def speed(view: WindowView) -> jax.Array:
 
 
 EXTRA_CHANNELS: dict[str, Channel] = {"speed": speed}
+
+
+def fingerprints(names: Sequence[str]) -> dict[str, str]:
+    """Returns a hash of each channel's code, which runs and bundles keep. Comments and the docstring do not count."""
+    hashes = {}
+    for name in names:
+        (function,) = ast.parse(textwrap.dedent(inspect.getsource(EXTRA_CHANNELS[name]))).body
+        code = [ast.unparse(line) for line in getattr(function, "body", [function]) if not isinstance(line, ast.Expr)]
+        hashes[f"channel {name}"] = hashlib.sha256(repr(code).encode()).hexdigest()
+    return hashes
 
 
 @dataclasses.dataclass(frozen=True)
