@@ -13,7 +13,7 @@ fail() {
   exit 1
 }
 
-# Which build of JAX this machine can use: cuda12, tpu or cpu.
+# Which build of JAX this machine can use: cuda12, tpu or cpu. A newer driver runs CUDA 12 too.
 accelerator() {
   if nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; then
     echo cuda12
@@ -31,7 +31,12 @@ find_python() {
       return
     fi
   done
-  fail "no Python 3.11 or later was found; install one, or name it in PYTHON"
+  # A TPU VM's image has Python 3.10, so uv fetches a later one.
+  local tools="${XDG_CACHE_HOME:-$HOME/.cache}/wc_jax/uv"
+  echo "No Python 3.11 or later was found, so uv will fetch one ..." >&2
+  python3 -m pip install --disable-pip-version-check --quiet --upgrade --target "$tools" uv >&2 &&
+    "$tools/bin/uv" python install --no-bin 3.12 >&2 && "$tools/bin/uv" python find --system 3.12 ||
+    fail "no Python 3.11 or later was found or could be fetched; install one, or name it in PYTHON"
 }
 
 pip_install() {
@@ -41,9 +46,9 @@ pip_install() {
 setup() {
   local build="${WC_JAX_BUILD:-$(accelerator)}" extras=dev python stamp
   case "$build" in
-    cuda12 | tpu) extras="dev,$build" ;;
+    cuda12 | cuda13 | tpu) extras="dev,$build" ;;
     cpu) ;;
-    *) fail "WC_JAX_BUILD is $build; set it to cpu, cuda12 or tpu" ;;
+    *) fail "WC_JAX_BUILD is $build; set it to cpu, cuda12, cuda13 or tpu" ;;
   esac
   stamp="$build $PWD $(cat pyproject.toml constraints.txt | cksum)"
   [ "$(cat .venv/installed 2>/dev/null)" != "$stamp" ] || return 0

@@ -2,6 +2,7 @@ import os
 import runpy
 import sys
 import tarfile
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,69 +12,77 @@ os.environ.setdefault("NO_GCE_CHECK", "true")
 os.environ["HF_HUB_OFFLINE"] = "1"  # Only the stand-in of tests/hub.py lifts this.
 if os.environ["JAX_PLATFORMS"] == "cpu":  # Tests mostly compile. With these that takes less than half the time.
     quick = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+    quick += " --xla_cpu_parallel_codegen_split_count=1"
     os.environ.setdefault(
         "XLA_FLAGS", quick + " --xla_cpu_use_fusion_emitters=false" * version("jax").startswith("0.10.")
     )
 
+import filelock
 import jax
 import pytest
 from absl import flags
 
+from wc_jax.cli.main import main
+from wc_jax.cli.process import start_quickly
+
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_default_matmul_precision", "highest")
 flags.FLAGS.mark_as_parsed()
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
+RUN_FOR_LONG = """
+    api/test_session cli/test_evaluate cli/test_rollout client/test_closed_loop data_pipeline/ evaluation/ play/
+    test_docs models/test_autoencoder parity/test_autoencoders training/test_adapters
+"""
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """Keeps compiled programs out of the user's own cache, in subprocesses too. The workers share it."""
-    base = tmp_path_factory.getbasetemp()
-    os.environ["XDG_CACHE_HOME"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+def pytest_configure(config):
+    """Gives all workers, and the processes that they start, one cache of compiled programs that is not the user's."""
+    if not hasattr(config, "workerinput"):
+        scratch = tempfile.TemporaryDirectory(prefix="wc_jax_tests-")
+        config.add_cleanup(scratch.cleanup)
+        os.environ["XDG_CACHE_HOME"] = os.environ["WC_JAX_TESTS"] = scratch.name
+    start_quickly()
+
+
+def pytest_collection_modifyitems(items):
+    """Starts the longest tests first, so that no worker ends long after the others."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_compilation(request):
-    """These tests run small models, for a shorter time than optimising them would take."""
-    folder = request.path.parent.name
-    name = request.path.stem
-    small = folder in ("parity", "world") or name in (
-        "test_scene",
-        "test_mesh_driver",
-        "test_extensions",
-        "test_generator",
-        "test_attention",
-        "test_peers",
-        "test_lockstep",
-        "test_baselines",
-    )
-    jax.config.update("jax_disable_most_optimizations", small and name != "test_autoencoders")
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    """Most tests run their programs for a shorter time than optimising them would take."""
+    is_brief = not any(f"tests/{name}" in request.path.as_posix() for name in RUN_FOR_LONG.split())
+    jax.config.update("jax_disable_most_optimizations", is_brief)
+
+
+def made_once(name, make):
+    """Returns a folder that `make` has filled, in whichever worker first asked for it."""
+    folder = Path(os.environ["WC_JAX_TESTS"]) / name
+    with filelock.FileLock(f"{folder}.lock"):
+        if not (done := Path(f"{folder}.done")).exists():
+            make(folder)
+            done.touch()
+    return folder
 
 
 @pytest.fixture(scope="session")
-def training_set(tmp_path_factory, private_cache):
+def training_set():
     """The shipped rounds, prepared."""
-    from wc_jax.cli.main import main
-
-    out = tmp_path_factory.mktemp("training_set")
-    main(["prepare", "shipped:rounds", "--out", str(out)])
-    return out
+    return made_once("training_set", lambda out: main(["prepare", "shipped:rounds", "--out", str(out)]))
 
 
 @pytest.fixture(scope="session")
-def opencs2(tmp_path_factory, private_cache):
+def opencs2():
     """A folder with the synthetic match's `recordings`, a small VAE, and their training `set`."""
     from tests import counter_strike as cs
-    from wc_jax.cli.main import main
 
-    root = tmp_path_factory.mktemp("opencs2")
-    cs.write_match(root / "recordings")
-    cs.write_vae(root / "vae.safetensors", cs.FRAME)
-    main(cs.prepare(root, root / "recordings", root / "set"))
-    return root
+    def make(root):
+        cs.write_match(root / "recordings")
+        cs.write_vae(root / "vae.safetensors", cs.FRAME)
+        main(cs.prepare(root, root / "recordings", root / "set"))
+
+    return made_once("opencs2", make)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from wc_jax.models.state_model import StateModelConfig
 from wc_jax.spec import ModelSpec, SamplingConfig
 from wc_jax.state_spec import StateSpec
 from wc_jax.video import video_writer
-from wc_jax.weights import bundle, state_bundle, tensors, torch_names
+from wc_jax.weights import bundle, release, state_bundle, tensors, torch_names
 
 SIZES = {"dim": 16, "heads": 1, "ffn_dim": 16, "layers": 2, "freq_dim": 8, "text_len": 4, "text_dim": 8}
 SIZES |= {"control_hidden": 8, "adaln_rank": 4, "signal_hidden": 8, "ray_hidden": 16, "injector_hidden": 4}
@@ -161,6 +161,21 @@ def write_published_round(folder, name, round_id, clients, latent_shape):
     (folder / "examples" / "expected").mkdir(exist_ok=True)
     with video_writer(folder / "examples" / "expected" / f"{name}.mp4", 16, (96, 336)) as append:
         append(np.full((9, 96, 336, 3), (0, 0, 255), np.uint8))
+
+
+def write_site(root, scratch, size):
+    """The authors' repository with two rounds, and Wan2.2's VAE, for tests/hub.py to serve."""
+    folder = root / release.REPO
+    write_release(folder, scratch / "4", size)
+    write_release(scratch / "earlier", scratch / "2s", size, stage=2)
+    whole = tensors.read(scratch / "earlier" / "worldcast_stage2.safetensors")
+    without_scene = {name: x for name, x in whole.items() if not name.startswith(("ray_", "observer_"))}
+    for stage, content in {"2": without_scene, "2s": whole, "3": whole}.items():
+        tensors.write(folder / release.GENERATORS[stage], content, {"stage": stage})
+    write_vae(root / release.WAN_DIFFUSERS / "vae/diffusion_pytorch_model.safetensors", size)
+    shape = WanVae(size=size).latent_shape
+    write_published_round(folder, "mirage_r16", layout.RoundId(2393226, "de_mirage", 16), [0, 1], shape)
+    write_published_round(folder, "dust2_r09", layout.RoundId(2392774, "de_dust2", 9), [5], shape)
 
 
 def losses(workdir):

@@ -1,22 +1,25 @@
 """Training runs as processes of their own, and what they leave in their folders."""
 
 import contextlib
+import ipaddress
 import json
 import os
+import socket
 import subprocess
 import sys
+import time
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 
 from tests.paper import CONFIGS
+from tests.small import SMALL_MINI
 
-NO_PRIORS = {
-    f"model.generator.{key}": 0
-    for key in ("map_cells", "recall_hidden", "body_image", "prior_skip", "spread_hidden", "prior_grain")
-}
-"""Settings for runs in which the priors do not matter, as they are slow to compile."""
+SMALL = {f"model.generator.{key}": value for key, value in SMALL_MINI.items() if key != "dtype"}
+SMALL |= {"model.generator.layers": 1, "batch_size": 4, "accumulate": 0, "val_batches": 1, "log_every": 1}
+"""Settings that shrink a `mini` preset."""
 
 
 def stage(number, preset, workdir, **settings):
@@ -26,7 +29,7 @@ def stage(number, preset, workdir, **settings):
 
 def start(commands, log, **environment):
     """These runs are short, so they are compiled without optimising. Without a `log`, they write to a pipe."""
-    environment = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_DEFAULT_MATMUL_PRECISION": "highest"} | environment
+    environment = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | environment
     with log.open("w") if log else contextlib.nullcontext(subprocess.PIPE) as file:
         command = [sys.executable, "-m", "tests.worker", json.dumps(commands)]
         return subprocess.Popen(
@@ -51,3 +54,34 @@ def checkpoint(workdir, step):
     reader = ocp.PyTreeCheckpointer()
     wanted = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), reader.metadata(folder).item_metadata.tree)
     return reader.restore(folder, args=ocp.args.PyTreeRestore(restore_args=wanted))
+
+
+def wait_for(condition, *processes):
+    while not condition():
+        assert all(process.poll() is None for process in processes)
+        time.sleep(0.002)
+
+
+def saved_steps(workdir):
+    return sorted(int(path.name) for path in workdir.glob("checkpoints/*") if path.name.isdecimal())
+
+
+@contextlib.contextmanager
+def two_hosts(launch, folder):
+    """Yields each host's process with its log, and leaves neither running. `launch` takes a log and variables."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{probe.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
+    logs = [folder / f"{n}.log" for n in range(2)]
+    processes = [launch(logs[n], **job, JAX_PROCESS_ID=str(n)) for n in range(2)]
+    try:
+        yield list(zip(processes, logs, strict=True))
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+on_loopback = pytest.mark.skipif(
+    not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback,
+    reason="gloo listens where the host's name points, which here is not loopback",
+)

@@ -82,6 +82,9 @@ def test_a_restored_snapshot_repeats_bit_for_bit_any_number_of_times():
     chex.assert_trees_all_equal(vars(other.step(WALK)), vars(opening[0]))
     with pytest.raises(InputError, match="another model or number of players"):
         other.restore(dataclasses.replace(start, client=shipped_model().client(players=3)[0]))
+    with pytest.raises(InputError, match="another model"):
+        other.restore(dataclasses.replace(start, params=wc_jax.load("shipped:stage3").bundle.params))
+    other.restore(dataclasses.replace(start, params=wc_jax.load("doom").bundle.params))
 
 
 @pytest.mark.parametrize(
@@ -167,6 +170,7 @@ def test_the_environment_is_a_session_with_rewards():
     )
     observations, _ = env.reset(seed=5)
     assert env.observation_space("player_0").contains(observations["player_0"])
+    start, picture = env.session.snapshot(), env.render()
     left = {"buttons": [0, 0, 1, 0], "turn": [10, 0]}
     observations, rewards, _, truncations, infos = env.step({"player_0": left, "player_1": Action()})
     want = shipped_model().session(starts=face_to_face(), seed=5).step([Action(["move_left"], yaw=10), Action()])
@@ -175,3 +179,7 @@ def test_the_environment_is_a_session_with_rewards():
     assert list(rewards.values()) == want.poses[:, -1, 1].tolist()
     assert env.observation_space("player_0").contains(observations["player_0"])
     assert (list(truncations.values()), env.agents, env.render().shape) == ([True, True], [], (120, 320, 3))
+
+    env.session.restore(start)
+    np.testing.assert_array_equal(env.render(), picture)
+    chex.assert_trees_all_equal(env.step({"player_0": left, "player_1": Action()})[0], observations)

@@ -1,13 +1,15 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
+import jax
 import pytest
 
-from tests.runs import NO_PRIORS
+from tests.small import SMALL_MINI
 from wc_jax import presets, timing
-from wc_jax.bench import blocks, report, workload
+from wc_jax.bench import blocks, first_hour, report, workload
 from wc_jax.cli.main import main
 from wc_jax.client.client import Client
 from wc_jax.game import COUNTER_STRIKE
@@ -15,7 +17,14 @@ from wc_jax.spec import ModelSpec
 from wc_jax.training import cost
 
 ABSENT = "av grain huggingface_hub ml_collections pydantic safetensors tensorflow_datasets tqdm zmq"
-SMALL = {key.removeprefix("model.generator."): value for key, value in NO_PRIORS.items()} | {"layers": 1}
+SITE = f"""
+import dataclasses, sys
+if any(word.startswith("--check") or word == "wc_jax.bench" for word in sys.orig_argv):
+    sys.modules.update(dict.fromkeys({ABSENT.split()}))
+from wc_jax import presets
+generator = dataclasses.replace(presets.MINI.generator, **{SMALL_MINI | {"layers": 1}})
+presets.DOOM = presets.MODELS["tiny"] = dataclasses.replace(presets.MINI, generator=generator)
+"""
 
 
 def test_a_block_of_the_paper_is_86_tflop():
@@ -42,31 +51,34 @@ def test_four_small_chips_are_planned_to_serve_a_client_and_one_is_not(capsys):
         main(["plan", "--serve", "1", "--devices", "1", "--device", "v5e"])
 
 
-def with_little_but_jax(module, arguments, generator):
-    """Runs a module with the `tiny` generator, changed by `generator`, as the `doom` preset. Returns what it prints."""
-    code = f"""
-import dataclasses, runpy, sys
-sys.modules.update(dict.fromkeys({ABSENT.split()}))
-from wc_jax import presets
-presets.DOOM = dataclasses.replace(presets.TINY, generator=dataclasses.replace(presets.TINY.generator, **{generator}))
-sys.argv = ["", *{arguments.split()}]
-runpy.run_module({module!r}, run_name="__main__")
-"""
-    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    return subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True, check=True, env=quick).stdout
+def with_little_but_jax(folder, *arguments):
+    """Runs a module with a shrunken `mini` in place of the small presets, and returns what it prints."""
+    (folder / "sitecustomize.py").write_text(SITE)
+    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "PYTHONPATH": str(folder)}
+    done = subprocess.run([sys.executable, "-m", *arguments], stdout=subprocess.PIPE, text=True, env=quick, cwd=folder)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
 
 
 @pytest.mark.slow
-def test_the_first_hour_passes_with_little_but_jax():
-    said = with_little_but_jax("wc_jax.bench.first_hour", "", SMALL)
-    assert [line.split()[:2] for line in said.splitlines()[-3:]] == [
-        ["ok", x] for x in ("kernels", "block", "training")
-    ]
+def test_the_first_hour_passes_and_ends_in_a_report(tmp_path):
+    """Only the check of stage 4 has the other packages."""
+    report = with_little_but_jax(tmp_path, "wc_jax.bench.first_hour").split("```")[1]
+    assert re.findall(r"^ok +(\w+)", report, re.M) == [*first_hour.CHECKS, "stage"]
+    assert f"jaxlib {jax.__version__}" in report
+    assert "resumed at step" in report
+    assert not list(tmp_path.glob("first_run*"))
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs_with_little_but_jax():
-    figures = json.loads(with_little_but_jax("wc_jax.bench", "--json --fp8 --parts generator diffusers", SMALL))
+def test_the_benchmark_runs_with_little_but_jax(tmp_path):
+    said = with_little_but_jax(tmp_path, "wc_jax.bench", "--json", "--fp8", "--parts", "generator", "diffusers")
+    figures = json.loads(said)
     assert figures["generator_ms"] > figures["steps_ms"] > 0
     assert 0 < figures["fp8_error"] < 0.1
     assert figures["forward_vs_diffusers"] is None
+
+
+def test_a_misspelt_device_is_shown_as_it_was_typed():
+    with pytest.raises(SystemExit, match="'h100x1' is not KIND:COUNT; name one of h100, a100, 4090"):
+        main(["bench", "--compile_for", "h100x1"])

@@ -27,10 +27,10 @@ def names_for(preset):
 def test_every_row_differs_from_its_control_and_has_parents_that_exist(preset):
     for name in names_for(preset):
         config = read(name, preset)
-        changes = differences(*map(dataclasses.asdict, (config, read(config.scoring.control, preset))))
+        changes = differences(*map(dataclasses.asdict, (config, read(config.scoring.control, preset))), ("recipe",))
         assert bool(changes) != (name == config.scoring.control or (name, preset) == ("window_rays", "paper")), name
         while config.init.startswith("ablation:"):
-            parent = read(config.init.removeprefix("ablation:"), preset)
+            parent = read(config.init.removeprefix("ablation:").partition("@")[0], preset)
             assert parent.stage in (config.stage - 1, config.stage)
             config = parent
         assert config.init.startswith(("shipped:", "hf://")) or config.model.generator.from_scratch, name
@@ -39,7 +39,7 @@ def test_every_row_differs_from_its_control_and_has_parents_that_exist(preset):
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["paper", "mini", "doom"])
 def test_every_row_traces(preset):
-    trained = {dataclasses.replace(read(name, preset), scoring=None) for name in names_for(preset)}
+    trained = {dataclasses.replace(read(name, preset), scoring=None, recipe="") for name in names_for(preset)}
     assert len(trained) >= 10
     for config in trained:
         spec = assumed_spec(config)
@@ -90,9 +90,10 @@ def test_a_baseline_its_control_and_their_parent_train_once(training_set, tmp_pa
     models = {path: path.stat().st_mtime_ns for path in tmp_path.glob("**/model")}
     assert sorted(path.parent.parent.name for path in models) == ["control", "joint_attention", "stage1"]
     table = capsys.readouterr().out.split("\n\n")[-2:]
+    assert "control has not learnt to draw players" in table[-1]
     main(command)
     assert models == {path: path.stat().st_mtime_ns for path in tmp_path.glob("**/model")}
-    assert capsys.readouterr().out.split("\n\n")[-1] == table[-1]
+    assert capsys.readouterr().out.split("\n\n")[-2:] == table
     rows = json.loads((tmp_path / "comparison.json").read_text())
     for name in ("joint_attention", "field_off"):
         gap = rows[name]["psnr"]["value"] - rows["control"]["psnr"]["value"]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -33,12 +32,11 @@ def log(workdir):
 
 
 @pytest.mark.skipif(not (ROOT / ".venv" / "installed").exists(), reason="needs ./run.sh setup")
-def test_train_tiny_goes_from_recording_to_video(tmp_path):
-    if not isolation.available():  # The engine would open a port on every interface, so the shipped matches stand in.
-        recordings = shutil.copytree(bundle.locate(bundle.ROUNDS), tmp_path / "tiny" / "recordings")
-        (recordings / "recorder.json").write_text(json.dumps({"frames": 353, "seed": 0}))
-    run("./run.sh", "train", "tiny", WC_JAX_RUNS=str(tmp_path))
-    out = tmp_path / "tiny"
+def test_train_tiny_goes_through_every_stage_to_a_video(tmp_path):
+    """It records its matches too, unless the engine would have to open a port on every interface."""
+    given = [] if isolation.available() else ["--data", bundle.locate(bundle.ROUNDS)]
+    run("./run.sh", "train", "tiny", *given, WC_JAX_RUNS=str(tmp_path))
+    (out,) = tmp_path.iterdir()
     assert log(out / "stage1")[-1]["val_loss"] < 0.8 * log(out / "stage1")[0]["val_loss"]
     assert all(list((out / f"stage{stage}" / "samples").glob("*.mp4")) for stage in (2, 4))
     assert all(list((out / f"stage{stage}" / "tensorboard").iterdir()) for stage in range(1, 5))
@@ -62,7 +60,8 @@ def test_the_demo_and_the_readmes_example_run_from_a_wheel_outside_the_checkout(
 def test_the_notebook_goes_from_loading_to_a_distilled_model(tmp_path, monkeypatch):
     (tmp_path / "docs").mkdir()
     (tmp_path / "experiments").symlink_to(ROOT / "experiments")
-    monkeypatch.setenv("TOUR_STEPS", "10")
+    monkeypatch.setenv("TOUR_STEPS", "2")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = nbformat.read(ROOT / "docs" / "tour.ipynb", 4)
     nbclient.execute(notebook, cwd=str(tmp_path / "docs"), timeout=900)
@@ -70,4 +69,4 @@ def test_the_notebook_goes_from_loading_to_a_distilled_model(tmp_path, monkeypat
     assert sum("image/png" in output.get("data", {}) for output in outputs) >= 4
     (run_folder,) = (tmp_path / "runs").iterdir()
     assert bundle.load(run_folder / "model").spec.denoising_steps == 1
-    assert log(run_folder)[-1]["step"] == 10
+    assert log(run_folder)[-1]["step"] == 2

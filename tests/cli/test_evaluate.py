@@ -2,6 +2,7 @@ import base64
 import dataclasses
 import json
 import re
+import shutil
 
 import jax
 import numpy as np
@@ -32,12 +33,23 @@ def test_stretches_take_turns_by_round_and_have_their_own_pictures():
     np.testing.assert_array_equal(case.recorded[2], shipped_round().video(2, (120, 160), 33, start=32))
 
 
+def test_a_video_that_ends_a_frame_before_its_table_has_no_segment_past_its_end(tmp_path):
+    game_round = shipped_round()
+    root = shutil.copytree(game_round.root, tmp_path / "rounds")
+    frames = game_round.latent_frames(0, SHIPPED_CLOCK) - 1
+    with video.video_writer(game_round.id.file(root, 0, "video.mp4"), game_round.game.fps, (120, 160)) as append:
+        append(game_round.video(0, (120, 160), frames))
+    found = held_out.segment_ids(Recordings.open(root), frames // 4, SHIPPED_CLOCK)
+    assert [place.slots for place in found if place.round == game_round.id] == [(0, 1, 2, 3)] * 3 + [(1, 2, 3)]
+
+
 @pytest.mark.slow
 def test_the_shipped_model_draws_players_from_their_states_and_stays_on_the_map(tmp_path):
     on = evaluate(first := tmp_path / "<b>", "--scene", "off", "--stretches", 1, "--clips")
     off = evaluate(tmp_path / "off", "--field", "off", "--scene", "off", "--stretches", 1, "--against", first)
     assert all(on[name].keys() == {"value", "count"} and on[name]["count"] == 1 for name in REQUIRED)
     assert on["f1"]["value"] > 2 * on["f1_by_chance"]["value"]
+    assert on["rotation_error"] is None
     assert 0 < on["position_error"]["value"] < 64
     assert on["rendered"]["value"] >= max(0.8, 5 * off["rendered"]["value"])
     assert off["f1_difference"]["value"] < -0.5

@@ -3,11 +3,13 @@ import functools
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.paper import CONFIGS
+from wc_jax.data.dataset import TrainingSet
 from wc_jax.training.config_files import read_config
-from wc_jax.training.inheritance import inherit
+from wc_jax.training.inheritance import from_data, from_parent
 from wc_jax.weights import bundle
 
 
@@ -28,6 +30,9 @@ def train(train, training_set):
         (3, {"optimizer.module_lrs.priors": -1e-3}, "module_lrs, .* must not be negative"),
         (3, {"loss.context_levels": "(500,50)"}, "context_levels must be a low and a high timestep"),
         (3, {"loss.context_levels": "(50,5000)"}, "context_levels must be a low and a high timestep"),
+        (3, {"lora.also_trains": "('head',)"}, "also_trains needs a rank"),
+        (3, {"keep_steps": "(5000,)"}, "config.keep_steps: the run has no step 5000"),
+        (4, {"model.generator.splash_block": 1000}, "splash_block .* multiple of 128"),
         (4, {"sequence": 3}, "config.sequence: 3 devices to a sample must divide"),
         (4, {"preset": "quake"}, "no preset 'quake'"),
         (3, {"model.conditioning.ray_anchor": "sun"}, "model.conditioning.ray_anchor: .*'window', 'map' or 'extent'"),
@@ -69,14 +74,37 @@ def test_a_bundle_of_another_autoencoder_or_game_is_refused(train, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_stage_inherits_what_its_parents_weights_depend_on_unless_it_is_told_otherwise():
-    def config(*overrides):
-        return read_config([f"--config={CONFIGS}/stage3.py:doom", *(f"--config.model.{text}" for text in overrides)])
+def config(*overrides, file=f"{CONFIGS}/stage3.py"):
+    return read_config([f"--config={file}:doom", *(f"--config.model.{text}" for text in overrides)])
 
-    parent = config("conditioning.ray_unit=1600", "generator.map_cells=64", "sampling.recent=8").model
-    assert inherit(config(), parent)[1] == {"conditioning.ray_unit": 1600, "generator.map_cells": 64}
-    assert inherit(config(), parent)[0].model.conditioning.ray_unit == 1600
-    assert inherit(config("generator.map_cells=128", "conditioning.ray_unit=9"), parent)[1] == {}
+
+def test_a_stage_inherits_what_its_parents_weights_depend_on_unless_it_is_told_otherwise(tmp_path):
+    learnt = "conditioning.ray_unit=1600", "generator.map_cells=64"
+    parent = config(*learnt, "sampling.recent=8").model
+    assert from_parent(config(), parent).model == config(*learnt).model
+    typed = config("generator.map_cells=128", "conditioning.ray_unit=9")
+    assert from_parent(typed, parent) == typed
+    (tmp_path / "mine.py").write_text(f"""
+from wc_jax.training import config_files
+
+def get_config(preset):
+    config = config_files.load({str(CONFIGS / "stage3.py")!r}, "stage3", preset)
+    config.model.generator.map_cells = 128  # As the preset has it.
+    return config
+""")
+    assert from_parent(config(file=tmp_path / "mine.py"), parent).model == config(learnt[0]).model
+
+
+def test_the_data_decide_on_memory_and_on_the_floor_plans_size(training_set):
+    data = TrainingSet.open(training_set)
+    game = data.manifest.game
+    index = data.split("train").index
+    assert from_data(config(), None, game, index) == config()
+    larger = index._replace(places=index.places * [1, 3, 3, 1], has_memory=np.zeros_like(index.has_memory))
+    fresh = from_data(config(), None, game, larger)
+    assert (fresh.memory.share, fresh.model.sampling.bank, fresh.model.generator.map_cells) == (0, 0, 3 * 128)
+    tuned = from_data(config(), config().model, game, larger)
+    assert (tuned.memory.share, tuned.model) == (0, config().model)
 
 
 def test_a_script_lists_its_presets_and_prints_its_config():

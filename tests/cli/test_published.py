@@ -1,10 +1,13 @@
 """The authors' weights and rounds, as small files in the Hub's layout."""
 
+import dataclasses
 import json
 import re
 import shutil
+import types
 
 import av
+import jax
 import numpy as np
 import pytest
 from huggingface_hub import constants
@@ -14,11 +17,16 @@ from tests import counter_strike as cs
 from tests import hub as mock
 from tests import runs
 from tests.paper import load_config
+from wc_jax.api.memory import Needs
+from wc_jax.api.model import load_with_round
 from wc_jax.cli.main import main
 from wc_jax.data import layout, published
+from wc_jax.models.autoencoders.tae import TinyVae
+from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.parallel import devices, pod
 from wc_jax.state_spec import Tracking
 from wc_jax.training import stage_job
-from wc_jax.weights import bundle, hub, release, sources, state_bundle, tensors
+from wc_jax.weights import bundle, convert, hub, release, sources, state_bundle, tensors
 
 SIZE = (384, 672)
 MODEL = f"hf://{release.REPO}"
@@ -29,17 +37,7 @@ VAE = "vae/diffusion_pytorch_model.safetensors"
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     root = tmp_path_factory.mktemp("hub")
-    scratch = tmp_path_factory.mktemp("scratch")
-    folder = root / release.REPO
-    cs.write_release(folder, scratch / "4", SIZE)
-    cs.write_release(scratch / "earlier", scratch / "2s", SIZE, stage=2)
-    whole = tensors.read(scratch / "earlier" / "worldcast_stage2.safetensors")
-    without_scene = {name: x for name, x in whole.items() if not name.startswith(("ray_", "observer_"))}
-    for stage, content in {"2": without_scene, "2s": whole, "3": whole}.items():
-        tensors.write(folder / release.GENERATORS[stage], content, {"stage": stage})
-    cs.write_vae(root / release.WAN_DIFFUSERS / VAE, SIZE)
-    cs.write_published_round(folder, "mirage_r16", layout.RoundId(2393226, "de_mirage", 16), [0, 1], (24, 42, 48))
-    cs.write_published_round(folder, "dust2_r09", layout.RoundId(2392774, "de_dust2", 9), [5], (24, 42, 48))
+    cs.write_site(root, tmp_path_factory.mktemp("scratch"), SIZE)
     return root
 
 
@@ -50,6 +48,14 @@ def downloads(site, tmp_path, monkeypatch):
         monkeypatch.setitem(release.HASHES, name, (mock.digest(site / release.REPO / name),))
     with mock.serving(site, tmp_path / "cache", monkeypatch) as names:
         yield names
+
+
+def on_a_card(monkeypatch, gigabytes):
+    """Has the small files count as the real ones, on one device of that size."""
+    monkeypatch.setattr(release, "GENERATOR_BYTES", 0)
+    monkeypatch.setattr(devices, "memory_bytes", lambda: int(devices.USABLE_MEMORY * gigabytes * 1e9))
+    monkeypatch.setattr(pod, "memory_bytes", devices.memory_bytes)
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
 
 
 def contents(path):
@@ -131,23 +137,51 @@ def test_a_wrong_tensor_is_named_and_nothing_is_written(site, tmp_path, name, va
     ("problem", "message"),
     [
         ("hash", f"{GENERATOR}: is not the file that its authors published"),
-        ("memory", r"3 client\(s\) on a device need about .* use a larger device"),
+        ("memory", r"1 client\(s\) need about 15\.\d GB of a device, and this cpu has 14\.4; decode with taew2_2"),
         ("round", "has no round 'mirage_r61'; name one of dust2_r09, mirage_r16"),
         ("nothing", "hf://nobody/nothing: cannot be fetched"),
         ("gated", "hf://nobody/gated: is gated, .* `hf auth login`"),
     ],
 )
 def test_a_rollout_that_cannot_work_stops_before_downloading(downloads, tmp_path, monkeypatch, problem, message):
-    monkeypatch.setattr(sources, "client_mesh", lambda *_, **__: np.zeros(1))
     if problem == "hash":
         monkeypatch.setitem(release.HASHES, GENERATOR, ("0" * 64,))
     elif problem == "memory":
-        monkeypatch.setattr(sources.devices, "memory_bytes", lambda: 1000)
+        on_a_card(monkeypatch, 16)
     model = f"hf://nobody/{problem}" if problem in ("nothing", "gated") else MODEL
     name = "r61" if problem == "round" else "r16"
     with pytest.raises(SystemExit, match=message):
         main(["rollout", "--model", model, "--round", f"mirage_{name}", "--out", str(tmp_path / "out")])
     assert not downloads
+
+
+def test_a_card_of_24_gb_passes_the_guard_and_runs_two_of_the_three_clients(downloads, monkeypatch):
+    on_a_card(monkeypatch, 24)
+    model, _ = load_with_round(MODEL, data=None, round="mirage_r16", clients=None)
+    assert model.bundle.yaw_gain == 1.45
+    assert Needs.of_release(WanVae(), fp8=False).most_clients(3, chips=1) == 2
+    assert Needs.of_release(TinyVae(), fp8=True).most_clients(10, chips=1) == 5
+    on_a_card(monkeypatch, 1)  # An estimate does not keep anyone from trying a model that is here already.
+    load_with_round(MODEL, data=None, round="mirage_r16", clients=3)
+
+
+def test_a_run_that_cannot_fit_stops_before_downloading(downloads, train, tmp_path, monkeypatch):
+    on_a_card(monkeypatch, 24)
+    with pytest.raises(SystemExit, match=r"does not fit the 21\.6 usable; it would on \d+ devices"):
+        train(4, tmp_path / "run", "paper", data=MODEL)
+    assert not downloads
+
+
+def test_a_download_and_its_bundle_must_fit_the_disk_together(downloads, tmp_path, monkeypatch):
+    size = sum(file.size for file in convert.plan(MODEL).files)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1.5 * size))
+    with pytest.raises(SystemExit, match="its disk has"):
+        main(["convert", MODEL, "--out", str(tmp_path / "out")])
+    assert not downloads
+
+
+def test_stage_4_takes_stage_3_from_a_repository(downloads):
+    assert stage_job.load_parent(dataclasses.replace(load_config(4), init=MODEL), "init").spec.stage == 3
 
 
 @pytest.fixture
@@ -266,7 +300,7 @@ def test_one_command_goes_from_the_hub_to_a_video_beside_the_authors(downloads, 
 def test_adapters_distil_from_the_hub_and_merge_into_a_model_that_exports(downloads, train, tmp_path):
     run = tmp_path / "run"
     settings = {"steps": 3, "generator_every": 2, "frames": 5, "accumulate": 1, "sample_every": 0, "validate_every": 0}
-    train(4, run, "paper_lora", data=MODEL, **settings, log_every=1, **{"model.generator.remat": False})
+    train(4, run, "paper_lora", data=MODEL, **settings, log_every=1)
     assert cs.losses(run)["generator_loss"] > 0
     saved = runs.checkpoint(run, 3)
     assert saved["student"]["params"].keys() == saved["critic"]["params"].keys() == {"blocks", "state_injector"}

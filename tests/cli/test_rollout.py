@@ -7,9 +7,11 @@ import pytest
 
 import wc_jax
 from tests.small import SHIPPED_CLOCK, shipped_round
+from wc_jax.cli import process
 from wc_jax.cli.main import main
 from wc_jax.errors import InputError
 from wc_jax.evaluation.pictures import frame_error, psnr
+from wc_jax.rollout import outputs
 from wc_jax.video import Reader
 from wc_jax.weights import bundle
 
@@ -70,6 +72,7 @@ def test_the_demo_never_reuses_a_folder(tmp_path, monkeypatch):
     [
         (["--model", "shipped:stage2"], "stage 2, which is not causal"),
         (["--model", "nowhere"], "nowhere: not a bundle"),
+        (["--chips", "5"], r"chips: is 5, but this host has 4 device\(s\)"),
         (["--data", "nowhere"], "nowhere: not a folder of recordings"),
         (["--round", "r7"], "has no round 'r7'; name one such as 1-arena-r01"),
         (["--state-model", "shipped:stage4"], "not a state bundle"),
@@ -90,3 +93,15 @@ def test_another_runs_folder_is_not_overwritten(tmp_path, command):
     with pytest.raises(SystemExit, match="already holds other files"):
         main([command, "--out", str(tmp_path)])
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_gets_one_line(tmp_path):
+    path = tmp_path / "latents.npy"
+    append = outputs.array_writer(path, (2, 4096))
+    append(np.ones((1, 4096)))
+    assert np.load(path).mean(1).tolist() == [1, 0]
+    path.unlink()
+    path.symlink_to("/dev/full")
+    with pytest.raises(SystemExit, match="the disk is full"), process.one_line_errors():
+        append(np.ones((1, 4096)))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import wc_jax
-from tests.runs import NO_PRIORS
+from tests.runs import SMALL
 from tests.small import shipped_round
 from wc_jax.cli.main import main
 from wc_jax.data import dataset, loader
@@ -23,9 +23,7 @@ def test_a_model_with_two_frames_to_a_latent_and_blocks_of_one_goes_from_recordi
 
     common = {"data": data, "steps": 2, "validate_every": 0}
     settings = {"model.generator.frames_per_block": 1, "model.sampling.recent": 2, "frames": 3, "sample_every": 0}
-    train(
-        3, tmp_path / "stage3", "tiny", **common, **settings, **NO_PRIORS, **{"memory.recent": 2, "memory.share": 1.0}
-    )
+    train(3, tmp_path / "stage3", "mini", **SMALL | common | settings | {"memory.recent": 2, "memory.share": 1.0})
     train("state", tmp_path / "state", "tiny", **common)
     names = ["--model", str(tmp_path / "stage3" / "model"), "--state-model", str(tmp_path / "state" / "model")]
     main(["evaluate", *names, "--seconds=1", "--stretches=1", "--states=predicted", "--out", str(tmp_path / "scores")])

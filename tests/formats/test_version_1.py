@@ -2,11 +2,11 @@
 
 import json
 import shutil
+import subprocess
 
 import chex
 import numpy as np
 import pytest
-from flax.traverse_util import flatten_dict
 
 import wc_jax
 from data_pipeline import prepare
@@ -76,25 +76,11 @@ def test_a_run_goes_on_as_it_would_have(version_1, train, monkeypatch, name):
     """Stage 2 trained on strips of windows, so its last step is on other data."""
     monkeypatch.chdir(version_1)
     workdir = version_1 / name
-    record = json.loads((workdir / "config.json").read_text())
-    settings = {
-        key: tuple(value) if isinstance(value, list) else value
-        for key, value in flatten_dict(record, sep=".").items()
-        if key.split(".")[0] not in ("format", "inputs", "stage", "strips", "scoring")
-    }
-    if name != "state":  # The preset has gained priors, and this run has none.
-        settings |= runs.NO_PRIORS
-        settings |= {"model.generator.image_cells": 10, "optimizer.module_lrs.priors": 0.0}
-    if name == "state":  # The preset has widened it.
-        settings |= {"model.tracking.dead_zone": 0.75}
-    if name == "stage4":
-        settings |= {
-            "score_shift": 0.0,
-            "random_exit": True,
-        }  # The preset's recipe has changed, and this run's has not.
     want = runs.logged(workdir)[-1]
     finished = (workdir / "model").rename(version_1 / "finished")
-    train(STAGES[name], workdir, "tiny", **settings, validate_every=0)
+    train(
+        STAGES[name], workdir, "tiny", log_every=1, validate_every=0, **{"sample_every": 0} if name != "state" else {}
+    )
 
     got = runs.logged(workdir)
     assert [row["step"] for row in got] == [1, 2, 3]
@@ -104,6 +90,22 @@ def test_a_run_goes_on_as_it_would_have(version_1, train, monkeypatch, name):
         assert [got[-1][key] for key in losses] == pytest.approx([want[key] for key in losses], rel=2e-3)
     if name == "stage3":
         chex.assert_trees_all_close(bundle.load(workdir / "model").params, bundle.load(finished).params, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_its_stage_3_is_distilled_by_todays_preset(version_1, train):
+    parents = {"init": version_1 / "stage3/model", "teacher": version_1 / "stage2/model", "data": version_1 / "data"}
+    train(4, version_1 / "run", "doom", **parents, steps=1, frames=5, validate_every=0, sample_every=0)
+    before, after = (bundle.load(version_1 / name / "model") for name in ("stage3", "run"))
+    assert after.spec.generator == before.spec.generator
+
+
+def test_a_run_on_its_shipped_files_finds_them_in_the_history(tmp_path):
+    if subprocess.run(["git", "cat-file", "-e", "1a7940e"], cwd=bundle.SHIPPED, check=False).returncode:
+        pytest.skip("needs a full clone")
+    (tmp_path / "config.json").write_text(json.dumps({"format": 1, "teacher": "shipped:stage2s"}))
+    teacher = bundle.load(formats.read_record(tmp_path / "config.json", "run")["teacher"])
+    assert teacher.digest == "1d0908ee4ed61873bc51029a1c06dca197e9afb365cc32df45ca2e4369cc0a5a"  # As such a run has it.
 
 
 @pytest.mark.slow

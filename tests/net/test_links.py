@@ -3,6 +3,7 @@
 import contextlib
 import json
 import runpy
+import time
 
 import pytest
 import zmq
@@ -106,6 +107,17 @@ def test_a_peer_can_neither_leap_upwards_nor_run_our_clock_forward():
             inbox.deliver(CODEC.decode(data))
         assert refusal.value.reason == reason
     assert (inbox.zero, list(inbox.peers[1].states)) == (zero, [0])
+
+
+def test_a_link_that_gets_worse_is_noticed_and_one_late_greeting_is_not():
+    inbox = Inbox(session(2)[0], 0, CODEC)
+    seen = []
+    for delay in (0.01, 0.5, 0.01, 0.5, 0.5, 0.5, 0.5):
+        now = time.monotonic()
+        inbox.deliver(Message(Kind.HELLO, 1, 1, 1, 0, CODEC.hello(now, now - delay)))
+        seen.append(inbox.peers[1].round_trip > 0.4)
+    assert seen == [False] * 6 + [True]
+    assert inbox.peers[1].shortest_trip < 0.4
 
 
 def test_lockstep_names_a_stuck_peer_that_still_greets():

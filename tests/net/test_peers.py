@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import threading
 
+import jax
 import numpy as np
 
 from tests.network import CLIENT, LATENT_SPACE, eventually, session
@@ -90,6 +91,16 @@ def test_a_refresh_repeats_its_bits_and_only_the_last_version_becomes_the_past()
     assert_close((changed, state), (direct, direct_state))
     (_, caught_up), _ = play([first, second], [None, None, other, None])  # It comes before the first version.
     np.testing.assert_array_equal(caught_up, changed)
+
+
+def test_a_draft_that_is_not_finite_is_shown_as_the_last_picture():
+    config, keys = session(1, mode="lockstep")
+    source = dataclasses.replace(replay(41), first_latents=normal(4, 1, *LATENT_SHAPE)).only(0)
+    broken = WEIGHTS._replace(generator=jax.tree.map(lambda x: np.nan * x, WEIGHTS.generator))
+    peer = Peer(config, CLIENT, broken, source, keys=keys[0], latent_space=LATENT_SPACE)
+    with peer.links.open():
+        (shown,) = peer.play(source.by_block(1), lambda _: None)
+    np.testing.assert_array_equal(shown.latents, source.first_latents[0].repeat(4, 0))
 
 
 def test_a_peer_that_hears_nothing_plays_on_alone():

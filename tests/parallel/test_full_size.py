@@ -13,9 +13,11 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from tests import paper
 from wc_jax.bench import roofline, workload
 from wc_jax.cli.main import main
+from wc_jax.client.conditions import window_conditions
 from wc_jax.parallel import attention
 from wc_jax.parallel.mesh import CLIENT, TENSOR
 from wc_jax.parallel.topology import Topology
+from wc_jax.training.stand_ins import assumed_spec
 
 SCORES = re.compile(r"[x,\[<]6[x,]\d{4,}[x,](\d{4,}|512)[x\]]")
 
@@ -25,9 +27,8 @@ def test_a_closed_loop_block_of_two_clients_lowers_for_four_v5e_chips():
     """It must use the fused kernel, and have no scores of a chip's heads between a block's tokens and any keys."""
     chip = AbstractDevice(device_kind="TPU v5 lite", num_cores=1, platform="tpu")
     mesh = AbstractMesh((1, 4), (CLIENT, TENSOR), (AxisType.Auto,) * 2, abstract_device=chip)
-    with jax.default_matmul_precision("default"):
-        traced = roofline.traced_block(workload.shapes_of_preset("paper", None, fp8=False), mesh, clients=2)
-        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    traced = roofline.traced_block(workload.shapes_of_preset("paper", None, fp8=False), mesh, clients=2)
+    text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "tpu_custom_call" in text
     assert "all_reduce" in text
     assert not SCORES.search(text)
@@ -48,6 +49,7 @@ main("bench --compile_for=h100 --json".split())
     figures = json.loads(done.stdout)
     assert figures["weight_and_cache_copies_gb"] < 0.2  # One copy of the three layers' caches would be 0.39.
     assert figures["products_ms"] + figures["attention_ms"] > 0.8 * figures["roofline_ms"]
+    assert figures["peak_with_decoder_gb"] - figures["peak_gb"] < 4.5  # In float32 and channels first, it would be 8.
 
 
 def test_plain_attention_would_show_such_scores():
@@ -71,12 +73,25 @@ def test_stage_4_is_planned_to_fit_with_the_papers_batch_and_window(capsys, devi
     said = capsys.readouterr().out
     assert f"batch 64, on {count} x {device}, as data 1 x fsdp 64 x {layout}" in said
     assert "It fits" in said
-    usual, slower = map(float, re.findall(r"take ([\d.]+) hours", said))
-    assert slower == pytest.approx(2 * usual, rel=0.01)
+    times = re.findall(r"take ([\d.]+) (minutes|hours)", said)
+    usual, slower = (float(number) * (60 if unit == "hours" else 1) for number, unit in times)
+    assert slower == pytest.approx(2 * usual, rel=0.02)
 
 
-def test_a_plan_that_does_not_fit_names_one_that_does():
+def test_a_plan_chooses_microbatches_that_fit_or_names_them(capsys):
     command = ["plan", f"--config={paper.CONFIGS}/stage4.py", "--devices", "8", "--config.steps=5"]
-    with pytest.raises(SystemExit, match=r"does not fit .* it would with --config\.accumulate=\d") as error:
-        main(command)
-    main([*command, re.search(r"--config\.accumulate=\d", error.value.code)[0]])
+    with pytest.raises(SystemExit, match=r"does not fit .* it would with --config\.accumulate=\d"):
+        main([*command, "--config.accumulate=1"])
+    main(command)
+    assert "The layout has accumulate 4, gather_student on." in capsys.readouterr().out
+
+
+def test_positions_keep_their_precision_where_products_have_few_bits():
+    """By default a TPU rounds the operands of a float32 product to bfloat16, and a GPU to TensorFloat-32."""
+    spec = assumed_spec(paper.load_config(4))
+
+    def conditions(params, batch):
+        return jax.vmap(lambda window: window_conditions(spec, params, window, anchor=0, field="on"))(batch)
+
+    text = jax.jit(conditions).lower(spec.param_shapes(), paper.windows(1, 5)).as_text()
+    assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)

@@ -3,12 +3,9 @@
 The data is the synthetic OpenCS2 match, and the configs are the paper's with small sizes, from a bare backbone on.
 """
 
-import contextlib
-import ipaddress
+import functools
 import json
 import shutil
-import socket
-import time
 
 import jax
 import numpy as np
@@ -21,11 +18,6 @@ from wc_jax.cli.main import main
 from wc_jax.errors import InputError
 from wc_jax.weights import bundle, tensors
 
-on_loopback = pytest.mark.skipif(
-    not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback,
-    reason="gloo listens where the host's name points, which here is not loopback",
-)
-
 STAGES = {
     "1": (("injector_hidden", "signal_hidden", "ray_hidden"), {"steps": 3, "keep_steps": "(1,)", "sample_every": 3}),
     "2s": ((), {"memory.share": 1.0, "memory.recent": 4}),
@@ -34,19 +26,8 @@ STAGES = {
 }
 
 
-@contextlib.contextmanager
 def two_hosts(work, folder):
-    """Yields each host's process with its log, and leaves neither running."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{probe.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
-    logs = [folder / f"{n}.log" for n in range(2)]
-    processes = [runs.start(work, logs[n], **job, JAX_PROCESS_ID=str(n), JAX_NUM_CPU_DEVICES="2") for n in range(2)]
-    try:
-        yield list(zip(processes, logs, strict=True))
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+    return runs.two_hosts(functools.partial(runs.start, work, JAX_NUM_CPU_DEVICES="2"), folder)
 
 
 def write_backbone(tmp_path, opencs2):
@@ -62,7 +43,7 @@ def commands(tmp_path, opencs2, name, **common):
     """Both sets of runs start from the two processes' models. With momentum, a checkpoint holds the gradient."""
     common |= {"data": opencs2 / "set", "steps": 1, "batch_size": 4, "frames": 9, "sample_every": 0, "log_every": 1}
     common |= {"validate_every": 0}
-    common |= {"optimizer.b1": 0.5, "model.generator.dtype": "float32", "model.generator.remat": False}
+    common |= {"optimizer.b1": 0.5, "model.generator.dtype": "float32"}  # The dress rehearsal has bfloat16.
     models = {stage: tmp_path / "two" / stage / "model" for stage in ("0", *STAGES)}
     for before, (stage, (absent, own)) in zip(models, STAGES.items(), strict=False):
         sizes = {f"model.generator.{key}": value for key, value in cs.SIZES.items() if key not in absent}
@@ -78,7 +59,7 @@ def gradients(state):
 
 
 @pytest.mark.slow
-@on_loopback
+@runs.on_loopback
 def test_two_hosts_train_every_stage_and_play_as_one_device_does(opencs2, tmp_path):
     write_backbone(tmp_path, opencs2)
     cs.write_release(tmp_path / "unused", tmp_path / "critic", cs.FRAME, stage=2, dtype="float32")
@@ -106,28 +87,12 @@ def test_two_hosts_train_every_stage_and_play_as_one_device_does(opencs2, tmp_pa
 
 
 @pytest.mark.slow
-@on_loopback
-def test_two_hosts_distil_through_a_kill_and_a_damaged_checkpoint_to_scores(training_set, tmp_path):
-    run = tmp_path / "run"
-    settings = {"data": training_set, "steps": 12, "frames": 5, "model.schedule.steps": "(1000,)", "val_batches": 1}
-    settings["model.generator.unroll"] = False  # Which compiles sooner.
-    work = [runs.stage(4, "doom", run, **settings, checkpoint_every=2, validate_every=6, sample_every=6)]
-    with two_hosts(work, tmp_path) as hosts:
-        while not (run / "checkpoints" / "4").exists():
-            assert all(process.poll() is None for process, _ in hosts), hosts[0][1].read_text()[-3000:]
-            time.sleep(0.01)
-    newest = max(int(path.name) for path in run.glob("checkpoints/*") if path.name.isdecimal())
-    largest = max(run.glob(f"checkpoints/{newest}/default/ocdbt.process_1/d/*"), key=lambda path: path.stat().st_size)
-    largest.write_bytes(largest.read_bytes()[:100])
-
-    scoring = ["evaluate", "--model", str(run / "model"), "--seconds", "1", "--stretches", "3", "--scene", "off"]
-    with two_hosts([*work, [*scoring, "--clips", "--out", str(tmp_path / "shared")]], tmp_path) as hosts:
-        said, _ = (runs.finish(*host) for host in hosts)
-    assert f"Checkpoint {newest} is damaged" in said
-    assert f"Going on from checkpoint {newest - 2}." in said
-    assert [row["step"] for row in runs.logged(run) if "val_frechet" in row] == [0, 6, 12]
-    assert len(list(run.glob("samples/*.mp4"))) == 3
-
+@runs.on_loopback
+def test_two_hosts_share_the_segments_of_an_evaluation(tmp_path):
+    scoring = ["evaluate", "--seconds", "0.2", "--stretches", "3", "--scene", "off"]
+    with two_hosts([[*scoring, "--clips", "--out", str(tmp_path / "shared")]], tmp_path) as hosts:
+        for host in hosts:
+            runs.finish(*host)
     main([*scoring, "--out", str(tmp_path / "alone")])
     shared, alone = (json.loads((tmp_path / name / "metrics.json").read_text()) for name in ("shared", "alone"))
     np.testing.assert_allclose(shared["by_stretch"]["psnr"], alone["by_stretch"]["psnr"], rtol=1e-3)

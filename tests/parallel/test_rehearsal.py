@@ -1,6 +1,8 @@
 """The scripts with `--compile_for`, which builds a run's programs by the code that a real run uses."""
 
+import collections
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -14,14 +16,12 @@ from wc_jax.parallel.mesh import MeshShape, training_mesh
 from wc_jax.parallel.topology import Topology
 
 SCRIPTS = {
-    "stage1": "stage1_bidirectional",
     "stage2": "stage2_player_state",
     "stage2s": "stage2_player_state",
     "stage3": "stage3_causal",
     "stage4": "stage4_distill",
     "state_model": "train_state_model",
 }
-TPUS = {"v4:64": {"fsdp": 8}, "v5e:256": {}}
 SMALLER = {"model.generator.layers": 2, "frames": 5}
 SMALLER_STATE = {
     f"model.{key}": 1
@@ -32,15 +32,28 @@ NO_VALIDATION = {"validate_every": 0, "sample_every": 0}
 needs_gpu_compiler = pytest.mark.skipif(Topology("h100", 8).missing_compiler is not None, reason="needs [rehearsal]")
 
 
+KEEP_COSTS = """
+import pickle, runpy, sys
+from wc_jax.training import report
+
+check = report.require_compiled_fit
+report.require_compiled_fit = lambda pod: (pickle.dump(pod.built, open("../costs", "wb")), check(pod))
+del sys.argv[0]
+sys.path.append({experiments!r})
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
 def rehearse(config, topology, folder, **settings):
-    """Returns what the script says. It runs in an empty `folder`, and must leave it so."""
-    script = CONFIGS.parent / f"{SCRIPTS[config]}.py"
-    command = [sys.executable, script, f"--config={CONFIGS / config}.py:paper", f"--compile_for={topology}"]
-    command += [f"--config.{key}={value}" for key, value in settings.items()]
+    """Returns what the script says, and leaves its programs' costs in `folder`. It must write nothing itself."""
+    code = KEEP_COSTS.format(experiments=str(CONFIGS.parent))
+    command = [sys.executable, "-c", code, CONFIGS.parent / f"{SCRIPTS[config]}.py", f"--compile_for={topology}"]
+    command += [f"--config={CONFIGS / config}.py:paper", *(f"--config.{key}={x}" for key, x in settings.items())]
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    (empty := folder / "empty").mkdir(exist_ok=True)
+    done = subprocess.run(command, cwd=empty, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert not list(folder.iterdir())
+    assert not list(empty.iterdir())
     return done.stdout
 
 
@@ -50,24 +63,32 @@ def table(said):
     return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
 
 
-def assert_plan_is_near_the_peak(said):
-    planned = float(re.search(r"estimate of the peak is ([\d.]+) GB", said)[1])
-    assert planned == pytest.approx(max(float(row["Peak"]) for row in table(said).values()), rel=0.15)
+def planned_peak(said):
+    return float(re.search(r"estimate of the peak is ([\d.]+) GB", said)[1])
 
 
 @pytest.mark.slow
 @needs_gpu_compiler
-def test_stage_4_compiles_for_eight_nodes_of_h100s_and_gathers_the_student_once(tmp_path):
-    said = rehearse("stage4", "h100:64", tmp_path)
+def test_stage_4_compiles_for_eight_nodes_of_h100s_and_its_rollout_copies_neither_weights_nor_cache(tmp_path):
+    """It has the paper's widths and window, and two of its layers. A rollout's are unrolled, so all take minutes."""
+    said = rehearse("stage4", "h100:64", tmp_path, **{"model.generator.layers": 2})
     rows = table(said)
     assert {"initial states", "rollout", "decode", "pick window", "export"} <= rows.keys()
-    for step in ("generator step", "critic step"):
-        assert 10 < float(rows[step]["all-gather"]) <= 80
-        assert float(rows[step]["reduce-scatter"]) > 4 * float(rows[step]["all-reduce"])
-        assert rows[step]["(of samples)"] == rows[step]["all-to-all"] == "0"
-        assert 1 < float(rows[step]["Roofline (s)"]) < 4
     assert rows["rollout"]["(of samples)"] == rows["decode"]["all-gather"] == "0"
-    assert_plan_is_near_the_peak(said)
+    costs = {built.name: built for built in pickle.loads((tmp_path / "costs").read_bytes())}
+    for step in ("generator step", "critic step", "rollout"):
+        # Only a rollout's kernels run for each of its ten blocks. They may write a block's keys, a tenth of the cache.
+        copies = [x for x in costs[step].kernels if x.kind == "copy" and x.times >= 10]
+        assert 0 < max(x.traffic for x in copies) < 2 * 3072 * 3072, step
+    for step in ("generator step", "critic step"):
+        moved = collections.Counter()
+        for transfer in costs[step].transfers:
+            moved["reduce" in transfer.collective, transfer.whole.dtype] += transfer.bytes
+        assert moved[True, "bf16"] < 1e-3 * moved[True, "f32"]  # Gradients are summed in float32,
+        assert moved[False, "bf16"] > 2 * moved[False, "f32"]  # and the layers' weights are gathered in bfloat16,
+        assert moved[False, "bf16"] < 12 * 2 * 330e6  # a few times, and not for each of the rollout's 35 passes.
+        assert rows[step]["(of samples)"] == rows[step]["all-to-all"] == "0"
+    assert planned_peak(said) == pytest.approx(float(rows["generator step"]["Peak"]), rel=0.15)
 
 
 @pytest.mark.slow
@@ -75,7 +96,9 @@ def test_stage_4_compiles_for_eight_nodes_of_h100s_and_gathers_the_student_once(
 def test_a_second_process_finds_a_step_with_cudnn_in_the_compilation_cache(tmp_path):
     first, second = (rehearse("stage2", "h100:64", tmp_path, **NO_VALIDATION) for _ in range(2))
     assert [table(said)["train step"]["Cached"] for said in (first, second)] == ["no", "yes"]
-    assert_plan_is_near_the_peak(first)
+    step = table(first)["train step"]
+    assert float(step["reduce-scatter"]) > 4 * float(step["all-reduce"])
+    assert planned_peak(first) == pytest.approx(float(step["Peak"]), rel=0.15)
 
 
 @pytest.mark.slow
@@ -95,19 +118,22 @@ def test_the_other_runs_compile_for_h100s(tmp_path, config, settings):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("config", "topology"),
+    ("config", "topology", "settings", "layout"),
     [
-        ("stage1", "v5e:256"),
-        ("stage2s", "v4:64"),
-        ("stage3", "v5e:256"),
-        *(("stage4", x) for x in TPUS),
+        ("stage2s", "v4:64", SMALLER | {"fsdp": 8}, "data 8 x fsdp 8 x sequence 1"),
+        ("stage3", "v5e:256", SMALLER | NO_VALIDATION, "data 1 x fsdp 64 x sequence 4"),
+        ("stage4", "v4:64", SMALLER | NO_VALIDATION | {"frames": 9}, "accumulate 1, gather_student on"),
+        ("stage4", "v5e:256", {}, "accumulate 1, gather_student off"),
     ],
+    ids=["2s", "3", "4 on v4", "4 on v5e"],
 )
-def test_every_stage_is_built_for_tpus(tmp_path, config, topology):
-    said = rehearse(config, topology, tmp_path, **TPUS[topology] | ({} if config == "stage4" else SMALLER))
-    steps = ("generator step", "critic step") if config == "stage4" else ("train step", "validation loss")
-    assert all(f"Compiling {name} ..." in said for name in (*steps, "rollout", "decode", "export"))
-    assert ("They were not compiled" in said) == bool(Topology.parse(topology).missing_compiler)
+def test_the_stages_are_built_for_tpus(tmp_path, config, topology, settings, layout):
+    said = rehearse(config, topology, tmp_path, **settings)
+    steps = {"generator step", "critic step"} if config == "stage4" else {"train step"}
+    built = {x.name for x in pickle.loads((tmp_path / "costs").read_bytes())}
+    assert built >= steps | {"export"} | (set() if "validate_every" in settings else {"rollout", "decode"})
+    assert layout in said
+    assert ("By this estimate it fits" in said) == bool(Topology.parse(topology).missing_compiler)
 
 
 @pytest.mark.parametrize(

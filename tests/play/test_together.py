@@ -179,8 +179,7 @@ def test_the_page_plays_a_model_of_counter_strike(tmp_path):
 
 
 def test_three_processes_in_lockstep_play_as_the_mesh_does(tmp_path):
-    # Sliding along a wall can magnify rounding, so the filter is the plain one.
-    options = "--clients", "3", "--seconds", "3", "--tracking", "plain"
+    options = "--clients", "3", "--seconds", "3"
     for transport in ("mesh", "network"):
         main(["rollout", *options, "--transport", transport, "--out", str(tmp_path / transport)])
     for slot in range(3):

@@ -9,6 +9,7 @@ import wc_jax
 from tests import runs
 from tests.paper import load_config
 from tests.small import SHIPPED_CLOCK, SMALL_MINI, assert_close, first_window, normal, random_params, small_spec
+from wc_jax.cli.main import main
 from wc_jax.client.conditions import bind
 from wc_jax.errors import InputError
 from wc_jax.training import adapters
@@ -59,23 +60,32 @@ def test_a_wrong_choice_of_modules_is_refused(frozen, message):
 
 @pytest.mark.slow
 def test_a_client_keeps_a_change_that_is_smaller_than_a_step_of_bfloat16(train, tmp_path, monkeypatch):
-    """The rate and the rank are `paper_lora`'s. A merge into the rounded weights would keep almost none of it."""
+    """The rate, rank and updates are those of `paper_lora`'s stage 4. A merge into rounded weights keeps about half."""
     monkeypatch.setattr("wc_jax.parallel.devices.cpu_has_bfloat16", lambda: True)
+    monkeypatch.chdir(tmp_path)
     autoencoder = bundle.load(bundle.DEFAULT).autoencoder
     sizes = SMALL_MINI | {"dtype": "bfloat16", "layers": 1, "dim": 192, "ffn_dim": 768}
     spec = dataclasses.replace(
         small_spec(2, SHIPPED_CLOCK, generator=sizes), latent_shape=autoencoder.config.latent_shape
     )
     bundle.save(tmp_path / "parent", bundle.Bundle(spec, random_params(spec), autoencoder))
-    settings = {"lora.rank": 32, "optimizer.lr": 2e-5, "optimizer.warmup_steps": 0, "model.generator.unroll": False}
-    settings |= {"steps": 10, "batch_size": 4, "accumulate": 1, "validate_every": 0, "sample_every": 0}
-    train(2, tmp_path / "run", "mini", data="synthetic", init=tmp_path / "parent", **settings)
+    recipe = load_config(4, "paper_lora")
+    steps = recipe.generator_updates
+    settings = {f"optimizer.{key}": getattr(recipe.optimizer, key) for key in ("lr", "b1", "b2", "warmup_steps")}
+    settings |= {"lora.rank": recipe.lora.rank, "optimizer.muon_lr": 0.0, "optimizer.decay_share": 0.0, "steps": steps}
+    settings |= {"batch_size": 4, "accumulate": 1, "validate_every": 0, "sample_every": 0}
+    train(2, "run", "mini", data="synthetic", init="parent", **settings)
 
-    factors = runs.checkpoint(tmp_path / "run", 10)["params"]["blocks"]["ffn"]["out"]
+    monkeypatch.chdir(tmp_path / "run")  # From here, the parent is not where it was named.
+    main(["convert", ".", "--out", str(tmp_path / "again")])
+    factors = runs.checkpoint(tmp_path / "run", steps)["params"]["blocks"]["ffn"]["out"]
     learnt = (factors["lora_down"] @ factors["lora_up"]).ravel()
-    before, after = (
-        np.float32(wc_jax.load(folder).generator_weights.generator["layers"][0]["ffn"]["out"]["kernel"]).ravel()
-        for folder in (tmp_path / "parent", tmp_path / "run" / "model")
+    before, after, again = (
+        np.float32(
+            wc_jax.load(tmp_path / name).generator_weights.generator["layers"][0]["ffn"]["out"]["kernel"]
+        ).ravel()
+        for name in ("parent", "run/model", "again")
     )
-    assert np.median(np.abs(learnt)) < np.median(np.abs(before)) / 512
-    assert (after - before) @ learnt / (learnt @ learnt) == pytest.approx(1, abs=0.03)
+    assert np.median(np.abs(learnt)) < np.median(np.abs(before)) / 128
+    assert (after - before) @ learnt / (learnt @ learnt) == pytest.approx(1, abs=0.01)
+    np.testing.assert_array_equal(again, after)

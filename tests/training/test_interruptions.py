@@ -16,39 +16,26 @@ from wc_jax.weights import bundle
 STEPS = 40
 
 
-def wait_for(process, condition):
-    while not condition():
-        assert process.poll() is None
-        time.sleep(0.002)
-
-
 @pytest.mark.slow
 def test_a_run_that_is_killed_preempted_and_out_of_space_ends_like_one_left_alone(training_set, tmp_path):
-    settings = {"data": training_set, "steps": STEPS, "short_share": 1, "batch_size": 2, "sample_every": 0}
-    settings |= {
-        "checkpoint_every": 4,
-        "log_every": 1,
-        "keep_steps": "(6,)",
-        "ema.start": 14,
-        "model.generator.layers": 1,
-        **runs.NO_PRIORS,
-    }
+    settings = runs.SMALL | {"data": training_set, "steps": STEPS, "batch_size": 2, "sample_every": 0, "seed": 2}
+    settings |= {"checkpoint_every": 4, "keep_steps": "(6,)", "ema.decay": 0.99, "ema.start": 14}
     log = tmp_path / "log"
     whole = tmp_path / "whole"
     broken = tmp_path / "broken"
 
     def start(workdir, changes=(), log=log, **environment):
-        return runs.start([runs.stage(2, "tiny", workdir, **settings | dict(changes))], log, **environment)
+        return runs.start([runs.stage(2, "mini", workdir, **settings | dict(changes))], log, **environment)
 
     def saved():
-        return max((int(path.name) for path in broken.glob("checkpoints/*") if path.name.isdecimal()), default=0)
+        return max(runs.saved_steps(broken), default=0)
 
     runs.finish(start(whole, {"profile_step": 2}), log)
     assert list(whole.glob("tensorboard/plugins/profile/*/*"))
     assert {"tflops_per_device", "data_seconds", "step_seconds"} <= runs.logged(whole)[-1].keys()
 
     for moment in (lambda: saved() and list(broken.glob("checkpoints/*tmp*")), lambda: saved() >= 16):
-        wait_for(process := start(broken), moment)
+        runs.wait_for(moment, process := start(broken))
         time.sleep(random.Random(saved()).uniform(0, 0.1) * (saved() >= 16))
         process.kill()
         process.wait()
@@ -58,7 +45,7 @@ def test_a_run_that_is_killed_preempted_and_out_of_space_ends_like_one_left_alon
     assert process.returncode == 1, output[-3000:]
     assert output.count("a checkpoint could not be saved") == 1
     assert saved() == before
-    wait_for(process := start(broken), lambda: saved() > before)
+    runs.wait_for(lambda: saved() > before, process := start(broken))
     process.send_signal(signal.SIGTERM)
     assert f"saved step {saved() if process.wait() else None};" in runs.finish(process, log, status=143)
     runs.finish(start(broken), log)

@@ -1,25 +1,67 @@
+import ast
+import collections
 import dataclasses
 import operator
+import runpy
 
 import jax
 import pytest
 from flax.traverse_util import flatten_dict
 
-from tests.paper import load_config
+from tests.paper import CONFIGS, load_config
+from wc_jax.files import differences
 from wc_jax.training.stand_ins import assumed_spec
 from wc_jax.weights import bundle
 
-KEYS = "steps", "batch_size", "frames", "optimizer.lr", "optimizer.clip", "ema.decay", "ema.start", "seed"
-AUTHORS = {
-    ("1", "paper"): (34_000, 256, 21, 1e-5, "global", 0, 0, 20260714),
-    ("1", "paper_long"): (6000, 256, 41, 1e-5, "global", 0, 0, 20260714),
-    ("2", "paper"): (25_000, 64, 41, 2.8e-5, "global", 0.999, 300, 20260829),
-    ("2s", "paper"): (5000, 64, 41, 2.8e-5, "per_group", 0.999, 300, 20260902),
-    ("3", "paper"): (5000, 64, 41, 2.8e-5, "per_group", 0.999, 300, 20260902),
-    ("3", "paper_noscene"): (5000, 64, 41, 2.8e-5, "per_group", 0.999, 300, 20260901),
-    ("4", "paper"): (600, 64, 41, 2e-6, "global", 0.99, 200, 20260912),
-    ("4", "paper_noscene"): (600, 64, 41, 2e-6, "global", 0.99, 200, 20260912),
-}
+AUTHORS = """
+    stage preset        steps batch_size frames optimizer.lr optimizer.clip ema.decay ema.start seed     validate_every
+    1     paper         34000 256        21     1e-5         'global'       0         0         20260714 1000
+    1     paper_long    6000  256        41     1e-5         'global'       0         0         20260714 1000
+    2     paper         25000 64         41     2.8e-5       'global'       0.999     300       20260829 1000
+    2s    paper         5000  64         41     2.8e-5       'per_group'    0.999     300       20260902 1000
+    3     paper         5000  64         41     2.8e-5       'per_group'    0.999     300       20260902 1000
+    3     paper_noscene 5000  64         41     2.8e-5       'per_group'    0.999     300       20260901 1000
+    4     paper         600   64         41     2e-6         'global'       0.99      200       20260912 50
+    4     paper_noscene 600   64         41     2e-6         'global'       0.99      200       20260912 50
+
+    stage preset        weighted_clips loss.foreground_gain loss.context_levels memory.share memory.recent keep_steps
+    1     paper         False          0                    0,0                 0            12            ()
+    1     paper_long    False          0                    0,0                 0            12            ()
+    2     paper         True           2                    0,0                 0            12            20000,
+    2s    paper         True           2                    0,0                 0.8          32            ()
+    3     paper         True           2                    16,32               0.8          12            ()
+    3     paper_noscene True           2                    0,0                 0            12            ()
+
+    stage preset        optimizer.module_lrs.state_injector optimizer.module_lrs.observer_signals
+    2     paper         1.4e-3                              0
+    2s    paper         1.4e-3                              1.98e-4
+    3     paper         1.4e-3                              1.98e-4
+    4     paper         0                                   0
+
+    stage preset        optimizer.module_lrs.ray_embedding
+    2s    paper         1e-4
+    3     paper         1e-4
+    4     paper         0
+
+    stage preset        critic_optimizer.lr generator_every random_exit score_shift weighted_clips log_every
+    4     paper         4e-7                5               True        0           True           5
+    4     paper_noscene 4e-7                5               True        0           True           5
+
+    stage preset        model.conditioning.clip_turns model.generator.ray_hidden model.sampling.context_level
+    1     paper         True                          0                          0
+    1     paper_long    True                          0                          0
+    2     paper         True                          0                          0
+    2s    paper         False                         3072                       16
+    3     paper         False                         3072                       16
+    3     paper_noscene True                          0                          0
+    4     paper         False                         3072                       16
+    4     paper_noscene True                          0                          0
+"""
+IN_EVERY_STAGE = {"optimizer.b1": 0, "optimizer.b2": 0.999, "optimizer.weight_decay": 0.01, "optimizer.warmup_steps": 0}
+IN_EVERY_STAGE |= {"optimizer.decay_share": 0, "optimizer.muon_lr": 0, "short_share": 0, "detach_first": 0}
+IN_EVERY_STAGE |= {"model.schedule.shift": 5, "model.schedule.steps": (1000, 750, 500, 250), "lora.rank": 0}
+IN_EVERY_STAGE |= {"model.generator.dim": 3072, "model.generator.layers": 30, "model.generator.dtype": "bfloat16"}
+FOR_ADAPTERS = "lora", "optimizer", "critic_optimizer", "ema", "steps", "batch_size", "init", "recipe"
 
 SIZES = """
     steps batch_size frames short_share detach_first memory.recent model.sampling.recent model.generator.dim
@@ -29,7 +71,7 @@ SIZES = """
 """
 TRAINING_FROM_SCRATCH = "optimizer critic_optimizer ema model.generator.from_scratch"
 NO_EFFECT_ON_RESULTS = """
-    data synthetic_game init teacher inherits log_every validate_every val_batches checkpoint_every sample_every
+    recipe data synthetic_game init teacher inherits log_every validate_every val_batches checkpoint_every sample_every
     keep_steps accumulate model.generator.remat model.generator.unroll
 """
 QUIRKS_OF_THE_RELEASE = """
@@ -45,9 +87,22 @@ DEPARTURES = {
 }
 
 
-@pytest.mark.parametrize(("stage", "preset"), AUTHORS)
-def test_the_papers_presets_have_the_authors_values(stage, preset):
-    assert operator.attrgetter(*KEYS)(load_config(stage, preset)) == AUTHORS[stage, preset]
+def test_every_paper_preset_has_the_authors_values():
+    wanted = collections.defaultdict(IN_EVERY_STAGE.copy)
+    for table in AUTHORS.split("\n\n"):
+        (_, _, *keys), *rows = (line.split() for line in table.strip().splitlines())
+        for stage, preset, *values in rows:
+            wanted[stage, preset] |= dict(zip(keys, map(ast.literal_eval, values), strict=True))
+    for path in CONFIGS.glob("stage*.py"):
+        stage = path.stem.removeprefix("stage")
+        for preset in (name for name in runpy.run_path(str(path))["PRESETS"] if name.startswith("paper")):
+            config = load_config(stage, preset)
+            if preset == "paper_lora":  # The authors have none, and it changes only how the weights are trained.
+                assert not differences(*map(dataclasses.asdict, (config, load_config(stage))), FOR_ADAPTERS)
+                continue
+            values = wanted.pop((stage, preset))
+            assert {key: operator.attrgetter(key)(config) for key in values} == values, (stage, preset)
+    assert not wanted
 
 
 @pytest.mark.parametrize("preset", ["mini", "mini_gpu"])

@@ -6,6 +6,7 @@ import pytest
 
 from tests.small import normal, random_params, small_spec
 from wc_jax.errors import InputError
+from wc_jax.models.extensions import field_channels
 from wc_jax.weights import bundle
 
 
@@ -22,7 +23,7 @@ def saved(tmp_path):
 def test_a_bundle_loads_as_it_was_saved(saved):
     loaded = bundle.load(saved[0])
     made = saved[1]
-    assert (loaded.spec, loaded.provenance) == (made.spec, made.provenance)
+    assert (loaded.spec, loaded.provenance) == (made.spec, made.provenance | {"generator_digest": made.digest})
     chex.assert_trees_all_equal(*((b.params, b.prompt, b.autoencoder) for b in (loaded, made)))
 
 
@@ -40,6 +41,20 @@ def test_a_bank_that_would_compile_for_ever_is_refused(saved):
     (saved[0] / "bundle.json").write_text(json.dumps(manifest))
     with pytest.raises(InputError, match="bank must be at most 512"):
         bundle.load(saved[0])
+
+
+def test_a_bundle_is_refused_once_its_channels_function_has_changed(tmp_path, monkeypatch):
+    """If `speed` itself is edited, users' bundles no longer open."""
+    spec = dataclasses.replace(small_spec(3, generator={"field_channels": ("speed",)}), latent_shape=(6, 8, 96))
+    hashes = {"channel speed": "8d9420dedf3bc462ced8f8c77443baa6884b921c73ca6dfeab68ce5ae55869ba"}
+    bundle.save(
+        tmp_path / "model",
+        dataclasses.replace(bundle.load(bundle.DEFAULT), spec=spec, params=random_params(spec), provenance=hashes),
+    )
+    assert bundle.load(tmp_path / "model").spec == spec
+    monkeypatch.setitem(field_channels.EXTRA_CHANNELS, "speed", normal)
+    with pytest.raises(InputError, match="the function of its channel speed has changed"):
+        bundle.load(tmp_path / "model")
 
 
 def test_a_truncated_file_is_named(saved):

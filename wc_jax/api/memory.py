@@ -22,7 +22,7 @@ from wc_jax.spec import ModelSpec
 # These are fitted to what XLA compiles for the paper's model on a GPU.
 _WORKING = 0.2  # A client's activations, frames and banks, as a multiple of its KV cache.
 _DECODING = 2.5  # The decoder at work, as a multiple of the state that it keeps between latent frames.
-_STATE_MODEL_BYTES = 0.47e9  # The released state model and depth head.
+_STATE_MODEL_BYTES = 1.58e9  # The released state model and depth head.
 
 
 def _bytes(tree: Any) -> int:

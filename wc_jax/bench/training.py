@@ -46,9 +46,9 @@ def fitting(work: Workload, stage: Any) -> tuple[StageConfig, ModelSpec]:
     least = work.spec.generator.injector_block + 1
     for layers in range(work.spec.generator.layers, least - 1, -1):
         config, spec = _settings(work, stage, layers)
-        if Plan.of(config, spec, 1, room).peak < room:
+        if (plan := Plan.of(config, spec, 1, room)).peak < room:
             break
-    return config, spec
+    return plan.config, spec
 
 
 def step_seconds(config: StageConfig, spec: ModelSpec, prompt: jax.Array | None) -> float:
@@ -78,7 +78,8 @@ def step_seconds(config: StageConfig, spec: ModelSpec, prompt: jax.Array | None)
         return timed(lambda *inputs: objective.gradients(config, *inputs))
     assert isinstance(config, DistillConfig)
     bidirectional = dataclasses.replace(spec, stage=2)
-    dmd = distill.Distillation.of_generators(config, spec, bidirectional, bidirectional, prompt)
+    gather = config.gather_student == "on"
+    dmd = distill.Distillation.of_generators(config, spec, bidirectional, bidirectional, prompt, gather_student=gather)
     others = jax.device_put(random_params(spec.param_shapes()))
     student, critic = (
         timed(x, others, distill.Frozen(others)) for x in (dmd.generator_gradients, dmd.critic_gradients)

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from wc_jax.game import Game
 
-_MIN_WIDTH = 320  # Smaller frames are enlarged by a whole factor, as SIFT finds little in them.
+MIN_WIDTH = 320  # Smaller frames are enlarged by a whole factor, as SIFT finds little in them.
 _RATIO = 0.8  # Lowe's test: the best descriptor must be this much nearer than the next.
 _MIN_MATCHES = 8
 _CELLS_ACROSS = 20  # A match stands for the pixels of its cell, in a grid of square cells.
@@ -38,7 +38,7 @@ def _sift_features(pixels: bytes, width: int, zoom: int) -> tuple[Sequence[cv2.K
 
 def sift(first: np.ndarray, second: np.ndarray) -> Matches:
     """Matches SIFT features. It is the `Matcher` that needs no download."""
-    zoom = -(-_MIN_WIDTH // first.shape[1])
+    zoom = -(-MIN_WIDTH // first.shape[1])
     (ours, our_codes), (theirs, their_codes) = (_sift_features(x.tobytes(), x.shape[1], zoom) for x in (first, second))
     nearest = cv2.BFMatcher().knnMatch(our_codes, their_codes, 2) if ours and len(theirs) > 1 else ()
     pairs = [(ours[a.queryIdx].pt, theirs[a.trainIdx].pt) for a, b in nearest if a.distance < _RATIO * b.distance]
@@ -47,10 +47,7 @@ def sift(first: np.ndarray, second: np.ndarray) -> Matches:
 
 
 def score_pair(game: Game, matcher: Matcher, frames: np.ndarray, cameras: np.ndarray) -> PairScore:
-    """Scores two uint8 `frames` [2, height, width, 3], which `cameras` [2, 4, 4] should have taken.
-
-    On frames so small that SIFT must enlarge them, its rotations are no better than chance, and are left out.
-    """
+    """Scores two uint8 `frames` [2, height, width, 3], which `cameras` [2, 4, 4] should have taken."""
     height, width = frames.shape[1:3]
     grey = [cv2.cvtColor(np.ascontiguousarray(frame), cv2.COLOR_RGB2GRAY) for frame in frames]
     ours, theirs = matcher(*grey)
@@ -62,8 +59,6 @@ def score_pair(game: Game, matcher: Matcher, frames: np.ndarray, cameras: np.nda
     essential, inliers = cv2.findEssentialMat(ours, theirs, intrinsics, cv2.USAC_MAGSAC, 0.999, 1.0)
     if essential is None or essential.shape != (3, 3):
         return PairScore(share, 0, np.nan)
-    if matcher is sift and width < _MIN_WIDTH:
-        return PairScore(share, int(inliers.sum()), np.nan)
     _, rotation, _, _ = cv2.recoverPose(essential, ours, theirs, intrinsics, mask=inliers.copy())
     true = cameras[1, :3, :3].T @ cameras[0, :3, :3]
     return PairScore(share, int(inliers.sum()), float(np.degrees(Rotation.from_matrix(rotation.T @ true).magnitude())))

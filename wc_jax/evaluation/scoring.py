@@ -186,6 +186,8 @@ class Scorer:
         pairs = zip(np.stack([chosen.a, chosen.b], 1), chosen.frame, strict=True)
         score = functools.partial(matching.score_pair, self._game, self._models.matcher)
         found = [score(video.pictures[views, self._stride * frame], cameras[views, frame]) for views, frame in pairs]
+        if self._models.matcher is matching.sift and video.pictures.shape[3] < matching.MIN_WIDTH:
+            found = [pair._replace(rotation_error=np.nan) for pair in found]  # It would be no better than chance.
         return np.reshape(found, (-1, len(matching.PairScore._fields)))
 
     def score(self, video: Video) -> scores.SegmentMeasures:

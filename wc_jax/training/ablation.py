@@ -175,7 +175,7 @@ class Study:
         print(f"\n{report.as_text(report.table(compared, _COMPARED))}\n")
         unlearnt = [name for name, row in compared.items() if name == row["control"] and not _has_learnt(row)]
         for name in unlearnt:
-            print(f"The control {name} has not learnt to draw players, so no row is compared with it. Train longer.")
+            print(f"{name} has not learnt to draw players, so no row is compared with it. Train it for longer.")
         changes = {name: row["difference"] for name, row in compared.items() if row["control"] not in unlearnt}
         if any(changes.values()):
             print(f"Minus the control, paired by segment:\n{report.as_text(report.table(changes, _COMPARED))}")

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from wc_jax import presets
 from wc_jax.data import loader
@@ -20,14 +19,13 @@ from wc_jax.models.layers import Params
 from wc_jax.models.quantization import cast_matrices
 from wc_jax.parallel.pod import Pod
 from wc_jax.spec import ModelConfig, ModelSpec
-from wc_jax.training import config_files, cost, distill, optimizer, sampling, warm_start
+from wc_jax.training import config_files, cost, distill, optimizer, sampling, stand_ins, warm_start
 from wc_jax.training.adapters import Partition
 from wc_jax.training.batches import Batches
 from wc_jax.training.config import SYNTHETIC, DistillConfig, StageConfig
 from wc_jax.training.job import DistillJob, Job
 from wc_jax.training.launch import Launch, held_out_split
 from wc_jax.training.plan import Plan
-from wc_jax.training.stand_ins import PROMPT_ROWS
 from wc_jax.training.validation import Rollouts
 from wc_jax.weights import bundle, sources, tensors
 from wc_jax.weights.bundle import Bundle
@@ -66,11 +64,7 @@ def _checked_parent(config: StageConfig, role: str, data: TrainingSet) -> Bundle
 
 def _stand_in(spec: ModelSpec, data: TrainingSet, params: Params) -> Bundle:
     """Returns a bundle with a made-up prompt. The modules that `params` lacks will be initialised at random."""
-    prompt = None
-    if spec.generator.text_dim:
-        prompt = np.zeros((1, spec.generator.text_len, spec.generator.text_dim), np.float32)
-        prompt[:, :PROMPT_ROWS] = 1
-    return Bundle(spec, params, data.autoencoder, prompt)
+    return Bundle(spec, params, data.autoencoder, stand_ins.prompt(spec.generator))
 
 
 def _assumed(config: StageConfig, role: str, spec: ModelSpec) -> ModelSpec:

@@ -1,8 +1,11 @@
 """What a run assumes in place of data that it is not given: in a plan, in a rehearsal and on synthetic data."""
 
+import numpy as np
+
 from wc_jax.game import COUNTER_STRIKE, DEATHMATCH, DOOM, Game
 from wc_jax.models.autoencoders.autoencoder import AutoencoderConfig
 from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.models.config import DiTConfig
 from wc_jax.presets import DOOM_AUTOENCODER, MINI_AUTOENCODER, MINI_GPU_AUTOENCODER
 from wc_jax.spec import ModelSpec
 from wc_jax.training.config import StageConfig
@@ -16,6 +19,15 @@ GAMES: dict[str, tuple[Game, AutoencoderConfig]] = {
 """The values of `config.synthetic_game`, each with its usual autoencoder."""
 
 PROMPT_ROWS = 10  # The rows of the released prompt that are not padding.
+
+
+def prompt(sizes: DiTConfig) -> np.ndarray | None:
+    """Returns a made-up prompt of the released one's length, or None for a model that takes none."""
+    if not sizes.text_dim:
+        return None
+    rows = np.zeros((1, sizes.text_len, sizes.text_dim), np.float32)
+    rows[:, :PROMPT_ROWS] = 1
+    return rows
 
 
 def assumed_spec(config: StageConfig) -> ModelSpec:

@@ -110,6 +110,7 @@ def load_autoencoder(folder: Path, config: AutoencoderConfig) -> Autoencoder:
 
 def write(folder: Path, bundle: Bundle) -> None:
     """Writes the files of `bundle` straight into `folder`. Unlike `save`, it is not atomic."""
+    folder.mkdir(exist_ok=True)
     tensors.save(folder / _GENERATOR, bundle.params)
     digest = tensors.digest(tensors.load(folder / _GENERATOR))  # `Lazy` weights can be made only once.
     provenance = bundle.provenance | {_DIGEST: digest}

@@ -1,0 +1,72 @@
+"""The last check of `first_hour`: stage 4's own script, from bundles on disk, through SIGTERM and a restart to a model.
+
+    python -m wc_jax.bench.first_run paper_lora
+
+The bundles have random weights. At the paper's size they and the result take 50 GB of the current folder for a while.
+"""
+
+import dataclasses
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from wc_jax.files import require_space
+from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.random_weights import random_params
+from wc_jax.training import config_files, log, stand_ins
+from wc_jax.training.config import StageConfig
+from wc_jax.weights import bundle
+
+_STEPS = 12
+
+
+def _write_parents(folder: Path, config: StageConfig) -> None:
+    """Writes a student and a teacher of the config's size into `folder`."""
+    spec = stand_ins.assumed_spec(config)
+    sizes = spec.generator
+    shapes = spec.param_shapes()
+    require_space({folder: 10 * sum(x.size for x in jax.tree.leaves(shapes))})
+    codec = stand_ins.GAMES[config.synthetic_game][1]
+    autoencoder = Autoencoder(codec, random_params(codec.param_shapes()))
+    params = random_params(shapes, sizes.dtype)
+    for role, stage in ("init", 3), ("teacher", 2):
+        parent = dataclasses.replace(spec, stage=stage)  # type: ignore[arg-type]
+        bundle.save(folder / role, bundle.Bundle(parent, params, autoencoder, stand_ins.prompt(sizes)))
+
+
+def main(preset: str, folder: Path) -> str:
+    """Distils in `folder`, and returns a line of figures. It raises an error if anything goes wrong."""
+    recipe = f"--config={config_files.EXPERIMENTS}/configs/stage4.py:{preset}"
+    config = config_files.read_config([recipe])
+    assert isinstance(config, StageConfig)
+    _write_parents(folder, config)
+    run = folder / "run"
+    settings = {"data": "synthetic", "init": folder / "init", "teacher": folder / "teacher", "steps": _STEPS}
+    settings |= {"log_every": 1, "checkpoint_every": _STEPS, "validate_every": 0, "sample_every": 0}
+    command = [sys.executable, str(config_files.EXPERIMENTS / "stage4_distill.py"), recipe, f"--workdir={run}"]
+    command += [f"--config.{key}={value}" for key, value in settings.items()]
+
+    with subprocess.Popen(command) as first:
+        while first.poll() is None and not log.read_rows(run):
+            time.sleep(0.005)
+        first.terminate()
+    if first.returncode != 143:
+        sys.exit(f"error: the run ended with status {first.returncode}, and did not save on SIGTERM")
+    saved = log.read_rows(run)[-1]
+    subprocess.run(command, check=True)
+    rows = log.read_rows(run)
+    if saved not in rows or bundle.load(run / "model").provenance["steps"] != _STEPS:
+        sys.exit("error: the run did not go on from its checkpoint to a model")
+    seconds = np.median([row["step_seconds"] for row in rows])
+    return f"step_seconds {seconds:.3g}, save_seconds {saved['save_seconds']:.3g}, resumed at step {saved['step']}"
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")  # The script needs the accelerators.
+    with tempfile.TemporaryDirectory(prefix="first_run-", dir=".") as scratch:
+        print("=", main(sys.argv[1], Path(scratch).resolve()))
