@@ -116,7 +116,7 @@ train() {
   fi
   stage 3 stage3_causal --config.init="$parent"
   stage 4 stage4_distill --config.init="$run/stage3/model" --config.teacher="$parent"
-  clients=(--states recorded)
+  clients=()
   if grep -q '"depth": true' "$run/data/dataset.json"; then
     .venv/bin/python experiments/train_state_model.py --config="experiments/configs/state_model.py:$preset" \
       --config.data="$run/data" --workdir="$run/state"

@@ -72,7 +72,7 @@ class Sources:
         if not self.mesh:
             yield "There is no map mesh, so no memory blocks: skip stage 2s. The others will train without memory."
         if not (self.mesh or self.depth):
-            yield "There is no depth, so no state model can be trained: clients need --states recorded."
+            yield "There is no depth, so no state model can be trained: clients will be given the recorded states."
         if not (self.mesh or self.depth or self.visibility):
             yield "There are no visibility labels, so the field shows everyone in the frustum, even behind walls."
 
@@ -95,7 +95,7 @@ def _with_movement(recordings: Recordings) -> Game:
         with contextlib.suppress(InputError):  # It has been reported as skipped.
             tables += recordings.round(round_id, lambda _: None).ticks.values()
     if (fit := fit_movement(game, tables)) is None:
-        print("Nobody walks in these rounds, so there is no movement rule: clients need --states recorded.")
+        print("Nobody walks in these rounds, so there is no movement rule: clients will be given the recorded states.")
         return game
     print(
         f"The movement rule was fitted. After a second it misses by a median of {fit.error:.1f} u, and standing still "

@@ -10,12 +10,13 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("NO_GCE_CHECK", "true")
 os.environ["HF_HUB_OFFLINE"] = "1"  # Only the stand-in of tests/hub.py lifts this.
-if os.environ["JAX_PLATFORMS"] == "cpu":  # Tests mostly compile. With these that takes less than half the time.
-    quick = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
-    quick += " --xla_cpu_parallel_codegen_split_count=1"
-    os.environ.setdefault(
-        "XLA_FLAGS", quick + " --xla_cpu_use_fusion_emitters=false" * version("jax").startswith("0.10.")
-    )
+QUICK = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+if version("jax").startswith("0.10."):  # These options are internal to XLA and LLVM, which may rename them.
+    QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    QUICK += " --xla_backend_extra_options=xla_cpu_disable_loop_unrolling=true,xla_cpu_disable_slp_vectorizer=true"
+    QUICK += ",-fast-isel=true,-enable-misched=false,-enable-post-misched=false,-disable-lsr=true"
+if os.environ["JAX_PLATFORMS"] == "cpu":  # Tests mostly compile. With these that takes a third of the time.
+    os.environ.setdefault("XLA_FLAGS", QUICK)
 
 import filelock
 import jax

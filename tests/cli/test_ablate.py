@@ -27,7 +27,9 @@ def names_for(preset):
 def test_every_row_differs_from_its_control_and_has_parents_that_exist(preset):
     for name in names_for(preset):
         config = read(name, preset)
-        changes = differences(*map(dataclasses.asdict, (config, read(config.scoring.control, preset))), ("recipe",))
+        changes = differences(
+            *map(dataclasses.asdict, (config, read(config.scoring.control, preset))), ("recipe", "inherits")
+        )
         assert bool(changes) != (name == config.scoring.control or (name, preset) == ("window_rays", "paper")), name
         while config.init.startswith("ablation:"):
             parent = read(config.init.removeprefix("ablation:").partition("@")[0], preset)

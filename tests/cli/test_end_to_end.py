@@ -54,7 +54,7 @@ def test_the_demo_and_the_readmes_example_run_from_a_wheel_outside_the_checkout(
     summary = json.loads((tmp_path / "runs" / "demo" / "summary.json").read_text())
     assert (summary["clients"], round(summary["seconds"]), summary["states"]) == (4, 20, "predicted")
     assert summary["retrieved_from_peers"] > 10
-    assert "(2, 4, 120, 160, 3)" in run(sys.executable, "-c", EXAMPLE, **path)
+    assert "(2, 4, 120, 160, 3)" in run(sys.executable, "-c", EXAMPLE, **path, JAX_DISABLE_MOST_OPTIMIZATIONS="1")
 
 
 def test_the_notebook_goes_from_loading_to_a_distilled_model(tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
+import dataclasses
 import json
 from pathlib import Path
 
 import av
+import jax
 import numpy as np
 import pytest
 
@@ -45,6 +47,15 @@ def test_a_rollout_writes_each_players_view(tmp_path):
         assert np.load(folder / "latents.npy").std((1, 2, 3)).min() > 0.1
         states = shipped_round().segment(0, 37, SHIPPED_CLOCK).states[:, slot].columns()
         np.testing.assert_allclose(np.load(folder / "states.npy"), states, atol=1e-3)
+
+
+def test_a_model_without_a_state_model_is_given_recorded_states(capsys):
+    model = wc_jax.load("doom")
+    assert model.modes(None, None) == ("predicted", "on")
+    other = model.bundle.autoencoder.replace(params=jax.tree.map(np.negative, model.bundle.autoencoder.params))
+    alone = dataclasses.replace(model, bundle=dataclasses.replace(model.bundle, autoencoder=other))
+    assert alone.modes(None, None) == ("recorded", "off")
+    assert "has no state model" in capsys.readouterr().out
 
 
 def test_steps_choose_the_sampler_that_suits_the_model():

@@ -8,8 +8,8 @@ from wc_jax.parallel.mesh import client_mesh
 
 
 def test_clients_that_take_turns_on_their_devices_get_the_frames_of_their_own_latents():
-    vae = small_vae((16, 16))
-    latents = normal(4, 2, 1, 1, 48)
+    vae = small_vae((32, 32))
+    latents = normal(4, 2, 2, 2, 48)
     mesh = client_mesh(2)
     everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     decoder = Decoder(jax.device_put(vae.narrowed(), everywhere), mesh, clients=4)

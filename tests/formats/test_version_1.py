@@ -95,7 +95,8 @@ def test_a_run_goes_on_as_it_would_have(version_1, train, monkeypatch, name):
 @pytest.mark.slow
 def test_its_stage_3_is_distilled_by_todays_preset(version_1, train):
     parents = {"init": version_1 / "stage3/model", "teacher": version_1 / "stage2/model", "data": version_1 / "data"}
-    train(4, version_1 / "run", "doom", **parents, steps=1, frames=5, validate_every=0, sample_every=0)
+    short = {"steps": 1, "frames": 5, "validate_every": 0, "sample_every": 0, "model.generator.unroll": False}
+    train(4, version_1 / "run", "doom", **parents, **short)
     before, after = (bundle.load(version_1 / name / "model") for name in ("stage3", "run"))
     assert after.spec.generator == before.spec.generator
 

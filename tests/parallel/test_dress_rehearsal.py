@@ -21,7 +21,7 @@ from wc_jax.weights import release
 
 OPEN_FILES = 256
 PARTS = 2000
-STEPS = 16
+STEPS = 80  # In these, each process reads from more parts than it may have open.
 SMALL_RELEASE = """
 from wc_jax.weights import convert, release
 
@@ -57,8 +57,8 @@ def test_two_processes_distil_the_published_model_through_sigterm_to_a_bundle_th
     (home := tmp_path / "home").mkdir()
     (tmp_path / "sitecustomize.py").write_text(SMALL_RELEASE.format(size=cs.FRAME))
     run = tmp_path / "run"
-    settings = {"data": with_many_parts(opencs2 / "set", tmp_path / "set"), "steps": STEPS, "frames": 9}
-    settings |= {"batch_size": 48, "log_every": 1, "keep_steps": "(1,)"}
+    settings = {"data": with_many_parts(opencs2 / "set", tmp_path / "set"), "steps": STEPS, "frames": 5}
+    settings |= {"batch_size": 6, "log_every": 1, "keep_steps": "(1,)"}
     command = [sys.executable, CONFIGS.parent / "stage4_distill.py", *runs.stage(4, "paper", run, **settings)[1:]]
 
     with mock.serving(tmp_path / "site", tmp_path / "cache", monkeypatch) as downloads:
@@ -81,10 +81,11 @@ def test_two_processes_distil_the_published_model_through_sigterm_to_a_bundle_th
             said, _ = (runs.finish(*host) for host in hosts)
         assert f"Checkpoint {stopped} is damaged" in said
         assert f"Going on from checkpoint {first}." in said
+        assert "keeps the settings" not in said
         assert [row.get("critic_loss") for row in runs.logged(run)[: len(before)]] == [
             row.get("critic_loss") for row in before
         ]
-        assert [row["step"] for row in runs.logged(run) if "val_frechet" in row] == [0, STEPS]
+        assert [row["step"] for row in runs.logged(run) if "val_frechet" in row] == [0, 50, STEPS]
         assert len(list(run.glob("samples/*.mp4"))) == 2
         assert len(downloads) == len(set(downloads))
         assert {release.GENERATORS["3"], release.GENERATORS["2"]} <= set(downloads)

@@ -1,6 +1,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
@@ -60,7 +61,7 @@ def test_a_wrong_choice_of_modules_is_refused(frozen, message):
 
 @pytest.mark.slow
 def test_a_client_keeps_a_change_that_is_smaller_than_a_step_of_bfloat16(train, tmp_path, monkeypatch):
-    """The rate, rank and updates are those of `paper_lora`'s stage 4. A merge into rounded weights keeps about half."""
+    """The rate, rank and updates are those of `paper_lora`'s stage 4."""
     monkeypatch.setattr("wc_jax.parallel.devices.cpu_has_bfloat16", lambda: True)
     monkeypatch.chdir(tmp_path)
     autoencoder = bundle.load(bundle.DEFAULT).autoencoder
@@ -78,14 +79,17 @@ def test_a_client_keeps_a_change_that_is_smaller_than_a_step_of_bfloat16(train, 
 
     monkeypatch.chdir(tmp_path / "run")  # From here, the parent is not where it was named.
     main(["convert", ".", "--out", str(tmp_path / "again")])
-    factors = runs.checkpoint(tmp_path / "run", steps)["params"]["blocks"]["ffn"]["out"]
+    factors = runs.checkpoint(tmp_path / "run", steps)["params"]["blocks"]["ffn"]["hidden"]
     learnt = (factors["lora_down"] @ factors["lora_up"]).ravel()
     before, after, again = (
         np.float32(
-            wc_jax.load(tmp_path / name).generator_weights.generator["layers"][0]["ffn"]["out"]["kernel"]
+            wc_jax.load(tmp_path / name).generator_weights.generator["layers"][0]["ffn"]["hidden"]["kernel"]
         ).ravel()
         for name in ("parent", "run/model", "again")
     )
     assert np.median(np.abs(learnt)) < np.median(np.abs(before)) / 128
     assert (after - before) @ learnt / (learnt @ learnt) == pytest.approx(1, abs=0.01)
     np.testing.assert_array_equal(again, after)
+    into_rounded = np.float32((before + learnt).astype(jnp.bfloat16)) - before
+    assert into_rounded @ learnt / (learnt @ learnt) < 0.9
+    print("KEPT", (after - before) @ learnt / (learnt @ learnt), into_rounded @ learnt / (learnt @ learnt))

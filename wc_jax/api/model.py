@@ -120,6 +120,23 @@ class WorldModel:
         return state_bundle.load(self._state_name, self.bundle)
 
     @property
+    def has_state_model(self) -> bool:
+        """Whether it has a state bundle of its own, was given one, or suits the shipped one."""
+        try:
+            return bool(self.state_model)
+        except InputError:
+            if self.state_model_name:
+                raise
+            return False
+
+    def modes(self, states: States | None, scene: SceneMode | None) -> tuple[States, SceneMode]:
+        """Returns `states` and `scene`. If either is None, it is the most that the model can do."""
+        if not (states and scene) and self.spec.block_causal and not self.has_state_model:
+            hosts.say(f"{self.name} has no state model, which the closed loop and scene state need.")
+            return states or "recorded", scene or "off"
+        return states or ("predicted" if self.game.movement else "recorded"), scene or "on"
+
+    @property
     def _state_name(self) -> str:
         return self.state_model_name or shipped.for_game(self.game).state
 

@@ -39,8 +39,8 @@ def rollout(
     round: str | None = None,
     clients: Clients | None = None,
     seconds: Seconds | None = None,
-    states: Literal["predicted", "recorded"] = "predicted",
-    scene: Literal["on", "off"] = "on",
+    states: Literal["predicted", "recorded"] | None = None,
+    scene: Literal["on", "off"] | None = None,
     seed: Seed = 0,
     transport: Literal["mesh", "network"] = "mesh",
 ) -> None:
@@ -52,8 +52,8 @@ def rollout(
         round: Such as 1-arena-r01 or mirage_r16. By default it is the first that is held out.
         clients: How many players run a client. By default all do, as far as they fit. More can be added.
         seconds: It is rounded up to whole blocks. By default it is 20, or all of a shorter round.
-        states: Whether clients find their own positions, or are given the recorded ones.
-        scene: Whether clients retrieve each other's blocks.
+        states: Whether clients find their own positions, as they do if they can, or are given the recorded ones.
+        scene: Whether clients retrieve each other's blocks. By default they do if they can.
         seed: The seed of the noise.
         transport: With network, each client is a process of its own.
     """
@@ -164,7 +164,7 @@ def evaluate(
     model: ModelOptions = USUAL_MODEL,
     data: str | None = None,
     states: Literal["recorded", "predicted"] = "recorded",
-    scene: Literal["on", "off", "own", "least", "recorded"] = "on",
+    scene: Literal["on", "off", "own", "least", "recorded"] | None = None,
     field: Literal["on", "off", "dropped", "ungated"] = "on",
     scoring: ScoringOptions = USUAL_SCORING,
     seed: Seed = 0,
@@ -179,7 +179,7 @@ def evaluate(
         out: The output folder.
         data: A folder of recordings. By default it is those that come with the model.
         states: Whether clients are given the recorded positions, or find their own.
-        scene: Whether clients retrieve each other's blocks. The last three are ablations of the memory.
+        scene: Whether clients retrieve each other's blocks, as they do if they can. The last three are ablations.
         field: The field as usual, empty, without its injector, or showing players through walls.
         seed: The seed of the noise.
         against: An evaluation of the same segments, for paired differences.
@@ -198,7 +198,7 @@ def evaluate(
         loaded,
         data=data or loaded.usual_data,
         states=states,
-        scene=scene,
+        scene=loaded.modes(states, scene)[1],
         field=field,
         seed=seed,
         against=against,

@@ -27,7 +27,6 @@ from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.video import video_writer, write_rows
 from wc_jax.weights import tensors
-from wc_jax.weights.state_bundle import StateBundle
 
 METRICS = "metrics.json"
 _PAPER_FRAMES = 41  # Latent frames in a window, if the bundle does not record its own.
@@ -43,16 +42,6 @@ class _Result(NamedTuple):
     rows: dict[str, scores.SegmentMeasures]  # Of the model and of each baseline.
     track: scores.TrackingMeasures | None
     views: np.ndarray | None  # The generated video, if it is to be written as clips.
-
-
-def _state_model(model: WorldModel) -> StateBundle | None:
-    """Returns the model's state bundle. If none is named and the shipped one does not fit, depth is not measured."""
-    try:
-        return model.state_model
-    except InputError:
-        if model.state_model_name:
-            raise
-        return None
 
 
 def _require_finite(finite: bool | np.bool_) -> None:
@@ -155,7 +144,7 @@ def _by_match(segments: Iterable[held_out.SegmentId]) -> intervals.ByMatch:
 
 def weights_hash(model: WorldModel) -> str:
     """Returns a hash of all that `model` generates with: its settings, its weights, and those of its other networks."""
-    state_model = _state_model(model)
+    state_model = model.state_model if model.has_state_model else None
     weights = (
         model.bundle.params,
         model.bundle.autoencoder.params,
@@ -229,7 +218,7 @@ def evaluate(
     else:
         generate = _by_windows(model, states=states, field=field)
     metric_models = MetricModels(
-        _state_model(model),
+        model.state_model if model.has_state_model else None,
         pretrained.Perceptual(perceptual) if perceptual else None,
         pretrained.ClipFeatures(fvd) if fvd else None,
         pretrained.PersonDetector(detector) if detector else None,

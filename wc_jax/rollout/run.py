@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from wc_jax.api.model import States, WorldModel
+from wc_jax.api.model import SceneMode, States, WorldModel
 from wc_jax.api.session import Step
 from wc_jax.data import published
 from wc_jax.data.rounds import Round
@@ -26,8 +26,8 @@ def write_rollout(
     *,
     clients: int | None,
     seconds: float | None,
-    states: States,
-    scene: Literal["on", "off"],
+    states: States | None,
+    scene: SceneMode | None,
     seed: int,
     transport: Literal["mesh", "network"],
 ) -> None:
@@ -35,6 +35,7 @@ def write_rollout(
 
     The options are those of `wc-jax rollout`. On a mesh of several hosts all must call this, and the first one writes.
     """
+    states, scene = model.modes(states, scene)
     views = len(game_round.views)
     if (
         not clients

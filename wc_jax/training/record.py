@@ -55,7 +55,8 @@ def resumed(config: Config, workdir: str, typed: Sequence[str]) -> Config:
     free = tuple(f"{key}." for key in (*typed, *MAY_CHANGE) if key in typed or key not in INPUTS)
     own = flatten_dict(_settings(record, config, folder), sep=".")
     own |= {key: value for key, value in given.items() if f"{key}.".startswith(free)}
-    if changes := differences(own, given, MAY_CHANGE):
+    inherited = (f"model.{key}" for key in given.get("inherits", ()))
+    if changes := differences(own, given, (*MAY_CHANGE, *inherited)):
         hosts.say(f"The run keeps the settings in {folder / FILE}: {changes}.")
     return parse(unflatten_dict(own | ({"inherits": ()} if "inherits" in own else {}), sep="."), type(config), "config")
 

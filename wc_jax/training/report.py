@@ -77,7 +77,7 @@ def _row(built: ProgramCost, weight_sizes: set[int], pod: AbsentPod) -> list[str
         if transfer.collective == "all-gather" and transfer.devices > pod.shape.sequence and not is_weight:
             moved["samples"] += transfer.bytes
     sizes = [built.peak_bytes or 0, *(moved[name] for name in (COLLECTIVES[0], "samples", *COLLECTIVES[1:]))]
-    seconds = f"{sum(kernel.seconds(pod.device) for kernel in built.kernels):.3f}" if built.kernels else ""
+    seconds = f"{sum(x.seconds(pod.device) for x in built.kernels):.3f}" if pod.device.platform == "gpu" else ""
     return [
         built.name,
         *(f"{size / 1e9:.2f}" if size else "0" for size in sizes),
