@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -43,9 +42,9 @@ def with_many_parts(source, out):
 
 
 def launch(command, environment, log, **job):
-    few_files = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
+    limited = ["bash", "-c", f'ulimit -n {OPEN_FILES} && exec "$@"', "bash", *command]
     with log.open("w") as file:
-        return subprocess.Popen(command, stdout=file, stderr=file, env=environment | job, preexec_fn=few_files)
+        return subprocess.Popen(limited, stdout=file, stderr=file, env=environment | job)
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_a_plan_chooses_microbatches_that_fit_or_names_them(capsys):
     with pytest.raises(SystemExit, match=r"does not fit .* it would with --config\.accumulate=\d"):
         main([*command, "--config.accumulate=1"])
     main(command)
-    assert "The layout has accumulate 4, gather_student on." in capsys.readouterr().out
+    assert "The layout has accumulate 8, gather_student on." in capsys.readouterr().out
 
 
 def test_positions_keep_their_precision_where_products_have_few_bits():

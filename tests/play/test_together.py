@@ -183,9 +183,15 @@ def test_three_processes_in_lockstep_play_as_the_mesh_does(tmp_path):
     for transport in ("mesh", "network"):
         main(["rollout", *options, "--transport", transport, "--out", str(tmp_path / transport)])
     for slot in range(3):
-        for name, tolerance in ("retrieved", 0), ("states", 0.02), ("latents", 0.01):
-            mesh, network = (np.load(tmp_path / way / f"client_{slot}" / f"{name}.npy") for way in ("mesh", "network"))
-            np.testing.assert_allclose(network, mesh, atol=tolerance, rtol=0, err_msg=name)
+        retrieved, states, latents = (
+            np.abs(np.subtract(*(np.load(tmp_path / way / f"client_{slot}/{name}.npy") for way in ("mesh", "network"))))
+            for name in ("retrieved", "states", "latents")
+        )
+        assert not retrieved.any()
+        assert states.max() < 1e-3
+        # Now and then rounding moves an edge of the priors' image by a pixel, which changes that token in one block.
+        assert np.sum(latents.max(-1) > 0.01) <= 8
+        assert np.quantile(latents, 0.99) < 1e-3
     summary = json.loads((tmp_path / "network" / "summary.json").read_text())
     assert summary["retrieved_from_peers"] > 0
     assert summary["fetched_mbps"] > 0

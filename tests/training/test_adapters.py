@@ -74,22 +74,24 @@ def test_a_client_keeps_a_change_that_is_smaller_than_a_step_of_bfloat16(train, 
     steps = recipe.generator_updates
     settings = {f"optimizer.{key}": getattr(recipe.optimizer, key) for key in ("lr", "b1", "b2", "warmup_steps")}
     settings |= {"lora.rank": recipe.lora.rank, "optimizer.muon_lr": 0.0, "optimizer.decay_share": 0.0, "steps": steps}
-    settings |= {"batch_size": 4, "accumulate": 1, "validate_every": 0, "sample_every": 0}
+    settings |= {"batch_size": 4, "accumulate": 1, "validate_every": 0, "sample_every": 0, "keep_steps": "(10,)"}
     train(2, "run", "mini", data="synthetic", init="parent", **settings)
 
     monkeypatch.chdir(tmp_path / "run")  # From here, the parent is not where it was named.
-    main(["convert", ".", "--out", str(tmp_path / "again")])
-    factors = runs.checkpoint(tmp_path / "run", steps)["params"]["blocks"]["ffn"]["hidden"]
-    learnt = (factors["lora_down"] @ factors["lora_up"]).ravel()
-    before, after, again = (
-        np.float32(
-            wc_jax.load(tmp_path / name).generator_weights.generator["layers"][0]["ffn"]["hidden"]["kernel"]
-        ).ravel()
-        for name in ("parent", "run/model", "again")
-    )
-    assert np.median(np.abs(learnt)) < np.median(np.abs(before)) / 128
-    assert (after - before) @ learnt / (learnt @ learnt) == pytest.approx(1, abs=0.01)
-    np.testing.assert_array_equal(again, after)
-    into_rounded = np.float32((before + learnt).astype(jnp.bfloat16)) - before
-    assert into_rounded @ learnt / (learnt @ learnt) < 0.9
-    print("KEPT", (after - before) @ learnt / (learnt @ learnt), into_rounded @ learnt / (learnt @ learnt))
+    main(["convert", ".", "--step", "10", "--out", "../early"])
+
+    def served(name):
+        layer = wc_jax.load(tmp_path / name).generator_weights.generator["layers"][0]
+        return np.float32(layer["ffn"]["out"]["kernel"]).ravel()
+
+    def learnt(step):
+        factors = runs.checkpoint(tmp_path / "run", step)["params"]["blocks"]["ffn"]["out"]
+        return (factors["lora_down"] @ factors["lora_up"]).ravel()
+
+    def kept(weights, change):
+        return (weights - served("parent")) @ change / (change @ change)
+
+    assert kept(served("run/model"), learnt(steps)) == pytest.approx(1, abs=0.01)
+    # After ten updates the change is so small that a merge into the rounded weights would lose most of it.
+    assert kept(np.float32((served("parent") + learnt(10)).astype(jnp.bfloat16)), learnt(10)) < 0.5
+    assert kept(served("early"), learnt(10)) == pytest.approx(1, abs=0.03)

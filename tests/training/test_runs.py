@@ -24,9 +24,9 @@ SMALL = runs.SMALL | {"frames": 5, "optimizer.warmup_steps": 0}
 UNSEEN = {"validate_every": 0, "sample_every": 0}
 
 
-def test_a_run_on_synthetic_data_validates_samples_logs_and_keeps_its_steps(train, tmp_path, capsys):
+def test_a_run_validates_samples_logs_and_keeps_its_steps(train, training_set, tmp_path, capsys):
     run = tmp_path / "run"
-    settings = SMALL | {"data": "synthetic", "steps": 5, "checkpoint_every": 1, "validate_every": 2, "sample_every": 5}
+    settings = SMALL | {"data": training_set, "steps": 5, "checkpoint_every": 1, "validate_every": 2, "sample_every": 5}
     train(1, run, "mini", **settings, keep_steps="(1,)")
     assert "Compiling train step ..." in capsys.readouterr().out
     log = runs.logged(run)
@@ -61,7 +61,7 @@ def test_a_run_on_synthetic_data_validates_samples_logs_and_keeps_its_steps(trai
     chex.assert_trees_all_equal(bundle.load(tmp_path / "before").params, runs.checkpoint(run, 4)["params"])
 
 
-def test_a_run_saves_by_the_clock_and_stops_at_once_without_room_for_that(train, tmp_path, monkeypatch):
+def test_a_run_on_synthetic_data_saves_by_the_clock_and_stops_at_once_without_room_for_that(train, tmp_path, monkeypatch):
     settings = SMALL | UNSEEN | {"data": "synthetic", "steps": 5, "checkpoint_every": 0, "log_every": 2}
     with monkeypatch.context() as machine:
         machine.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=100_000))

@@ -35,21 +35,22 @@ def choices_line(plan: Plan) -> str:
 def duration(seconds: float) -> str:
     """Returns a time in the unit that a person would use."""
     units = ("days", 86400), ("hours", 3600), ("minutes", 60), ("s", 1), ("ms", 1e-3)
-    name, size = next((unit for unit in units if seconds >= 2 * unit[1]), units[-1])
-    return f"{seconds / size:,.1f} {name}"
+    name, size = next((unit for unit in units if seconds >= unit[1]), units[-1])
+    return f"{seconds / size:.3g} {name}"
 
 
 def time_lines(plan: Plan, kind: str, utilisation: float = UTILISATION) -> Iterator[str]:
     """Yields lines that give a step's FLOPs and the run's hours, at that `utilisation` of the peak FLOP/s."""
     flops = cost.step_flops(plan.config, plan.spec)
     seconds = flops / plan.devices / DEVICES[kind].flops
-    yield f"A step is {flops / 1e12:,.2f} TFLOP: {duration(seconds)} at the peak rate."
     steps = plan.config.steps
     if seconds < _SHORTEST_STEP:
-        yield f"So small a step waits for its kernels to launch. Expect {duration(steps * _SHORTEST_STEP)} or more."
-    else:
-        whole = duration(steps * seconds / utilisation)
-        yield f"The run's {steps:,} steps take {whole} at {utilisation:.0%} of that rate."
+        yield f"A step is {flops / 1e9:,.0f} GFLOP, so little that launching its kernels takes longer."
+        yield f"The run's {steps:,} steps take {duration(steps * _SHORTEST_STEP)} or more, after minutes of compiling."
+        return
+    yield f"A step is {flops / 1e12:,.0f} TFLOP: {duration(seconds)} at the peak rate."
+    whole = duration(steps * seconds / utilisation)
+    yield f"The run's {steps:,} steps take {whole} at {utilisation:.0%} of that rate."
 
 
 def plan_lines(plan: Plan, kind: str, utilisation: float = UTILISATION) -> Iterator[str]:
