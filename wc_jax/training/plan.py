@@ -131,9 +131,9 @@ class Plan:
         phases = [self._activations(work, samples) for _, work in passes]
         if self.gathers_student:
             whole = {"the whole student": _bytes(weights)}
-            if config.accumulate > 1:  # The gathered student is kept for the next microbatch.
-                phases = [phase | whole for phase in phases]
-            phases.append(whole | {"the rollout's KV cache": self._keys_and_values(config.frames, samples)})
+            # XLA does not reuse the cache's memory, and the gathered student is kept for any further microbatch.
+            common["the rollout's KV cache"] = self._keys_and_values(config.frames, samples)
+            phases = [*(phase | (whole if config.accumulate > 1 else {}) for phase in phases), whole]
         return common | max(phases, key=lambda parts: sum(parts.values()))
 
     def _keys_and_values(self, frames: int, samples: float) -> float:
