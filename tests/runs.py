@@ -57,8 +57,10 @@ def checkpoint(workdir, step):
 
 
 def wait_for(condition, *processes):
+    deadline = time.monotonic() + 600
     while not condition():
         assert all(process.poll() is None for process in processes)
+        assert time.monotonic() < deadline, "the processes hang"
         time.sleep(0.002)
 
 

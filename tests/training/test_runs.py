@@ -61,7 +61,9 @@ def test_a_run_validates_samples_logs_and_keeps_its_steps(train, training_set, t
     chex.assert_trees_all_equal(bundle.load(tmp_path / "before").params, runs.checkpoint(run, 4)["params"])
 
 
-def test_a_run_on_synthetic_data_saves_by_the_clock_and_stops_at_once_without_room_for_that(train, tmp_path, monkeypatch):
+def test_a_run_on_synthetic_data_saves_by_the_clock_and_stops_at_once_without_room_for_that(
+    train, tmp_path, monkeypatch
+):
     settings = SMALL | UNSEEN | {"data": "synthetic", "steps": 5, "checkpoint_every": 0, "log_every": 2}
     with monkeypatch.context() as machine:
         machine.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=100_000))
