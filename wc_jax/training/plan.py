@@ -130,7 +130,7 @@ class Plan:
         passes = cost.flow_passes(config) if isinstance(config, FlowConfig) else [(1, cost.gradient_pass(config))]
         phases = [self._activations(work, samples) for _, work in passes]
         if self.gathers_student:
-            whole = {"the whole student": _bytes(weights)}
+            whole: dict[str, float] = {"the whole student": _bytes(weights)}
             # XLA does not reuse the cache's memory, and the gathered student is kept for any further microbatch.
             common["the rollout's KV cache"] = self._keys_and_values(config.frames, samples)
             phases = [*(phase | (whole if config.accumulate > 1 else {}) for phase in phases), whole]
