@@ -115,6 +115,19 @@ def test_the_start_of_a_round_equals_a_growing_cache(settings, clock):
     assert_close(play(driver(1, spec), replay(frames, slots=(1,), clock=clock)), want, 1e-3)
 
 
+def test_after_compiling_ahead_the_block_after_the_opening_compiles_nothing():
+    own = driver(1, small_spec(4, sampling={"opening_blocks": 1}, generator={"layers": 1}))
+    source = replay(9, slots=(1,))
+    first, second = source.by_block()
+    state = own.start(source.infos, FIRST[1:2], source.at(slice(1)), seed=0)
+    own.compile_ahead(state, first)
+    state, _ = own.step(state, first, 0)
+    compiled = []
+    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
+    own.step(state, second, 1)
+    assert not [event for event in compiled if "backend_compile" in event or "mlir" in event]
+
+
 @pytest.mark.parametrize(("clients", "devices"), [(1, 1), (3, 3), (4, 4), (10, 2), (16, 4)])
 def test_every_device_gets_as_many_clients(clients, devices):
     assert client_mesh(clients).size == devices
