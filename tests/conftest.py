@@ -50,11 +50,19 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
+def optimise(wanted):
+    """Turns XLA's optimisation on or off, and returns whether it was on. The two round differently."""
+    was_on = not jax.config.read("jax_disable_most_optimizations")
+    if was_on != wanted:
+        jax.config.update("jax_disable_most_optimizations", not wanted)
+        jax.clear_caches()  # Those in memory do not tell the two apart.
+    return was_on
+
+
 @pytest.fixture(scope="module", autouse=True)
 def quick_compilation(request):
     """Most tests run their programs for a shorter time than optimising them would take."""
-    is_brief = not any(f"tests/{name}" in request.path.as_posix() for name in RUN_FOR_LONG.split())
-    jax.config.update("jax_disable_most_optimizations", is_brief)
+    optimise(any(f"tests/{name}" in request.path.as_posix() for name in RUN_FOR_LONG.split()))
 
 
 def made_once(name, make):
@@ -62,7 +70,9 @@ def made_once(name, make):
     folder = Path(os.environ["WC_JAX_TESTS"]) / name
     with filelock.FileLock(f"{folder}.lock"):
         if not (done := Path(f"{folder}.done")).exists():
+            before = optimise(True)
             make(folder)
+            optimise(before)
             done.touch()
     return folder
 

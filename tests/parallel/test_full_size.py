@@ -78,6 +78,12 @@ def test_stage_4_is_planned_to_fit_with_the_papers_batch_and_window(capsys, devi
     assert slower == pytest.approx(2 * usual, rel=0.02)
 
 
+def test_the_plan_of_stage_4_is_near_the_peak_that_was_compiled_for_64_h100s(capsys):
+    """`--compile_for=h100:64` gives 26.3 GB. That takes minutes, and with few layers XLA lays memory out otherwise."""
+    main(["plan", f"--config={paper.CONFIGS}/stage4.py", "--devices", "64"])
+    assert float(re.search(r"estimated +([\d.]+)", capsys.readouterr().out)[1]) == pytest.approx(26.3, rel=0.15)
+
+
 def test_a_plan_chooses_microbatches_that_fit_or_names_them(capsys):
     command = ["plan", f"--config={paper.CONFIGS}/stage4.py", "--devices", "8", "--config.steps=5"]
     with pytest.raises(SystemExit, match=r"does not fit .* it would with --config\.accumulate=\d"):

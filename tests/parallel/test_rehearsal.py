@@ -88,7 +88,6 @@ def test_stage_4_compiles_for_eight_nodes_of_h100s_and_its_rollout_copies_neithe
         assert moved[False, "bf16"] > 2 * moved[False, "f32"]  # and the layers' weights are gathered in bfloat16,
         assert moved[False, "bf16"] < 12 * 2 * 330e6  # a few times, and not for each of the rollout's 35 passes.
         assert rows[step]["(of samples)"] == rows[step]["all-to-all"] == "0"
-    assert planned_peak(said) == pytest.approx(float(rows["generator step"]["Peak"]), rel=0.15)
 
 
 @pytest.mark.slow
