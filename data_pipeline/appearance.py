@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from wc_jax import geometry
+from wc_jax.world import geometry
 
 _GRAY = np.array([0.2126, 0.7152, 0.0722])
 _FREE_OF_HUD = np.array([[0.06, 0.12], [0.94, 0.78]])  # Two corners, as fractions of the width and the height.

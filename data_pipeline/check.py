@@ -9,14 +9,14 @@ from PIL import Image, ImageDraw
 from tqdm import tqdm
 
 from data_pipeline.prepare import Sources
-from wc_jax import video
-from wc_jax.clock import Clock
 from wc_jax.data import published, raycast, tables
 from wc_jax.data.rounds import Recording, Round
 from wc_jax.data.ticks import MAX_GAP_LOOSE, Ticks
 from wc_jax.errors import InputError
 from wc_jax.evaluation.detector import body_boxes
-from wc_jax.files import atomic_write, require_new
+from wc_jax.game.clock import Clock
+from wc_jax.system import video
+from wc_jax.system.files import atomic_write, require_new
 from wc_jax.world.players import PlayerState
 
 _VIEW_HEIGHT = 240  # Pixels of a drawn frame.

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from data_pipeline import memory_search
-from wc_jax.clock import Clock
 from wc_jax.data import raycast
 from wc_jax.data.clips import CLIP_FRAMES, DEPTH_SCALE, Clip, MemorySearch
 from wc_jax.data.controls import MisalignedError
 from wc_jax.data.rounds import Round, Segment
 from wc_jax.errors import InputError
+from wc_jax.game.clock import Clock
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.world.controls import Controls
 from wc_jax.world.frames import Frames

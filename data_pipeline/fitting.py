@@ -6,16 +6,16 @@ from collections.abc import Iterator
 import numpy as np
 from tqdm import tqdm
 
-from wc_jax import video
 from wc_jax.api.model import WorldModel
-from wc_jax.clock import Clock
 from wc_jax.data.recordings import Recordings
 from wc_jax.data.rounds import Round, Segment
 from wc_jax.errors import InputError
 from wc_jax.evaluation.detector import body_boxes
+from wc_jax.game.clock import Clock
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.patches import PatchAutoencoder
-from wc_jax.training import autoencoder
+from wc_jax.system import video
+from wc_jax.training.fitting import autoencoder
 
 _PATCHES = 48  # The small generator's tokens in a frame.
 _PATCH_SIDES = (8, 12, 16, 20)

@@ -12,10 +12,10 @@ import numpy as np
 
 from data_pipeline.appearance import PosedImage, token_matches
 from wc_jax.arrays import Array
-from wc_jax.clock import Clock
 from wc_jax.data.clips import AFTER_FRAME_0, AFTER_RECENT, MemoryChoices
 from wc_jax.data.raycast import Mesh, behind_player, in_frustum, view_rays
 from wc_jax.game import Game
+from wc_jax.game.clock import Clock
 from wc_jax.world.frames import take
 from wc_jax.world.players import PlayerState
 

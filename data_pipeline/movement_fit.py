@@ -8,7 +8,7 @@ from scipy.optimize import least_squares
 
 from wc_jax.data.ticks import Ticks
 from wc_jax.game import Game
-from wc_jax.movement import Thrust
+from wc_jax.game.movement import Thrust
 
 _MAX_FRICTION = 0.99
 

@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from wc_jax.data import layout
 from wc_jax.errors import InputError
-from wc_jax.files import lock_workdir, read_json, require_space, write_json
 from wc_jax.game import COUNTER_STRIKE
+from wc_jax.system.files import lock_workdir, read_json, require_space, write_json
 from wc_jax.weights import hub, release
 from wc_jax.weights.hub import fetch_errors
 

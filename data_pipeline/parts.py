@@ -19,15 +19,15 @@ import jax
 from tqdm import tqdm
 
 from data_pipeline import builder, clips, stamps
-from wc_jax import machine
-from wc_jax.clock import Clock
 from wc_jax.data import dataset
 from wc_jax.data.clips import MemorySearch
 from wc_jax.data.layout import RoundId
 from wc_jax.data.recordings import Recordings
 from wc_jax.errors import InputError
-from wc_jax.files import write_json
+from wc_jax.game.clock import Clock
 from wc_jax.models.autoencoders.autoencoder import AutoencoderConfig
+from wc_jax.system import machine
+from wc_jax.system.files import write_json
 from wc_jax.weights import bundle
 
 SKIPPED = "skipped.json"

@@ -11,17 +11,18 @@ from data_pipeline import stamps
 from data_pipeline.fitting import fit_autoencoder, suited_config
 from data_pipeline.movement_fit import fit_movement
 from data_pipeline.parts import SKIPPED, PartWriter, update_all
-from wc_jax import formats, presets
+from wc_jax import formats
 from wc_jax.data import dataset, meshes, published
 from wc_jax.data.clips import CLIP_FRAMES, MemorySearch
 from wc_jax.data.layout import RoundId
 from wc_jax.data.recordings import Recordings
 from wc_jax.data.ticks import Ticks
 from wc_jax.errors import InputError
-from wc_jax.files import lock_workdir, parse, read_json
 from wc_jax.game import COUNTER_STRIKE, DOOM, Game
+from wc_jax.models import presets
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.system.files import lock_workdir, parse, read_json
 from wc_jax.weights import bundle, hub, release, sources
 
 _ROUNDS_IN_PART = 8

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from wc_jax.files import read_json, sha256, write_json
+from wc_jax.system.files import read_json, sha256, write_json
 
 _FILE = "sources.json"
 

@@ -20,7 +20,7 @@ from wc_jax.cli import process
 from wc_jax.errors import InputError
 from wc_jax.evaluation import held_out, pictures, report, resnet
 from wc_jax.evaluation.evaluate import segments_of
-from wc_jax.files import atomic_folder, require_new, write_json
+from wc_jax.system.files import atomic_folder, require_new, write_json
 
 SAMPLERS: dict[str, dict[str, Any]] = {"one": {"steps": 1}, "few": {"few_steps": True}, "many": {}}
 """The arguments of `wc_jax.load` for one step, the distilled sampler's steps, and the model's own sampler."""

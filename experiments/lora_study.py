@@ -15,7 +15,9 @@ import jax
 from data_pipeline.doom.record import record_matches
 from data_pipeline.prepare import prepare_named
 from wc_jax.cli import process
-from wc_jax.training import checkpoints, config_files, start
+from wc_jax.training import config_files
+from wc_jax.training.jobs import start
+from wc_jax.training.runs import checkpoints
 
 COMMON = {"steps": 500, "batch_size": 4, "val_batches": 32, "sample_every": 0, "ema.decay": 0.0}
 RUNS = {"full": {}, "adapter": {"lora.rank": 4, "lora.also_trains": '("priors/map/strip",)'}}

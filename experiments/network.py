@@ -17,7 +17,6 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import wc_jax
-from wc_jax import presets
 from wc_jax.cli import process
 from wc_jax.client.client import Client
 from wc_jax.data import raycast
@@ -25,16 +24,17 @@ from wc_jax.data.rounds import Round
 from wc_jax.evaluation import intervals, positions
 from wc_jax.evaluation.detector import count_players
 from wc_jax.evaluation.scores import f1_terms
-from wc_jax.files import atomic_folder, require_new, write_json
 from wc_jax.game import COUNTER_STRIKE
+from wc_jax.models import presets
 from wc_jax.models.autoencoders.wan import WanVae
-from wc_jax.models.cells import CellTable
+from wc_jax.models.spec import ModelSpec
+from wc_jax.models.state.cells import CellTable
+from wc_jax.models.state.spec import StateSpec
 from wc_jax.net.peer import Peer, PeerOutput
 from wc_jax.net.session_config import Member, NetworkSimulation, SessionConfig, free_addresses
 from wc_jax.net.traffic import received_mbps
 from wc_jax.rollout.inputs import replay_for_peers
-from wc_jax.spec import ModelSpec
-from wc_jax.state_spec import StateSpec
+from wc_jax.system.files import atomic_folder, require_new, write_json
 from wc_jax.world import frames
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.table import video_states

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from wc_jax.cli import process
 from wc_jax.errors import InputError
-from wc_jax.files import atomic_write
-from wc_jax.training.log import read_rows
+from wc_jax.system.files import atomic_write
+from wc_jax.training.runs.log import read_rows
 
 _COLUMNS = 3
 

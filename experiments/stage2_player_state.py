@@ -8,10 +8,10 @@ The loss is stage 1's, with more weight on the cells that show a player. A memor
 from train_loop import minimise
 
 from wc_jax.cli import experiment
-from wc_jax.spec import ModelSpec
-from wc_jax.training import flow
+from wc_jax.models.spec import ModelSpec
 from wc_jax.training.config import FlowConfig
-from wc_jax.training.job import Job
+from wc_jax.training.jobs.job import Job
+from wc_jax.training.objectives import flow
 
 
 def train(job: Job[FlowConfig, ModelSpec]) -> None:

@@ -9,10 +9,10 @@ import optax
 
 from wc_jax.cli import experiment
 from wc_jax.models.layers import Params
-from wc_jax.training import distill
-from wc_jax.training.batches import Metrics
-from wc_jax.training.job import DistillJob
-from wc_jax.training.optimizer import TrainState, ema_rate, if_finite
+from wc_jax.training.feeding.batches import Metrics
+from wc_jax.training.jobs.job import DistillJob
+from wc_jax.training.objectives import distill
+from wc_jax.training.parameters.optimizer import TrainState, ema_rate, if_finite
 from wc_jax.world.frames import Window
 
 

@@ -13,7 +13,7 @@ import wc_jax
 from data_pipeline.fitting import fit_decoder
 from wc_jax.cli import process
 from wc_jax.errors import InputError
-from wc_jax.files import require_new
+from wc_jax.system.files import require_new
 from wc_jax.weights import bundle
 
 

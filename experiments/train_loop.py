@@ -6,10 +6,10 @@ import jax
 import optax
 
 from wc_jax.models.layers import Params
-from wc_jax.training.batches import Metrics
-from wc_jax.training.job import Job
-from wc_jax.training.objective import Objective
-from wc_jax.training.optimizer import TrainState, ema_rate, if_finite, run_optimizer
+from wc_jax.training.feeding.batches import Metrics
+from wc_jax.training.jobs.job import Job
+from wc_jax.training.objectives.objective import Objective
+from wc_jax.training.parameters.optimizer import TrainState, ema_rate, if_finite, run_optimizer
 
 
 def minimise(objective: Objective, job: Job) -> None:

@@ -6,10 +6,10 @@ python experiments/train_state_model.py --config=experiments/configs/state_model
 from train_loop import minimise
 
 from wc_jax.cli import experiment
-from wc_jax.state_spec import StateSpec
-from wc_jax.training import state_model
+from wc_jax.models.state.spec import StateSpec
 from wc_jax.training.config import StateRunConfig
-from wc_jax.training.job import Job
+from wc_jax.training.jobs.job import Job
+from wc_jax.training.objectives import state_model
 
 
 def train(job: Job[StateRunConfig, StateSpec]) -> None:

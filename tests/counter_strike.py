@@ -11,20 +11,21 @@ import pyarrow.parquet as pq
 import trimesh
 
 from tests.small import random_params
-from wc_jax import geometry, presets
 from wc_jax.cli.main import main
 from wc_jax.data import layout, raycast
 from wc_jax.game import COUNTER_STRIKE as GAME
+from wc_jax.models import presets
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.wan import WanVae
-from wc_jax.models.cells import CellTable
-from wc_jax.models.depth_head import DepthConfig
 from wc_jax.models.extensions.config import GeneratorConfig
-from wc_jax.models.state_model import StateModelConfig
-from wc_jax.spec import ModelSpec, SamplingConfig
-from wc_jax.state_spec import StateSpec
-from wc_jax.video import video_writer
+from wc_jax.models.spec import ModelSpec, SamplingConfig
+from wc_jax.models.state.cells import CellTable
+from wc_jax.models.state.depth_head import DepthConfig
+from wc_jax.models.state.spec import StateSpec
+from wc_jax.models.state.state_model import StateModelConfig
+from wc_jax.system.video import video_writer
 from wc_jax.weights import bundle, release, state_bundle, tensors, torch_names
+from wc_jax.world import geometry
 
 SIZES = {"dim": 16, "heads": 1, "ffn_dim": 16, "layers": 2, "freq_dim": 8, "text_len": 4, "text_dim": 8}
 SIZES |= {"control_hidden": 8, "adaln_rank": 4, "signal_hidden": 8, "ray_hidden": 16, "injector_hidden": 4}

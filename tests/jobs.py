@@ -5,10 +5,11 @@ import itertools
 import jax
 
 from wc_jax.parallel.pod import Pod
-from wc_jax.training import distill, optimizer
 from wc_jax.training.config_files import script
-from wc_jax.training.job import DistillJob, Job
-from wc_jax.training.run import Run
+from wc_jax.training.jobs.job import DistillJob, Job
+from wc_jax.training.objectives import distill
+from wc_jax.training.parameters import optimizer
+from wc_jax.training.runs.run import Run
 
 
 class WatchedRun(Run):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from wc_jax.data.recordings import Recordings
-from wc_jax.video import video_writer
+from wc_jax.system.video import video_writer
 from wc_jax.weights.bundle import locate
 
 PAGE = Path(__file__).parents[1] / "docs" / "own-game.md"

@@ -10,18 +10,17 @@ import pytest
 
 import wc_jax
 from data_pipeline.doom import arena
-from wc_jax import presets
 from wc_jax.client.client import Weights
-from wc_jax.clock import Clock
 from wc_jax.data.recordings import Recordings
 from wc_jax.game import DOOM
-from wc_jax.models import serving
-from wc_jax.models.cells import CellTable
-from wc_jax.models.depth_head import DepthConfig
+from wc_jax.game.clock import Clock
+from wc_jax.models import presets, serving
 from wc_jax.models.extensions.hook import WindowView
-from wc_jax.models.state_model import StateModelConfig
-from wc_jax.spec import ModelSpec
-from wc_jax.state_spec import StateSpec, Tracking
+from wc_jax.models.spec import ModelSpec
+from wc_jax.models.state.cells import CellTable
+from wc_jax.models.state.depth_head import DepthConfig
+from wc_jax.models.state.spec import StateSpec, Tracking
+from wc_jax.models.state.state_model import StateModelConfig
 from wc_jax.weights import bundle
 from wc_jax.world.extrapolation import Kinematics, extrapolate
 from wc_jax.world.frames import Frames, PlayerInfo, Window, take

@@ -7,8 +7,8 @@ import pytest
 
 from wc_jax import formats
 from wc_jax.errors import InputError
-from wc_jax.files import atomic_folder, atomic_write, lock_workdir, pop_format, require_new
 from wc_jax.game import COUNTER_STRIKE, DOOM, Game
+from wc_jax.system.files import atomic_folder, atomic_write, lock_workdir, pop_format, require_new
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_scratch(tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from wc_jax import geometry
+from wc_jax.world import geometry
 
 GRID = (6, 8)
 TANS = (1.0, 0.625)

@@ -4,7 +4,7 @@ import av
 import numpy as np
 import pytest
 
-from wc_jax import video
+from wc_jax.system import video
 
 SIZE = (16, 32)
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from wc_jax.files import parse, pop_format, read_json, write_json
+from wc_jax.system.files import parse, pop_format, read_json, write_json
 
 VERSION = 2
 

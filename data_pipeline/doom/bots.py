@@ -4,7 +4,7 @@ import numpy as np
 
 from data_pipeline.doom import arena
 from wc_jax.game import DOOM
-from wc_jax.geometry import wrap_degrees
+from wc_jax.world.geometry import wrap_degrees
 
 _MOODS = {
     "face": 0.4,  # Keeps its distance from a rival, and looks at it.

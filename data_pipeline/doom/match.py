@@ -17,10 +17,10 @@ from data_pipeline.doom import arena, combat, engine, wads
 from data_pipeline.doom.bots import Bot
 from data_pipeline.doom.fight import Fight
 from data_pipeline.doom.settings import Settings
-from wc_jax.files import parse, write_json
 from wc_jax.game import DOOM, Team
-from wc_jax.geometry import wrap_degrees
-from wc_jax.video import video_writer
+from wc_jax.system.files import parse, write_json
+from wc_jax.system.video import video_writer
+from wc_jax.world.geometry import wrap_degrees
 
 _WARM_UP = 40  # Frames dropped at the start, while the spawn fog clears.
 _QUALITY = 25  # x264's CRF.

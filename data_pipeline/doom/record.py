@@ -18,12 +18,12 @@ from tqdm import tqdm
 from data_pipeline.doom import arena, isolation
 from data_pipeline.doom.settings import Settings
 from wc_jax import formats
-from wc_jax.clock import Clock
 from wc_jax.data import layout
 from wc_jax.errors import InputError
-from wc_jax.files import atomic_write, lock_workdir
 from wc_jax.game import DOOM
-from wc_jax.machine import usable_cores
+from wc_jax.game.clock import Clock
+from wc_jax.system.files import atomic_write, lock_workdir
+from wc_jax.system.machine import usable_cores
 
 _ATTEMPTS = 6
 _CORES_FOR_MATCH = 2

@@ -10,7 +10,7 @@ import dataclasses
 
 from ml_collections import ConfigDict
 
-from wc_jax import presets
+from wc_jax.models import presets
 from wc_jax.training import config_files
 from wc_jax.training.config import OptimizerConfig, StateRunConfig
 

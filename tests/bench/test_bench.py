@@ -8,20 +8,21 @@ import jax
 import pytest
 
 from tests.small import SMALL_MINI
-from wc_jax import presets, timing
 from wc_jax.bench import blocks, first_hour, report, workload
 from wc_jax.cli.main import main
 from wc_jax.client.client import Client
 from wc_jax.game import COUNTER_STRIKE
-from wc_jax.spec import ModelSpec
-from wc_jax.training import cost
+from wc_jax.models import presets
+from wc_jax.models.spec import ModelSpec
+from wc_jax.system import timing
+from wc_jax.training.planning import cost
 
 ABSENT = "av grain huggingface_hub ml_collections pydantic safetensors tensorflow_datasets tqdm zmq"
 SITE = f"""
 import dataclasses, sys
 if any(word.startswith("--check") or word == "wc_jax.bench" for word in sys.orig_argv):
     sys.modules.update(dict.fromkeys({ABSENT.split()}))
-from wc_jax import presets
+from wc_jax.models import presets
 generator = dataclasses.replace(presets.MINI.generator, **{SMALL_MINI | {"layers": 1}})
 presets.DOOM = presets.MODELS["tiny"] = dataclasses.replace(presets.MINI, generator=generator)
 """

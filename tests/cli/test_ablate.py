@@ -10,9 +10,11 @@ from tests import paper
 from wc_jax.cli.main import main
 from wc_jax.data.dataset import TrainingSet
 from wc_jax.data.made_up import windows
-from wc_jax.files import differences
-from wc_jax.training import ablation, distill, flow, sampling
-from wc_jax.training.stand_ins import assumed_spec
+from wc_jax.system.files import differences
+from wc_jax.training import ablation
+from wc_jax.training.feeding import sampling
+from wc_jax.training.feeding.stand_ins import assumed_spec
+from wc_jax.training.objectives import distill, flow
 
 NAMES = sorted(path.stem for path in ablation.CONFIGS.glob("*.py"))
 PRIORS_ROWS = {"priors", "no_recall", "no_body_image", "no_prior_skip", "no_priors"}

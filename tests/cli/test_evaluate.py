@@ -10,11 +10,11 @@ import pytest
 
 from tests import counter_strike as cs
 from tests.small import SHIPPED_CLOCK, shipped_model, shipped_round
-from wc_jax import video
 from wc_jax.cli.main import main
 from wc_jax.data import layout
 from wc_jax.data.recordings import Recordings
 from wc_jax.evaluation import held_out, pretrained
+from wc_jax.system import video
 from wc_jax.weights import bundle
 
 REQUIRED = "f1", "rendered", "unmatched", "psnr", "ssim", "depth_agreement", "position_error"

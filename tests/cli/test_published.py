@@ -23,9 +23,9 @@ from wc_jax.cli.main import main
 from wc_jax.data import layout, published
 from wc_jax.models.autoencoders.tae import TinyVae
 from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.models.state.spec import Tracking
 from wc_jax.parallel import devices, pod
-from wc_jax.state_spec import Tracking
-from wc_jax.training import stage_job
+from wc_jax.training.jobs import stage_job
 from wc_jax.weights import bundle, convert, hub, release, sources, state_bundle, tensors
 
 SIZE = (384, 672)

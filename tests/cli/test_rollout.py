@@ -14,7 +14,7 @@ from wc_jax.cli.main import main
 from wc_jax.errors import InputError
 from wc_jax.evaluation.pictures import frame_error, psnr
 from wc_jax.rollout import outputs
-from wc_jax.video import Reader
+from wc_jax.system.video import Reader
 from wc_jax.weights import bundle
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from wc_jax.client.depths import DepthCache
-from wc_jax.models.depth_head import neighbour_indices
+from wc_jax.models.state.depth_head import neighbour_indices
 
 
 def depth_of(numbers, triples):

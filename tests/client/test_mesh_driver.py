@@ -20,10 +20,10 @@ from tests.small import (
     windows,
 )
 from wc_jax.client.client import Client, Weights
-from wc_jax.client.conditions import bind
 from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.diffusion import samplers
 from wc_jax.models import serving
+from wc_jax.models.conditions import bind
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.world.frames import take
 

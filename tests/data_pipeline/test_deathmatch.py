@@ -21,7 +21,7 @@ from wc_jax.evaluation import held_out
 from wc_jax.evaluation.detector import Counts, body_boxes, count_players
 from wc_jax.evaluation.mosaic import FloorPlan, Mosaic
 from wc_jax.game import DEATHMATCH
-from wc_jax.video import describe
+from wc_jax.system.video import describe
 from wc_jax.world.table import with_history
 
 needs_engine = pytest.mark.skipif(not isolation.available(), reason="the engine would open a port on every interface")
@@ -135,7 +135,7 @@ def test_the_detector_finds_the_living_and_ignores_weapons_and_the_dead(recordin
 @needs_engine
 def test_clips_lie_within_a_life_and_remember_earlier_deaths(recordings, match, tmp_path, monkeypatch):
     _, segment, _ = match
-    monkeypatch.setattr("wc_jax.machine.usable_cores", lambda: 4)  # Each of the two parts gets a process.
+    monkeypatch.setattr("wc_jax.system.machine.usable_cores", lambda: 4)  # Each of the two parts gets a process.
     main(["prepare", str(recordings.root), "--autoencoder", "doom", "--out", str(tmp_path)])
     whole = jax.device_get(with_history(DEATHMATCH, segment.table))
     clips = list(dataset.TrainingSet.open(tmp_path).split(dataset.TRAIN).clips)

@@ -21,7 +21,7 @@ from wc_jax.data.recordings import Recordings
 from wc_jax.data.ticks import read_ticks
 from wc_jax.errors import InputError
 from wc_jax.game import DOOM
-from wc_jax.video import video_writer
+from wc_jax.system.video import video_writer
 from wc_jax.weights import bundle
 
 SIZE = (30, 40)

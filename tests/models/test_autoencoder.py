@@ -4,7 +4,7 @@ import pytest
 from tests.small import shipped_round
 from wc_jax.evaluation.pictures import frame_error, psnr
 from wc_jax.models.autoencoders.patches import PatchAutoencoder
-from wc_jax.training.autoencoder import fit
+from wc_jax.training.fitting.autoencoder import fit
 from wc_jax.weights import bundle
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from tests.small import assert_close, normal, random_params, small_spec, windows
-from wc_jax.client.conditions import bind
+from wc_jax.models.conditions import bind
 from wc_jax.models.generator import Generator
-from wc_jax.training import warm_start
+from wc_jax.training.parameters import warm_start
 from wc_jax.world.frames import take
 
 TOKENS = {"injector_hidden": 0, "body_hidden": 0, "state_hidden": 24}

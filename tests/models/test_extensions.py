@@ -17,15 +17,16 @@ from tests.small import (
     states_of,
     windows,
 )
-from wc_jax import geometry, presets
-from wc_jax.client.conditions import bind, window_conditions
 from wc_jax.evaluation.detector import body_boxes
 from wc_jax.game import DOOM
+from wc_jax.models import presets
+from wc_jax.models.conditions import bind, window_conditions
 from wc_jax.models.extensions import bodies, field_channels, ray_features
 from wc_jax.models.extensions.features import early_states
 from wc_jax.models.extensions.hook import NO_HOOK
 from wc_jax.models.extensions.select import hook_for
-from wc_jax.training import warm_start
+from wc_jax.training.parameters import warm_start
+from wc_jax.world import geometry
 from wc_jax.world.field import CHANNELS
 from wc_jax.world.frames import take
 

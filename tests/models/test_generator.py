@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from tests.small import CLOCK, OTHER_CLOCKS, assert_close, first_window, for_clocks, normal, random_params, small_spec
-from wc_jax.client.conditions import bind
+from wc_jax.models.conditions import bind
 from wc_jax.models.extensions.recall import Columns, Recall
 from wc_jax.models.inputs import without_padding
 from wc_jax.models.serving import for_clients
-from wc_jax.training import warm_start
+from wc_jax.training.parameters import warm_start
 
 FRAMES = 13
 SPEC = small_spec(3)

@@ -15,12 +15,12 @@ from tests.small import (
     states_of,
     windows,
 )
-from wc_jax import geometry
-from wc_jax.client.conditions import bind, window_conditions
 from wc_jax.client.window import memory_block, memory_frames
 from wc_jax.evaluation.detector import body_boxes
 from wc_jax.game import DOOM
+from wc_jax.models.conditions import bind, window_conditions
 from wc_jax.models.extensions import body_image, map_image
+from wc_jax.world import geometry
 from wc_jax.world.frames import take
 
 SIZE = (24, 32)

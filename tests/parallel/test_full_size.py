@@ -13,11 +13,11 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from tests import paper
 from wc_jax.bench import roofline, workload
 from wc_jax.cli.main import main
-from wc_jax.client.conditions import window_conditions
+from wc_jax.models.conditions import window_conditions
 from wc_jax.parallel import attention
 from wc_jax.parallel.mesh import CLIENT, TENSOR
 from wc_jax.parallel.topology import Topology
-from wc_jax.training.stand_ins import assumed_spec
+from wc_jax.training.feeding.stand_ins import assumed_spec
 
 SCORES = re.compile(r"[x,\[<]6[x,]\d{4,}[x,](\d{4,}|512)[x\]]")
 
@@ -39,7 +39,7 @@ def test_a_closed_loop_block_of_two_clients_lowers_for_four_v5e_chips():
 def test_a_block_on_an_h100_copies_neither_weights_nor_cache():
     code = """
 import dataclasses
-from wc_jax import presets
+from wc_jax.models import presets
 from wc_jax.cli.main import main
 presets.PAPER = dataclasses.replace(presets.PAPER, generator=dataclasses.replace(presets.PAPER.generator, layers=3))
 main("bench --compile_for=h100 --json".split())

@@ -13,9 +13,9 @@ import pytest
 
 from tests import counter_strike as cs
 from tests import runs
-from wc_jax import paths
 from wc_jax.cli.main import main
 from wc_jax.errors import InputError
+from wc_jax.system import paths
 from wc_jax.weights import bundle, tensors
 
 STAGES = {

@@ -12,13 +12,13 @@ from jax.sharding import PartitionSpec as P
 from tests.small import first_window, normal, random_params, small_spec
 from wc_jax.bench import kernels
 from wc_jax.bench.kernels import results, worst_error
-from wc_jax.client.conditions import bind
+from wc_jax.models.conditions import bind
 from wc_jax.models.layers import Conv3x3, Linear
 from wc_jax.models.serving import for_clients
 from wc_jax.parallel import attention, devices, products
 from wc_jax.parallel.mesh import BATCH, CLIENT, MeshShape, client_mesh, training_mesh
 from wc_jax.training.config import OptimizerConfig
-from wc_jax.training.optimizer import make_optimizer
+from wc_jax.training.parameters.optimizer import make_optimizer
 
 HAS_BFLOAT16 = devices.cpu_has_bfloat16()
 ROUNDING = 2.0**-7  # Twice the most that rounding to bfloat16 changes a value by.

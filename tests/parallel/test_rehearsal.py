@@ -34,7 +34,7 @@ needs_gpu_compiler = pytest.mark.skipif(Topology("h100", 8).missing_compiler is 
 
 KEEP_COSTS = """
 import pickle, runpy, sys
-from wc_jax.training import report
+from wc_jax.training.planning import report
 
 check = report.require_compiled_fit
 report.require_compiled_fit = lambda pod: (pickle.dump(pod.built, open("../costs", "wb")), check(pod))

@@ -9,9 +9,9 @@ import pytest
 from tests import jobs
 from tests.paper import load_config
 from tests.small import random_params, small_spec, windows
+from wc_jax.models.spec import ModelConfig
 from wc_jax.parallel import attention, mesh
-from wc_jax.spec import ModelConfig
-from wc_jax.training import distill, flow
+from wc_jax.training.objectives import distill, flow
 from wc_jax.world.frames import take
 
 pytestmark = pytest.mark.slow

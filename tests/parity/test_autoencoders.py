@@ -7,7 +7,7 @@ import pytest
 from tests.parity.cases import arrays, cases
 from wc_jax.models.autoencoders.tae import TinyVae
 from wc_jax.models.autoencoders.wan import WanVae
-from wc_jax.video import resize_bilinear
+from wc_jax.system.video import resize_bilinear
 from wc_jax.weights.torch_names import AUTOENCODER, export, import_tree
 
 

@@ -9,10 +9,10 @@ from tests.parity.cases import arrays, cases, player_table
 from wc_jax.client import closed_loop, tracker, view_geometry
 from wc_jax.client.depths import DepthCache
 from wc_jax.game import COUNTER_STRIKE as GAME
-from wc_jax.models.cells import CellTable
-from wc_jax.models.depth_head import DepthConfig, neighbour_indices
-from wc_jax.models.state_model import MOVE_UNIT, StateModelConfig
-from wc_jax.state_spec import StateSpec
+from wc_jax.models.state.cells import CellTable
+from wc_jax.models.state.depth_head import DepthConfig, neighbour_indices
+from wc_jax.models.state.spec import StateSpec
+from wc_jax.models.state.state_model import MOVE_UNIT, StateModelConfig
 from wc_jax.weights.torch_names import import_state_network
 from wc_jax.world import extrapolation, visibility
 from wc_jax.world.frames import take

@@ -1,9 +1,9 @@
 import numpy as np
 
 from tests.parity.cases import cases
-from wc_jax import geometry
 from wc_jax.evaluation import agreement, entities, intervals, pictures, scores
 from wc_jax.game import COUNTER_STRIKE as GAME
+from wc_jax.world import geometry
 from wc_jax.world.frames import take
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import by_latent_frame

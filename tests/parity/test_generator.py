@@ -7,17 +7,18 @@ import numpy as np
 import pytest
 
 from tests.parity.cases import arrays, cases
-from wc_jax import geometry, presets
 from wc_jax.diffusion import samplers, unipc
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.errors import InputError
 from wc_jax.game import COUNTER_STRIKE
+from wc_jax.models import presets
 from wc_jax.models.conditioning import RayEmbedding
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.generator import Generator
 from wc_jax.models.inputs import Conditions
-from wc_jax.spec import ModelSpec
+from wc_jax.models.spec import ModelSpec
 from wc_jax.weights.torch_names import export, import_generator
+from wc_jax.world import geometry
 from wc_jax.world.controls import ObserverSignals
 from wc_jax.world.table import by_latent_frame
 

@@ -2,10 +2,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from tests.parity.cases import cases, player_table
-from wc_jax import geometry
-from wc_jax.client.conditions import round_floats
 from wc_jax.game import COUNTER_STRIKE as GAME
+from wc_jax.models.conditions import round_floats
 from wc_jax.models.extensions.field_channels import CoarseField
+from wc_jax.world import geometry
 from wc_jax.world.field import FieldConfig, player_field
 from wc_jax.world.frames import PlayerInfo, concatenate, take
 from wc_jax.world.players import PlayerState, TickInput

@@ -6,13 +6,12 @@ import numpy as np
 
 from data_pipeline import memory_search
 from tests.parity.cases import cases, player_table
-from wc_jax import geometry
 from wc_jax.client import window
 from wc_jax.data import index
 from wc_jax.data.raycast import behind_player
 from wc_jax.game import COUNTER_STRIKE as GAME
-from wc_jax.training import sampling
-from wc_jax.world import bank, z_buffers
+from wc_jax.training.feeding import sampling
+from wc_jax.world import bank, geometry, z_buffers
 from wc_jax.world.bank import NOTHING, Entry, LocalBank, MemoryBank
 from wc_jax.world.controls import Controls
 from wc_jax.world.frames import Frames, take

@@ -9,15 +9,15 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from tests import jobs
 from tests.parity.cases import cases, player_table
-from wc_jax import geometry
 from wc_jax.diffusion.samplers import Denoiser
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.models.generator import block_index
-from wc_jax.training import distill, losses, self_forcing
 from wc_jax.training.config import DistillConfig, EmaConfig, FlowConfig, ModuleRates, OptimizerConfig
-from wc_jax.training.foreground import foreground_weight, view_angles
-from wc_jax.training.objective import Objective
+from wc_jax.training.objectives import distill, losses, self_forcing
+from wc_jax.training.objectives.foreground import foreground_weight, view_angles
+from wc_jax.training.objectives.objective import Objective
+from wc_jax.world import geometry
 
 CONTEXT_LEVELS = (16.0, 32.0)
 

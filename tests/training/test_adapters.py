@@ -11,11 +11,11 @@ from tests import runs
 from tests.paper import load_config
 from tests.small import SHIPPED_CLOCK, SMALL_MINI, assert_close, first_window, normal, random_params, small_spec
 from wc_jax.cli.main import main
-from wc_jax.client.conditions import bind
 from wc_jax.errors import InputError
-from wc_jax.training import adapters
+from wc_jax.models.conditions import bind
 from wc_jax.training.config import LoraConfig
-from wc_jax.training.merging import merged
+from wc_jax.training.parameters import adapters
+from wc_jax.training.parameters.merging import merged
 from wc_jax.weights import bundle
 
 SPEC = small_spec(2, generator={"text_dim": 8, "text_len": 40, "layers": 1})

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from wc_jax.errors import InputError
-from wc_jax.training.checkpoints import Checkpoints
+from wc_jax.training.runs.checkpoints import Checkpoints
 
 DAMAGE = {
     "truncated": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),

@@ -11,9 +11,9 @@ import pytest
 from tests import jobs
 from wc_jax.diffusion.samplers import Denoiser
 from wc_jax.diffusion.schedule import Schedule, broadcast_like
-from wc_jax.spec import ModelConfig, SamplingConfig
-from wc_jax.training import distill, self_forcing
+from wc_jax.models.spec import ModelConfig, SamplingConfig
 from wc_jax.training.config import DistillConfig, OptimizerConfig
+from wc_jax.training.objectives import distill, self_forcing
 
 SCHEDULE = Schedule(shift=1.0)
 SHAPE = (16, 9, 2, 2, 4)

@@ -10,7 +10,7 @@ import pytest
 from tests import jobs, runs
 from tests.paper import load_config
 from wc_jax.cli.main import main
-from wc_jax.training.objective import Objective
+from wc_jax.training.objectives.objective import Objective
 from wc_jax.weights import bundle
 
 STEPS = 40

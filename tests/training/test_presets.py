@@ -9,8 +9,8 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from tests.paper import CONFIGS, load_config
-from wc_jax.files import differences
-from wc_jax.training.stand_ins import assumed_spec
+from wc_jax.system.files import differences
+from wc_jax.training.feeding.stand_ins import assumed_spec
 from wc_jax.weights import bundle
 
 AUTHORS = """

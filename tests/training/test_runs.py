@@ -15,9 +15,9 @@ from PIL import Image
 from tests import runs
 from tests.paper import CONFIGS
 from tests.small import SHIPPED_CLOCK, random_params, small_spec
-from wc_jax import video
 from wc_jax.cli.main import main
-from wc_jax.training import losses
+from wc_jax.system import video
+from wc_jax.training.objectives import losses
 from wc_jax.weights import bundle
 
 SMALL = runs.SMALL | {"frames": 5, "optimizer.warmup_steps": 0}
@@ -69,7 +69,7 @@ def test_a_run_on_synthetic_data_saves_by_the_clock_and_stops_at_once_without_ro
         machine.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=100_000))
         with pytest.raises(SystemExit, match=r"its disk has 0\.0 GB free"):
             train(1, tmp_path / "run", "mini", **settings)
-    monkeypatch.setattr("wc_jax.training.run._SAVE_SECONDS", 0)
+    monkeypatch.setattr("wc_jax.training.runs.run._SAVE_SECONDS", 0)
     train(1, tmp_path / "run", "mini", **settings)
     assert [row["step"] for row in runs.logged(tmp_path / "run") if "save_seconds" in row] == [2, 4, 5]
 

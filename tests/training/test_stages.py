@@ -11,7 +11,7 @@ from tests.small import random_params, small_spec, windows
 from wc_jax.client.window import memory_block
 from wc_jax.data.examples import MemoryWindow
 from wc_jax.parallel.mesh import MeshShape
-from wc_jax.training import flow, losses
+from wc_jax.training.objectives import flow, losses
 from wc_jax.world.frames import take
 
 

@@ -5,10 +5,10 @@ import hashlib
 
 import pytest
 
-from wc_jax import presets
 from wc_jax.game import COUNTER_STRIKE
+from wc_jax.models import presets
 from wc_jax.models.autoencoders.wan import WanVae
-from wc_jax.spec import ModelSpec
+from wc_jax.models.spec import ModelSpec
 from wc_jax.weights import torch_names
 
 

@@ -11,7 +11,7 @@ from data_pipeline.doom import arena
 from tests.small import clearance, shipped_model, states_of
 from wc_jax.game import DOOM
 from wc_jax.net import dead_reckoning
-from wc_jax.training.floor_fit import fit_floors
+from wc_jax.training.fitting.floor_fit import fit_floors
 from wc_jax.world.extrapolation import Kinematics, extrapolate
 from wc_jax.world.frames import take
 from wc_jax.world.players import TickInput

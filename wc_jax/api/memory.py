@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from wc_jax import presets
 from wc_jax.errors import InputError
 from wc_jax.game import COUNTER_STRIKE
-from wc_jax.models import serving
+from wc_jax.models import presets, serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.layers import Params
+from wc_jax.models.spec import ModelSpec
 from wc_jax.parallel import devices
 from wc_jax.parallel.mesh import TENSOR, client_mesh
-from wc_jax.spec import ModelSpec
 
 # These are fitted to what XLA compiles for the paper's model on a GPU.
 _WORKING = 0.2  # A client's activations, frames and banks, as a multiple of its KV cache.

@@ -15,26 +15,26 @@ from wc_jax.api.memory import Needs
 from wc_jax.api.session import Session
 from wc_jax.api.starts import Start, first_frame, recorded_starts
 from wc_jax.client.client import Client, Weights
-from wc_jax.client.conditions import FieldMode
 from wc_jax.client.decoding import Decoder
 from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.client.replay import Replay
 from wc_jax.client.scene import MemoryRule
-from wc_jax.clock import Clock
 from wc_jax.data import published
 from wc_jax.data.recordings import Recordings
 from wc_jax.data.rounds import Round
 from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, even_steps
 from wc_jax.errors import InputError
 from wc_jax.game import MAX_CLIENTS, Game
+from wc_jax.game.clock import Clock
 from wc_jax.models import serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.models.conditions import FieldMode
 from wc_jax.models.inputs import without_padding
+from wc_jax.models.spec import ModelSpec
+from wc_jax.models.state.spec import TrackingMode
 from wc_jax.parallel import devices, hosts
 from wc_jax.parallel.mesh import client_mesh
-from wc_jax.spec import ModelSpec
-from wc_jax.state_spec import TrackingMode
 from wc_jax.weights import bundle, hub, release, shipped, sources, state_bundle
 from wc_jax.weights.bundle import Bundle
 from wc_jax.weights.state_bundle import StateBundle

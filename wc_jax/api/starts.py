@@ -11,10 +11,10 @@ from PIL import Image, ImageOps
 from wc_jax.api import actions
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.replay import Replay
-from wc_jax.clock import Clock
 from wc_jax.data.rounds import Round
 from wc_jax.errors import InputError
 from wc_jax.game import Game
+from wc_jax.game.clock import Clock
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.world.controls import Controls, ObserverSignals
 from wc_jax.world.frames import PlayerInfo, stack, take

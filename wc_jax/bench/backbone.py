@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax import timing
 from wc_jax.bench.workload import Workload
-from wc_jax.client.conditions import bind
 from wc_jax.data.made_up import windows
 from wc_jax.models import serving
+from wc_jax.models.conditions import bind
 from wc_jax.models.layers import Params
 from wc_jax.models.random_weights import random_params
-from wc_jax.spec import ModelSpec
+from wc_jax.models.spec import ModelSpec
+from wc_jax.system import timing
 from wc_jax.world.frames import Window
 
 FRAMES = 21  # Latent frames in the timed window.

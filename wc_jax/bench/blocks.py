@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax import timing
 from wc_jax.bench.workload import Workload, full_bank
 from wc_jax.client import block, scene, tracker
 from wc_jax.client.client import ClientState, Weights
-from wc_jax.client.conditions import bind
 from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.data import made_up
 from wc_jax.data.made_up import windows
 from wc_jax.diffusion import samplers
+from wc_jax.models.conditions import bind
 from wc_jax.models.generator import Generator, KVCache
 from wc_jax.parallel import compiler
 from wc_jax.parallel.mesh import client_mesh
+from wc_jax.system import timing
 from wc_jax.world.frames import Window, take
 
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from wc_jax import timing
 from wc_jax.api.actions import Action
 from wc_jax.api.model import WorldModel, load
 from wc_jax.api.session import Step
 from wc_jax.api.starts import Start
 from wc_jax.bench import report
 from wc_jax.bench.workload import Workload
-from wc_jax.clock import Clock
 from wc_jax.data import made_up
 from wc_jax.errors import InputError
+from wc_jax.game.clock import Clock
 from wc_jax.rollout.inputs import replay_of
+from wc_jax.system import timing
 
 
 def api_step_seconds(model: WorldModel, clients: int) -> float:

@@ -28,23 +28,25 @@ import optax
 import orbax.checkpoint as ocp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from wc_jax import timing
 from wc_jax.bench import kernels, report, workload
-from wc_jax.client.conditions import bind
 from wc_jax.client.decoding import Decoder
 from wc_jax.data.made_up import windows
 from wc_jax.diffusion import samplers
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.models.conditions import bind
 from wc_jax.models.layers import Params
 from wc_jax.models.random_weights import random_params
+from wc_jax.models.spec import ModelConfig
 from wc_jax.parallel import attention, compiler, devices, products
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.parallel.pod import Pod
-from wc_jax.spec import ModelConfig
-from wc_jax.training import adapters, cost, flow
+from wc_jax.system import timing
 from wc_jax.training.config import FlowConfig, LoraConfig, OptimizerConfig
-from wc_jax.training.optimizer import TrainState, initial_state, make_optimizer
+from wc_jax.training.objectives import flow
+from wc_jax.training.parameters import adapters
+from wc_jax.training.parameters.optimizer import TrainState, initial_state, make_optimizer
+from wc_jax.training.planning import cost
 from wc_jax.world.frames import Window
 
 _KERNEL_ERROR = 0.05  # The most that bfloat16 with a fused kernel may differ from float32 without.

@@ -15,11 +15,13 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from wc_jax.files import require_space
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.random_weights import random_params
-from wc_jax.training import config_files, log, stand_ins
+from wc_jax.system.files import require_space
+from wc_jax.training import config_files
 from wc_jax.training.config import StageConfig
+from wc_jax.training.feeding import stand_ins
+from wc_jax.training.runs import log
 from wc_jax.weights import bundle
 
 _STEPS = 12

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from wc_jax import machine, timing
 from wc_jax.bench import backbone, blocks, options, retrieval, roofline, training, workload
 from wc_jax.bench.workload import Workload
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
@@ -18,7 +17,8 @@ from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.parallel import absent
 from wc_jax.parallel.devices import DEVICES
 from wc_jax.parallel.topology import Topology
-from wc_jax.training import cost
+from wc_jax.system import machine, timing
+from wc_jax.training.planning import cost
 
 Figures = dict[str, Any]
 

@@ -5,10 +5,10 @@ import time
 import jax
 import numpy as np
 
-from wc_jax import timing
 from wc_jax.bench.workload import full_bank, room_views
 from wc_jax.data.made_up import walks
 from wc_jax.game import COUNTER_STRIKE, Game
+from wc_jax.system import timing
 from wc_jax.world.bank import NOTHING, MemoryBank
 
 _OWNERS = 16

@@ -10,7 +10,7 @@ from wc_jax.errors import InputError
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY
-from wc_jax.training import cost
+from wc_jax.training.planning import cost
 
 
 def _decoding_flops(needs: Needs) -> float:

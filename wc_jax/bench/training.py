@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import optax
 
-from wc_jax import timing
 from wc_jax.bench.workload import Workload
 from wc_jax.data.made_up import windows
 from wc_jax.models.random_weights import random_params
+from wc_jax.models.spec import ModelConfig, ModelSpec
 from wc_jax.parallel.devices import memory_bytes
-from wc_jax.spec import ModelConfig, ModelSpec
-from wc_jax.training import distill, flow
+from wc_jax.system import timing
 from wc_jax.training.config import DistillConfig, EmaConfig, FlowConfig, LossConfig, StageConfig
-from wc_jax.training.optimizer import TrainState, make_optimizer
-from wc_jax.training.plan import Plan
+from wc_jax.training.objectives import distill, flow
+from wc_jax.training.parameters.optimizer import TrainState, make_optimizer
+from wc_jax.training.planning.plan import Plan
 
 _USABLE = 0.7  # The fraction to use of the device memory that the benchmark's other weights leave.
 

@@ -10,18 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax import geometry, presets
 from wc_jax.client.client import Client, Weights
 from wc_jax.data.made_up import ROOM, walks
 from wc_jax.game import COUNTER_STRIKE, DOOM, Game
-from wc_jax.models import serving
+from wc_jax.models import presets, serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.tae import TinyVae
-from wc_jax.models.cells import CellTable
 from wc_jax.models.random_weights import random_params
-from wc_jax.spec import ModelSpec
-from wc_jax.state_spec import StateConfig, StateSpec
-from wc_jax.training.stand_ins import PROMPT_ROWS
+from wc_jax.models.spec import ModelSpec
+from wc_jax.models.state.cells import CellTable
+from wc_jax.models.state.spec import StateConfig, StateSpec
+from wc_jax.training.feeding.stand_ins import PROMPT_ROWS
+from wc_jax.world import geometry
 from wc_jax.world.bank import DepthShape, Entry, MemoryBank
 from wc_jax.world.players import PlayerState
 

@@ -14,8 +14,8 @@ from wc_jax.cli import process
 from wc_jax.errors import InputError
 from wc_jax.parallel import absent, launchers
 from wc_jax.parallel.topology import Topology
-from wc_jax.training import record
 from wc_jax.training.config_files import USAGE, read_config, typed_keys
+from wc_jax.training.runs import record
 
 
 def _presets(stage: int | str) -> str:
@@ -59,7 +59,7 @@ def main(train: Callable[[Any], None], *, stage: int | str, description: str | N
         if not (topology or options.workdir):
             raise InputError(f"--workdir is missing; pass {USAGE}")
         from data_pipeline.prepare import prepare_named  # Slow to import, so a typing error does not wait for these.
-        from wc_jax.training import start
+        from wc_jax.training.jobs import start
 
         start.prepare_process()
         process.start_quickly()

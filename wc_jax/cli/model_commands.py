@@ -19,7 +19,7 @@ from wc_jax.cli.options import (
     Unparsed,
     between,
 )
-from wc_jax.files import numbered_folder, require_new
+from wc_jax.system.files import numbered_folder, require_new
 
 
 def demo(*, out: Local | None = None) -> None:

@@ -10,7 +10,7 @@ from cyclopts import Parameter, Token
 from cyclopts.validators import Number
 
 from wc_jax.game import MAX_CLIENTS
-from wc_jax.paths import local_path
+from wc_jax.system.paths import local_path
 
 
 def _whole_number(_: Any, tokens: Sequence[Token]) -> int:

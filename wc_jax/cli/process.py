@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from wc_jax.errors import InputError, Preempted
-from wc_jax.heap import reuse_freed_memory
-from wc_jax.machine import allow_more_open_files
+from wc_jax.system.machine import allow_more_open_files, reuse_freed_memory
 
 
 class Parser(argparse.ArgumentParser):
@@ -53,8 +52,8 @@ def start_quickly() -> None:
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     import jax
 
-    from wc_jax.files import cache_folder
     from wc_jax.parallel.devices import use_most_of_gpus
+    from wc_jax.system.files import cache_folder
 
     use_most_of_gpus()
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -18,7 +18,7 @@ from wc_jax.cli.options import (
     between,
 )
 from wc_jax.errors import InputError
-from wc_jax.files import numbered_folder, require_new
+from wc_jax.system.files import numbered_folder, require_new
 
 
 def record(
@@ -178,7 +178,7 @@ def convert(
 
     require_new(out)
     if (bundle.locate(source) / "checkpoints").is_dir():
-        from wc_jax.training import checkpoints  # Orbax is slow to import.
+        from wc_jax.training.runs import checkpoints  # Orbax is slow to import.
 
         checkpoints.to_bundle(source, out, step=step, live=live)
     elif step or live:
@@ -209,7 +209,8 @@ def plan(
         fp8: They are served in FP8.
     """
     from wc_jax.bench import serving_plan
-    from wc_jax.training import config_files, report
+    from wc_jax.training import config_files
+    from wc_jax.training.planning import report
 
     if serve and not config:
         return serving_plan.print_plan(serve, devices=devices, kind=device, utilisation=utilisation, fp8=fp8)
@@ -243,7 +244,8 @@ def ablate(
         state_model: A state bundle. By default it is the shipped one.
     """
     from data_pipeline.prepare import prepare_named
-    from wc_jax.training import ablation, start
+    from wc_jax.training import ablation
+    from wc_jax.training.jobs import start
 
     start.prepare_process()
     models = dict(text.partition("=")[::2] for text in given or [])

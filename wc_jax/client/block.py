@@ -11,12 +11,12 @@ import jax.numpy as jnp
 
 from wc_jax.arrays import Array
 from wc_jax.client import window
-from wc_jax.client.conditions import FieldMode, bind
 from wc_jax.diffusion import samplers
 from wc_jax.diffusion.unipc import Flow
+from wc_jax.models.conditions import FieldMode, bind
 from wc_jax.models.generator import Generator, KVCache
 from wc_jax.models.layers import Params
-from wc_jax.spec import ModelSpec
+from wc_jax.models.spec import ModelSpec
 from wc_jax.world.controls import Controls
 from wc_jax.world.frames import Frames, PlayerInfo, Window, concatenate, take
 from wc_jax.world.table import PlayerTable, with_history

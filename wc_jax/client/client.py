@@ -20,13 +20,13 @@ import jax.numpy as jnp
 
 from wc_jax.client import block, closed_loop, idle, scene, view_geometry
 from wc_jax.client.block import Context, PlayerInputs, Prefill
-from wc_jax.client.conditions import FieldMode, window_conditions
 from wc_jax.client.depths import DepthCache
 from wc_jax.client.scene import BankUpdate, SceneState
 from wc_jax.client.window import MemoryBlock
+from wc_jax.models.conditions import FieldMode, window_conditions
 from wc_jax.models.layers import Params
-from wc_jax.spec import ModelSpec
-from wc_jax.state_spec import StateSpec
+from wc_jax.models.spec import ModelSpec
+from wc_jax.models.state.spec import StateSpec
 from wc_jax.world.bank import NOTHING, Retrieval
 from wc_jax.world.floor import Floor
 from wc_jax.world.frames import PlayerInfo, Window, concatenate

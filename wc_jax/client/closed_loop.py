@@ -18,7 +18,7 @@ from wc_jax.client.depths import DepthCache
 from wc_jax.client.view_geometry import ViewGeometry
 from wc_jax.game import Game
 from wc_jax.models.layers import Params
-from wc_jax.state_spec import StateSpec
+from wc_jax.models.state.spec import StateSpec
 from wc_jax.world import extrapolation
 from wc_jax.world.extrapolation import Kinematics
 from wc_jax.world.floor import Floor

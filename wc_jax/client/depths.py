@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.models.depth_head import neighbour_indices
+from wc_jax.models.state.depth_head import neighbour_indices
 
 DepthOf = Callable[[jax.Array, np.ndarray], jax.Array]
 """A function from latent frames and triples [n, 3] of their indices to depth [n, V, rows, columns]."""

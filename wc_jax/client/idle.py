@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.client.block import Context
-from wc_jax.geometry import wrap_degrees
-from wc_jax.spec import ModelSpec
+from wc_jax.models.spec import ModelSpec
 from wc_jax.world.frames import concatenate, take
+from wc_jax.world.geometry import wrap_degrees
 
 _STILL = 0.5  # In u, and in degrees.
 

@@ -11,9 +11,9 @@ from wc_jax.client.block import Context
 from wc_jax.client.depths import DepthCache
 from wc_jax.client.window import MemoryBlock, memory_block
 from wc_jax.game import Game
-from wc_jax.geometry import round_float16
 from wc_jax.world import bank
 from wc_jax.world.bank import NOTHING, Entry, LocalBank, MemoryBank
+from wc_jax.world.geometry import round_float16
 
 MemoryRule = Literal["on", "own", "least", "recorded"]
 """How memory blocks are stored and retrieved. All rules but `on` are ablations.

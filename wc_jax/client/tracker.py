@@ -4,12 +4,12 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from wc_jax.geometry import round_float16
 from wc_jax.models.layers import Params
-from wc_jax.models.state_model import Estimate, KVCaches
-from wc_jax.state_spec import StateSpec
+from wc_jax.models.state.spec import StateSpec
+from wc_jax.models.state.state_model import Estimate, KVCaches
 from wc_jax.world.extrapolation import complementary_filter
 from wc_jax.world.frames import concatenate, take
+from wc_jax.world.geometry import round_float16
 
 
 class Tracker(flax.struct.PyTreeNode):

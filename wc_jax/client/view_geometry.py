@@ -6,9 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from wc_jax import geometry
 from wc_jax.game import Game
-from wc_jax.world import visibility, z_buffers
+from wc_jax.world import geometry, visibility, z_buffers
 from wc_jax.world.table import PlayerTable
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import flax.struct
 
 from wc_jax.arrays import Array
-from wc_jax.spec import ModelConfig
+from wc_jax.models.spec import ModelConfig
 from wc_jax.world.controls import Controls, ObserverSignals
 from wc_jax.world.frames import Frames, PlayerInfo
 from wc_jax.world.players import PlayerState, TickInput

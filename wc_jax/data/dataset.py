@@ -7,14 +7,15 @@ from pathlib import Path
 import grain
 import jax
 
-from wc_jax import formats, machine
-from wc_jax.clock import Clock
+from wc_jax import formats
 from wc_jax.data.clips import Clip, MemorySearch
 from wc_jax.data.index import Index
 from wc_jax.data.records import Records
 from wc_jax.errors import InputError
 from wc_jax.game import Game
+from wc_jax.game.clock import Clock
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
+from wc_jax.system import machine
 from wc_jax.weights import bundle
 
 MANIFEST = "dataset.json"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wc_jax.data.clips import Clip
-from wc_jax.spec import Extent
+from wc_jax.models.spec import Extent
 
 PLACE_UNIT = 16  # The spacing of the lattice of `Index.places`, in u.
 _FILE = "index.npz"

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from wc_jax.errors import InputError
-from wc_jax.files import require_content
 from wc_jax.game import Game
+from wc_jax.system.files import require_content
 from wc_jax.world.controls import ObserverSignals
 from wc_jax.world.table import by_latent_frame
 

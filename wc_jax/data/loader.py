@@ -9,12 +9,12 @@ import grain
 import jax
 import numpy as np
 
-from wc_jax import machine
 from wc_jax.client.window import memory_block
 from wc_jax.data.clips import CLIP_FRAMES, DEPTH_SCALE, Clip
 from wc_jax.data.dataset import Split
 from wc_jax.data.examples import DepthWindow, MemoryWindow
 from wc_jax.errors import InputError
+from wc_jax.system import machine
 from wc_jax.world.frames import Window, stack, take
 
 _THREADS = 16  # Each reads and cuts one example at a time, so that slow storage is read in parallel.

@@ -6,8 +6,8 @@ import numpy as np
 
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.replay import Replay
-from wc_jax.clock import Clock
 from wc_jax.game import Game
+from wc_jax.game.clock import Clock
 from wc_jax.world.controls import Controls, ObserverSignals
 from wc_jax.world.frames import Frames, PlayerInfo, Window, take
 from wc_jax.world.players import PlayerState, TickInput

@@ -11,8 +11,8 @@ import trimesh
 from wc_jax.data import layout
 from wc_jax.data.raycast import Mesh
 from wc_jax.errors import InputError
-from wc_jax.files import require_content
 from wc_jax.game import Game
+from wc_jax.system.files import require_content
 
 _TO_GLTF = np.diag([0.0254, 0.0254, 0.0254, 1])[[1, 2, 0, 3]]  # From the engine's inches, with z up.
 _MIN_STANDING = 0.2  # The least share of a round's positions that must be on the mesh.

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from wc_jax.data import layout
 from wc_jax.data.layout import RoundId
 from wc_jax.errors import InputError
-from wc_jax.files import read_json
+from wc_jax.system.files import read_json
 
 _RECORDING = re.compile(r"(\d+)-(\w+)-r(\d+)-p\d+")
 

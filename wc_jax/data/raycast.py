@@ -6,8 +6,8 @@ import igl
 import numpy as np
 import trimesh
 
-from wc_jax import geometry
 from wc_jax.game import Game
+from wc_jax.world import geometry
 from wc_jax.world.players import PlayerState
 
 _PROBES = 4  # Probes along each side of a body's box.

@@ -10,8 +10,8 @@ from wc_jax.data import layout, opencs2_lists
 from wc_jax.data.layout import RoundId
 from wc_jax.data.rounds import Round
 from wc_jax.errors import InputError
-from wc_jax.files import sha256
 from wc_jax.game import COUNTER_STRIKE, Game
+from wc_jax.system.files import sha256
 
 _SHORT_HASH = 12  # Hexadecimal digits. A bundle lists one hash for each of its training rounds.
 

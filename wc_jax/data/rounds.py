@@ -13,14 +13,14 @@ import numpy as np
 
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.replay import Replay
-from wc_jax.clock import Clock
 from wc_jax.data import controls, labels, lives, meshes, opencs2_lists, raycast, screen, sight_lines
 from wc_jax.data.layout import RoundId
 from wc_jax.data.ticks import MAX_GAP_LOOSE, Ticks, read_ticks, with_recalled_jumps
 from wc_jax.errors import InputError
 from wc_jax.game import Game
+from wc_jax.game.clock import Clock
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
-from wc_jax.video import Reader, describe
+from wc_jax.system.video import Reader, describe
 from wc_jax.world import table, visibility
 from wc_jax.world.controls import Controls
 from wc_jax.world.frames import PlayerInfo, stack

@@ -3,11 +3,11 @@
 import av
 import numpy as np
 
-from wc_jax import video
 from wc_jax.data import controls
 from wc_jax.data.labels import Labels
 from wc_jax.data.ticks import Ticks
 from wc_jax.game import Game
+from wc_jax.system import video
 
 # Thresholds on the mean brightness, from 0 to 1, of a whole frame, of its corners and of its centre.
 _FLASH = 0.85

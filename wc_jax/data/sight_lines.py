@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wc_jax import geometry
 from wc_jax.data.raycast import Mesh
 from wc_jax.data.ticks import Ticks
 from wc_jax.game import Game
+from wc_jax.world import geometry
 from wc_jax.world.frames import stack
 from wc_jax.world.players import PlayerState
 

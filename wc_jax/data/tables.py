@@ -12,9 +12,9 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from wc_jax.errors import InputError
-from wc_jax.files import require_content
 from wc_jax.game import Game
-from wc_jax.geometry import wrap_degrees
+from wc_jax.system.files import require_content
+from wc_jax.world.geometry import wrap_degrees
 
 MAX_TICKS = 1 << 20
 _MAX_CSV_BYTES = 1 << 28

@@ -8,8 +8,8 @@ import numpy as np
 from wc_jax.data import jumps
 from wc_jax.data.tables import read_table
 from wc_jax.errors import InputError
-from wc_jax.files import sha256
 from wc_jax.game import Game
+from wc_jax.system.files import sha256
 from wc_jax.world.players import PlayerState
 
 # Limits on the gap between consecutive rows, in ticks.

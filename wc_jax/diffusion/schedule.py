@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from wc_jax.geometry import round_bf16
+from wc_jax.world.geometry import round_bf16
 
 NUM_TRAIN_TIMESTEPS = 1000
 

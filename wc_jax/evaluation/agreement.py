@@ -11,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax import geometry
 from wc_jax.game import Game
-from wc_jax.world import bank, z_buffers
+from wc_jax.world import bank, geometry, z_buffers
 
 BETWEEN, OWN_NEXT, CHANCE = range(3)
 """The kinds of row: two clients; a client and its next frame; two clients, one with the depth of another time."""

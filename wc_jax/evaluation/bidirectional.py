@@ -8,11 +8,11 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from wc_jax.client.client import Weights
-from wc_jax.client.conditions import FieldMode, bind
 from wc_jax.client.mesh_driver import with_weights
 from wc_jax.client.replay import Replay
 from wc_jax.diffusion import samplers
-from wc_jax.spec import ModelSpec
+from wc_jax.models.conditions import FieldMode, bind
+from wc_jax.models.spec import ModelSpec
 from wc_jax.world.frames import Frames, Window, take
 from wc_jax.world.table import with_history
 

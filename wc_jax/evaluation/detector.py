@@ -11,8 +11,8 @@ import cv2
 import jax
 import numpy as np
 
-from wc_jax import geometry
 from wc_jax.game import Game
+from wc_jax.world import geometry
 from wc_jax.world.players import PlayerState
 
 SUITS = {

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from wc_jax import geometry
 from wc_jax.evaluation.detector import Counts
 from wc_jax.game import Game
+from wc_jax.world import geometry
 from wc_jax.world.players import PlayerState
 
 _ASPECT = 0.45  # A box's width over its height.

@@ -12,7 +12,6 @@ import numpy as np
 from tqdm import tqdm
 
 from wc_jax.api.model import SceneMode, States, WorldModel
-from wc_jax.client.conditions import FieldMode
 from wc_jax.client.replay import Replay
 from wc_jax.data.recordings import Recordings
 from wc_jax.errors import InputError
@@ -20,12 +19,13 @@ from wc_jax.evaluation import held_out, intervals, matching, pictures, pretraine
 from wc_jax.evaluation.bidirectional import generate_windows
 from wc_jax.evaluation.held_out import EvalExample
 from wc_jax.evaluation.scoring import MetricModels, Scorer, Video, ten_second_clips
-from wc_jax.files import atomic_folder, read_json, write_json
 from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.conditions import FieldMode
 from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import client_mesh
-from wc_jax.video import video_writer, write_rows
+from wc_jax.system.files import atomic_folder, read_json, write_json
+from wc_jax.system.video import video_writer, write_rows
 from wc_jax.weights import tensors
 
 METRICS = "metrics.json"

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wc_jax.clock import Clock
 from wc_jax.data import labels
 from wc_jax.data.controls import MisalignedError
 from wc_jax.data.layout import RoundId
 from wc_jax.data.recordings import Recordings
 from wc_jax.data.rounds import Round, Segment
+from wc_jax.game.clock import Clock
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 
 

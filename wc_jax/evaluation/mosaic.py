@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from wc_jax import video
 from wc_jax.game import Game
+from wc_jax.system import video
 from wc_jax.world.players import PlayerState
 
 _VIEW_HEIGHT = 240

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from wc_jax import geometry
 from wc_jax.data import raycast
-from wc_jax.files import read_json
 from wc_jax.game import Game
+from wc_jax.system.files import read_json
+from wc_jax.world import geometry
 from wc_jax.world.players import PlayerState
 
 PAINTS = {"blue": (83, 83, 255), "yellow": (215, 187, 67), "white": (219, 219, 219)}

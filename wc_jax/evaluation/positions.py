@@ -8,7 +8,7 @@ import numpy as np
 from wc_jax.client import tracker
 from wc_jax.game import Game
 from wc_jax.models.layers import Params
-from wc_jax.state_spec import StateSpec
+from wc_jax.models.state.spec import StateSpec
 from wc_jax.world import extrapolation
 from wc_jax.world.frames import take
 from wc_jax.world.table import PlayerTable, video_angles

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from wc_jax.client.closed_loop import extrapolate_block
 from wc_jax.game import TURN_UNIT, Game
-from wc_jax.geometry import wrap_degrees
 from wc_jax.world.extrapolation import MAX_HASTE, Kinematics
 from wc_jax.world.floor import Floor
+from wc_jax.world.geometry import wrap_degrees
 from wc_jax.world.players import TickInput
 from wc_jax.world.table import History, PlayerTable
 

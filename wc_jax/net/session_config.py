@@ -12,8 +12,8 @@ from typing import Any, Literal
 import zmq
 
 from wc_jax.errors import InputError
-from wc_jax.files import atomic_write, read_json, write_json
 from wc_jax.game import MAX_CLIENTS
+from wc_jax.system.files import atomic_write, read_json, write_json
 
 FORMAT = 1
 _KEY = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")  # Z85.

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import jax
 
-from wc_jax import machine
+from wc_jax.system import machine
 
 USABLE_MEMORY = 0.9
 """The share of a device's memory that is counted on, and which JAX is told to use of a GPU."""

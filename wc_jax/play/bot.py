@@ -6,7 +6,7 @@ import numpy as np
 
 from wc_jax.api.actions import Action
 from wc_jax.game import Game
-from wc_jax.geometry import wrap_degrees
+from wc_jax.world.geometry import wrap_degrees
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import in_play
 

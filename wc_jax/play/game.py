@@ -20,7 +20,6 @@ from wc_jax.client.replay import Replay
 from wc_jax.data.rounds import Round
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import team_colours
-from wc_jax.files import read_json
 from wc_jax.net import session_config
 from wc_jax.net.peer import Peer
 from wc_jax.net.session_config import Invitation, Keys, Member, SessionConfig
@@ -30,6 +29,7 @@ from wc_jax.play.runner import PlayerRunner
 from wc_jax.play.server import Server
 from wc_jax.rollout import outputs
 from wc_jax.rollout.inputs import replay_for_peers
+from wc_jax.system.files import read_json
 
 _PLAYERS = 4
 _BUSY = 0.8  # The fraction of a device's time that its clients' blocks may take.

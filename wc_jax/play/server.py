@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 from aiohttp import WSMsgType, web
 
 from wc_jax.errors import InputError
-from wc_jax.files import parse
 from wc_jax.net.links import TokenBucket
 from wc_jax.net.session_config import is_loopback
 from wc_jax.play.runner import PlayerRunner
+from wc_jax.system.files import parse
 
 _STATIC = Path(__file__).with_name("static")
 _FILES = {"/": "index.html"} | {f"/{path.name}": path.name for path in _STATIC.glob("*.*s")}

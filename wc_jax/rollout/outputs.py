@@ -14,7 +14,7 @@ from wc_jax.client.replay import Replay
 from wc_jax.data.rounds import Round
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import FloorPlan, Mosaic, MosaicWithReference
-from wc_jax.video import video_writer
+from wc_jax.system.video import video_writer
 from wc_jax.world.bank import NOTHING
 
 _MAX_RESTARTS_IN_A_ROW = 5

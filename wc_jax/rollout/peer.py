@@ -13,14 +13,14 @@ from wc_jax.api.session import Step
 from wc_jax.client.mesh_driver import Retrieved
 from wc_jax.client.replay import Replay
 from wc_jax.data.rounds import Round
-from wc_jax.files import atomic_folder, write_json
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.net.peer import Peer
 from wc_jax.net.session_config import Keys, SessionConfig
 from wc_jax.parallel.mesh import peer_mesh
 from wc_jax.rollout import outputs
 from wc_jax.rollout.inputs import replay_for_peers
-from wc_jax.timing import CompileClock
+from wc_jax.system.files import atomic_folder, write_json
+from wc_jax.system.timing import CompileClock
 from wc_jax.world.table import video_states
 
 

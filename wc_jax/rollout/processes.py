@@ -14,13 +14,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from wc_jax import video
 from wc_jax.api.model import WorldModel
 from wc_jax.api.session import Step
 from wc_jax.client.mesh_driver import Retrieved
 from wc_jax.errors import InputError
-from wc_jax.files import read_json
 from wc_jax.net.session_config import with_new_keys, write_secret
+from wc_jax.system import video
+from wc_jax.system.files import read_json
 from wc_jax.world.players import PlayerState
 
 

@@ -11,12 +11,12 @@ from wc_jax.api.session import Step
 from wc_jax.data import published
 from wc_jax.data.rounds import Round
 from wc_jax.evaluation.mosaic import Mosaic, MosaicWithReference
-from wc_jax.files import atomic_folder, write_json
 from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.rollout import outputs, processes
 from wc_jax.rollout.inputs import replay_of
-from wc_jax.timing import CompileClock
+from wc_jax.system.files import atomic_folder, write_json
+from wc_jax.system.timing import CompileClock
 
 
 def write_rollout(

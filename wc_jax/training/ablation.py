@@ -15,10 +15,12 @@ from wc_jax.api.model import WorldModel, load
 from wc_jax.errors import InputError
 from wc_jax.evaluation import intervals, report
 from wc_jax.evaluation.evaluate import METRICS, differences, evaluate, round_hashes, segments_of, weights_hash
-from wc_jax.files import lock_workdir, read_json, write_json
 from wc_jax.parallel import launchers
-from wc_jax.training import checkpoints, config_files, start
+from wc_jax.system.files import lock_workdir, read_json, write_json
+from wc_jax.training import config_files
 from wc_jax.training.config import Scoring, StageConfig
+from wc_jax.training.jobs import start
+from wc_jax.training.runs import checkpoints
 
 CONFIGS = config_files.EXPERIMENTS / "configs" / "ablations"
 _TRAINED_HERE = "ablation:"

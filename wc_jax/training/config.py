@@ -4,14 +4,14 @@ import dataclasses
 import math
 from typing import Literal
 
-from wc_jax.client.conditions import FieldMode
 from wc_jax.client.scene import MemoryRule
 from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, even_steps
 from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import AutoencoderConfig
+from wc_jax.models.conditions import FieldMode
+from wc_jax.models.spec import ModelConfig, ModelSpec
+from wc_jax.models.state.spec import StateConfig
 from wc_jax.parallel.mesh import MeshShape
-from wc_jax.spec import ModelConfig, ModelSpec
-from wc_jax.state_spec import StateConfig
 
 SYNTHETIC = "synthetic"
 

@@ -16,8 +16,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict, FieldReference, config_flags
 
 from wc_jax.errors import InputError
-from wc_jax.files import parse
-from wc_jax.presets import MODELS
+from wc_jax.models.presets import MODELS
+from wc_jax.system.files import parse
 from wc_jax.training.config import SYNTHETIC, DistillConfig, FlowConfig, OptimizerConfig, StageConfig, StateRunConfig
 from wc_jax.training.inheritance import LEARNT
 from wc_jax.weights import release

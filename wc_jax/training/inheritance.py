@@ -8,10 +8,10 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from wc_jax.data.index import Index
-from wc_jax.files import parse
 from wc_jax.game import Game
+from wc_jax.models.spec import ModelConfig
 from wc_jax.parallel import hosts
-from wc_jax.spec import ModelConfig
+from wc_jax.system.files import parse
 from wc_jax.training.config import FlowConfig, StageConfig
 
 Config = TypeVar("Config", bound=StageConfig)

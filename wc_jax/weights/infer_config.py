@@ -10,11 +10,11 @@ from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.tae import TinyVae
 from wc_jax.models.autoencoders.wan import WanVae
-from wc_jax.models.cells import SUB_CELLS, CellTable
-from wc_jax.models.depth_head import DepthConfig
 from wc_jax.models.extensions.config import GeneratorConfig
-from wc_jax.models.state_model import StateModelConfig
-from wc_jax.state_spec import StateSpec
+from wc_jax.models.state.cells import SUB_CELLS, CellTable
+from wc_jax.models.state.depth_head import DepthConfig
+from wc_jax.models.state.spec import StateSpec
+from wc_jax.models.state.state_model import StateModelConfig
 from wc_jax.weights import torch_names
 from wc_jax.weights.torch_names import Renames, Tensors
 

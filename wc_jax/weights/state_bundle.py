@@ -8,9 +8,9 @@ import numpy as np
 
 from wc_jax import formats
 from wc_jax.errors import InputError
-from wc_jax.files import atomic_write
 from wc_jax.models.layers import Params
-from wc_jax.state_spec import StateSpec
+from wc_jax.models.state.spec import StateSpec
+from wc_jax.system.files import atomic_write
 from wc_jax.weights import tensors
 from wc_jax.weights.bundle import Bundle, locate
 from wc_jax.world.floor import Floor

@@ -22,8 +22,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from tqdm import tqdm
 
 from wc_jax.errors import InputError
-from wc_jax.files import require_content, sha256
 from wc_jax.models.layers import Params
+from wc_jax.system.files import require_content, sha256
 from wc_jax.weights import release
 
 _ALIGNMENT = 64  # On a CPU, JAX uses a mapped tensor in place if it starts at a multiple of this.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.game import TURN_UNIT, Game
-from wc_jax.movement import Gaits, Thrust
+from wc_jax.game.movement import Gaits, Thrust
 from wc_jax.world.floor import Floor
 from wc_jax.world.frames import take
 from wc_jax.world.players import PlayerState, TickInput

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax import geometry
 from wc_jax.game import FIELD_BUTTONS, Game
+from wc_jax.world import geometry
 from wc_jax.world.frames import PlayerInfo
 from wc_jax.world.table import PlayerTable, summed_angles, with_history
 

@@ -7,9 +7,9 @@ import flax.struct
 import jax
 import numpy as np
 
-from wc_jax import geometry
 from wc_jax.arrays import Array
 from wc_jax.game import Game
+from wc_jax.world import geometry
 
 
 class PlayerState(flax.struct.PyTreeNode):

@@ -9,7 +9,7 @@ import numpy as np
 
 from wc_jax.arrays import Array
 from wc_jax.game import TURN_UNIT, Game
-from wc_jax.geometry import wrap_degrees
+from wc_jax.world.geometry import wrap_degrees
 from wc_jax.world.players import PlayerState, TickInput
 
 MAX_FRAMES_DEAD = 32

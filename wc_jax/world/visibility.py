@@ -5,8 +5,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax import geometry
 from wc_jax.game import Game
+from wc_jax.world import geometry
 
 # In body widths. They are 40 u, 40 u and 24 u in Counter-Strike.
 _CENTRE_HEIGHT = 1.25

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.ndimage import map_coordinates
 
-from wc_jax import geometry
 from wc_jax.game import Game
+from wc_jax.world import geometry
 
 _CELL = 0.5
 _THICKNESS = 1.5  # How far behind a surface the space counts as solid.

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from wc_jax import geometry
 from wc_jax.game import Game
+from wc_jax.world import geometry
 
 _CHUNK = 1 << 16  # Points that are drawn at a time. So many fit in a processor's cache.
 _SLACK = 1.0  # A margin in u, so that rounding culls no point that would land.

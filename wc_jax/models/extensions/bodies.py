@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax import geometry
 from wc_jax.game import Game
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.extensions.features import FEATURE_LIMIT, early_states, fourier_features
 from wc_jax.models.extensions.hook import Hook, WindowView
 from wc_jax.models.inputs import Conditions, Embeddings
 from wc_jax.models.layers import ZEROS
+from wc_jax.world import geometry
 from wc_jax.world.field import enemies
 from wc_jax.world.frames import concatenate, take
 

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax import geometry
 from wc_jax.models.extensions.hook import WindowView
 from wc_jax.models.layers import ZEROS
+from wc_jax.world import geometry
 from wc_jax.world.field import enemies
 
 _DRAWN = 3  # The most bodies in a frame. Any farther ones are left to the field.

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.clock import Clock
 from wc_jax.game import Game
+from wc_jax.game.clock import Clock
 from wc_jax.models.inputs import ConditioningConfig, Conditions, Embeddings
 from wc_jax.models.layers import RopeTable
 from wc_jax.world.frames import Frames, PlayerInfo

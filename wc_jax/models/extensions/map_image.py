@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax import geometry
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.extensions.hook import WindowView
 from wc_jax.models.extensions.recall import Columns, Recall, sample_grid
 from wc_jax.models.layers import ZEROS, Mlp
+from wc_jax.world import geometry
 
 _STOPS = 72  # Distances at which a column samples the plan. Each is the same multiple of the one before.
 _NEAREST = 0.3  # The first of them, in body widths.

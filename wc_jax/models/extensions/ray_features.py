@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.ndimage import map_coordinates
 
-from wc_jax import geometry
 from wc_jax.game import Game
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.extensions.features import FEATURE_LIMIT, early_states, fourier_features
 from wc_jax.models.extensions.hook import Hook, WindowView
 from wc_jax.models.inputs import Conditions
+from wc_jax.world import geometry
 
 _SWEEP_GAIN = 4.0  # Brings a ray's usual change within a latent frame to about 1.
 _PLAN_GAIN = 10.0  # Few rays cross a cell, so it must learn faster than other weights.

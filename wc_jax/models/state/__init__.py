@@ -1,0 +1,1 @@
+"""The networks that read a player's position and its view's depth from latents."""

@@ -1,0 +1,1 @@
+"""Files, videos, clocks and the limits of the machine."""

@@ -1,0 +1,1 @@
+"""Which windows each step trains on, and how they reach the devices."""

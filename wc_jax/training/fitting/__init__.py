@@ -1,0 +1,1 @@
+"""Small things that are fitted to recordings without a training loop."""

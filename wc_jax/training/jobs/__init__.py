@@ -1,0 +1,1 @@
+"""What a script in `experiments/` is handed, and how that is put together from a config."""

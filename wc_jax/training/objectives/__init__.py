@@ -1,0 +1,1 @@
+"""What each stage minimises: its losses, its noise and its gradients."""

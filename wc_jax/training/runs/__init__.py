@@ -1,0 +1,1 @@
+"""A run in its folder: its record, checkpoints, log and validation."""
