@@ -3,7 +3,6 @@
 python experiments/closed_loop.py
 """
 
-import argparse
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ import wc_jax
 from data_pipeline.doom import arena
 from wc_jax import Action
 from wc_jax.cli import process
+from wc_jax.cli.options import Index
 from wc_jax.evaluation import pictures, positions
 
 WALLS = np.array([(wall.start, wall.end) for wall in arena.WALLS], float)
@@ -37,7 +37,7 @@ def report(name: str, paths: np.ndarray) -> None:
     print(f"{name}: {outside.sum()} of {outside.size} frames are off the floor; the longest step is {longest:.1f} u")
 
 
-def main(seed: int) -> None:
+def main(*, seed: Index = 100) -> None:
     """Runs each trial with four players, and prints its result."""
     model = wc_jax.load("doom")
     starts = model.starts()
@@ -73,8 +73,4 @@ def main(seed: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = process.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seed", type=int, default=100)
-    with process.one_line_errors():
-        process.start_quickly()
-        main(parser.parse_args().seed)
+    process.run_script(main, __doc__)

@@ -6,17 +6,17 @@ Clients generate held-out segments of 2 s, with recorded states and no scene sta
 features at every place of every fourth frame, as distributions. The paired distance compares them place by place.
 """
 
-import argparse
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from cyclopts import Parameter
 from PIL import Image
 from tqdm import tqdm
 
 import wc_jax
 from wc_jax.cli import process
+from wc_jax.cli.options import Count, Local
 from wc_jax.errors import InputError
 from wc_jax.evaluation import held_out, pictures, report, resnet
 from wc_jax.evaluation.evaluate import segments_of
@@ -45,22 +45,40 @@ def paired_distance(features: np.ndarray, others: np.ndarray) -> float:
     return float(np.square(first - second).sum(-1).mean())
 
 
-def main(name: str, *, out: Path, data: str | None, stretches: int, samplers: list[str], network: str) -> None:
-    """Writes `scores.json` and `frames.png` into `out`. The picture has a row for each video, in the scores' order."""
+def main(
+    name: str,
+    /,
+    *,
+    out: Local,
+    data: str | None = None,
+    stretches: Count = 16,
+    samplers: Annotated[list[Literal["one", "few", "many"]] | None, Parameter(consume_multiple=True)] = None,
+    network: str = resnet.WEIGHTS,
+) -> None:
+    """Writes `scores.json` and `frames.png`. The picture has a row for each video, in the scores' order.
+
+    Args:
+        name: A bundle from stage 3 or 4.
+        out: The output folder.
+        data: A folder of recordings. By default it is those that come with the model.
+        stretches: The most segments to generate.
+        samplers: By default all three are compared.
+        network: The ResNet-18's weights.
+    """
     require_new(out)
     weights = resnet.load(network)
     model = wc_jax.load(name)
     model.require_causal()
     recordings = model.open_recordings(data)
-    segments = list(segments_of(model, recordings, seconds=2, stretches=max(stretches, 0)).values())
+    segments = list(segments_of(model, recordings, seconds=2, stretches=stretches).values())
     if not segments:
-        raise InputError("--data: gives no held-out segment of 2 s; name other recordings, or raise --stretches")
+        raise InputError("--data: gives no held-out segment of 2 s; name other recordings")
     examples = list(held_out.examples(recordings, segments, model.clock, model.autoencoder))
     videos = {
         "recording": np.concatenate([example.recorded for example in examples]),
         "autoencoded": np.concatenate([model.autoencoder.decode(x[None])[0] for e in examples for x in e.latents]),
     }
-    for sampler in samplers:
+    for sampler in samplers or SAMPLERS:
         videos[sampler] = generate(wc_jax.load(name, **SAMPLERS[sampler]), tqdm(examples, sampler, unit="segment"))
 
     features = {
@@ -88,15 +106,4 @@ def main(name: str, *, out: Path, data: str | None, stretches: int, samplers: li
 
 
 if __name__ == "__main__":
-    parser = process.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    add = parser.add_argument
-    add("name", metavar="MODEL", help="a bundle from stage 3 or 4")
-    add("--out", type=Path, required=True, metavar="DIR", help="the output folder")
-    add("--data", metavar="DIR", help="recordings (default: those that come with the model)")
-    add("--stretches", type=int, default=16, metavar="N", help="the most segments to generate (default: 16)")
-    add("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS), help="default: all")
-    add("--network", default=resnet.WEIGHTS, metavar="FILE", help="the ResNet-18's weights (default: %(default)s)")
-    with process.one_line_errors():
-        options = parser.parse_args()
-        process.start_quickly()
-        main(**vars(options))
+    process.run_script(main, __doc__)

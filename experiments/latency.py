@@ -6,18 +6,20 @@
 It needs Chromium on the PATH, and Playwright, which `./run.sh setup` installs.
 """
 
-import argparse
 import shutil
 from pathlib import Path
 
 import numpy as np
 from playwright.sync_api import sync_playwright
 
+from wc_jax.cli import process
+from wc_jax.cli.options import Count
+
 TRIALS = Path(__file__).with_suffix(".js")
 
 
-def main(link: str, trials: int) -> None:
-    """Seats two tabs, has both try `trials` keys at their own pace, and prints the times."""
+def main(link: str, /, *, trials: Count = 24) -> None:
+    """Seats two tabs at the `link` that `wc-jax play` prints, has both try some keys, and prints the times."""
     with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
         tabs = [browser.new_page(viewport={"width": 1280, "height": 720}) for _ in range(2)]
@@ -37,7 +39,4 @@ def main(link: str, trials: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("link", help="as wc-jax play prints it")
-    parser.add_argument("--trials", type=int, default=24, help="keys for each person (default: 24)")
-    main(**vars(parser.parse_args()))
+    process.run_script(main, __doc__)

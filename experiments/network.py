@@ -1,11 +1,10 @@
-"""How the shipped model's clients fare as messages are delayed and lost, and what sixteen of the paper's receive.
+"""How the shipped model's clients fare as messages are delayed and lost.
 
     python experiments/network.py --out runs/network
 
 It plays in real time for about five minutes, which takes two cores, and writes `network.json` and `network.png`.
 """
 
-import argparse
 import contextlib
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
@@ -18,22 +17,16 @@ from tqdm import tqdm
 
 import wc_jax
 from wc_jax.cli import process
-from wc_jax.client.client import Client
+from wc_jax.cli.options import Local
 from wc_jax.data import raycast
 from wc_jax.data.rounds import Round
 from wc_jax.evaluation import intervals, positions
 from wc_jax.evaluation.detector import count_players
 from wc_jax.evaluation.scores import f1_terms
-from wc_jax.game import COUNTER_STRIKE
-from wc_jax.models import presets
-from wc_jax.models.autoencoders.wan import WanVae
-from wc_jax.models.spec import ModelSpec
-from wc_jax.models.state.cells import CellTable
-from wc_jax.models.state.spec import StateSpec
 from wc_jax.net.peer import Peer, PeerOutput
 from wc_jax.net.session_config import Member, NetworkSimulation, SessionConfig, free_addresses
-from wc_jax.net.traffic import received_mbps
 from wc_jax.rollout.inputs import replay_for_peers
+from wc_jax.rollout.peer import play
 from wc_jax.system.files import atomic_folder, require_new, write_json
 from wc_jax.world import frames
 from wc_jax.world.bank import NOTHING
@@ -44,7 +37,7 @@ LOSSES = [NetworkSimulation(0.3, 0.1, loss) for loss in (0.0, 0.3, 0.6)]
 PLAYERS = 3
 
 
-def play(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulation) -> list[dict[str, Any]]:
+def session(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulation) -> list[dict[str, Any]]:
     """Returns a row for each client of a session. It is scored against where the others said they were."""
     game = dataclasses.replace(game_round.game, players=PLAYERS)
     members = tuple(Member(*row) for row in enumerate(free_addresses(PLAYERS)))
@@ -57,10 +50,10 @@ def play(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulat
         Peer(config, *model.client(players=PLAYERS), start, keys=None, latent_space=latent_space) for start in starts
     ]
     peers[0].warm_up()  # They share their compiled programs.
-    runs = [peer.play(start.by_block(blocks)) for peer, start in zip(peers, starts, strict=True)]
+    runs = [play(peer, start, blocks) for peer, start in zip(peers, starts, strict=True)]
     with contextlib.ExitStack() as stack:
         for peer in peers:
-            stack.enter_context(peer.links.open())
+            stack.enter_context(peer.exchange.links.open())
         played: list[list[PeerOutput]] = list(stack.enter_context(ThreadPoolExecutor(len(runs))).map(list, runs))
 
     # Peers may start at different blocks of the shared clock, and skip some. Only those that all made are compared.
@@ -89,7 +82,7 @@ def play(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulat
             "off_floor": int((~positions.on_floor(walls, places[present][:, :2])).sum()),
             "longest_step": float(steps.max()),
         }
-        rows.append(terms | peers[slot].traffic(blocks * model.clock.block_seconds))
+        rows.append(terms | peers[slot].exchange.traffic(blocks * model.clock.block_seconds))
     return rows
 
 
@@ -123,16 +116,7 @@ def plot(path: Path, results: dict[NetworkSimulation, dict[str, Any]]) -> None:
     figure.savefig(path, dpi=90)
 
 
-def paper_client() -> Client:
-    """Returns a client of the paper's size, whose messages can be counted without weights."""
-    world: dict = {"game": COUNTER_STRIKE, "latent_shape": WanVae().latent_shape}
-    state_spec = StateSpec(**world, cells=CellTable((1, 1, 1), ()))
-    return Client(
-        ModelSpec(**vars(presets.PAPER), stage=4, **world), state_spec, predicts_states=True, shares_scene=True
-    )
-
-
-def main(out: Path) -> None:
+def main(*, out: Local) -> None:
     """Plays every setting, and writes the results into the new folder `out`."""
     require_new(out)
     model = wc_jax.load("doom")
@@ -141,18 +125,13 @@ def main(out: Path) -> None:
     results = {}
     for simulation in tqdm(dict.fromkeys(DELAYS + LOSSES), "Playing", unit="setting"):
         results[simulation] = summarise(
-            simulation, [row for game_round in rounds for row in play(model, game_round, simulation)]
+            simulation, [row for game_round in rounds for row in session(model, game_round, simulation)]
         )
-    paper = dict(zip(("pushed_mbps", "with_fetches_mbps"), received_mbps(paper_client(), 10), strict=True))
     with atomic_folder(out) as draft:
-        write_json(draft / "network.json", {"sessions": list(results.values()), "paper_size": paper})
+        write_json(draft / "network.json", {"sessions": list(results.values())})
         plot(draft / "network.png", results)
     print(f"Wrote {out / 'network.png'}")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    with process.one_line_errors():
-        process.start_quickly()
-        main(parser.parse_args().out)
+    process.run_script(main, __doc__)

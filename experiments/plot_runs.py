@@ -3,13 +3,12 @@
 python experiments/plot_runs.py runs/healthy runs/broken --out runs/curves.png
 """
 
-import argparse
 import math
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from wc_jax.cli import process
+from wc_jax.cli.options import Local
 from wc_jax.errors import InputError
 from wc_jax.system.files import atomic_write
 from wc_jax.training.runs.log import read_rows
@@ -17,8 +16,10 @@ from wc_jax.training.runs.log import read_rows
 _COLUMNS = 3
 
 
-def main(runs: list[Path], out: Path) -> None:
-    """Draws the logs of the runs as one figure."""
+def main(*runs: Local, out: Local) -> None:
+    """Draws the logs in the folders `runs` as one figure, into the PNG file `out`."""
+    if not runs:
+        raise InputError("RUNS: none is named; name the --workdir of a run")
     if out.exists():
         raise InputError(f"--out: {out} already exists; remove it, or name a new file")
     logs = {run: read_rows(run) for run in runs}
@@ -43,8 +44,4 @@ def main(runs: list[Path], out: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = process.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's folder")
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="a PNG file")
-    with process.one_line_errors():
-        main(**vars(parser.parse_args()))
+    process.run_script(main, __doc__)

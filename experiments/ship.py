@@ -3,17 +3,18 @@
 python experiments/ship.py runs/doom
 """
 
-import argparse
 import dataclasses
 import shutil
-from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from wc_jax.cli import process
+from wc_jax.cli.options import Local
 from wc_jax.weights import bundle, shipped, state_bundle
+
+Stored = TypeVar("Stored", bundle.Bundle, state_bundle.StateBundle)
 
 BUNDLES = {
     shipped.MODELS["doom"]: {
@@ -26,12 +27,12 @@ BUNDLES = {
 """Where in a run each shipped bundle is. Doom's last has the decoder that was trained on generated latents."""
 
 
-def halved(found: Any) -> Any:
+def halved(found: Stored) -> Stored:
     """Returns a bundle or a state bundle with its weights in float16. An autoencoder is left as it is."""
     return dataclasses.replace(found, params=jax.tree.map(lambda x: np.asarray(x, np.float16), found.params))
 
 
-def main(run: Path) -> None:
+def main(run: Local, /) -> None:
     """Reads all of the run's bundles, and only then replaces the shipped ones."""
     names = shipped.for_game(bundle.load(run / "stage3" / "model").spec.game)
     models = {bundle.SHIPPED / name: bundle.load(run / folder) for name, folder in BUNDLES[names].items()}
@@ -47,7 +48,4 @@ def main(run: Path) -> None:
 
 
 if __name__ == "__main__":
-    parser = process.Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run", type=Path, metavar="RUN", help="the folder of the run")
-    with process.one_line_errors():
-        main(**vars(parser.parse_args()))
+    process.run_script(main, __doc__)

@@ -7,13 +7,13 @@ python experiments/stage4_distill.py --config=experiments/configs/stage4.py:pape
 import jax
 import optax
 
+from wc_jax.arrays import Params
 from wc_jax.cli import experiment
-from wc_jax.models.layers import Params
+from wc_jax.data.examples import Batch
 from wc_jax.training.feeding.batches import Metrics
 from wc_jax.training.jobs.job import DistillJob
 from wc_jax.training.objectives import distill
 from wc_jax.training.parameters.optimizer import TrainState, ema_rate, if_finite
-from wc_jax.world.frames import Window
 
 
 def train(job: DistillJob) -> None:
@@ -25,7 +25,7 @@ def train(job: DistillJob) -> None:
 
     @job.pod.jit_step
     def generator_step(
-        student: TrainState, critic: Params, frozen: distill.Frozen, batch: Window, step: jax.Array
+        student: TrainState, critic: Params, frozen: distill.Frozen, batch: Batch, step: jax.Array
     ) -> tuple[TrainState, Metrics]:
         """Moves the student's rollouts towards what the teacher finds likely, and away from what the critic does."""
         loss, grads = dmd.generator_gradients(student.params, critic, frozen, batch, step)
@@ -38,7 +38,7 @@ def train(job: DistillJob) -> None:
 
     @job.pod.jit_step
     def critic_step(
-        critic: TrainState, student: Params, frozen: distill.Frozen, batch: Window, step: jax.Array
+        critic: TrainState, student: Params, frozen: distill.Frozen, batch: Batch, step: jax.Array
     ) -> tuple[TrainState, Metrics]:
         """Teaches the critic to denoise what the student generates now."""
         loss, grads = dmd.critic_gradients(critic.params, student, frozen, batch, step)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import optax
 
-from wc_jax.models.layers import Params
+from wc_jax.arrays import Params
 from wc_jax.training.feeding.batches import Metrics
 from wc_jax.training.jobs.job import Job
 from wc_jax.training.objectives.objective import Objective

@@ -105,12 +105,6 @@ def version_1(tmp_path):
 
 
 @pytest.fixture
-def turns_of_version_1(monkeypatch):
-    """That release pushed a player along a frame's last yaw in both of the engine's steps."""
-    monkeypatch.setattr("wc_jax.world.extrapolation.TURN_UNIT", 0)
-
-
-@pytest.fixture
 def train(monkeypatch):
     """Runs a stage's script in this process."""
 

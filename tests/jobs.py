@@ -4,8 +4,8 @@ import itertools
 
 import jax
 
+from wc_jax.cli.experiment import script
 from wc_jax.parallel.pod import Pod
-from wc_jax.training.config_files import script
 from wc_jax.training.jobs.job import DistillJob, Job
 from wc_jax.training.objectives import distill
 from wc_jax.training.parameters import optimizer

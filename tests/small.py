@@ -15,6 +15,7 @@ from wc_jax.data.recordings import Recordings
 from wc_jax.game import DOOM
 from wc_jax.game.clock import Clock
 from wc_jax.models import presets, serving
+from wc_jax.models.conditions import bind
 from wc_jax.models.extensions.hook import WindowView
 from wc_jax.models.spec import ModelSpec
 from wc_jax.models.state.cells import CellTable
@@ -85,6 +86,11 @@ def random_params(spec, seed=0):
     return jax.tree.map_with_path(draw, spec.param_shapes())
 
 
+def bound(spec, params, prompt, batch, **options):
+    """The generator of a batch whose context is frame 0."""
+    return bind(spec, params, prompt, batch, batch.frames.latents[:, :1], **options)
+
+
 def client_weights(spec, state_spec=None):
     """Random weights, in the form that clients take."""
     generator = serving.for_clients(spec.generator, random_params(spec))
@@ -142,14 +148,13 @@ def standing(columns, grid=(24, 32), visible=(True,) * 4):
         config=presets.DOOM.conditioning,
         clock=CLOCK,
         grid=grid,
-        latent_channels=LATENT_SHAPE[-1],
         extent=np.array([[-300, -300, 0], [300, 300, 0]], np.float32),
         centre=np.zeros(3, np.float32),
         ray_unit=160.0,
         causal_block=4,
         info=PlayerInfo(0, np.array([2, 2, 3, 3]), 0),
         frames=frames.replace(players=players, visible=np.array([visible]), cameras=states[:, 0].camera(DOOM)),
-        seen=None,
+        context=np.zeros((1, *LATENT_SHAPE), np.float32),
         anchor=np.eye(4, dtype=np.float32),
         shows_players=True,
     )

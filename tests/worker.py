@@ -6,9 +6,9 @@ import resource
 import sys
 
 from wc_jax.cli import experiment
+from wc_jax.cli.experiment import script
 from wc_jax.cli.main import main
 from wc_jax.parallel import mesh
-from wc_jax.training.config_files import script
 
 if __name__ == "__main__":
     mesh._MIN_SHARDED_SIZE = 1

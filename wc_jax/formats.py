@@ -9,8 +9,12 @@ Version 2 differs from version 1 in these ways:
 - A run has no `strips` setting. One that had it goes on with whole windows.
 - The shipped bundles are others. A run that started from the earlier ones names them by their commit.
 - An ablation's record has all of its scoring options, and not only those that were typed. Its `lpips` is `perceptual`.
+- A client turns through the engine's steps of a tick. An earlier Doom state bundle has `tracking.turns_at_once`.
+
+Version 3 differs from version 2 in one way: a run has no `inherits`.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -18,7 +22,7 @@ from typing import Any, Literal, TypeVar
 
 from wc_jax.system.files import parse, pop_format, read_json, write_json
 
-VERSION = 2
+VERSION = 3
 
 T = TypeVar("T")
 Record = dict[str, Any]
@@ -51,7 +55,11 @@ def _preparation_from_1(record: Record) -> Record:
 
 
 def _bundle_from_1(record: Record) -> Record:
-    return record | {"model": _with_game_from_1(record.get("model"))}
+    model = _with_game_from_1(record.get("model"))
+    with contextlib.suppress(KeyError, TypeError):  # It is not a state bundle, or it is damaged and will be refused.
+        if model["game"]["name"] == "doom":
+            model["tracking"]["turns_at_once"] = True
+    return record | {"model": model}
 
 
 def _run_from_1(record: Record) -> Record:
@@ -65,6 +73,10 @@ def _ablation_from_1(record: Record) -> Record:
     return record | {"scoring": {"seconds": 10.0} | scoring}
 
 
+def _run_from_2(record: Record) -> Record:
+    return {key: value for key, value in record.items() if key != "inherits"}
+
+
 _UPGRADES: dict[int, dict[Kind, Callable[[Record], Record]]] = {
     1: {
         "recordings": _game_from_1,
@@ -74,6 +86,7 @@ _UPGRADES: dict[int, dict[Kind, Callable[[Record], Record]]] = {
         "bundle": _bundle_from_1,
         "ablation": _ablation_from_1,
     },
+    2: {"run": _run_from_2},
 }
 """For each earlier version, what turns its records into those of the next."""
 
@@ -85,7 +98,7 @@ def read_record(path: Path, kind: Kind) -> Record:
         record.setdefault("format", 1)
     version = pop_format(record, path, range(1, VERSION + 1))
     for earlier in range(version, VERSION):
-        record = _UPGRADES[earlier][kind](record)
+        record = _UPGRADES[earlier].get(kind, dict)(record)
     return record
 
 

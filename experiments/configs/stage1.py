@@ -12,6 +12,8 @@ from ml_collections import ConfigDict
 from wc_jax.training import config_files
 from wc_jax.training.config import OptimizerConfig
 
+recipes = config_files.beside(__file__, "recipes")
+
 PRESETS = {
     "paper": "the paper's first run, from Wan2.2-TI2V-5B",
     "paper_long": "its second, on longer windows",
@@ -31,7 +33,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         if preset == "paper_long":
             config.update(steps=6000, frames=41)
         if preset.startswith("mini"):
-            config_files.in_miniature(config, preset, steps=500)
+            recipes.in_miniature(config, preset, steps=500)
             config.short_share = 1.0
             config.optimizer.decay_share = 0.0  # Stage 2 goes on at the same rates.
     else:

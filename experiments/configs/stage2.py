@@ -12,6 +12,8 @@ from ml_collections import ConfigDict
 from wc_jax.training import config_files
 from wc_jax.training.config import OptimizerConfig
 
+recipes = config_files.beside(__file__, "recipes")
+
 PRESETS = {
     "paper": "the paper's run",
     "mini": "the paper's run in miniature",
@@ -33,7 +35,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.ema.update(decay=0.999, start=300)
         config.loss.foreground_gain = 2.0
         if preset.startswith("mini"):
-            config_files.in_miniature(config, preset, steps=10_000)
+            recipes.in_miniature(config, preset, steps=10_000)
             config.short_share = 1.0  # The map is learnt soonest from many short windows.
         return config
 

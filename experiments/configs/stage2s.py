@@ -15,6 +15,8 @@ from ml_collections import ConfigDict
 from wc_jax.training import config_files
 from wc_jax.training.config import OptimizerConfig
 
+recipes = config_files.beside(__file__, "recipes")
+
 PRESETS = {
     "paper": "the paper's settings, by default from the published stage 2",
     "paper_lora": "adapters on the published stage 2s, for one GPU",
@@ -36,10 +38,10 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.loss.foreground_gain = 2.0
         config.memory.update(share=0.8, recent=32)
         if preset.startswith("mini"):
-            config_files.in_miniature(config, preset, steps=1100, rate=0.5)
+            recipes.in_miniature(config, preset, steps=1100, rate=0.5)
             return config
         config.init = config_files.published("2" if preset == "paper" else "2s")
-        return config if preset == "paper" else config_files.with_lora(config, steps=1000)
+        return config if preset == "paper" else recipes.with_lora(config, steps=1000)
 
     optimizer = OptimizerConfig(lr=2e-3, muon_lr=6e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.8)
     config = config_files.base_config(

@@ -14,6 +14,8 @@ from ml_collections import ConfigDict
 from wc_jax.training import config_files
 from wc_jax.training.config import OptimizerConfig
 
+recipes = config_files.beside(__file__, "recipes")
+
 PRESETS = {
     "paper": "the paper's run",
     "paper_noscene": "the same without scene state, from stage 2",
@@ -42,10 +44,10 @@ def get_config(preset: str = "paper") -> ConfigDict:
             config.loss.context_levels = (16.0, 32.0)
             config.memory.share = 0.8
         if preset.startswith("mini"):
-            config_files.in_miniature(config, preset, steps=1100, rate=0.5)
+            recipes.in_miniature(config, preset, steps=1100, rate=0.5)
             return config
         config.init = config_files.published({"paper": "2s", "paper_noscene": "2", "paper_lora": "3"}[preset])
-        return config_files.with_lora(config, steps=1000) if preset == "paper_lora" else config
+        return recipes.with_lora(config, steps=1000) if preset == "paper_lora" else config
 
     optimizer = OptimizerConfig(lr=1.5e-3, muon_lr=4e-3, b1=0.9, b2=0.99, warmup_steps=20, decay_share=0.9)
     config = config_files.base_config(

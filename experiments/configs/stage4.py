@@ -10,6 +10,8 @@ from ml_collections import ConfigDict
 
 from wc_jax.training import config_files
 
+recipes = config_files.beside(__file__, "recipes")
+
 PRESETS = {
     "paper": "the released model's run",
     "paper_noscene": "the same without scene state",
@@ -42,14 +44,15 @@ def get_config(preset: str = "paper") -> ConfigDict:
         if model == "paper":
             config.init = config_files.published("3")
         if preset == "paper_lora":
-            config = config_files.with_lora(config, steps=600)
+            config = recipes.with_lora(config, steps=600)
             config.optimizer.update(lr=2e-5, b1=0.0)
             config.critic_optimizer.lr = 2e-5
         if preset.startswith("mini"):
-            config_files.in_miniature(config, preset, steps=600)
+            recipes.in_miniature(config, preset, steps=600)
             config.optimizer.update(lr=2e-5, muon_lr=0.0, b1=0.0, warmup_steps=0)
             config.critic_optimizer.update(lr=1e-4, b1=0.9, b2=0.99)
             config.update(log_every=10, validate_every=100, checkpoint_every=100, sample_every=200, teacher="")
+            config.growing_cache = False
             if preset != "mini_gpu":
                 config.update(batch_size=4, accumulate=1, val_batches=8)
         return config
@@ -57,9 +60,10 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config = config_files.base_config(
         4, preset, data="shipped:rounds", steps=100, batch_size=4, frames=9, detach_first=0.5
     )
-    config.update(init="shipped:stage3", teacher="shipped:stage2s", seed=4)
+    config.update(init="shipped:stage3", teacher="shipped:stage2s", seed=4, growing_cache=False)
+    config.memory.recent = 4
     config.update(checkpoint_every=100, sample_every=100, validate_every=50, val_batches=8)
-    # Blur shows only under little noise, where the paper's shift of 5 puts few of the judges' timesteps.
+    # Blur shows only under little noise, where the paper's shift of 5 has teacher and critic look least.
     config.update(score_shift=1.0, generator_every=2)
     # The critic sees only what a client would show. At these rates, a random exit makes four steps worse.
     config.random_exit = False

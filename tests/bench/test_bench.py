@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from tests.small import SMALL_MINI
-from wc_jax.bench import blocks, first_hour, report, workload
+from wc_jax.bench import blocks, first_hour, measure, workload
 from wc_jax.cli.main import main
 from wc_jax.client.client import Client
 from wc_jax.game import COUNTER_STRIKE
@@ -20,11 +20,12 @@ from wc_jax.training.planning import cost
 ABSENT = "av grain huggingface_hub ml_collections pydantic safetensors tensorflow_datasets tqdm zmq"
 SITE = f"""
 import dataclasses, sys
-if any(word.startswith("--check") or word == "wc_jax.bench" for word in sys.orig_argv):
+if any(word.startswith("--check") for word in sys.orig_argv):
     sys.modules.update(dict.fromkeys({ABSENT.split()}))
 from wc_jax.models import presets
 generator = dataclasses.replace(presets.MINI.generator, **{SMALL_MINI | {"layers": 1}})
-presets.DOOM = presets.MODELS["tiny"] = dataclasses.replace(presets.MINI, generator=generator)
+presets.DOOM = presets.MINI = dataclasses.replace(presets.MINI, generator=generator)
+presets.MODELS.update(tiny=presets.MINI, mini=presets.MINI)
 """
 
 
@@ -33,16 +34,16 @@ def test_a_block_of_the_paper_is_86_tflop():
     assert [cost.block_flops(spec, frames) / 1e12 for frames in (21, 17)] == pytest.approx([85.78, 73.75], abs=0.01)
 
 
-def test_the_report_turns_known_times_into_the_right_shares(monkeypatch, capsys):
+def test_the_report_turns_known_times_into_the_right_shares(monkeypatch):
     """Two of the paper's clients, on a device that takes a quarter of a second for their block of one second."""
     spec = ModelSpec(**vars(presets.PAPER), stage=4, game=COUNTER_STRIKE, latent_shape=(24, 42, 48))
     monkeypatch.setattr(blocks, "closed_loop", lambda *_: {"block": 0.25})
     monkeypatch.setattr(blocks, "generator_parts", lambda *_: {"generator": 0.2})
     monkeypatch.setattr(timing, "matmul_ceiling", lambda _: 1000e12)
     work = workload.Workload(Client(spec, shares_scene=True), None, None)
-    report.main(parts=["block", "generator"], clients=2, as_json=True, given=lambda _: work)
-    figures = json.loads(capsys.readouterr().out)
-    assert (figures["realtime_factor"], figures["block_share_of_matmul"]) == (4, 0.8578)
+    found = measure.measure(lambda _: work, ["block", "generator"], clients=2, fp8=False)
+    figures = {key: value for row in found for key, value in row.items()}
+    assert (figures["realtime_factor"], figures["block_share_of_matmul"]) == pytest.approx((4, 0.8578), abs=1e-4)
 
 
 def test_four_small_chips_are_planned_to_serve_a_client_and_one_is_not(capsys):
@@ -52,7 +53,7 @@ def test_four_small_chips_are_planned_to_serve_a_client_and_one_is_not(capsys):
         main(["plan", "--serve", "1", "--devices", "1", "--device", "v5e"])
 
 
-def with_little_but_jax(folder, *arguments):
+def with_small_presets(folder, *arguments):
     """Runs a module with a shrunken `mini` in place of the small presets, and returns what it prints."""
     (folder / "sitecustomize.py").write_text(SITE)
     quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "PYTHONPATH": str(folder)}
@@ -64,7 +65,7 @@ def with_little_but_jax(folder, *arguments):
 @pytest.mark.slow
 def test_the_first_hour_passes_and_ends_in_a_report(tmp_path):
     """Only the check of stage 4 has the other packages."""
-    report = with_little_but_jax(tmp_path, "wc_jax.bench.first_hour").split("```")[1]
+    report = with_small_presets(tmp_path, "wc_jax.bench.first_hour").split("```")[1]
     assert re.findall(r"^ok +(\w+)", report, re.M) == [*first_hour.CHECKS, "stage"]
     assert f"jaxlib {jax.__version__}" in report
     assert "resumed at step" in report
@@ -72,11 +73,13 @@ def test_the_first_hour_passes_and_ends_in_a_report(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs_with_little_but_jax(tmp_path):
-    said = with_little_but_jax(tmp_path, "wc_jax.bench", "--json", "--fp8", "--parts", "generator", "diffusers")
+def test_the_benchmark_times_a_block_and_the_real_training_steps(tmp_path):
+    options = "--preset=mini", "--json", "--fp8", "--parts", "generator", "diffusers", "training"
+    said = with_small_presets(tmp_path, "wc_jax.cli.main", "bench", *options)
     figures = json.loads(said)
     assert figures["generator_ms"] > figures["steps_ms"] > 0
     assert 0 < figures["fp8_error"] < 0.1
+    assert min(figures["stage2_step_ms"], figures["stage4_step_ms"], figures["stage4_tflops"]) > 0
     assert figures["forward_vs_diffusers"] is None
 
 

@@ -16,9 +16,10 @@ from wc_jax.training.feeding import sampling
 from wc_jax.training.feeding.stand_ins import assumed_spec
 from wc_jax.training.objectives import distill, flow
 
-NAMES = sorted(path.stem for path in ablation.CONFIGS.glob("*.py"))
+ABLATIONS = paper.CONFIGS / "ablations"
+NAMES = sorted(path.stem for path in ABLATIONS.glob("*.py"))
 PRIORS_ROWS = {"priors", "no_recall", "no_body_image", "no_prior_skip", "no_priors"}
-read = functools.cache(lambda name, preset: ablation.read(name, preset, []))
+read = functools.cache(lambda name, preset: ablation.read(ABLATIONS, name, preset).config)
 
 
 def names_for(preset):
@@ -29,9 +30,7 @@ def names_for(preset):
 def test_every_row_differs_from_its_control_and_has_parents_that_exist(preset):
     for name in names_for(preset):
         config = read(name, preset)
-        changes = differences(
-            *map(dataclasses.asdict, (config, read(config.scoring.control, preset))), ("recipe", "inherits")
-        )
+        changes = differences(*map(dataclasses.asdict, (config, read(config.scoring.control, preset))), ("recipe",))
         assert bool(changes) != (name == config.scoring.control or (name, preset) == ("window_rays", "paper")), name
         while config.init.startswith("ablation:"):
             parent = read(config.init.removeprefix("ablation:").partition("@")[0], preset)

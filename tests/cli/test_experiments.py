@@ -6,9 +6,10 @@ import sys
 import numpy as np
 import pytest
 
-from tests.paper import CONFIGS
+from tests.paper import CONFIGS, load_config
+from wc_jax.cli import experiment
 from wc_jax.data.dataset import TrainingSet
-from wc_jax.training.config_files import read_config
+from wc_jax.training.config_files import read_request
 from wc_jax.training.inheritance import from_data, from_parent
 from wc_jax.weights import bundle
 
@@ -74,16 +75,17 @@ def test_a_bundle_of_another_autoencoder_or_game_is_refused(train, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def config(*overrides, file=f"{CONFIGS}/stage3.py"):
-    return read_config([f"--config={file}:doom", *(f"--config.model.{text}" for text in overrides)])
+def asked(*overrides, file=f"{CONFIGS}/stage3.py"):
+    request = read_request([f"--config={file}:doom", *(f"--config.model.{text}" for text in overrides)])
+    return request.config, request.open
 
 
 def test_a_stage_inherits_what_its_parents_weights_depend_on_unless_it_is_told_otherwise(tmp_path):
     learnt = "conditioning.ray_unit=1600", "generator.map_cells=64"
-    parent = config(*learnt, "sampling.recent=8").model
-    assert from_parent(config(), parent).model == config(*learnt).model
-    typed = config("generator.map_cells=128", "conditioning.ray_unit=9")
-    assert from_parent(typed, parent) == typed
+    parent = asked(*learnt, "sampling.recent=8")[0].model
+    assert from_parent(*asked(), parent).model == asked(*learnt)[0].model
+    typed = asked("generator.map_cells=128", "conditioning.ray_unit=9")
+    assert from_parent(*typed, parent) == typed[0]
     (tmp_path / "mine.py").write_text(f"""
 from wc_jax.training import config_files
 
@@ -92,19 +94,29 @@ def get_config(preset):
     config.model.generator.map_cells = 128  # As the preset has it.
     return config
 """)
-    assert from_parent(config(file=tmp_path / "mine.py"), parent).model == config(learnt[0]).model
+    assert from_parent(*asked(file=tmp_path / "mine.py"), parent).model == asked(learnt[0])[0].model
 
 
 def test_the_data_decide_on_memory_and_on_the_floor_plans_size(training_set):
     data = TrainingSet.open(training_set)
     game = data.manifest.game
     index = data.split("train").index
-    assert from_data(config(), None, game, index) == config()
+    usual, _ = asked()
+    assert from_data(*asked(), None, game, index) == usual
     larger = index._replace(places=index.places * [1, 3, 3, 1], has_memory=np.zeros_like(index.has_memory))
-    fresh = from_data(config(), None, game, larger)
+    fresh = from_data(*asked(), None, game, larger)
     assert (fresh.memory.share, fresh.model.sampling.bank, fresh.model.generator.map_cells) == (0, 0, 3 * 128)
-    tuned = from_data(config(), config().model, game, larger)
-    assert (tuned.memory.share, tuned.model) == (0, config().model)
+    tuned = from_data(*asked(), usual.model, game, larger)
+    assert (tuned.memory.share, tuned.model) == (0, usual.model)
+
+
+def test_the_printed_config_has_what_the_parent_gives(training_set, version_1, monkeypatch, capsys):
+    options = f"--config={CONFIGS}/stage4.py:doom", f"--config.init={version_1}/stage3/model", "--print_config"
+    monkeypatch.setattr(sys, "argv", ["stage4_distill.py", *options, f"--config.data={training_set}"])
+    experiment.main(None, stage=4, description="")
+    dim = bundle.load(version_1 / "stage3/model").spec.generator.dim
+    assert dim != load_config(4, "doom").model.generator.dim
+    assert f"model.generator.dim = {dim}" in capsys.readouterr().out.splitlines()
 
 
 def test_a_script_lists_its_presets_and_prints_its_config():

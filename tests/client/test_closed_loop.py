@@ -78,7 +78,7 @@ def test_random_keys_lead_nobody_through_a_wall():
 
 
 @pytest.mark.slow
-def test_the_bundles_that_version_1_shipped_give_the_first_block_that_they_gave(version_1, turns_of_version_1):
+def test_the_bundles_that_version_1_shipped_give_the_first_block_that_they_gave(version_1):
     shutil.copytree(OLD_WEIGHTS, version_1 / "shipped", dirs_exist_ok=True)
     model = wc_jax.load(version_1 / "shipped/stage4", state_model=version_1 / "shipped/state", tracking="plain")
     latents, states = play(replay(5, clock=CLOCK, model=model), model=model)

@@ -2,30 +2,22 @@ import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from tests.small import (
-    CLOCK,
     LATENT_SHAPE,
-    OTHER_CLOCKS,
-    PRIORS,
     assert_close,
     client_weights,
     normal,
     random_params,
     replay,
     small_spec,
-    windows,
 )
 from wc_jax.client.client import Client, Weights
 from wc_jax.client.mesh_driver import MeshDriver
-from wc_jax.diffusion import samplers
 from wc_jax.models import serving
-from wc_jax.models.conditions import bind
 from wc_jax.parallel.mesh import client_mesh
-from wc_jax.world.frames import take
 
 SPEC = small_spec(4)
 FIRST = normal(4, 1, *LATENT_SHAPE)
@@ -57,7 +49,7 @@ def test_a_client_that_is_split_over_four_devices_equals_one_on_a_single_device(
     meshes = [client_mesh(1, chips=chips) for chips in (4, 1)]
     placed = [jax.device_put(weights, serving.shardings(weights, mesh)) for mesh in meshes]
     drivers = [MeshDriver(Client(spec), *pair) for pair in zip(placed, meshes, strict=True)]
-    hidden = placed[0].generator["layers"][0]["ffn"]["hidden"]["kernel"]
+    hidden = placed[0].generator["blocks"].layers[0]["ffn"]["hidden"]["kernel"]
     assert hidden.addressable_shards[0].data.size == hidden.size // 4
     assert_close(*(play(own, replay(9, slots=(1,))) for own in drivers))
 
@@ -75,44 +67,6 @@ def test_clients_see_what_their_peers_publish():
     moved = dataclasses.replace(source, players=source.players.replace(states=states))
     assert not moved.at(slice(1, 5)).bystanders.states.position.any()
     assert np.abs(play(driver(4), moved)[0] - play(driver(4), source)[0]).max() > 0.01
-
-
-PADDED = {"sampling": {"recent": 12, "context_level": 0.0}}
-OPENING = {"sampling": {"opening_blocks": 3, "context_level": 0.0}, "conditioning": {"ray_anchor": "window"}}
-
-
-@pytest.mark.parametrize(
-    ("settings", "clock"),
-    [
-        (PADDED, CLOCK),
-        (OPENING, CLOCK),
-        (PADDED | {"generator": PRIORS | {"recall_hidden": 0}}, OTHER_CLOCKS[0]),
-        (OPENING, OTHER_CLOCKS[1]),
-    ],
-    ids=["padded window", "opening blocks", "stride 1", "stride 2 and blocks of 1"],
-)
-def test_the_start_of_a_round_equals_a_growing_cache(settings, clock):
-    spec = small_spec(4, clock, **settings)
-    frames = 1 + 3 * clock.block
-
-    @jax.jit
-    def on_one_cache(params, batch):
-        keys = [jax.random.split(jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 1), b))[1] for b in range(3)]
-        noise = jnp.concatenate([jax.random.normal(key, (4, 1, clock.block, *LATENT_SHAPE)) for key in keys], 2)
-        solve = functools.partial(samplers.sample_distilled, spec.schedule)
-        first = (FIRST[1:2], jnp.zeros((1, 1)))
-        return samplers.sample_autoregressive(
-            bind(spec, params, None, batch),
-            spec.schedule,
-            solve,
-            first,
-            noise,
-            write_noise=noise[0],
-            context_timestep=0,
-        )[0]
-
-    want = on_one_cache(random_params(spec), take(windows(frames, clock), slice(1, 2)))
-    assert_close(play(driver(1, spec), replay(frames, slots=(1,), clock=clock)), want, 1e-3)
 
 
 def test_after_compiling_ahead_the_block_after_the_opening_compiles_nothing():

@@ -37,7 +37,7 @@ def test_another_game_gets_the_default_turns_and_a_later_version_is_refused(vers
     path.write_text(json.dumps(game | {"name": "heretic"}))
     assert Recordings.open(path.parent).game.max_pitch_per_frame == 20
     path.write_text(json.dumps(game | {"format": formats.VERSION + 1}))
-    with pytest.raises(InputError, match=r"game\.json: format is 3, but this release reads 1 to 2"):
+    with pytest.raises(InputError, match=r"game\.json: format is 4, but this release reads 1 to 3"):
         Recordings.open(path.parent)
 
 
@@ -110,7 +110,7 @@ def test_a_run_on_its_shipped_files_finds_them_in_the_history(tmp_path):
 
 
 @pytest.mark.slow
-def test_its_bundles_play_its_recordings_as_they_did(version_1, turns_of_version_1, monkeypatch):
+def test_its_bundles_play_its_recordings_as_they_did(version_1, monkeypatch):
     monkeypatch.chdir(version_1)
     main(
         [

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.small import assert_close, normal, random_params, small_spec, windows
-from wc_jax.models.conditions import bind
+from tests.small import assert_close, bound, normal, random_params, small_spec, windows
 from wc_jax.models.generator import Generator
 from wc_jax.training.parameters import warm_start
 from wc_jax.world.frames import take
@@ -18,7 +17,7 @@ TOKENS = {"injector_hidden": 0, "body_hidden": 0, "state_hidden": 24}
 
 @functools.partial(jax.jit, static_argnums=0)
 def flow(spec, params, batch):
-    return bind(spec, params, None, batch).bidirectional(
+    return bound(spec, params, None, batch).bidirectional(
         batch.frames.latents, np.full((len(batch.info.slot), 5), 500.0)
     )
 
@@ -39,7 +38,7 @@ def test_views_side_by_side_are_one_wide_frame():
     joint = small_spec(2, generator=bare | {"views": 2, "side_by_side": True})
     params = random_params(one)
     batch = take(windows(5), slice(2))
-    wide = Generator(one.generator, params, bind(one, params, None, batch).embeddings)
+    wide = Generator(one.generator, params, bound(one, params, None, batch).embeddings)
     want = jax.jit(wide.bidirectional)(np.concatenate(batch.frames.latents, 2)[None], np.full((1, 5), 500.0))
     assert_close(np.concatenate(flow(joint, params, batch), 2), want[0])
 

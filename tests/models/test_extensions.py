@@ -9,6 +9,7 @@ from tests.small import (
     CLOCK,
     OTHER_CLOCKS,
     assert_close,
+    bound,
     for_clocks,
     random_params,
     shipped_round,
@@ -20,9 +21,8 @@ from tests.small import (
 from wc_jax.evaluation.detector import body_boxes
 from wc_jax.game import DOOM
 from wc_jax.models import presets
-from wc_jax.models.conditions import bind, window_conditions
-from wc_jax.models.extensions import bodies, field_channels, ray_features
-from wc_jax.models.extensions.features import early_states
+from wc_jax.models.conditions import window_conditions
+from wc_jax.models.extensions import field_channels, frozen
 from wc_jax.models.extensions.hook import NO_HOOK
 from wc_jax.models.extensions.select import hook_for
 from wc_jax.training.parameters import warm_start
@@ -45,7 +45,7 @@ def test_the_papers_generator_has_no_extension():
 
 def test_early_states_are_those_of_the_first_video_frames():
     segment = shipped_round().segment(0, 41, CLOCK)
-    early = early_states(view_of(segment.table))
+    early = frozen.early_states(view_of(segment.table))
     late = segment.table.states
     true = segment.states[1::4]
     np.testing.assert_array_equal(early[0].columns(), late[0].columns())
@@ -56,8 +56,8 @@ def test_early_states_are_those_of_the_first_video_frames():
 
 def test_a_block_has_the_same_early_states_wherever_it_stands_in_a_window():
     table = shipped_round().segment(0, 13, CLOCK).table
-    alone = early_states(view_of(take(table, np.array([0, 9, 10, 11, 12]))))
-    np.testing.assert_array_equal(alone[1:].columns(), early_states(view_of(table))[9:].columns())
+    alone = frozen.early_states(view_of(take(table, np.array([0, 9, 10, 11, 12]))))
+    np.testing.assert_array_equal(alone[1:].columns(), frozen.early_states(view_of(table))[9:].columns())
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -67,7 +67,7 @@ def test_a_body_marks_the_tokens_that_its_box_touches(seed):
     states[1, :2] = rng.uniform(60, 300), rng.uniform(-30, 30)
     left, top, right, bottom = body_boxes(DOOM, states_of([states]), 0, GRID)[0, 1]
     rows, columns = np.indices(GRID)
-    found = bodies.body_details(standing(states))
+    found = frozen.body_details(standing(states))
     touched = (columns < right) & (left < columns + 1) & (rows < bottom) & (top < rows + 1)
     np.testing.assert_array_equal(found.rank[0, ..., 0] != 0, touched)
     assert not np.stack(found)[..., 1].any()
@@ -76,7 +76,7 @@ def test_a_body_marks_the_tokens_that_its_box_touches(seed):
 def test_the_nearer_of_two_bodies_comes_first_and_a_hidden_one_not_at_all():
     def teams(**options):
         view = standing([[x, 0, 0, 0, 0, 1] for x in (0, 200, 100, -100)], **options)
-        return bodies.body_details(view).team[0, GRID[0] // 2, GRID[1] // 2].tolist()
+        return frozen.body_details(view).team[0, GRID[0] // 2, GRID[1] // 2].tolist()
 
     assert teams() == [1, -1]
     assert teams(visible=[True, True, False, True]) == [-1, 0]
@@ -90,7 +90,7 @@ def test_a_ray_reads_the_plan_along_its_own_track(seed):
     frames = view.frames
     rays = geometry.plucker_rays(frames.cameras, frames.controls.tan_half_fov, view.anchor, view.grid, 160)
     plan = np.stack(np.meshgrid(*[np.linspace(-3, 3, 7)] * 2, indexing="ij"), -1)
-    samples = ray_features.read_plan(plan, rays, ray_features.ray_details(view))
+    samples = frozen.read_plan(plan, rays, frozen.ray_details(view))
     points = np.asarray(samples).reshape(12, -1, 2)[:, :10] - frames.cameras[0, :2, 3] / 160
     distances = points / rays.reshape(12, 1, -1)[..., :2]
     np.testing.assert_allclose(distances, np.broadcast_to(np.median(distances, (0, 2))[:, None], distances.shape), 0.02)
@@ -108,7 +108,10 @@ def test_speed_is_the_recorded_fraction_of_the_top_speed(clock):
 def test_an_added_channel_is_drawn_where_the_players_are(monkeypatch):
     monkeypatch.setitem(field_channels.EXTRA_CHANNELS, "side", lambda view: 0 * view.players.weapons + SIDES)
     spec = small_spec(3, generator={"field_channels": ("speed", "side")})
-    conditions = functools.partial(window_conditions, spec, random_params(spec), take(windows(9), 0), anchor=0)
+    window = take(windows(9), 0)
+    conditions = functools.partial(
+        window_conditions, spec, random_params(spec), window, window.frames.latents[:1], anchor=0
+    )
     field = conditions(field="on").field
     assert field.shape[-1] == len(CHANNELS) + 2
     assert np.abs(field[..., -1]).max() > 0.05
@@ -125,7 +128,7 @@ def test_a_model_with_an_added_channel_starts_as_its_parent_and_can_learn_it():
     batch = windows(5)
 
     def flow(spec, params):
-        return bind(spec, params, None, batch).bidirectional(batch.frames.latents, np.full((4, 5), 500.0))
+        return bound(spec, params, None, batch).bidirectional(batch.frames.latents, np.full((4, 5), 500.0))
 
     @jax.jit
     def compare(inherited):

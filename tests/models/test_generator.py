@@ -6,8 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.small import CLOCK, OTHER_CLOCKS, assert_close, first_window, for_clocks, normal, random_params, small_spec
-from wc_jax.models.conditions import bind
+from tests.small import (
+    CLOCK,
+    OTHER_CLOCKS,
+    assert_close,
+    bound,
+    first_window,
+    for_clocks,
+    normal,
+    random_params,
+    small_spec,
+)
 from wc_jax.models.extensions.recall import Columns, Recall
 from wc_jax.models.inputs import without_padding
 from wc_jax.models.serving import for_clients
@@ -26,7 +35,7 @@ def inputs():
 
 @functools.partial(jax.jit, static_argnums=0)
 def teacher_forced(spec, params, batch, x, t):
-    return bind(spec, params, None, batch).teacher_forced(batch.frames.latents, t[0], x, t[1])
+    return bound(spec, params, None, batch).teacher_forced(batch.frames.latents, t[0], x, t[1])
 
 
 @for_clocks(CLOCK, *OTHER_CLOCKS)
@@ -37,7 +46,7 @@ def test_a_cached_pass_equals_an_uncached_one(inputs, clock):
 
     @jax.jit
     def block_by_block(params, batch, x, t):
-        generator = bind(spec, params, None, batch)
+        generator = bound(spec, params, None, batch)
         context = batch.frames.latents
         cache = generator.prefill(context[:, :1], t[0, :, :1], spare=frames - 1)
         flows = []
@@ -122,7 +131,7 @@ def test_one_row_of_padding_stands_for_all_of_it(inputs):
     @jax.jit
     @jax.value_and_grad
     def loss(params, prompt):
-        return (bind(spec, params, prompt, batch).bidirectional(x, t[0]) * x).mean()
+        return (bound(spec, params, prompt, batch).bidirectional(x, t[0]) * x).mean()
 
     assert without_padding(padded).shape == (1, 3, 8)
     assert_close(loss(params, without_padding(padded)), loss(params, padded), 1e-5)
@@ -136,7 +145,7 @@ def test_a_clients_weights_give_the_same_flow_and_in_fp8_nearly_so(inputs):
 
     @jax.jit
     def last_block(params):
-        generator = bind(spec, params, prompt, batch)
+        generator = bound(spec, params, prompt, batch)
         cache = generator.prefill(x[:, :5], t[0, :, :5], spare=4)
         return generator.cached(generator.write(cache, x[:, 5:9], t[0, :, 5:9]), x[:, 9:], t[1, :, 9:])
 
@@ -149,5 +158,5 @@ def test_a_clients_weights_give_the_same_flow_and_in_fp8_nearly_so(inputs):
 def test_a_client_holds_a_trained_models_matrices_in_bfloat16(monkeypatch):
     monkeypatch.setattr("wc_jax.parallel.devices.cpu_has_bfloat16", lambda: True)
     config = dataclasses.replace(SPEC.generator, dtype="bfloat16")
-    (layer, _) = for_clients(config, random_params(SPEC))["layers"]
+    (layer, _) = for_clients(config, random_params(SPEC))["blocks"].layers
     assert layer["ffn"]["out"]["kernel"].dtype == layer["self_attn"]["q"]["kernel"].dtype == jnp.bfloat16

@@ -7,6 +7,7 @@ import pytest
 from tests.small import (
     PRIORS,
     SHIPPED_CLOCK,
+    bound,
     normal,
     random_params,
     shipped_model,
@@ -18,7 +19,7 @@ from tests.small import (
 from wc_jax.client.window import memory_block, memory_frames
 from wc_jax.evaluation.detector import body_boxes
 from wc_jax.game import DOOM
-from wc_jax.models.conditions import bind, window_conditions
+from wc_jax.models.conditions import window_conditions
 from wc_jax.models.extensions import body_image, map_image
 from wc_jax.world import geometry
 from wc_jax.world.frames import take
@@ -113,7 +114,11 @@ def test_no_body_is_drawn_with_the_field_off_or_in_a_memory_block():
 
     @functools.partial(jax.jit, static_argnums=1)
     def shown(window, field):
-        return window_conditions(spec, params, window, anchor=0, field=field).extra["priors"].bodies.shown
+        return (
+            window_conditions(spec, params, window, window.frames.latents[:1], anchor=0, field=field)
+            .extra["priors"]
+            .bodies.shown
+        )
 
     assert shown(window, "on").any()
     assert not shown(window, "off").any()
@@ -130,7 +135,7 @@ def test_in_doom_the_sprites_draw_the_players_and_the_field_does_not():
 
     @functools.partial(jax.jit, static_argnums=1)
     def flow(params, field):
-        return bind(model.spec, params, None, batch, field=field).bidirectional(noise, np.full((4, 5), 1000.0))
+        return bound(model.spec, params, None, batch, field=field).bidirectional(noise, np.full((4, 5), 1000.0))
 
     params = model.bundle.params
     injector = params["state_injector"]

@@ -16,7 +16,6 @@ from wc_jax.net.inbox import Inbox
 from wc_jax.net.links import RATE, Links
 from wc_jax.net.messages import Kind, Message, MessageCodec, Refused
 from wc_jax.net.session_config import Keys
-from wc_jax.net.traffic import received_mbps
 
 CODEC = MessageCodec(CLIENT, LATENT_SPACE)
 
@@ -133,7 +132,8 @@ def test_lockstep_names_a_silent_peer():
 
 
 def test_sixteen_peers_of_the_papers_size_stay_within_their_bandwidth():
-    pushed, whole = received_mbps(runpy.run_path(str(CONFIGS.parent / "network.py"))["paper_client"](), 2)
+    script = runpy.run_path(str(CONFIGS.parent / "traffic.py"))
+    pushed, whole = script["received_mbps"](script["paper_client"](), 2)
     assert 1 < pushed <= 1.5
     assert pushed + 3 < whole <= 4.7
 

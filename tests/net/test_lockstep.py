@@ -24,6 +24,7 @@ from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.net.messages import Kind, Message, MessageCodec, Refused
 from wc_jax.net.peer import Peer
 from wc_jax.parallel.mesh import client_mesh
+from wc_jax.rollout.peer import play
 from wc_jax.world.bank import NOTHING
 
 
@@ -42,8 +43,8 @@ def test_peers_in_lockstep_play_the_closed_loop_as_the_mesh_does(clock):
     starts = [source.only(slot) for slot in config.slots]
     peers = [Peer(config, client, weights, starts[n], keys=keys[n], latent_space=LATENT_SPACE) for n in config.slots]
     peers[0].warm_up()
-    with peers[0].links.open(), peers[1].links.open(), ThreadPoolExecutor(2) as threads:
-        played = list(threads.map(lambda peer, start: list(peer.play(start.by_block())), peers, starts))
+    with peers[0].exchange.links.open(), peers[1].exchange.links.open(), ThreadPoolExecutor(2) as threads:
+        played = list(threads.map(lambda peer, start: list(play(peer, start)), peers, starts))
 
     driver = MeshDriver(client, weights, client_mesh(2))
     state = driver.start(source.infos, source.first_latents, source.at(slice(1)), seed=config.seed)

@@ -11,6 +11,7 @@ from tests.network import CLIENT, LATENT_SPACE, eventually, session
 from tests.small import LATENT_SHAPE, assert_close, client_weights, normal, replay
 from wc_jax.net.peer import Peer
 from wc_jax.net.session_config import NetworkSimulation
+from wc_jax.rollout.peer import play
 
 WEIGHTS = client_weights(CLIENT.spec, CLIENT.state_spec)
 
@@ -25,12 +26,12 @@ def playing(config, keys, slot):
     peer.warm_up()
 
     def run():
-        for block in peer.play(source.by_block(10_000)):
+        for block in play(peer, source, 10_000):
             made.append(block)
             if stop.is_set():
                 return
 
-    with peer.links.open():
+    with peer.exchange.links.open():
         (thread := threading.Thread(target=run, daemon=True)).start()
         try:
             yield peer, made
@@ -49,13 +50,13 @@ def test_a_peer_dies_and_comes_back_on_the_others_clock_through_delay_and_loss()
         with playing(config, keys, 1):
             eventually(lambda: sees(made, 1) and sees(made, 2) and sees(beside, 1))
             eventually(lambda: any(block.retrieved[0] in (1, 2) for block in made))
-        epoch = first.inbox.peers[1].epoch
+        epoch = first.exchange.inbox.peers[1].epoch
         eventually(lambda: not sees(made, 1) and sees(made, 2))
         eventually(lambda: made[-1].retrieved[0] != 1)
         left = made[-1].number
         with playing(config, keys, 1) as (_, again):
             eventually(lambda: len(again) > 2 and sees(made, 1) and sees(again, 0))
-    assert first.inbox.peers[1].epoch != epoch
+    assert first.exchange.inbox.peers[1].epoch != epoch
     assert again[-1].number > left > len(again)
     own = {block.number: block.players.path[:, 1] for block in again}
     assert any(np.array_equal(block.players.path[:, 1], own.get(block.number)) for block in made + beside)
@@ -69,7 +70,7 @@ def test_under_delay_a_peers_memory_is_fetched_ahead():
     config, keys = session(2, simulate=NetworkSimulation(0.3))  # No answer comes within a block's patience.
     with playing(config, keys, 0) as (peer, made), playing(config, keys, 1):
         eventually(lambda: any(block.retrieved[0] == 1 for block in made))
-    assert peer.inbox.peers[1].round_trip > config.patience * CLIENT.spec.clock.block_seconds
+    assert peer.exchange.inbox.peers[1].round_trip > config.patience * CLIENT.spec.clock.block_seconds
 
 
 def test_a_refresh_repeats_its_bits_and_only_the_last_version_becomes_the_past():
@@ -77,19 +78,20 @@ def test_a_refresh_repeats_its_bits_and_only_the_last_version_becomes_the_past()
     source = dataclasses.replace(replay(41), first_latents=normal(4, 1, *LATENT_SHAPE)).only(0)
     first, second, other = source.by_block(3)
 
-    def play(blocks, revisions):
+    def second_block(opened_with, *revisions):
         peer = Peer(config, CLIENT, WEIGHTS, source, keys=keys[0], latent_space=LATENT_SPACE)
-        with peer.links.open():
-            return [x.latents for x in peer.play(iter(blocks), lambda _: revisions.pop(0))], peer.state._replace(
-                context=peer.state.context.replace(key=None)
-            )
+        peer.open(peer.wait(), first).commit()
+        block = peer.open(peer.wait(), opened_with)
+        versions = [block.draft(inputs).latents for inputs in revisions]
+        np.testing.assert_array_equal(block.commit().latents, versions[-1])
+        return versions, (peer.state._replace(context=peer.state.context.replace(key=None)), peer.scene)
 
-    (_, guessed, repeated, changed), state = play([first, second], [None, None, None, second, other, None])
+    (guessed, repeated, changed), state = second_block(second, None, second, other)
     np.testing.assert_array_equal(repeated, guessed)
     assert np.abs(changed - guessed).mean() > 0.01
-    (_, direct), direct_state = play([first, other.replace(bystanders=second.bystanders)], [None] * 4)
+    (direct,), direct_state = second_block(other.replace(bystanders=second.bystanders), None)
     assert_close((changed, state), (direct, direct_state))
-    (_, caught_up), _ = play([first, second], [None, None, other, None])  # It comes before the first version.
+    (caught_up,), _ = second_block(second, other)  # It comes before the first version.
     np.testing.assert_array_equal(caught_up, changed)
 
 
@@ -98,8 +100,7 @@ def test_a_draft_that_is_not_finite_is_shown_as_the_last_picture():
     source = dataclasses.replace(replay(41), first_latents=normal(4, 1, *LATENT_SHAPE)).only(0)
     broken = WEIGHTS._replace(generator=jax.tree.map(lambda x: np.nan * x, WEIGHTS.generator))
     peer = Peer(config, CLIENT, broken, source, keys=keys[0], latent_space=LATENT_SPACE)
-    with peer.links.open():
-        (shown,) = peer.play(source.by_block(1), lambda _: None)
+    shown = peer.open(peer.wait(), next(source.by_block())).draft()
     np.testing.assert_array_equal(shown.latents, source.first_latents[0].repeat(4, 0))
 
 

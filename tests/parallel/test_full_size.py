@@ -97,7 +97,9 @@ def test_positions_keep_their_precision_where_products_have_few_bits():
     spec = assumed_spec(paper.load_config(4))
 
     def conditions(params, batch):
-        return jax.vmap(lambda window: window_conditions(spec, params, window, anchor=0, field="on"))(batch)
+        return jax.vmap(
+            lambda window: window_conditions(spec, params, window, window.frames.latents[:1], anchor=0, field="on")
+        )(batch)
 
     text = jax.jit(conditions).lower(spec.param_shapes(), paper.windows(1, 5)).as_text()
     assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)

@@ -9,11 +9,11 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 from jax.sharding import PartitionSpec as P
 
-from tests.small import first_window, normal, random_params, small_spec
+from tests.small import bound, first_window, normal, random_params, small_spec
 from wc_jax.bench import kernels
 from wc_jax.bench.kernels import results, worst_error
-from wc_jax.models.conditions import bind
 from wc_jax.models.layers import Conv3x3, Linear
+from wc_jax.models.lora import Adapted
 from wc_jax.models.serving import for_clients
 from wc_jax.parallel import attention, devices, products
 from wc_jax.parallel.mesh import BATCH, CLIENT, MeshShape, client_mesh, training_mesh
@@ -90,7 +90,7 @@ def test_products_run_on_meshes():
 def test_adapters_agree_with_float32():
     def adapted(dtype):
         def apply(x, *matrices):
-            weights = dict(zip(("kernel", "lora_down", "lora_up"), matrices, strict=True))
+            weights = {"kernel": Adapted(*matrices)}
             return Linear(32, dtype=dtype).apply({"params": weights}, x)
 
         return with_gradients(apply)
@@ -139,7 +139,7 @@ def test_a_cpu_without_bfloat16_converts_no_more_than_in_float32(monkeypatch):
         x, t = batch.frames.latents, np.zeros((1, 5), np.float32)
 
         def loss(params):
-            generator = bind(spec, params, None, batch)
+            generator = bound(spec, params, None, batch)
             return generator.cached(generator.prefill(x[:, :1], t[:, :1]), x[:, 1:], t[:, 1:]).sum()
 
         lowered = jax.jit(jax.grad(loss)).lower(params), jax.jit(loss).lower(for_clients(spec.generator, params))

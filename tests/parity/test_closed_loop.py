@@ -206,12 +206,12 @@ def test_visibility(case):
     @functools.partial(jax.jit, static_argnums=2)
     def judge(depths, s, opening):
         block = s + jnp.arange(4)
-        depth = depths.of_recent(opening=opening)
+        first_depth, depth = depths.seen(alone=opening)
         ahead = take(views, block)
         seen = take(views, jnp.maximum(s + jnp.arange(-c.recent, 0), 0))
         after = depths.add(depth_of, block)
         return after, {
-            "first": view_geometry.visible(GAME, take(views, slice(1)), depths.of_first(opening=opening)),
+            "first": view_geometry.visible(GAME, take(views, slice(1)), first_depth),
             "recent": view_geometry.visible(GAME, seen, depth),
             "target": view_geometry.visible(GAME, ahead, view_geometry.reproject_depth(GAME, seen, depth, ahead)),
             "retest": view_geometry.visible(GAME, ahead, depth_of(block, neighbour_indices(4))),

@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 
 from tests.parity.cases import arrays, cases
+from tests.toys import only_latents, toy_model
+from wc_jax.client.denoising import denoise
+from wc_jax.client.rollout import roll_out
+from wc_jax.client.window import Noise
 from wc_jax.diffusion import samplers, unipc
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.errors import InputError
@@ -105,7 +109,7 @@ def test_cached(case):
 
 
 def step_noise(case):
-    return jnp.concatenate([case.latents("in_noise")[None], case.latents("in_renoise")])
+    return jnp.concatenate([case.latents("in_noise")[None], case.latents("in_renoise")]).swapaxes(0, 1)
 
 
 @cases("generator_block")
@@ -117,13 +121,10 @@ def test_block(case):
         cache = bind(given).prefill(*samplers.as_context(schedule, *context, case.config.context_noise))
 
         def retest(_):
-            field = given.field.at[:, -4:].set(case.latents("in_field_retest"))
-            return samplers.block_flow(bind(given.replace(field=field)), cache)
+            return bind(given.replace(field=given.field.at[:, -4:].set(case.latents("in_field_retest"))))
 
-        revise = retest if "in_field_retest" in case else None
-        return samplers.sample_distilled(
-            schedule, samplers.block_flow(bind(given), cache), step_noise(case), revise=revise
-        )[0]
+        solve = functools.partial(samplers.sample_distilled, schedule)
+        return denoise(bind(given), cache, solve, step_noise(case), retest if "in_field_retest" in case else None)[0]
 
     case.check_latents("out_x0", run(case, block))
 
@@ -135,14 +136,20 @@ def test_rollout(case):
     first = case.latents("in_first_frame")
     noise = case.latents("in_context_noise")
 
-    def rollout(bind, given):
-        start = samplers.as_context(schedule, first, noise[:, :1], level)
-        solve = functools.partial(samplers.sample_distilled, schedule)
-        return samplers.sample_autoregressive(
-            bind(given), schedule, solve, start, step_noise(case), write_noise=noise[:, 1:], context_timestep=level
-        )[0]
+    steps = step_noise(case)
 
-    case.check_latents("out_latents", np.concatenate([first, run(case, rollout)], 1))
+    def draw(rule, number):
+        return Noise(
+            jax.lax.dynamic_slice_in_dim(steps, 4 * number, 4, 2), noise[:, :1], None, noise[:, 1:][:, : rule.room]
+        )
+
+    def rollout(bind, given):
+        solve = functools.partial(samplers.sample_distilled, schedule)
+        batch = only_latents(first.repeat(noise.shape[1], 1))
+        model = toy_model(schedule, level)
+        return roll_out(model, lambda *_, anchor: bind(given), solve, batch, draw, opening_blocks=99).latents
+
+    case.check_latents("out_latents", run(case, rollout))
 
 
 @cases("generator_rays")
@@ -152,9 +159,10 @@ def test_rays(case):
     case.check("out_plucker", jax.lax.collapse(plucker, 2, 4))
     module = RayEmbedding(GeneratorConfig(dim=2 * dim, heads=1, ray_hidden=dim, dtype="float32"))
     object.__setattr__(module.config, "dim", dim)  # An odd width is fine here, though no transformer could have it.
-    expected = {"ray_embedding": jax.eval_shape(module.init, jax.random.key(0), plucker)["params"]}
+    given = Conditions(*[None] * 4, rays=plucker, field=None)
+    expected = {"ray_embedding": jax.eval_shape(module.init, jax.random.key(0), given)["params"]}
     params = arrays(import_generator(case.weights(), expected, 2, case.path))["ray_embedding"]
-    case.check("out_ray_embedding", jax.lax.collapse(module.apply({"params": params}, plucker), 1, 4))
+    case.check("out_ray_embedding", jax.lax.collapse(module.apply({"params": params}, given), 1, 4))
 
 
 @cases("generator_schedule")

@@ -156,7 +156,8 @@ def test_window(case):
     memory_block = window.memory_frames(first, c.client_slot, block)
     recent = take(whole, slice(s - c.recent, s))
     target = take(whole, slice(s, s + 4))
-    got, position = window.gather(first, memory_block, recent, target, has_memory=c.memory, held=c.recent)
+    got, count = window.gather((first, True), (memory_block, c.memory), (recent, True), (target, True))
+    position = count - 4
     jax.tree.map(np.testing.assert_array_equal, take(got, slice(position + 4)), want)
     case.check("out_anchor", got.cameras[position])
 

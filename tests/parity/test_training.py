@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from tests import jobs
 from tests.parity.cases import cases, player_table
-from wc_jax.diffusion.samplers import Denoiser
+from tests.toys import only_latents, toy_model, unconditioned
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.game import COUNTER_STRIKE as GAME
 from wc_jax.models.generator import block_index
+from wc_jax.models.kv_cache import KVCache
 from wc_jax.training.config import DistillConfig, EmaConfig, FlowConfig, ModuleRates, OptimizerConfig
 from wc_jax.training.objectives import distill, losses, self_forcing
 from wc_jax.training.objectives.foreground import foreground_weight, view_angles
@@ -170,18 +172,20 @@ def test_distill_updates(case, monkeypatch):
         critic_optimizer=OptimizerConfig(c.critic_lr),
         generator_every=c.generator_every,
         ema=EmaConfig(c.ema_decay, c.ema_start_step),
+        model=toy_model(Schedule(), 0),
     )
     names = {"generator": c.generator_parameters, "critic": c.critic_parameters}
 
     def role(model):
-        def bind(params, batch):
+        def bind(params, batch, *_, anchor=0):
             grads = jax.tree.map(lambda g: g[batch.step[0]], tree(case, f"in_{model}_grad", names[model]))
             return Linear(optax.tree.vdot(params, grads))
 
-        return bind
+        return lambda params: functools.partial(bind, params)
 
-    monkeypatch.setattr(self_forcing, "self_rollout", lambda *_: (None, None))
-    monkeypatch.setattr(self_forcing, "recompute_exit_step", lambda student, *_: student.bidirectional)
+    monkeypatch.setattr(self_forcing.GrowingCache, "roll_out", lambda *_: None)
+    monkeypatch.setattr(self_forcing.GrowingCache, "sample", lambda self, student, _: student(self.batch).bidirectional)
+    monkeypatch.setattr(self_forcing.GrowingCache, "fixed_sample", lambda *_: None)
     monkeypatch.setattr(losses, "dmd_loss", lambda schedule, teacher, critic, sample, *_: sample)
     monkeypatch.setattr(losses, "critic_loss", lambda schedule, critic, *_: critic)
 
@@ -200,15 +204,13 @@ Latents = collections.namedtuple("Latents", "latents")
 
 
 @dataclasses.dataclass
-class Toy(Denoiser):
+class Toy:
     """The two-layer attention model of the `train_rollout` cases."""
 
     w: dict
     position: jax.Array
     field: jax.Array
     signal: jax.Array | None
-
-    frames_per_block = 4
 
     def run(self, x, t, start, mask, past=None, conditioned=True):
         w = self.w
@@ -233,21 +235,22 @@ class Toy(Denoiser):
     def prefill(self, x, t, spare=0, conditioned=True):
         blocks = block_index(x.shape[1], 4)
         layers = self.run(x, t, 0, blocks <= blocks[:, None], conditioned=conditioned)[1]
-        return jnp.pad(layers, [(0, spare * (axis == 3)) for axis in range(6)]), jnp.array(x.shape[1])
+        return KVCache(jnp.pad(layers, [(0, spare * (axis == 3)) for axis in range(6)]), jnp.array(x.shape[1]))
 
     def after(self, cache, x, t):
-        layers, length = cache
+        layers = cache.layers
+        length = cache.length
         return self.run(x, t, length, jnp.append(jnp.arange(layers.shape[3]) < length, np.ones(4, bool))[None], layers)
 
     def cached(self, cache, x, t):
         return self.after(cache, x, t)[0]
 
     def write(self, cache, x, t):
-        return jax.lax.dynamic_update_slice_in_dim(cache[0], self.after(cache, x, t)[1], cache[1], 3), cache[1] + 4
+        return KVCache(cache.appended(self.after(cache, x, t)[1]), cache.length + 4)
 
     def teacher_forced(self, context, context_t, x, t):
         blocks = block_index(x.shape[1], 4)
-        past, _ = self.prefill(context, context_t, conditioned=self.signal is None)
+        past = self.prefill(context, context_t, conditioned=self.signal is None).layers
         return self.run(x, t, 0, np.concatenate([blocks < blocks[:, None], blocks == blocks[:, None]], 1), past)[0]
 
 
@@ -260,13 +263,16 @@ def test_self_forcing(case):
     cotangent = case.latents("in_cotangent")
     step_noise = jnp.asarray(case.latents("in_step_noise"))
     noises = (case.latents("in_write_noise"), case.latents("in_context_noise")) if level else (step_noise[0], cotangent)
-    draws = self_forcing.Noise(jnp.array([case.config.exit_step]), step_noise.swapaxes(0, 1), *noises, None, None)
-    generated, inputs = self_forcing.self_rollout(
-        Toy(weights, *given), schedule, level, case.latents("in_first_frame"), draws
+    draws = self_forcing.Noise(
+        jnp.array([case.config.exit_step]), cotangent, None, None, step_noise.swapaxes(0, 1), *noises
     )
+    batch = only_latents(case.latents("in_first_frame").repeat(cotangent.shape[1], 1))
+    forcing = self_forcing.GrowingCache(toy_model(schedule, level), batch, jax.tree.map(jnp.asarray, draws))
+    toy = unconditioned(lambda weights: Toy(weights, *given))
+    generated, inputs = done = forcing.roll_out(toy(weights))
 
     def objective(weights):
-        sample = self_forcing.recompute_exit_step(Toy(weights, *given), schedule, level, generated, inputs, draws)
+        sample = forcing.sample(toy(weights), done)
         return (sample * cotangent)[:, 1:].sum(), sample
 
     grads, sample = jax.jit(jax.grad(objective, has_aux=True))(weights)

@@ -9,10 +9,9 @@ from flax.traverse_util import flatten_dict
 import wc_jax
 from tests import runs
 from tests.paper import load_config
-from tests.small import SHIPPED_CLOCK, SMALL_MINI, assert_close, first_window, normal, random_params, small_spec
+from tests.small import SHIPPED_CLOCK, SMALL_MINI, assert_close, bound, first_window, normal, random_params, small_spec
 from wc_jax.cli.main import main
 from wc_jax.errors import InputError
-from wc_jax.models.conditions import bind
 from wc_jax.training.config import LoraConfig
 from wc_jax.training.parameters import adapters
 from wc_jax.training.parameters.merging import merged
@@ -31,7 +30,7 @@ def test_adapters_change_nothing_at_first_and_merge_without_a_change():
 
     @jax.jit
     def flow(params):
-        return bind(SPEC, params, normal(1, 3, 8), batch).bidirectional(batch.frames.latents, np.full((1, 5), 500.0))
+        return bound(SPEC, params, normal(1, 3, 8), batch).bidirectional(batch.frames.latents, np.full((1, 5), 500.0))
 
     part = partition(lora=LoraConfig(rank=2))
     fresh = part.trained(PARAMS, seed=0)
@@ -81,7 +80,7 @@ def test_a_client_keeps_a_change_that_is_smaller_than_a_step_of_bfloat16(train, 
     main(["convert", ".", "--step", "10", "--out", "../early"])
 
     def served(name):
-        layer = wc_jax.load(tmp_path / name).generator_weights.generator["layers"][0]
+        layer = wc_jax.load(tmp_path / name).generator_weights.generator["blocks"].layers[0]
         return np.float32(layer["ffn"]["out"]["kernel"]).ravel()
 
     def learnt(step):

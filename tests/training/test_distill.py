@@ -1,7 +1,6 @@
 """Distillation on a problem with a known answer: every value of the data is drawn from one Gaussian."""
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,9 @@ import numpy as np
 import pytest
 
 from tests import jobs
-from wc_jax.diffusion.samplers import Denoiser
+from tests.toys import only_latents, toy_model, unconditioned
 from wc_jax.diffusion.schedule import Schedule, broadcast_like
-from wc_jax.models.spec import ModelConfig, SamplingConfig
+from wc_jax.models.kv_cache import KVCache
 from wc_jax.training.config import DistillConfig, OptimizerConfig
 from wc_jax.training.objectives import distill, self_forcing
 
@@ -24,12 +23,10 @@ def gaussian(mean, std):
 
 
 @dataclasses.dataclass
-class Gaussian(Denoiser):
+class Gaussian:
     """As a score model, the exact flow of N(mean, std). As a student, a sampler of it at every step."""
 
     params: dict
-    batch: object = None
-    frames_per_block = 4
 
     def flow(self, x, t, gain):
         sigma = broadcast_like(SCHEDULE.sigma(t), x)
@@ -48,41 +45,35 @@ class Gaussian(Denoiser):
         return self.cached(None, x, t)
 
     def prefill(self, x, t, spare=0):
-        return ()
+        return KVCache((), jnp.array(x.shape[1]))
 
     def write(self, cache, x, t):
-        return cache
+        return cache.replace(length=cache.length + 4)
 
 
-class Latents(NamedTuple):
-    latents: np.ndarray
-
-
-class Batch(NamedTuple):
-    frames: Latents
+MODEL = toy_model(SCHEDULE, 0.0)
+ZEROS = only_latents(np.zeros(SHAPE, np.float32))
+in_both_windows = pytest.mark.parametrize("growing_cache", [True, False], ids=["growing", "sliding"])
 
 
 def distil(student, teacher, steps, **settings):
     rates = OptimizerConfig(lr=0.04, weight_decay=0, b2=0.9, decay_share=0.5)
-    model = ModelConfig(schedule=SCHEDULE, sampling=SamplingConfig(context_level=0.0))
-    settings = {"model": model, "optimizer": rates, "critic_optimizer": rates} | settings
+    settings = {"model": MODEL, "optimizer": rates, "critic_optimizer": rates} | settings
     config = DistillConfig(stage=4, data="", steps=steps, batch_size=SHAPE[0], frames=SHAPE[1], **settings)
-    distillation = distill.Distillation(config, Gaussian, Gaussian, Gaussian)
-    run = jobs.distil(distillation, student, teacher, lambda _: Batch(Latents(np.zeros(SHAPE, np.float32))))
+    run = jobs.distil(distill.Distillation(config, *[unconditioned(Gaussian)] * 3), student, teacher, lambda _: ZEROS)
     return run.states[-1], run.metrics
 
 
 def moments(params):
-    draws = self_forcing.draw(jax.random.key(9), SCHEDULE, SHAPE)._replace(exit_step=[3])
-    sample = self_forcing.self_rollout(Gaussian(params), SCHEDULE, 0, jnp.zeros((SHAPE[0], 1, *SHAPE[2:])), draws)[0][
-        :, 1:
-    ]
+    draws = self_forcing.draw(jax.random.key(9), SCHEDULE, SHAPE, random_exit=False)
+    sample = self_forcing.GrowingCache(MODEL, ZEROS, draws).roll_out(unconditioned(Gaussian)(params)).latents[:, 1:]
     return float(sample.mean()), float(sample.std())
 
 
-def test_distillation_moves_a_student_to_the_teachers_distribution():
+@in_both_windows
+def test_distillation_moves_a_student_to_the_teachers_distribution(growing_cache):
     assert moments(gaussian(0, 1.5)) == pytest.approx((0, 1.5), abs=0.1)
-    state, metrics = distil(gaussian(0, 1.5), teacher=gaussian(1.5, 0.5), steps=800)
+    state, metrics = distil(gaussian(0, 1.5), teacher=gaussian(1.5, 0.5), steps=800, growing_cache=growing_cache)
     assert moments(state.student.params) == pytest.approx((1.5, 0.5), abs=0.05)
     assert [step for step, row in enumerate(metrics) if "generator_loss" in row] == list(range(0, 800, 5))
 
@@ -101,20 +92,21 @@ class Counting(Gaussian):
         return (x - clean) / broadcast_like(SCHEDULE.sigma(t), x)
 
     def prefill(self, x, t, spare=0):
-        return x[:, -1:]
+        return KVCache(jnp.pad(x, [(0, 0), (0, spare), *[(0, 0)] * 3]), jnp.array(x.shape[1]))
 
     def write(self, cache, x, t):
-        return x[:, -1:]
+        return KVCache(jax.lax.dynamic_update_slice_in_dim(cache.layers, x, cache.length, 1), cache.length + 4)
 
     def cached(self, cache, x, t):
-        return self.towards(cache + self.params["mean"], x, t)
+        return self.towards(cache.layers[:, cache.length - 1, None] + self.params["mean"], x, t)
 
     def teacher_forced(self, context, context_t, x, t):
         before = context[:, [0, 0, 0, 0, 0, 4, 4, 4, 4]]
         return self.towards(before + self.params["mean"], x, t).at[:, 0].set(0)
 
 
-def test_the_student_learns_from_its_own_blocks_as_context_and_not_from_the_recorded_ones():
+@in_both_windows
+def test_the_student_learns_from_its_own_blocks_as_context_and_not_from_the_recorded_ones(growing_cache):
     seen = []
 
     class Watching(Gaussian):
@@ -122,10 +114,11 @@ def test_the_student_learns_from_its_own_blocks_as_context_and_not_from_the_reco
             jax.debug.callback(lambda x, t: seen.append(x.mean((0, 2, 3, 4)) / (1 - t.mean(0) / 1000)), x, t)
             return super().bidirectional(x, t)
 
-    model = ModelConfig(schedule=SCHEDULE, sampling=SamplingConfig(context_level=0.0))
-    config = DistillConfig(stage=4, data="", steps=1, batch_size=256, frames=9, model=model)
+    config = DistillConfig(
+        stage=4, data="", steps=1, batch_size=256, frames=9, model=MODEL, growing_cache=growing_cache
+    )
     recorded = np.full((256, 9, 8, 8, 4), -50, np.float32)
     recorded[:, 0] = 3
-    dmd = distill.Distillation(config, Counting, Watching, Watching)
-    dmd.critic_gradients(gaussian(0, 1), gaussian(1, 1), distill.Frozen({}), Batch(Latents(recorded)), 0)
+    dmd = distill.Distillation(config, *map(unconditioned, (Counting, Watching, Watching)))
+    dmd.critic_gradients(gaussian(0, 1), gaussian(1, 1), distill.Frozen({}), only_latents(recorded), 0)
     np.testing.assert_allclose(seen[0], [3, 4, 4, 4, 4, 5, 5, 5, 5], atol=0.05)

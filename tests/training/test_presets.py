@@ -71,13 +71,13 @@ SIZES = """
 """
 TRAINING_FROM_SCRATCH = "optimizer critic_optimizer ema model.generator.from_scratch"
 NO_EFFECT_ON_RESULTS = """
-    recipe data synthetic_game init teacher inherits log_every validate_every val_batches checkpoint_every sample_every
+    recipe data synthetic_game init teacher log_every validate_every val_batches checkpoint_every sample_every
     keep_steps accumulate model.generator.remat model.generator.unroll
 """
 QUIRKS_OF_THE_RELEASE = """
     model.schedule.round_timesteps model.conditioning.round_inputs model.conditioning.field_on_context
     model.conditioning.rays_in_distillation model.conditioning.history_in_training model.conditioning.clip_turns
-    model.sampling.opening_blocks
+    model.sampling.opening_blocks growing_cache
 """
 DEPARTURES = {
     "model.generator.text_dim",

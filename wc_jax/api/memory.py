@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
+from wc_jax.arrays import Params
 from wc_jax.errors import InputError
 from wc_jax.game import COUNTER_STRIKE
 from wc_jax.models import presets, serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
-from wc_jax.models.layers import Params
 from wc_jax.models.spec import ModelSpec
 from wc_jax.parallel import devices
 from wc_jax.parallel.mesh import TENSOR, client_mesh

@@ -3,23 +3,23 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from wc_jax.api.actions import ActionEncoder, BlockAction
+from wc_jax.arrays import Array, Params
 from wc_jax.client.client import Client, ClientState
 from wc_jax.client.decoding import Decoder
 from wc_jax.client.mesh_driver import BlockInputs, BlockOutput, MeshDriver, Retrieved
 from wc_jax.client.replay import Replay
 from wc_jax.errors import InputError
-from wc_jax.models.layers import Params
+from wc_jax.game import Game
 from wc_jax.parallel import hosts
 from wc_jax.weights import tensors
 from wc_jax.weights.bundle import Bundle
 from wc_jax.world.bank import NOTHING
-from wc_jax.world.frames import take
+from wc_jax.world.frames import Tree, take
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import video_states
 
@@ -55,7 +55,7 @@ class Step:
         return self.states.pose().swapaxes(0, 1)[self.slots]
 
     @classmethod
-    def at_frame_0(cls, start: Replay, frames: Any) -> "Step":
+    def at_frame_0(cls, start: Replay, frames: Array) -> "Step":
         """Returns the step that clients are given and do not generate, whose decoded pictures are `frames`."""
         nothing = np.full(len(start.first_latents), NOTHING)
         return cls(
@@ -65,6 +65,17 @@ class Step:
             slots=np.asarray(start.infos.slot),
             memory=Retrieved(nothing, nothing),
             restarts=np.zeros_like(nothing),
+        )
+
+    def followed_by(self, game: Game, output: BlockOutput, frames: Array) -> "Step":
+        """Returns a later step of the same clients, from a block on the host and its decoded pictures."""
+        return Step(
+            frames=np.asarray(frames),
+            latents=np.asarray(output.latents),
+            states=video_states(game, take(output.players, 0)),
+            slots=self.slots,
+            memory=output.retrieved,
+            restarts=np.asarray(output.restarts),
         )
 
     def __repr__(self) -> str:
@@ -84,7 +95,7 @@ class Snapshot:
     latest: Step
 
 
-def _copy(state: Any) -> Any:
+def _copy(state: Tree) -> Tree:
     """Returns a state in buffers of its own, because a step reuses those that it is given."""
     return jax.device_put(state, jax.tree.map(lambda x: x.sharding, state), may_alias=False)
 
@@ -173,11 +184,4 @@ class Session:
 
     def _fetch(self, output: BlockOutput, frames: list[jax.Array]) -> Step:
         output = hosts.gather(output) if self._driver.mesh.is_multi_process else jax.device_get(output)
-        return Step(
-            frames=self._decoder.fetch(frames),
-            latents=output.latents,
-            states=video_states(self.client.spec.game, take(output.players, 0)),
-            slots=self.first.slots,
-            memory=output.retrieved,
-            restarts=output.restarts,
-        )
+        return self.first.followed_by(self.client.spec.game, output, self._decoder.fetch(frames))

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Params
 from wc_jax.bench.workload import Workload
 from wc_jax.data.made_up import windows
 from wc_jax.models import serving
 from wc_jax.models.conditions import bind
-from wc_jax.models.layers import Params
 from wc_jax.models.random_weights import random_params
 from wc_jax.models.spec import ModelSpec
 from wc_jax.system import timing
@@ -42,7 +42,7 @@ def time_dit(work: Workload, layers: int) -> tuple[float, float]:
     spec = dataclasses.replace(work.spec, generator=sizes, stage=2)
 
     def loss(params: Params, prompt: jax.Array, batch: Window) -> jax.Array:
-        generator = bind(spec, params, prompt, batch)
+        generator = bind(spec, params, prompt, batch, batch.frames.latents[:, :1])
         return jnp.square(generator.bidirectional(batch.frames.latents, jnp.full((1, FRAMES), 500.0))).mean()
 
     batch = windows(spec.game, spec.clock, spec.latent_shape, size=1, frames=FRAMES)
@@ -64,7 +64,9 @@ def seconds_per_player(work: Workload, players: int, *, jointly: bool) -> float:
 
     def flow(params: Params, prompt: jax.Array, batch: Window) -> jax.Array:
         latents = batch.frames.latents
-        return bind(spec, params, prompt, batch).bidirectional(latents, jnp.full(latents.shape[:2], 500.0))
+        return bind(spec, params, prompt, batch, latents[:, :1]).bidirectional(
+            latents, jnp.full(latents.shape[:2], 500.0)
+        )
 
     batch = windows(game, spec.clock, spec.latent_shape, size=players, frames=1 + spec.block)
     arguments = random_params(spec.param_shapes(), c.dtype), work.weights.prompt, batch

@@ -1,25 +1,29 @@
 """The time of a block, whole and part by part, in seconds for all of a device's clients."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Params
 from wc_jax.bench.workload import Workload, full_bank
-from wc_jax.client import block, scene, tracker
+from wc_jax.client import block, denoising, scene, tracker
 from wc_jax.client.client import ClientState, Weights
+from wc_jax.client.depths import DepthCache
 from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.data import made_up
 from wc_jax.data.made_up import windows
-from wc_jax.diffusion import samplers
 from wc_jax.models.conditions import bind
-from wc_jax.models.generator import Generator, KVCache
+from wc_jax.models.generator import Generator
+from wc_jax.models.inputs import Embeddings
+from wc_jax.models.kv_cache import KVCache
 from wc_jax.parallel import compiler
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.system import timing
+from wc_jax.world.bank import MemoryBank
 from wc_jax.world.frames import Window, take
+from wc_jax.world.table import PlayerTable
 
 
 def window_frames(work: Workload) -> int:
@@ -42,7 +46,7 @@ def closed_loop(work: Workload, clients: int) -> dict[str, float]:
     )
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def filled(state: ClientState, bank: Any) -> ClientState:
+    def filled(state: ClientState, bank: MemoryBank | None) -> ClientState:
         if state.scene is None:
             return state
         copies = jax.tree.map(lambda x, rows: rows.at[:].set(x), bank, state.scene.bank)
@@ -53,7 +57,7 @@ def closed_loop(work: Workload, clients: int) -> dict[str, float]:
         state, output = driver.step(filled(state, bank), inputs, 0)  # A step drops the entries that nobody holds.
         return np.asarray(work.autoencoder.decode(output.latents, decoder_state)[0])
 
-    def depth(params: Any, depths: Any, latents: jax.Array) -> Any:
+    def depth(params: Params, depths: DepthCache, latents: jax.Array) -> tuple[jax.Array, DepthCache]:
         return state_spec.depth(params, latents + 1), depths.add(functools.partial(state_spec.depth, params), latents)
 
     seconds = {"block": timing.median_seconds(play)}
@@ -71,7 +75,7 @@ def closed_loop(work: Workload, clients: int) -> dict[str, float]:
     return seconds | {name: timing.jitted_seconds(*call) for name, call in parts.items()}
 
 
-def generator_block(work: Workload, clients: int) -> tuple[Any, tuple]:
+def generator_block(work: Workload, clients: int) -> tuple[jax.stages.Wrapped, tuple]:
     """Returns a jitted function that generates a block, and the arguments that follow its weights.
 
     The block has recorded states and, if the client shares scene state, a memory block.
@@ -82,10 +86,11 @@ def generator_block(work: Workload, clients: int) -> tuple[Any, tuple]:
     started = jax.jit(jax.vmap(start))(source.infos, source.first_latents, source.at(slice(1)).inputs)
     started = started.replace(kept=started.kept + spec.sampling.recent)
 
-    def step(weights: Weights, table: Any, has_memory: jax.Array, context: block.Context, inputs: Any) -> jax.Array:
+    def step(
+        weights: Weights, table: PlayerTable, has_memory: jax.Array, context: block.Context, inputs: block.PlayerInputs
+    ) -> jax.Array:
         memory = (scene.latest_block(context), has_memory) if work.client.shares_scene else None
-        after, _ = block.step(spec, weights.generator, context, inputs, table, prompt=weights.prompt, memory=memory)
-        return after.latest.latents
+        return work.client.draft(weights, ClientState(context), inputs, table, memory).context.latest.latents
 
     arguments = take(source.players, slice(1, None)), True, started, next(source.by_block()).inputs
     options = compiler.client_options(client_mesh(1))
@@ -99,25 +104,22 @@ def generator_parts(work: Workload, clients: int) -> dict[str, float]:
     batch = windows(spec.game, spec.clock, spec.latent_shape, size=clients, frames=window_frames(work))
     step, arguments = generator_block(work, clients)
 
-    def embed(weights: Weights, batch: Window) -> Any:
-        return bind(spec, weights.generator, weights.prompt, batch).embeddings
-
-    def generator(weights: Weights, embeddings: Any) -> Any:
-        return Generator(spec.generator, weights.generator, embeddings)
-
-    def prefill(weights: Weights, embeddings: Any, context: jax.Array) -> KVCache:
-        return generator(weights, embeddings).prefill(context, jnp.zeros(context.shape[:2]))
-
-    def steps(weights: Weights, embeddings: Any, cache: KVCache, noise: jax.Array) -> jax.Array:
-        bound = generator(weights, embeddings)
-        flow = samplers.block_flow(bound, bound.in_place(cache))
-        return samplers.sample_distilled(spec.schedule, flow, noise)[0]
-
     context, target = jnp.split(batch.frames.latents, [window_frames(work) - spec.block], 1)
+
+    def embed(weights: Weights, batch: Window) -> Embeddings:
+        return bind(spec, weights.generator, weights.prompt, batch, batch.frames.latents[:, : -spec.block]).embeddings
+
+    def prefill(weights: Weights, embeddings: Embeddings, context: jax.Array) -> KVCache:
+        return Generator(spec.generator, weights.generator, embeddings).prefill(context, jnp.zeros(context.shape[:2]))
+
+    def steps(weights: Weights, embeddings: Embeddings, cache: KVCache, noise: jax.Array) -> jax.Array:
+        generator = Generator(spec.generator, weights.generator, embeddings)
+        return denoising.denoise(generator, cache, denoising.block_solver(spec), noise)[0]
+
     embed = jax.jit(embed)
     prefill = jax.jit(prefill)
     embeddings = embed(weights, batch)
-    noise = jnp.stack([target] * len(spec.schedule.steps))
+    noise = jnp.stack([target] * len(spec.schedule.steps), 1)
     return {
         "generator": timing.median_seconds(step, weights, *arguments),
         "field": timing.median_seconds(embed, weights, batch),

@@ -9,15 +9,17 @@ import dataclasses
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 
+from wc_jax.bench import scripts
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.random_weights import random_params
 from wc_jax.system.files import require_space
+from wc_jax.system.paths import EXPERIMENTS
 from wc_jax.training import config_files
 from wc_jax.training.config import StageConfig
 from wc_jax.training.feeding import stand_ins
@@ -32,7 +34,7 @@ def _write_parents(folder: Path, config: StageConfig) -> None:
     spec = stand_ins.assumed_spec(config)
     sizes = spec.generator
     shapes = spec.param_shapes()
-    require_space({folder: 10 * sum(x.size for x in jax.tree.leaves(shapes))})
+    require_space({folder: 10 * optax.tree.size(shapes)})
     codec = stand_ins.GAMES[config.synthetic_game][1]
     autoencoder = Autoencoder(codec, random_params(codec.param_shapes()))
     params = random_params(shapes, sizes.dtype)
@@ -43,19 +45,16 @@ def _write_parents(folder: Path, config: StageConfig) -> None:
 
 def main(preset: str, folder: Path) -> str:
     """Distils in `folder`, and returns a line of figures. It raises an error if anything goes wrong."""
-    recipe = f"--config={config_files.EXPERIMENTS}/configs/stage4.py:{preset}"
-    config = config_files.read_config([recipe])
+    recipe = f"stage4.py:{preset}"
+    config = config_files.read_config([f"--config={EXPERIMENTS}/configs/{recipe}"])
     assert isinstance(config, StageConfig)
     _write_parents(folder, config)
     run = folder / "run"
-    settings = {"data": "synthetic", "init": folder / "init", "teacher": folder / "teacher", "steps": _STEPS}
-    settings |= {"log_every": 1, "checkpoint_every": _STEPS, "validate_every": 0, "sample_every": 0}
-    command = [sys.executable, str(config_files.EXPERIMENTS / "stage4_distill.py"), recipe, f"--workdir={run}"]
-    command += [f"--config.{key}={value}" for key, value in settings.items()]
+    parents = {role: folder / role for role in ("init", "teacher")}
+    command = scripts.command(4, recipe, run, **parents, steps=_STEPS, log_every=1, checkpoint_every=_STEPS)
 
     with subprocess.Popen(command) as first:
-        while first.poll() is None and not log.read_rows(run):
-            time.sleep(0.005)
+        scripts.wait_for_rows(first, run, 1)
         first.terminate()
     if first.returncode != 143:
         sys.exit(f"error: the run ended with status {first.returncode}, and did not save on SIGTERM")

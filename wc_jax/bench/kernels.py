@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Params
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.generator import Generator, init_params
 from wc_jax.models.inputs import Conditions
-from wc_jax.models.layers import Params
 from wc_jax.models.serving import for_clients
 from wc_jax.parallel import attention
 

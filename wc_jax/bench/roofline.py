@@ -31,11 +31,11 @@ def traced_block(work: Workload, mesh: Mesh | AbstractMesh, clients: int) -> jax
     spec = work.spec
     source = made_up.replay(spec.game, spec.clock, spec.latent_shape, clients=clients, frames=1 + spec.block)
     weights = absent.placed(work.weights, serving.shardings(work.weights, mesh))
-    start, steps, _ = jitted_functions(work.client, mesh)
+    start, step, _ = jitted_functions(work.client, mesh)
     with absent.without_cudnn(), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         state = jax.eval_shape(start, weights, 0, source.infos, source.first_latents, source.at(slice(1)))
         state = absent.placed(state, NamedSharding(mesh, P(CLIENT)))
-        return steps[False].trace(weights, state, next(source.by_block()))
+        return step.trace(weights, state, next(source.by_block()))
 
 
 def _compiled_decoder(work: Workload, mesh: Mesh, device: Device, clients: int) -> jax.stages.Compiled:
@@ -84,7 +84,7 @@ def report(work: Workload, topology: Topology, clients: int) -> dict[str, Any]:
         lowered = traced_block(work, mesh, clients).lower(lowering_platforms=("cuda",))
     compiled, _ = absent.compile_without_device(lowered, device, {})
     sizes = work.spec.generator
-    weights = {x.size // chips for x in jax.tree.leaves(work.weights.generator["layers"][0]) if x.ndim == 2}
+    weights = {x.size // chips for x in jax.tree.leaves(work.weights.generator["blocks"].layers[0]) if x.ndim == 2}
     cache = clients * blocks.window_frames(work) * math.prod(work.spec.token_grid) * sizes.dim // chips
     sustained = device._replace(flops=_ARITHMETIC * device.flops, bandwidth=_BANDWIDTH * device.bandwidth)
     parts = ("products", "attention", "elementwise", "weight_copies", "cache_copies", "cache_writes", "other_copies")

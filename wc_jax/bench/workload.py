@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Params
 from wc_jax.client.client import Client, Weights
 from wc_jax.data.made_up import ROOM, walks
-from wc_jax.game import COUNTER_STRIKE, DOOM, Game
+from wc_jax.game import COUNTER_STRIKE, DEATHMATCH, DOOM, Game
 from wc_jax.models import presets, serving
-from wc_jax.models.autoencoders.autoencoder import Autoencoder
+from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.autoencoders.tae import TinyVae
 from wc_jax.models.random_weights import random_params
 from wc_jax.models.spec import ModelSpec
@@ -59,12 +60,17 @@ def of_preset(name: str, precision: str | None, *, fp8: bool = False, draw: Call
 
     `mid` is `paper` with a smaller generator and 6 x 10 tokens.
     """
-    autoencoder: Any
+    autoencoder: AutoencoderConfig
     if name == "doom":
         model = presets.DOOM
         state_spec = presets.DOOM_STATE
         game = DOOM
         autoencoder = presets.DOOM_AUTOENCODER
+    elif name == "mini":
+        model = presets.MINI
+        state_spec = presets.DOOM_STATE
+        game = DEATHMATCH
+        autoencoder = presets.MINI_AUTOENCODER
     else:
         model = presets.PAPER
         state_spec = StateConfig()
@@ -99,7 +105,7 @@ def of_preset(name: str, precision: str | None, *, fp8: bool = False, draw: Call
 def shapes_of_preset(name: str, precision: str | None, *, fp8: bool) -> Workload:
     """Returns `of_preset` with only the shapes of its weights."""
 
-    def zeros(shapes: Any, dtype: str = "float32") -> Any:
+    def zeros(shapes: Params, dtype: str = "float32") -> Params:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), shapes)
 
     return jax.eval_shape(functools.partial(of_preset, name, precision, fp8=fp8, draw=zeros))

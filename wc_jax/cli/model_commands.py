@@ -1,25 +1,28 @@
 """The commands that run a model. Each imports the library only when it runs, so that help and mistakes are instant."""
 
 import functools
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
+
+from cyclopts import Parameter
 
 import wc_jax
-from wc_jax.bench import options as bench_options
-from wc_jax.cli import process
 from wc_jax.cli.options import (
     USUAL_MODEL,
     USUAL_SCORING,
     Clients,
+    Count,
     Index,
     Local,
     ModelOptions,
     ScoringOptions,
     Seconds,
     Seed,
-    Unparsed,
     between,
 )
+from wc_jax.errors import InputError
 from wc_jax.system.files import numbered_folder, require_new
+
+BenchPart = Literal["block", "generator", "retrieval", "diffusers", "training", "crowd", "api"]
 
 
 def demo(*, out: Local | None = None) -> None:
@@ -208,10 +211,40 @@ def evaluate(
     )
 
 
-def bench(*arguments: Unparsed) -> None:
-    """Time a block part by part, and training steps, beside the device's ceiling and baselines."""
-    options = vars(bench_options.parser(process.Parser, "wc-jax bench", bundles=True).parse_args(arguments))
-    process.start_quickly()
-    from wc_jax.bench import bundles
+def bench(
+    *,
+    preset: Literal["doom", "mini", "mid", "paper"] | None = None,
+    model: str | None = None,
+    parts: Annotated[list[BenchPart] | None, Parameter(consume_multiple=True)] = None,
+    clients: Clients | None = None,
+    precision: Literal["float32", "bfloat16"] | None = None,
+    fp8: bool = False,
+    compile_for: Annotated[str | None, Parameter(name="--compile_for")] = None,
+    minutes: Count | None = None,
+    json: bool = False,
+) -> None:
+    """Time a block part by part, and training steps, beside the device's ceiling and baselines.
 
-    bundles.main(**options)
+    Args:
+        preset: The model's size. By default it is the shipped doom. The others have random weights.
+        model: A bundle to time instead of a preset.
+        parts: What to time. By default it is the first five.
+        clients: How many share the one device. By default it is 1, and for doom 2.
+        precision: By default it is the model's own, and for mid on a CPU float32.
+        fp8: Multiply by the large matrices in FP8, and report the error.
+        compile_for: GPU[:COUNT]. Instead, print the least time of a block of paper on an absent GPU.
+        minutes: Instead, play the shipped model for this long, and report on each minute.
+        json: Print one JSON object instead of a table.
+    """
+    from wc_jax.bench import report, sessions
+
+    if model and (preset or compile_for):
+        raise InputError("--model excludes --preset and --compile_for; leave one out")
+    if minutes and (preset or model or parts or precision or fp8 or compile_for):
+        raise InputError("--minutes takes only --clients; leave the other options out")
+    if minutes:
+        return sessions.play_for(minutes, clients or 1)
+    preset = preset or ("paper" if compile_for else "doom")
+    choice = report.Choice(preset, model, clients or (2 if preset == "doom" and not model else 1), precision, fp8)
+    chosen = parts or get_args(BenchPart)[:5]
+    report.show(report.floors(choice, compile_for) if compile_for else report.timings(choice, chosen), as_json=json)

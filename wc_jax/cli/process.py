@@ -1,24 +1,17 @@
 """What every entry point does first and last."""
 
-import argparse
 import contextlib
 import errno
 import gc
 import os
 import shutil
 import sys
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+
+import cyclopts
 
 from wc_jax.errors import InputError, Preempted
 from wc_jax.system.machine import allow_more_open_files, reuse_freed_memory
-
-
-class Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line."""
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}; see `{self.prog} --help`\n")
 
 
 @contextlib.contextmanager
@@ -59,3 +52,30 @@ def start_quickly() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)  # Many small ones add up to seconds.
+
+
+def new_app(name: str, text: str | None) -> cyclopts.App:
+    """Returns a command line without commands, whose help begins with `text`."""
+    no_negatives = cyclopts.Parameter(negative=())
+    return cyclopts.App(name, help=text, help_format="plaintext", version_flags=[], default_parameter=no_negatives)
+
+
+def run(app: cyclopts.App, argv: list[str] | None = None, *, without_jax: tuple[Callable, ...] = ()) -> None:
+    """Runs the command in `argv`, which by default is the process's own. A mistake is reported in one line."""
+    with one_line_errors():
+        try:
+            command, arguments, _ = app.parse_args(argv, print_error=False, exit_on_error=False)
+        except cyclopts.CycloptsError as error:
+            help_command = " ".join([*app.name, *(error.command_chain or ()), "--help"])
+            print(f"error: {' '.join(str(error).split())} See `{help_command}`.", file=sys.stderr)
+            sys.exit(2)
+        if not command.__module__.startswith("cyclopts") and command not in without_jax:
+            start_quickly()
+        command(*arguments.args, **arguments.kwargs)
+
+
+def run_script(main: Callable, text: str | None) -> None:
+    """Runs a script's `main` function, whose parameters are its options. Its help begins with `text`."""
+    app = new_app(f"python {sys.argv[0]}", text)
+    app.default(main)
+    run(app)

@@ -19,6 +19,7 @@ from wc_jax.cli.options import (
 )
 from wc_jax.errors import InputError
 from wc_jax.system.files import numbered_folder, require_new
+from wc_jax.system.paths import EXPERIMENTS
 
 
 def record(
@@ -244,6 +245,7 @@ def ablate(
         state_model: A state bundle. By default it is the shipped one.
     """
     from data_pipeline.prepare import prepare_named
+    from wc_jax.cli.experiment import script
     from wc_jax.training import ablation
     from wc_jax.training.jobs import start
 
@@ -256,6 +258,8 @@ def ablate(
         training_set=training_set,
         given=models,
         settings=set or [],
+        configs=EXPERIMENTS / "configs" / "ablations",
+        train=lambda stage: script(stage)["train"],
         prepare=prepare_named,
     )
     study.run(names, seeds=seeds, state_model=state_model, scoring=scoring.arguments)

@@ -1,6 +1,6 @@
-"""The frames that a client keeps, as a pytree of fixed shapes, and the pure function that generates its next block."""
+"""The frames that a client keeps, as a pytree of fixed shapes, and the generation of its next block from them."""
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,13 +9,11 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from wc_jax.arrays import Array
-from wc_jax.client import window
-from wc_jax.diffusion import samplers
-from wc_jax.diffusion.unipc import Flow
-from wc_jax.models.conditions import FieldMode, bind
-from wc_jax.models.generator import Generator, KVCache
-from wc_jax.models.layers import Params
+from wc_jax.arrays import Array, Latents
+from wc_jax.client import denoising
+from wc_jax.client.window import Memory, Shown, SlidingWindow
+from wc_jax.models.generator import Generator
+from wc_jax.models.kv_cache import KVCache
 from wc_jax.models.spec import ModelSpec
 from wc_jax.world.controls import Controls
 from wc_jax.world.frames import Frames, PlayerInfo, Window, concatenate, take
@@ -50,31 +48,8 @@ class Prefill(NamedTuple):
     anchor: jax.Array  # [4, 4]: the camera to which the cached frames' rays are relative
 
 
-def block_solver(spec: ModelSpec) -> samplers.BlockSolver:
-    """Returns the few-step sampler for a distilled model, and UniPC for any other."""
-    if spec.distilled:
-        return functools.partial(samplers.sample_distilled, spec.schedule)
-    return functools.partial(samplers.sample_unipc, spec.schedule, steps=spec.sampling.solver_steps)
-
-
-def _recent_frames(spec: ModelSpec, *, opening: bool) -> int:
-    """Returns the room for recent frames in a window. An opening block needs enough for all blocks before it."""
-    whole_opening = spec.block * (spec.sampling.opening_blocks - 1)
-    return max(spec.sampling.recent, whole_opening) if opening else spec.sampling.recent
-
-
 def _frames(spec: ModelSpec, info: PlayerInfo, latents: jax.Array, inputs: PlayerInputs, table: PlayerTable) -> Frames:
     return Frames(latents, inputs.controls, table.states[:, info.slot].camera(spec.game), table, inputs.visible)
-
-
-def _noised(spec: ModelSpec, frames: Frames, key: jax.Array, *, shift: jax.Array | int = 0) -> Frames:
-    """Noises latents to the context's timestep.
-
-    `shift` rolls the noise, so that a frame keeps its sample from one opening block to the next.
-    """
-    noise = jnp.roll(jax.random.normal(key, frames.latents.shape), shift, 0)
-    latents, _ = samplers.as_context(spec.schedule, frames.latents, noise, spec.sampling.context_level)
-    return frames.replace(latents=latents)
 
 
 def start(
@@ -90,101 +65,76 @@ def start(
         kept=jnp.zeros((), int),
         restarts=jnp.zeros((), int),
         first=first,
-        recent=take(first, jnp.zeros(_recent_frames(spec, opening=True), int)),
+        recent=take(first, jnp.zeros(spec.kept_frames, int)),
         latest=take(first, jnp.zeros(spec.block, int)),
     )
 
 
-def _prefill(spec: ModelSpec, generator: Generator, latents: jax.Array, length: jax.Array, *, opening: bool) -> KVCache:
-    """Returns the KV cache of a window's first `length` frames. The rest of `latents` [1, F, H, W, C] is padding."""
-    t = jnp.full(latents.shape[:2], spec.schedule.model_timestep(spec.sampling.context_level))
-    if not opening:
-        return generator.prefill(latents, t).replace(length=length)
+@dataclasses.dataclass(frozen=True)
+class NextBlock:
+    """A client's next block, with its window and its noise."""
 
-    # Most of an opening block's window is padding, so only the blocks that exist are written.
-    def write(_: int, cache: KVCache) -> KVCache:
-        return generator.write(
-            cache, jax.lax.dynamic_slice_in_dim(latents, cache.length, spec.block, 1), t[:, : spec.block]
-        )
+    spec: ModelSpec
+    bind: Callable[..., Generator]  # `conditions.bind`, with the model given.
+    context: Context
+    target: Frames
+    shown: Shown  # As a batch of one.
+    noise: jax.Array
 
-    cache = generator.prefill(latents[:, :1], t[:, :1], spare=_recent_frames(spec, opening=True))
-    return jax.lax.fori_loop(0, (length - 1) // spec.block, write, cache)
+    @classmethod
+    def of(
+        cls,
+        spec: ModelSpec,
+        bind: Callable[..., Generator],
+        rule: SlidingWindow,
+        context: Context,
+        inputs: PlayerInputs,
+        table: PlayerTable,
+        memory: Memory | None,
+    ) -> "NextBlock":
+        """Returns the block after `context`, given the client's `inputs` and the `table` that all have published."""
+        chex.assert_tree_shape_prefix((inputs, table), (spec.block,))
+        table = with_history(spec.game, table, context.latest.players)
+        target = _frames(spec, context.info, jnp.zeros((spec.block, *spec.latent_shape)), inputs, table)
+        noise = rule.noise(context.key, context.blocks, spec.latent_shape)
+        recent = take(context.recent, slice(-rule.room, None))
+        held = jnp.minimum(spec.block * context.kept, rule.room)
+        shown = rule.show(Window(context.info, context.first), recent, target, held, noise, memory)
+        shown = shown._replace(window=take(shown.window, None), timesteps=shown.timesteps[None])
+        return cls(spec, bind, context, target, shown, noise.steps[None])
 
+    def _bound(self, window: Window, anchor: jax.Array, only: jax.Array | None) -> Generator:
+        return self.bind(window, denoising.context_of(self.shown), anchor=anchor, only=only)
 
-def step(
-    spec: ModelSpec,
-    params: Params,
-    context: Context,
-    inputs: PlayerInputs,
-    table: PlayerTable,
-    *,
-    prompt: jax.Array | None = None,
-    memory: tuple[window.MemoryBlock, jax.Array] | None = None,
-    opening: bool = False,
-    field: FieldMode = "on",
-    retest: Callable[[jax.Array], jax.Array] | None = None,
-    prefill: Prefill | None = None,
-) -> tuple[Context, Prefill]:
-    """Generates a block. Returns the context with that block as its `latest`, and the block's `Prefill`.
+    def _prefilled(self) -> tuple[Generator, Prefill]:
+        anchor = self.shown.window.frames.cameras[0, self.shown.anchor]
+        generator = self._bound(self.shown.window, anchor, only=None)
+        return generator, Prefill(denoising.prefill(generator, self.shown), anchor)
 
-    Args:
-        spec: The model.
-        params: Its weights.
-        context: The client's frames so far.
-        inputs: Its own controls for the block.
-        table: What every player has published for the block.
-        prompt: The embedded prompt, if the model has cross-attention.
-        memory: A retrieved block, and whether there was one to retrieve.
-        opening: Whether the block attends to the whole round so far, in which each frame keeps the noise that it
-            first had as context. That equals the growing KV cache on which the released model starts a round.
-        field: Whether the player state field is drawn as usual, or as one of the ablations.
-        retest: Returns who is visible [K, P] in the first step's prediction, for the later steps of a distilled model.
-        prefill: That of an earlier version of this block. The noise is the same too.
-    """
-    chex.assert_tree_shape_prefix((inputs, table), (spec.block,))
-    info = context.info
-    room = _recent_frames(spec, opening=opening)
-    table = with_history(spec.game, table, context.latest.players)
-    target = _frames(spec, info, jnp.zeros((spec.block, *spec.latent_shape)), inputs, table)
+    def prefill(self) -> Prefill:
+        """Returns the work on the context, which every version of this block can share."""
+        return self._prefilled()[1]
 
-    # The context is noised before it is gathered, so that a memory block changes no other frame's noise.
-    context_key, step_key = jax.random.split(jax.random.fold_in(context.key, context.blocks))
-    first_key, memory_key, recent_key = jax.random.split(context.key if opening else context_key, 3)
-    memory_frames = None
-    has_memory = jnp.array(False)
-    if memory is not None:
-        block, has_memory = memory
-        block = block.replace(latents=block.latents.astype(jnp.float32))
-        memory_frames = _noised(spec, window.memory_frames(context.first, info.slot, block), memory_key)
-    held = jnp.minimum(spec.block * context.kept, room)
-    first = _noised(spec, context.first, first_key)
-    recent = _noised(spec, take(context.recent, slice(-room, None)), recent_key, shift=room - held if opening else 0)
-    frames, position = window.gather(first, memory_frames, recent, target, has_memory=has_memory, held=held)
-    if opening and not spec.conditioning.history_in_training:
-        frames = frames.replace(players=frames.players.replace(history=None))
+    def draft(self, prefill: Prefill | None = None, retest: Callable[[jax.Array], jax.Array] | None = None) -> Context:
+        """Generates the block, and returns the context with it as its `latest`.
 
-    anchor = prefill.anchor if prefill else frames.cameras[0 if opening else position]
+        `retest` returns who is visible [K, P] in the first step's prediction, for the later steps of a distilled model.
+        """
+        window, _, position, _ = self.shown
+        if prefill is None:
+            generator, prefill = self._prefilled()
+        else:
+            generator = self._bound(window, prefill.anchor, only=position)
 
-    def bound(frames: Frames, only: jax.Array | None) -> Generator:
-        batch = take(Window(info, frames), None)
-        seen = len(frames.cameras) - spec.block
-        return bind(spec, params, prompt, batch, anchor=anchor, field=field, seen=seen, only=only)
+        def revise(estimate: Latents) -> Generator:
+            assert retest is not None
+            visible = jax.lax.dynamic_update_slice_in_dim(window.frames.visible, retest(estimate[0])[None], position, 1)
+            return self._bound(window.replace(frames=window.frames.replace(visible=visible)), prefill.anchor, position)
 
-    generator = bound(frames, position if prefill else None)
-    context_latents = frames.latents[None, : -spec.block]
-    prefill = prefill or Prefill(_prefill(spec, generator, context_latents, position, opening=opening), anchor)
-    cache = generator.in_place(prefill.cache)
-
-    def revise(estimate: jax.Array) -> Flow:
-        assert retest is not None
-        visible = jax.lax.dynamic_update_slice_in_dim(frames.visible, retest(estimate[0]), position, 0)
-        return samplers.block_flow(bound(frames.replace(visible=visible), position), cache)
-
-    solve: Callable = block_solver(spec)
-    noise = jax.random.normal(step_key, (len(spec.schedule.steps), 1, spec.block, *spec.latent_shape))
-    options = {"revise": revise} if retest and spec.distilled else {}
-    latents, _ = solve(samplers.block_flow(generator, cache), noise, **options)
-
-    latest = target.replace(latents=latents[0])
-    recent = concatenate(take(context.recent, slice(spec.block, None)), latest)
-    return context.replace(blocks=context.blocks + 1, kept=context.kept + 1, recent=recent, latest=latest), prefill
+        solve = denoising.block_solver(self.spec)
+        revises = retest and self.spec.distilled
+        latents, _, _ = denoising.denoise(generator, prefill.cache, solve, self.noise, revise if revises else None)
+        context = self.context
+        latest = self.target.replace(latents=latents[0])
+        recent = concatenate(take(context.recent, slice(self.spec.block, None)), latest)
+        return context.replace(blocks=context.blocks + 1, kept=context.kept + 1, recent=recent, latest=latest)

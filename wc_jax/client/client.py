@@ -9,27 +9,29 @@ For each block, a driver calls these in order:
 
 A person may change its controls while a block is on screen. So `publish` is `review` and then `plan`, and `generate` is
 `draft` and then `commit`. A driver can repeat `plan` and `draft` from the same state, and commit only the last version.
+It calls all of them on `opening.client_at(client, index)`.
 """
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
+from wc_jax.arrays import Params
 from wc_jax.client import block, closed_loop, idle, scene, view_geometry
-from wc_jax.client.block import Context, PlayerInputs, Prefill
+from wc_jax.client.block import Context, NextBlock, PlayerInputs, Prefill
 from wc_jax.client.depths import DepthCache
 from wc_jax.client.scene import BankUpdate, SceneState
-from wc_jax.client.window import MemoryBlock
-from wc_jax.models.conditions import FieldMode, window_conditions
-from wc_jax.models.layers import Params
+from wc_jax.client.window import Memory, SlidingWindow
+from wc_jax.models.conditions import FieldMode, bind, window_conditions
 from wc_jax.models.spec import ModelSpec
 from wc_jax.models.state.spec import StateSpec
 from wc_jax.world.bank import NOTHING, Retrieval
 from wc_jax.world.floor import Floor
-from wc_jax.world.frames import PlayerInfo, Window, concatenate
+from wc_jax.world.frames import Frames, PlayerInfo, Window, concatenate
 from wc_jax.world.table import PlayerTable
 
 
@@ -37,8 +39,8 @@ class Weights(NamedTuple):
     """All the weights that a client needs. Clients on one device share them."""
 
     generator: Params
-    prompt: Any = None
-    state: Any = None  # The weights of the state model and the depth head.
+    prompt: jax.Array | None = None
+    state: Params | None = None  # The weights of the state model and the depth head.
     floors: Floor | None = None
 
 
@@ -58,7 +60,7 @@ class Draft(NamedTuple):
     ahead: view_geometry.ViewGeometry | None  # The block's geometry, in the closed loop.
 
 
-def _is_finite(tree: Any) -> jax.Array:
+def _is_finite(tree: PyTree) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
@@ -81,9 +83,15 @@ class Client:
     field: FieldMode = "on"
     memory: scene.MemoryRule = "on"
 
-    def is_opening(self, index: int) -> bool:
-        """Returns whether block number `index` is an opening block, which attends to the whole round so far."""
-        return index < self.spec.sampling.opening_blocks
+    @property
+    def retrieves(self) -> bool:
+        """Whether it looks for a memory block."""
+        return self.shares_scene
+
+    @property
+    def window(self) -> SlidingWindow:
+        """The rule that says what its generator is shown."""
+        return SlidingWindow(self.spec, self.spec.sampling.recent)
 
     def start(
         self,
@@ -113,14 +121,22 @@ class Client:
             state = state._replace(scene=empty)
         return state
 
-    def review(self, state: ClientState, *, opening: bool) -> ClientState:
+    def _seen_depth(self, depths: DepthCache) -> tuple[jax.Array, jax.Array]:
+        return depths.seen()
+
+    def _reviewed(self, recent: Frames, loop: closed_loop.ClosedLoopState, depths: DepthCache) -> Frames:
+        return closed_loop.reviewed(self.spec.game, recent, loop, self._seen_depth(depths)[1])
+
+    def review(self, state: ClientState) -> ClientState:
         """Returns the state with what the closed loop has learnt from the last block's depth."""
-        if state.depths is None or state.loop is None:
+        context, depths, loop, _ = state
+        if depths is None or loop is None:
             return state
-        context, loop = closed_loop.update_context(
-            self.spec.game, state.context, state.loop, state.depths, opening=opening
-        )
-        return state._replace(context=context, loop=loop)
+        game = self.spec.game
+        first_depth, depth = self._seen_depth(depths)
+        first = context.first.replace(visible=view_geometry.visible(game, loop.first, first_depth))
+        context = context.replace(first=first, recent=self._reviewed(context.recent, loop, depths))
+        return state._replace(context=context, loop=closed_loop.with_walls(game, loop, depth[-self.spec.block :]))
 
     def plan(self, state: ClientState, own: PlayerTable) -> tuple[ClientState, PlayerTable]:
         """Returns the new state, and the client's rows of the player table for the next block.
@@ -132,9 +148,9 @@ class Client:
         loop, own = closed_loop.publish(self.state_spec, state.context, state.loop, own)
         return state._replace(loop=loop), own
 
-    def publish(self, state: ClientState, own: PlayerTable, *, opening: bool) -> tuple[ClientState, PlayerTable]:
+    def publish(self, state: ClientState, own: PlayerTable) -> tuple[ClientState, PlayerTable]:
         """Returns the `plan` that follows a `review`."""
-        return self.plan(self.review(state, opening=opening), own)
+        return self.plan(self.review(state), own)
 
     def retrieve(self, state: ClientState, own: PlayerTable) -> Retrieval:
         """Picks the memory block for the next block, given the rows `own` that `publish` has returned."""
@@ -143,33 +159,47 @@ class Client:
         cameras = own.states.camera(game)
         return scene.retrieve(game, state.scene, state.context, state.depths, cameras, least=self.memory == "least")
 
+    def _next_block(
+        self, weights: Weights, state: ClientState, inputs: PlayerInputs, table: PlayerTable, memory: Memory | None
+    ) -> tuple[NextBlock, view_geometry.ViewGeometry | None]:
+        """Returns the next block, and in the closed loop its geometry, from which follows who is visible."""
+        ahead = None
+        if state.depths and state.loop:
+            _, depth = self._seen_depth(state.depths)
+            ahead, visible = closed_loop.look_ahead(self.spec.game, state.context, state.loop, depth, table)
+            inputs = inputs.replace(visible=visible)
+        bound = functools.partial(bind, self.spec, weights.generator, weights.prompt, field=self.field)
+        return NextBlock.of(self.spec, bound, self.window, state.context, inputs, table, memory), ahead
+
+    def prefill(
+        self, weights: Weights, state: ClientState, inputs: PlayerInputs, table: PlayerTable, memory: Memory | None
+    ) -> Prefill:
+        """Returns the work that all drafts of the next block can share. Without it, `draft` does that work too."""
+        return self._next_block(weights, state, inputs, table, memory)[0].prefill()
+
     def draft(
         self,
         weights: Weights,
         state: ClientState,
         inputs: PlayerInputs,
         table: PlayerTable,
-        memory: tuple[MemoryBlock, jax.Array] | None,
+        memory: Memory | None,
         prefill: Prefill | None = None,
-        *,
-        opening: bool,
-    ) -> tuple[Draft, Prefill]:
-        """Generates a version of the next block. `block.step` explains the arguments."""
-        options: dict[str, Any] = {"memory": memory, "opening": opening, "field": self.field, "prefill": prefill}
-        ahead = None
-        if (state_spec := self.state_spec) and state.depths and state.loop:
-            game = self.spec.game
-            depth = state.depths.of_recent(opening=opening)
-            ahead, visible = closed_loop.look_ahead(game, state.context, state.loop, depth, table)
-            inputs = inputs.replace(visible=visible)
-            options["retest"] = lambda x: view_geometry.visible(game, ahead, state_spec.depth(weights.state, x))
-        context, prefill = block.step(
-            self.spec, weights.generator, state.context, inputs, table, prompt=weights.prompt, **options
-        )
-        return Draft(context, ahead), prefill
+    ) -> Draft:
+        """Generates a version of the next block, from its own `inputs` and the `table` that all have published."""
+        next_block, ahead = self._next_block(weights, state, inputs, table, memory)
+
+        def retest(latents: jax.Array) -> jax.Array:
+            assert self.state_spec and ahead
+            return view_geometry.visible(self.spec.game, ahead, self.state_spec.depth(weights.state, latents))
+
+        return Draft(next_block.draft(prefill, retest if ahead else None), ahead)
+
+    def _is_idle(self, before: Context, after: Context) -> jax.Array:
+        return idle.is_idle(self.spec, before, after)
 
     def commit(
-        self, weights: Weights, state: ClientState, draft: Draft, recorded: jax.Array | None = None, *, opening: bool
+        self, weights: Weights, state: ClientState, draft: Draft, recorded: jax.Array | None = None
     ) -> tuple[ClientState, BankUpdate | None]:
         """Makes a draft part of the past. Returns the new state, and the bank update if the client shares the scene.
 
@@ -180,8 +210,8 @@ class Client:
         is_idle = jnp.array(False)
         if self.state_spec and loop and ahead:
             loop = closed_loop.correct(self.state_spec, weights.state, context, loop, ahead)
-            if self.state_spec.tracking.steady and not opening:
-                is_idle = idle.is_idle(self.spec, state.context, context)
+            if self.state_spec.tracking.steady:
+                is_idle = self._is_idle(state.context, context)
                 context = idle.with_context_of(state.context, context, is_idle)
         if self.state_spec and depths:
             depths = depths.add(functools.partial(self.state_spec.depth, weights.state), context.latest.latents)
@@ -199,18 +229,10 @@ class Client:
         return new._replace(scene=scene_state), update
 
     def generate(
-        self,
-        weights: Weights,
-        state: ClientState,
-        inputs: PlayerInputs,
-        table: PlayerTable,
-        memory: tuple[MemoryBlock, jax.Array] | None,
-        *,
-        opening: bool,
+        self, weights: Weights, state: ClientState, inputs: PlayerInputs, table: PlayerTable, memory: Memory | None
     ) -> tuple[ClientState, BankUpdate | None]:
         """Returns the `commit` of the first `draft`."""
-        draft, _ = self.draft(weights, state, inputs, table, memory, opening=opening)
-        return self.commit(weights, state, draft, inputs.recorded, opening=opening)
+        return self.commit(weights, state, self.draft(weights, state, inputs, table, memory), inputs.recorded)
 
     def receive(self, state: ClientState, slots: jax.Array, updates: BankUpdate) -> ClientState:
         """Applies the bank `updates` [owners, ...] of the players in `slots`, the client's own among them."""
@@ -227,6 +249,8 @@ class Client:
         """
         context = state.context
         window = Window(context.info, concatenate(context.first, context.latest))
-        field = window_conditions(self.spec, weights.generator, window, anchor=None, field=self.field).field
+        field = window_conditions(
+            self.spec, weights.generator, window, context.first.latents, anchor=None, field=self.field
+        ).field
         depth = None if state.depths is None else jax.lax.collapse(state.depths.recent[-self.spec.block :], 0, 2)
         return None if field is None else field[-self.spec.block :], depth

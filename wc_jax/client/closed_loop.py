@@ -12,17 +12,16 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
+from wc_jax.arrays import Params
 from wc_jax.client import tracker, view_geometry
 from wc_jax.client.block import Context
-from wc_jax.client.depths import DepthCache
 from wc_jax.client.view_geometry import ViewGeometry
 from wc_jax.game import Game
-from wc_jax.models.layers import Params
 from wc_jax.models.state.spec import StateSpec
 from wc_jax.world import extrapolation
 from wc_jax.world.extrapolation import Kinematics
 from wc_jax.world.floor import Floor
-from wc_jax.world.frames import concatenate, take
+from wc_jax.world.frames import Frames, concatenate, take
 from wc_jax.world.players import PlayerState
 from wc_jax.world.table import PlayerTable, video_angles
 from wc_jax.world.walls import Walls, observe
@@ -90,23 +89,18 @@ def move_cameras(game: Game, cameras: jax.Array, corrected: jax.Array) -> jax.Ar
     return cameras.at[-len(corrected) :, :3, 3].set(corrected + jnp.array([0, 0, game.eye_height]))
 
 
-def update_context(
-    game: Game, context: Context, loop: ClosedLoopState, depths: DepthCache, *, opening: bool
-) -> tuple[Context, ClosedLoopState]:
-    """Updates the context before a block with the visibility, corrected cameras and walls that its frames show."""
-    recent = context.recent
-    block = len(context.latest.cameras)
-    depth = depths.of_recent(opening=opening)
-    if opening:  # Only the newest block is judged, and it keeps those labels for the other opening blocks.
-        visible = view_geometry.visible(game, *take((loop.recent, depths.recent), slice(-block, None)))
-    else:
-        visible = view_geometry.visible(game, loop.recent, depth)
-        recent = recent.replace(cameras=move_cameras(game, recent.cameras, loop.corrected))
-    recent = recent.replace(visible=recent.visible.at[-len(visible) :].set(visible))
-    if isinstance(loop.walls, Walls):
-        loop = loop.replace(walls=observe(game, loop.walls, loop.recent.cameras[-block:, -1], depth[-block:, -1]))
-    first = context.first.replace(visible=view_geometry.visible(game, loop.first, depths.of_first(opening=opening)))
-    return context.replace(first=first, recent=recent), loop
+def reviewed(game: Game, recent: Frames, loop: ClosedLoopState, depth: jax.Array) -> Frames:
+    """Returns the `recent` frames with their corrected cameras, and with the players that their `depth` shows."""
+    visible = view_geometry.visible(game, loop.recent, depth)
+    cameras = move_cameras(game, recent.cameras, loop.corrected)
+    return recent.replace(cameras=cameras, visible=recent.visible.at[-len(visible) :].set(visible))
+
+
+def with_walls(game: Game, loop: ClosedLoopState, depth: jax.Array) -> ClosedLoopState:
+    """Adds the walls that the last block's `depth` shows, unless the client has its map's floor."""
+    if not isinstance(loop.walls, Walls):
+        return loop
+    return loop.replace(walls=observe(game, loop.walls, loop.recent.cameras[-len(depth) :, -1], depth[:, -1]))
 
 
 def extrapolate_block(
@@ -117,6 +111,7 @@ def extrapolate_block(
     *,
     walls: Walls | Floor | None = None,
     others: jax.Array | None = None,
+    turns_at_once: bool = False,
 ) -> tuple[Kinematics, PlayerTable]:
     """Fills in a player's states and path for a block that starts at the yaw and pitch `angles`.
 
@@ -124,6 +119,8 @@ def extrapolate_block(
     """
     yaw, pitch = _block_angles(game, angles, own.turns(game))
     ticks = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), own.ticks)
+    if turns_at_once:
+        ticks = ticks.replace(turn=jnp.zeros_like(ticks.turn))
     body, path = extrapolation.extrapolate(game, body, ticks, yaw.ravel(), walls=walls, others=others)
     path = path.reshape(*yaw.shape, 3)
     return body, own.replace(states=PlayerState(path[:, -1], yaw[:, -1], pitch[:, -1], own.states.alive), path=path)
@@ -141,7 +138,15 @@ def publish(
 ) -> tuple[ClosedLoopState, PlayerTable]:
     """Returns the new state, and the client's rows of the player table with the path that it expects to take next."""
     others = _coasting(loop.recent, len(own.weapons) * spec.video_per_latent) if spec.tracking.solid_players else None
-    body, own = extrapolate_block(spec.game, loop.body, _own_angles(context), own, walls=loop.walls, others=others)
+    body, own = extrapolate_block(
+        spec.game,
+        loop.body,
+        _own_angles(context),
+        own,
+        walls=loop.walls,
+        others=others,
+        turns_at_once=spec.tracking.turns_at_once,
+    )
     return loop.replace(body=body, origin=loop.body.position), own
 
 

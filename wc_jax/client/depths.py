@@ -61,15 +61,13 @@ class DepthCache(flax.struct.PyTreeNode):
         """Returns the depth of the last `frames` frames, which are whole blocks, as if no frame came before them."""
         return self.recent[-frames:].at[0].set(self.starts[-frames * len(self.starts) // len(self.recent)])
 
-    def of_first(self, *, opening: bool) -> jax.Array:
-        """Returns the depth [1, V, rows, columns] of frame 0, read alone in an opening block and else with frame 1.
+    def seen(self, *, alone: bool = False) -> tuple[jax.Array, jax.Array]:
+        """Returns the depth of frame 0 and of the recent frames, against which visibility is judged.
 
-        Frame 0 is a single video frame, so the first of its depth maps is repeated.
+        With `alone`, neither is read together with the other. Frame 0 is a single video frame, so the first of its
+        depth maps is repeated.
         """
-        return jnp.broadcast_to(self.first[0 if opening else 1, 0], self.first[:1].shape)
-
-    def of_recent(self, *, opening: bool) -> jax.Array:
-        """Returns the depth [F, V, rows, columns] of the recent frames, against which visibility is judged."""
-        depth = self.alone(len(self.recent)) if opening else self.recent
+        first = jnp.broadcast_to(self.first[0 if alone else 1, 0], self.first[:1].shape)
+        depth = self.alone(len(self.recent)) if alone else self.recent
         is_first = jnp.arange(len(depth)) < len(depth) - self.count
-        return jnp.where(is_first[:, None, None, None], self.first[1, 0], depth)
+        return first, jnp.where(is_first[:, None, None, None], self.first[1, 0], depth)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.struct
 import jax
@@ -14,6 +14,7 @@ from wc_jax.arrays import Array
 from wc_jax.client import scene
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.client import Client, ClientState, Weights
+from wc_jax.client.opening import client_at
 from wc_jax.client.window import MemoryBlock
 from wc_jax.models import serving
 from wc_jax.parallel import compiler
@@ -51,7 +52,7 @@ class ClientFunctions(NamedTuple):
     """A client's functions, mapped over the clients of a mesh and jitted."""
 
     start: Callable
-    step: dict[bool, Any]  # By whether the block is an opening one.
+    step: jax.stages.Wrapped
     inspect: Callable
 
 
@@ -92,24 +93,22 @@ def _start(
     return jax.vmap(start)(infos, latents, first.inputs)
 
 
-def _step(
-    client: Client, weights: Weights, state: ClientState, block: BlockInputs, *, opening: bool
-) -> tuple[ClientState, BlockOutput]:
-    state, own = jax.vmap(functools.partial(client.publish, opening=opening))(state, block.own)
+def _step(client: Client, weights: Weights, state: ClientState, block: BlockInputs) -> tuple[ClientState, BlockOutput]:
+    state, own = jax.vmap(client.publish)(state, block.own)
     table = _exchange(state.context.info, own, block.bystanders)
     slots = _from_all(state.context.info.slot)
 
     memory = None
     nothing = jnp.full(len(own.weapons), NOTHING)
     retrieved = Retrieved(nothing, nothing)
-    if state.scene is not None and not opening:
+    if state.scene is not None and client.retrieves:
         # Clients retrieve one by one, because culling leaves each a different amount of work.
         choice = jax.lax.map(lambda row: client.retrieve(*row), (state, own))
         has_memory = choice.owner != NOTHING
         memory = _fetch(state.scene, choice.owner, choice.block), has_memory
         retrieved = Retrieved(jnp.where(has_memory, slots[choice.owner], NOTHING), choice.block)
 
-    generate = jax.vmap(functools.partial(client.generate, weights, opening=opening), (0, 0, None, 0))
+    generate = jax.vmap(functools.partial(client.generate, weights), (0, 0, None, 0))
     state, update = generate(state, block.inputs, table, memory)
     if update is not None:
         state = jax.vmap(client.receive, (0, None, None))(state, slots, _from_all(update))
@@ -130,21 +129,17 @@ def with_weights(function: Callable, mesh: Mesh | AbstractMesh, inputs: tuple, o
     return mapped
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=16)
 def jitted_functions(client: Client, mesh: Mesh | AbstractMesh) -> ClientFunctions:
     """Returns the jitted functions of `client` on `mesh`. They are cached, so later sessions do not compile again."""
 
     def on_mesh(function: Callable, *layouts: object) -> Callable:
         return with_weights(function, mesh, layouts, P(CLIENT))
 
-    def step(opening: bool) -> Callable:
-        function = functools.partial(_step, client, opening=opening)
-        mapped = on_mesh(function, P(CLIENT), _INPUTS_LAYOUT)
-        return jax.jit(mapped, donate_argnums=1, compiler_options=compiler.client_options(mesh))
-
+    step = on_mesh(functools.partial(_step, client), P(CLIENT), _INPUTS_LAYOUT)
     return ClientFunctions(
         start=jax.jit(on_mesh(functools.partial(_start, client), P(), P(CLIENT), P(CLIENT), _INPUTS_LAYOUT)),
-        step={opening: step(opening) for opening in (False, True)},
+        step=jax.jit(step, donate_argnums=1, compiler_options=compiler.client_options(mesh)),
         inspect=jax.jit(on_mesh(jax.vmap(client.inspect, (None, 0)), P(CLIENT))),
     )
 
@@ -165,12 +160,12 @@ class MeshDriver:
 
     def step(self, state: ClientState, inputs: BlockInputs, index: int) -> tuple[ClientState, BlockOutput]:
         """Advances all clients by block number `index`. The buffers of `state` are donated."""
-        return self._programs.step[self.client.is_opening(index)](self._weights, state, inputs)
+        return jitted_functions(client_at(self.client, index), self.mesh).step(self._weights, state, inputs)
 
     def compile_ahead(self, state: ClientState, inputs: BlockInputs) -> None:
         """Compiles the program that follows any opening blocks, so that it does not hold a session up later."""
-        if self.client.is_opening(0):
-            self._programs.step[False].lower(self._weights, state, inputs).compile()
+        if client_at(self.client, 0) != self.client:
+            self._programs.step.lower(self._weights, state, inputs).compile()
 
     def inspect(self, state: ClientState) -> tuple[jax.Array | None, jax.Array | None]:
         """Returns `Client.inspect` of every client."""

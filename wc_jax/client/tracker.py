@@ -4,7 +4,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
-from wc_jax.models.layers import Params
+from wc_jax.arrays import Params
 from wc_jax.models.state.spec import StateSpec
 from wc_jax.models.state.state_model import Estimate, KVCaches
 from wc_jax.world.extrapolation import complementary_filter

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from wc_jax.arrays import Array
-from wc_jax.client.window import MemoryBlock
-from wc_jax.world.frames import Window
+from wc_jax.client.window import MemoryBlock, memory_frames
+from wc_jax.world.frames import Window, concatenate, take
 
 
 class MemoryWindow(NamedTuple):
@@ -13,6 +13,17 @@ class MemoryWindow(NamedTuple):
     window: Window  # Frame 0, the recent frames and the target.
     memory: MemoryBlock
     mask: Array  # [K, h, w]: the target's tokens that only the memory shows
+
+    def joined(self) -> Window:
+        """Returns the window of one example, with its memory block inserted after frame 0."""
+        first = take(self.window.frames, slice(1))
+        rest = take(self.window.frames, slice(1, None))
+        memory = memory_frames(first, self.window.info.slot, self.memory)
+        return self.window.replace(frames=concatenate(first, memory, rest))
+
+
+Batch = Window | MemoryWindow
+"""What a generator trains on in one step."""
 
 
 class DepthWindow(NamedTuple):

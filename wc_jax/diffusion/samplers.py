@@ -1,48 +1,19 @@
-"""Samplers for a block, a run of blocks and a whole window. The denoiser and all noise are arguments."""
+"""Samplers for a block and for a whole window. The flow function and all noise are arguments."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 
+from wc_jax.arrays import Latents, Timesteps
 from wc_jax.diffusion import unipc
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.diffusion.unipc import Flow
 
+WindowFlow = Callable[[Latents, Timesteps], Latents]
+"""A bidirectional model, which predicts the flow of a noisy window from it and its timesteps."""
 
-class Denoiser(Protocol):
-    """A flow model bound to one window's conditions, such as `wc_jax.models.generator.Generator`."""
-
-    @property
-    def frames_per_block(self) -> int:
-        """The number of latent frames in a block."""
-
-    def bidirectional(self, x: jax.Array, t: jax.Array) -> jax.Array:
-        """Returns the flow of a whole window, in which every frame attends to every other."""
-
-    def teacher_forced(self, context: jax.Array, context_t: jax.Array, x: jax.Array, t: jax.Array) -> jax.Array:
-        """Returns the flow of `x`, each block of which attends to itself and to the earlier blocks of `context`."""
-
-    def prefill(self, x: jax.Array, t: jax.Array, *, spare: int = 0) -> Any:
-        """Returns the KV cache of a window's first frames, with room for `spare` more."""
-
-    def cached(self, cache: Any, x: jax.Array, t: jax.Array) -> jax.Array:
-        """Returns the flow of the block that follows the cached frames."""
-
-    def write(self, cache: Any, x: jax.Array, t: jax.Array) -> Any:
-        """Returns the KV cache with the block `x` appended."""
-
-    def in_place(self, cache: Any) -> Any:
-        """Returns the KV cache in a form whose memory all the denoising steps of a block share."""
-        return cache
-
-    def frozen(self, cache: Any) -> Any:
-        """Undoes `in_place`."""
-        return cache
-
-
-BlockSolver = Callable[[Flow, jax.Array], tuple[jax.Array, jax.Array]]
+BlockSolver = Callable[..., tuple[Latents, Latents]]
 """Takes a block's flow function and noise [steps, B, K, ...]. Returns the clean latents and the last step's input."""
 
 
@@ -52,11 +23,6 @@ def as_context(
     """Noises frames [B, F, ...] to `context_timestep` for the KV cache. Also returns their timesteps [B, F]."""
     latents = schedule.add_noise(clean, noise, context_timestep) if context_timestep else clean
     return latents, jnp.full(clean.shape[:2], schedule.model_timestep(context_timestep))
-
-
-def block_flow(denoiser: Denoiser, cache: Any) -> Flow:
-    """Returns the flow function of the block that follows the frames in `cache`."""
-    return lambda x, t: denoiser.cached(cache, x, jnp.full(x.shape[:2], t))
 
 
 def sample_distilled(
@@ -95,50 +61,13 @@ def sample_unipc(schedule: Schedule, flow: Flow, noise: jax.Array, *, steps: int
     return samples[-1], samples[-2]
 
 
-def sample_autoregressive(
-    denoiser: Denoiser,
-    schedule: Schedule,
-    solve: BlockSolver,
-    first: tuple[jax.Array, jax.Array],
-    noise: jax.Array,
-    *,
-    write_noise: jax.Array,
-    context_timestep: float,
-) -> tuple[jax.Array, jax.Array]:
-    """Generates frames 1 to F - 1 block by block on a growing KV cache. Returns both of `solve`'s results for them.
-
-    `first` is frame 0 with its timestep. `noise` [steps, B, F - 1, ...] goes to `solve`, and `write_noise` [B, F - 1,
-    ...] noises each finished block to `context_timestep` before it enters the cache.
-    """
-    blocks = write_noise.shape[1] // denoiser.frames_per_block
-
-    def by_block(x: jax.Array, axis: int) -> jax.Array:
-        return jnp.stack(jnp.split(x, blocks, axis))
-
-    def advance(cache: Any, inputs: tuple) -> tuple[Any, tuple[jax.Array, jax.Array]]:
-        is_last, block_noise, block_write_noise = inputs
-        cache = denoiser.in_place(cache)
-        clean, last_input = solve(block_flow(denoiser, cache), block_noise)
-        cache = denoiser.frozen(cache)
-        if blocks > 1:
-            context = as_context(schedule, clean, block_write_noise, context_timestep)
-            with jax.named_scope("at_most_once"):  # For the roofline. A conditional would copy the cache.
-                cache = jax.lax.fori_loop(0, 1 - is_last, lambda _, cache: denoiser.write(cache, *context), cache)
-        return cache, (clean, last_input)
-
-    cache = denoiser.prefill(*first, spare=(blocks - 1) * denoiser.frames_per_block)
-    inputs = jnp.arange(blocks) == blocks - 1, by_block(noise, 2), by_block(write_noise, 1)
-    clean, last_inputs = (jnp.concatenate(list(x), 1) for x in jax.lax.scan(advance, cache, inputs)[1])
-    return clean, last_inputs
-
-
 def sample_bidirectional(
-    denoiser: Denoiser, schedule: Schedule, first: jax.Array, noise: jax.Array, steps: int
+    model: WindowFlow, schedule: Schedule, first: jax.Array, noise: jax.Array, steps: int
 ) -> jax.Array:
     """Samples frames 1 to F - 1 together with UniPC, from `noise` of their shape and the clean frame 0, `first`."""
 
     def flow(x: jax.Array, t: jax.Array) -> jax.Array:
         window = jnp.concatenate([first, x], 1)
-        return denoiser.bidirectional(window, jnp.full(window.shape[:2], t).at[:, 0].set(0))[:, 1:]
+        return model(window, jnp.full(window.shape[:2], t).at[:, 0].set(0))[:, 1:]
 
     return unipc.solve(flow, schedule, noise, steps)[-1]

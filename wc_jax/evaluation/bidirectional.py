@@ -26,8 +26,8 @@ def _denoised(
     def denoise(weights: Weights, batch: Window, key: jax.Array) -> jax.Array:
         first = batch.frames.latents
         noise = jax.random.normal(key, (len(first), batch.frames.cameras.shape[1] - 1, *spec.latent_shape))
-        generator = bind(spec, weights.generator, weights.prompt, batch, field=field)
-        return samplers.sample_bidirectional(generator, spec.schedule, first, noise, spec.sampling.solver_steps)
+        model = bind(spec, weights.generator, weights.prompt, batch, first, field=field).bidirectional
+        return samplers.sample_bidirectional(model, spec.schedule, first, noise, spec.sampling.solver_steps)
 
     return with_weights(denoise, mesh, (P(), P()), P())(weights, batch, key)
 
@@ -48,9 +48,9 @@ def generate_windows(
     latents = np.repeat(replay.first_latents, total, 1)
     for start in (min(start, total - span) for start in range(1, total, span)):
         chosen = take(frames, np.s_[:, [0, *range(start, start + span)]])
-        if start == 1 and not spec.conditioning.history_in_training:  # Only consecutive frames can do without it.
-            chosen = chosen.replace(players=chosen.players.replace(history=None))
         batch = Window(replay.infos, chosen.replace(latents=replay.first_latents))
+        if start == 1 and not spec.conditioning.history_in_training:  # Only consecutive frames can do without it.
+            batch = batch.without_history()
         key = jax.random.fold_in(jax.random.key(seed), start)
         latents[:, start : start + span] = _denoised(spec, field, mesh, weights, batch, key)
     return latents

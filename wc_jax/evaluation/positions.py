@@ -5,9 +5,9 @@ import functools
 import jax
 import numpy as np
 
+from wc_jax.arrays import Params
 from wc_jax.client import tracker
 from wc_jax.game import Game
-from wc_jax.models.layers import Params
 from wc_jax.models.state.spec import StateSpec
 from wc_jax.world import extrapolation
 from wc_jax.world.frames import take

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Params
 from wc_jax.models.config import DiTConfig
 from wc_jax.models.extensions.hook import NO_HOOK, Hook
 from wc_jax.models.inputs import Conditions, Embeddings
-from wc_jax.models.layers import FAN_IN, ZEROS, Conv3x3, Linear, Mlp, Params
+from wc_jax.models.layers import FAN_IN, ZEROS, Conv3x3, Linear, Mlp
 from wc_jax.world.controls import ObserverSignals
 from wc_jax.world.field import WEAPON_CHANNELS
 
@@ -64,11 +65,11 @@ class RayEmbedding(nn.Module):
     hook: Hook = NO_HOOK
 
     @nn.compact
-    def __call__(self, rays: jax.Array, conditions: Conditions | None = None) -> jax.Array:
-        chex.assert_shape(rays, (None, None, None, None, 6))
+    def __call__(self, conditions: Conditions) -> jax.Array:
+        assert conditions.rays is not None
         config = self.config
         out_init = FAN_IN if config.from_scratch else ZEROS
-        features = self.hook.ray_features(rays, conditions, self)
+        features = self.hook.ray_features(conditions.rays, conditions, self)
         return Mlp(config.ray_hidden, config.dim, config.dtype, out_init=out_init, name="mlp")(features)
 
 
@@ -127,7 +128,7 @@ class Conditioner(nn.Module):
         if config.signal_hidden:
             terms["signal"] = SignalEmbedding(config, name="observer_signals")(conditions.signals)
         if config.ray_hidden and conditions.rays is not None:
-            rays = RayEmbedding(config, self.hook, name="ray_embedding")(conditions.rays, conditions)
+            rays = RayEmbedding(config, self.hook, name="ray_embedding")(conditions)
             terms["ray"] = jax.lax.collapse(rays, 2, 4)
         if config.injector_hidden and conditions.field is not None:
             residual = StateInjector(config, self.weapons, name="state_injector")(self.hook.field(conditions.field))

@@ -1,21 +1,22 @@
-"""The conditions of windows, and a generator that is bound to them. Training and clients both use this module."""
+"""Turns windows into the generator's conditions, with their Plücker rays and their player state field."""
 
-from typing import Any, Literal
+import functools
+from typing import Literal
 
 import chex
 import jax
 import jax.numpy as jnp
 
+from wc_jax.arrays import Latents, Params
 from wc_jax.models.conditioning import StateInjector
 from wc_jax.models.extensions.hook import WindowView
 from wc_jax.models.extensions.select import hook_for
 from wc_jax.models.generator import Generator
 from wc_jax.models.inputs import Conditions
-from wc_jax.models.layers import Params
 from wc_jax.models.spec import ModelSpec
 from wc_jax.world import geometry
 from wc_jax.world.field import player_field
-from wc_jax.world.frames import Window
+from wc_jax.world.frames import Tree, Window
 
 FieldMode = Literal["on", "off", "dropped", "ungated"]
 """How the player state field is drawn. All modes but `on` are ablations.
@@ -24,7 +25,7 @@ FieldMode = Literal["on", "off", "dropped", "ungated"]
 """
 
 
-def round_floats(tree: Any) -> Any:
+def round_floats(tree: Tree) -> Tree:
     """Rounds every float in `tree` to bfloat16's precision, as the released model's inputs were in its training."""
     return jax.tree.map(lambda x: geometry.round_bf16(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
 
@@ -33,15 +34,16 @@ def window_conditions(
     spec: ModelSpec,
     params: Params,
     window: Window,
+    context: jax.Array,
     *,
     anchor: jax.Array | int | None,
     field: FieldMode,
-    seen: int = 1,
-    only: jax.Array | None = None,
 ) -> Conditions:
     """Returns the conditions of one window, without a prompt. `bind` explains the options."""
     config = spec.conditioning
-    frames = round_floats(window.frames) if config.round_inputs else window.frames
+    frames = window.frames.replace(latents=None)
+    if config.round_inputs:
+        frames, context = round_floats((frames, context))
     if field == "ungated":
         frames = frames.replace(visible=jnp.ones_like(frames.visible))
     controls = frames.controls
@@ -50,15 +52,15 @@ def window_conditions(
 
     extent = jnp.asarray(spec.map_extents)[window.info.map_id]
     centre = jnp.array([m.centre for m in spec.game.maps])[window.info.map_id]
-    unit: Any = config.ray_unit
+    unit: jax.Array | float = config.ray_unit
     if config.ray_anchor == "extent":
         centre = extent.mean(0).at[2].add(spec.game.eye_height)
         unit = jnp.maximum((extent[1] - extent[0]).max() / 4, spec.game.body_width)
-    origin: Any = None
+    origin = None
     if anchor is not None:
         origin = jnp.eye(4).at[:3, 3].set(centre)
         if config.ray_anchor == "window":
-            origin = anchor if jnp.ndim(anchor) else window.frames.cameras[anchor]
+            origin = jnp.asarray(anchor if jnp.ndim(anchor) else window.frames.cameras[anchor])
             origin = round_floats(origin) if config.round_inputs else origin
         rays = geometry.plucker_rays(frames.cameras, controls.tan_half_fov, origin, spec.token_grid, unit)
         conditions = conditions.replace(rays=rays)
@@ -82,17 +84,15 @@ def window_conditions(
         config=config,
         clock=spec.clock,
         grid=spec.token_grid,
-        latent_channels=spec.latent_shape[-1],
         extent=extent,
         centre=centre,
         ray_unit=unit,
         causal_block=spec.causal_block,
         info=window.info,
         frames=frames,
-        seen=None if frames.latents is None else frames.latents[:seen],
+        context=context,
         anchor=origin,
         shows_players=shows_players,
-        only=only,
     )
     return hook_for(spec.generator).inputs(conditions, view)
 
@@ -102,10 +102,10 @@ def bind(
     params: Params,
     prompt: jax.Array | None,
     batch: Window,
+    context: Latents,
     *,
     anchor: jax.Array | int | None = 0,
     field: FieldMode = "on",
-    seen: int = 1,
     only: jax.Array | None = None,
 ) -> Generator:
     """Returns the generator for a batch of windows.
@@ -114,20 +114,20 @@ def bind(
         spec: The model.
         params: Its weights.
         prompt: The embedded prompt, if the model has cross-attention.
-        batch: Windows, with B in front of every array.
+        batch: Windows, with B in front of every array. Their own latents are not read.
+        context: The latents of their first frames, as the generator is given them.
         anchor: The camera [4, 4] to which rays are relative, or the frame that has it. With None there are no rays.
         field: Whether the player state field is drawn as usual, or as one of the ablations.
-        seen: The number of leading frames whose latents the conditions of later blocks may depend on.
-        only: For a single window, the first frame of the one block that will be run. The others may be left blank.
+        only: As in `Conditions`.
     """
     chex.assert_tree_shape_prefix(batch.frames.replace(latents=None), batch.frames.visible.shape[:2])
-    conditions = jax.vmap(
-        lambda x: window_conditions(spec, params, x, anchor=anchor, field=field, seen=seen, only=only)
-    )(batch)
+    conditions = jax.vmap(functools.partial(window_conditions, spec, params, anchor=anchor, field=field))(
+        batch, context
+    )
     return Generator.bind(
         spec.generator,
         len(spec.game.weapons),
         params,
-        conditions.replace(prompt=prompt),
+        conditions.replace(prompt=prompt, only=only),
         field_on_context=spec.conditioning.field_on_context,
     )

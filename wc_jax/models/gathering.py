@@ -6,12 +6,27 @@ Left to itself, the compiler would sometimes gather every sample's activations i
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 
-from wc_jax.models.layers import Params
-from wc_jax.models.quantization import cast_matrices
+from wc_jax.arrays import Array, Params
 from wc_jax.parallel.mesh import constrain, is_distributed
 from wc_jax.parallel.products import types
+
+MATRIX_MODULES = "self_attn", "cross_attn", "ffn"
+"""The modules of a layer whose matrices are nearly all of a large model's weights."""
+
+
+def cast_matrices(params: Params, dtype: DTypeLike) -> Params:
+    """Casts the attention and feed-forward matrices to `dtype`, as the layers would. It changes no result."""
+
+    def cast(path: tuple, leaf: Array) -> Array:
+        keys = [getattr(part, "key", None) for part in path]
+        is_matrix = keys[-1] == "kernel" and any(key in MATRIX_MODULES for key in keys)
+        return leaf.astype(dtype) if is_matrix and leaf.dtype == jnp.float32 else leaf
+
+    return jax.tree.map_with_path(cast, params)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))

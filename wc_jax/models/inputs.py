@@ -39,6 +39,7 @@ class Conditions(flax.struct.PyTreeNode):
     field: jax.Array | None  # [B, F, h, w, 23]. None drops the injector.
     prompt: jax.Array | None = None  # [B or 1, rows, text_dim]. Zeros follow, up to text_len rows.
     extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # The extensions' inputs, with B in front.
+    only: jax.Array | None = None  # If just one block will be run, its first frame. The others need not be embedded.
 
 
 class Embeddings(flax.struct.PyTreeNode):

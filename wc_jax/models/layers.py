@@ -1,18 +1,16 @@
 """Small pieces that the generator's modules share."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from wc_jax.parallel import devices, products
 from wc_jax.parallel.mesh import is_distributed
-
-Params = dict[str, Any]
 
 RopeTable = tuple[jax.Array, jax.Array]
 """The cosines and sines of rotary position embeddings (RoPE)."""
@@ -22,51 +20,39 @@ FAN_IN = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 ZEROS = nn.initializers.zeros
 
 
-def to_fp8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns `x` in FP8, and the scale by which each of its rows was divided to fill FP8's range."""
-    x = jnp.asarray(x, jnp.float32)
-    top = float(jnp.finfo(jnp.float8_e4m3fn).max)
-    scale = jnp.maximum(jnp.abs(x).max(-1, keepdims=True), 1e-12) / top
-    return jnp.clip(x / scale, -top, top).astype(jnp.float8_e4m3fn), scale
+class Kernel(flax.struct.PyTreeNode):
+    """A `Linear`'s matrix in another form than an array."""
+
+    def times(self, x: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """Returns the product of `x` and the matrix, for a model of that `dtype`."""
+        raise NotImplementedError
 
 
 class Linear(nn.Dense):
-    """A dense layer whose products suit the hardware, and which also takes the other forms of its weights.
+    """A dense layer whose products suit the hardware. Its `kernel` is an array or a `Kernel`."""
 
-    In place of `kernel`, they may have `kernel_fp8` [out, in] and `kernel_scale`. Beside it, they may have the two
-    factors of a low-rank adapter (LoRA), `lora_down` and `lora_up`.
-    """
-
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     split_over: str | None = None  # A mesh axis whose devices each have some of the inputs, and sum their products.
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        weights = self.variables.get("params", {})
-        matmul = functools.partial(products.matmul, dtype=self.dtype)
+        kernel = self.get_variable("params", "kernel")
         result = products.types(self.dtype).result
-        is_plain = weights.keys() <= {"kernel", "bias"} and not self.split_over and result == self.dtype
+        is_plain = not isinstance(kernel, Kernel) and not self.split_over and result == self.dtype
         is_summed = is_distributed() and result != jnp.float32  # Flax's gradients would be summed in `dtype`.
-        if (is_plain and not is_summed) or not weights:
+        if (is_plain and not is_summed) or kernel is None:
             return super().__call__(x).astype(result)
-        if "kernel_fp8" in weights:
-            rounded, scale = to_fp8(x)
-            y = jnp.einsum("...i,oi->...o", rounded, weights["kernel_fp8"], preferred_element_type=result)
-            y = y * scale * weights["kernel_scale"]
-        else:
-            y = matmul(x, weights["kernel"])
-        if "lora_down" in weights:
-            y += matmul(matmul(x, weights["lora_down"]), weights["lora_up"])
+        y = kernel.times(x, self.dtype) if isinstance(kernel, Kernel) else products.matmul(x, kernel, self.dtype)
         if self.split_over:
             y = jax.lax.psum(y.astype(result), self.split_over)
-        return (y + weights.get("bias", 0)).astype(result)
+        return (y + self.get_variable("params", "bias", 0)).astype(result)
 
 
 class Conv3x3(nn.Conv):
     """A 3 x 3 convolution of [..., H, W, C]. Where a CPU multiplies in bfloat16, it is a product of patches."""
 
     kernel_size: tuple[int, int] = (3, 3)
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -84,7 +70,7 @@ class Mlp(nn.Module):
 
     hidden: int
     features: int
-    dtype: Any = jnp.float32
+    dtype: DTypeLike = jnp.float32
     activation: Callable[[jax.Array], jax.Array] = nn.silu
     hidden_init: nn.initializers.Initializer = FAN_IN
     out_init: nn.initializers.Initializer = FAN_IN

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.models.layers import Params
+from wc_jax.arrays import Params
 
 
 def random_params(shapes: Params, dtype: str = "float32") -> Params:

@@ -5,20 +5,21 @@ which costs little beside a backward pass, and a sixth of a client's block. Stag
 """
 
 import functools
-from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxtyping import PyTree
 
-from wc_jax.arrays import Array
+from wc_jax.arrays import Array, Params
 from wc_jax.errors import InputError
 from wc_jax.models.conditioning import embed_text
 from wc_jax.models.config import DiTConfig
 from wc_jax.models.dit import Attention
-from wc_jax.models.gathering import gathered, gathered_to_keep
-from wc_jax.models.layers import Params, to_fp8
-from wc_jax.models.quantization import MATRIX_MODULES, cast_matrices
+from wc_jax.models.fp8 import Fp8Kernel, in_fp8
+from wc_jax.models.gathering import MATRIX_MODULES, cast_matrices, gathered, gathered_to_keep
+from wc_jax.models.prompt import FoldedPrompt, folded, is_short
+from wc_jax.models.stack import Unstacked
 from wc_jax.parallel.mesh import TENSOR, is_distributed
 from wc_jax.world.frames import take
 
@@ -27,17 +28,12 @@ _IN_FLOAT32 = "time_embedding", "time_projection", "control_adaln", "head"
 _SPLIT_BY_INPUT = "o", "out"  # The other matrices are split by their outputs, so a layer sums only these products.
 
 
-@jax.jit
-def _fp8_form(kernel: jax.Array) -> Params:
-    rounded, scale = to_fp8(kernel.T)  # A GPU multiplies FP8 only in this layout, and would transpose any other.
-    return {"kernel_fp8": rounded, "kernel_scale": scale[:, 0]}
-
-
 @functools.partial(jax.jit, static_argnums=0)
-def _read_prompt(config: DiTConfig, weights: Params, text: jax.Array) -> Any:
-    prompt: Any = Attention(config).apply({"params": weights}, text, method="read_prompt")
+def _folded(config: DiTConfig, weights: Params, text: jax.Array) -> FoldedPrompt:
     # The same type on every host, as a CPU may prepare these weights to rehearse an accelerator's block.
-    return {name: x.astype(config.dtype) for name, x in prompt.items()}
+    return jax.tree.map(
+        lambda x: x.astype(config.dtype), Attention(config).apply({"params": weights}, text, method=folded)
+    )
 
 
 def _widened(modules: Params) -> Params:
@@ -46,7 +42,7 @@ def _widened(modules: Params) -> Params:
 
 
 def for_clients(config: DiTConfig, params: Params, prompt: Array | None = None, *, fp8: bool = False) -> Params:
-    """Returns a bundle's `params` with a tuple of `layers`. A mapped file of the right type is not copied.
+    """Returns a bundle's `params` with `Unstacked` layers. A mapped file of the right type is not copied.
 
     A short `prompt` never changes, so its keys and values replace the matrices that make them. On a training mesh,
     every device gets all of the weights.
@@ -59,18 +55,14 @@ def for_clients(config: DiTConfig, params: Params, prompt: Array | None = None, 
         layer = take(stacks, number)
         if is_distributed():
             layer = gathered_to_keep(layer, config.dtype)
-        if text is not None and text.shape[1] < config.text_len:
+        if text is not None and is_short(config, text):
             cross = layer["cross_attn"]
-            layer["cross_attn"] = {
-                "q": cross["q"],
-                "norm_q": cross["norm_q"],
-                "prompt": _read_prompt(config, cross, text),
-            }
+            layer["cross_attn"] = {"q": cross["q"], "norm_q": cross["norm_q"], "prompt": _folded(config, cross, text)}
         for module in _IN_FP8.keys() & layer.keys() if fp8 else ():
             for weights in (layer[module][name] for name in _IN_FP8[module]):
-                weights |= _fp8_form(weights.pop("kernel"))
+                weights["kernel"] = in_fp8(weights["kernel"])
         layers.append(cast_matrices(_widened(layer), config.types.operand))
-    return _widened(params) | {"layers": tuple(layers)}
+    return _widened(params) | {"blocks": Unstacked(tuple(layers))}
 
 
 def require_chips(config: DiTConfig, chips: int) -> None:
@@ -79,26 +71,26 @@ def require_chips(config: DiTConfig, chips: int) -> None:
         raise InputError(f"chips: {chips} cannot share the model's {config.heads} attention heads; choose a divisor")
 
 
-def layouts(weights: Any) -> Any:
+def layouts(weights: PyTree) -> PyTree[P]:
     """Returns how each array in a pytree that holds `for_clients` weights is split over the `tensor` axis.
 
     As in Megatron, a device has some of each layer's attention heads and hidden units. All else is replicated.
     """
 
-    def layout(path: tuple, leaf: Any) -> P:
+    def layout(path: tuple, leaf: Array | Fp8Kernel | FoldedPrompt) -> PyTree[P]:
         keys = [getattr(part, "key", None) for part in path]
-        if "layers" not in keys or keys[-3] not in MATRIX_MODULES:
+        if isinstance(leaf, FoldedPrompt):
+            return jax.tree.map(lambda x: P() if x.ndim == 1 else P(None, TENSOR), leaf)
+        if "blocks" not in keys or keys[-3] not in MATRIX_MODULES:
             return P()
-        if keys[-2] == "prompt":
-            return P() if keys[-1] == "bias" else P(None, TENSOR)
-        by_input = keys[-2] in _SPLIT_BY_INPUT
-        if leaf.ndim == 1:
-            return P() if by_input else P(TENSOR)
-        return P(TENSOR) if by_input == (keys[-1] == "kernel") else P(None, TENSOR)
+        inputs, outputs = (TENSOR, None) if keys[-2] in _SPLIT_BY_INPUT else (None, TENSOR)
+        if isinstance(leaf, Fp8Kernel):
+            return leaf.replace(values=P(outputs, inputs), scale=P(outputs))
+        return P(outputs) if leaf.ndim == 1 else P(inputs, outputs)
 
-    return jax.tree.map_with_path(layout, weights)
+    return jax.tree.map_with_path(layout, weights, is_leaf=lambda x: isinstance(x, Fp8Kernel | FoldedPrompt))
 
 
-def shardings(weights: Any, mesh: Mesh | AbstractMesh) -> Any:
+def shardings(weights: PyTree, mesh: Mesh | AbstractMesh) -> PyTree[NamedSharding]:
     """Returns the `layouts` of `weights` on a mesh of clients."""
     return jax.tree.map(lambda layout: NamedSharding(mesh, layout), layouts(weights))

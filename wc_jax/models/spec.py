@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Params
 from wc_jax.diffusion.schedule import Schedule
 from wc_jax.errors import InputError
 from wc_jax.game import Game
@@ -15,7 +16,6 @@ from wc_jax.models import generator
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.extensions.select import hook_for
 from wc_jax.models.inputs import ConditioningConfig, Conditions
-from wc_jax.models.layers import Params
 from wc_jax.world import field
 from wc_jax.world.controls import ObserverSignals
 
@@ -59,6 +59,11 @@ class ModelConfig:
     def block(self) -> int:
         """The number of latent frames in a block."""
         return self.generator.frames_per_block
+
+    @property
+    def kept_frames(self) -> int:
+        """The most recent frames that any of a client's windows has."""
+        return max(self.sampling.recent, self.block * (self.sampling.opening_blocks - 1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

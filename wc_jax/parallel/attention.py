@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from wc_jax.arrays import Heads, Tokens
 from wc_jax.parallel import devices, products, splash
-from wc_jax.parallel.mesh import HEADS, per_device
+from wc_jax.parallel.mesh import HEADS, TOKENS, constrain, per_device
 from wc_jax.parallel.products import mixed_product
 
 FrameMask = tuple[tuple[bool, ...], ...]
@@ -130,6 +131,21 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, length: Length = None, *, b
     if kernel.startswith("splash"):
         return splash.attend(q, k, v, length, limit=block, interpret=kernel == "splash_interpreted")
     return (_mixed if kernel == "mixed" else _plain)(q, k, v, length)
+
+
+def split_heads(x: jax.Array, head_dim: int) -> jax.Array:
+    """Turns [B, ..., D] into [B, heads, ..., d]."""
+    return jnp.moveaxis(x.reshape(*x.shape[:-1], -1, head_dim), -2, 1)
+
+
+def to_heads(x: Tokens, head_dim: int) -> Heads:
+    """Splits tokens into heads. Under sequence parallelism a device has some tokens before, and some heads after."""
+    return constrain(split_heads(constrain(x, TOKENS), head_dim), HEADS)
+
+
+def from_heads(heads: Heads) -> Tokens:
+    """Undoes `to_heads`."""
+    return jax.lax.collapse(constrain(jnp.moveaxis(constrain(heads, HEADS), 1, -2), TOKENS), -2)
 
 
 def as_attended(x: jax.Array) -> jax.Array:

@@ -121,6 +121,11 @@ def tensor_ways() -> int:
     return mesh.shape[TENSOR] if TENSOR in mesh.manual_axes else 1
 
 
+def tensor_axis() -> str | None:
+    """Returns the axis over which those devices sum their products, or None if there is just one."""
+    return TENSOR if tensor_ways() > 1 else None
+
+
 def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
     """Returns shardings that split each large array on its first axis that divides evenly, except the layer axis.
 

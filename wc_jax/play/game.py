@@ -215,7 +215,7 @@ def play(
     listening = hosting.listening(list(own))
     with contextlib.ExitStack() as stack:
         for runner in runners:
-            stack.enter_context(runner.peer.links.open(listening.get(runner.slot), nearby=listening))
+            stack.enter_context(runner.peer.exchange.links.open(listening.get(runner.slot), nearby=listening))
         for file, slot in away.items():
             session_config.write_secret(file, Invitation(config, keys[slot]))
             stack.callback(file.unlink, missing_ok=True)  # Its keys end with this game.

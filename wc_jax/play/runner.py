@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from wc_jax.client.client import Client, ClientState, Draft, Weights
 from wc_jax.client.mesh_driver import BlockInputs
 from wc_jax.client.replay import Replay
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
-from wc_jax.net.peer import Peer, PeerOutput
+from wc_jax.net.peer import OpenBlock, Peer, PeerOutput, Turn
 from wc_jax.play import overlays
 from wc_jax.play.bot import Bot
 from wc_jax.play.hands import Hands
@@ -35,6 +35,15 @@ def _field_and_depth(client: Client, weights: Weights, draft: Draft) -> tuple[ja
     drawn, _ = client.inspect(weights, ClientState(draft.context))
     depth = client.state_spec.depth(weights.state, draft.context.latest.latents)
     return None if drawn is None else drawn[..., field.CHANNELS.index("coverage")], depth  # type: ignore[return-value]
+
+
+class Version(NamedTuple):
+    """The inputs of one version of a block, and how it came about."""
+
+    inputs: BlockInputs | None  # None if they are those with which the block was opened.
+    stamp: float | None = None  # The page's time of the newest input that it has.
+    replaced: int | None = None  # Its first video frame, if it is a refresh of one that is on screen.
+    began: float = 0.0  # When that refresh began.
 
 
 class PlayerRunner:
@@ -66,11 +75,7 @@ class PlayerRunner:
         # For each view, before each latent frame of its block and after all.
         self._decoder_states: dict[int, list] = {}
         self._asked: dict[int, int] = {}
-        self._steering: Hands | None = None  # The hands from which the open block was cut.
-        self._stamp: float | None = None
-        self._replaced: int | None = None  # The first video frame of the version under way, unless it is a new block.
         self._shown_from = -math.inf  # When the open block's first frame is due.
-        self._refresh_began = 0.0
         self._refresh_seconds = 0.0  # From the start of a refresh to its first frame, lately.
 
     def new_hands(self) -> Hands:
@@ -80,14 +85,12 @@ class PlayerRunner:
 
     def warm_up(self) -> float:
         """Compiles all that a block needs, and returns the seconds that one then takes."""
-        seconds, draft = self.peer.warm_up()
-        latents, _ = jax.device_get(
-            (draft.context.latest.latents, _field_and_depth(self.peer.client, self.peer.weights, draft))
-        )
+        seconds, output = self.peer.warm_up()
+        jax.block_until_ready(_field_and_depth(self.peer.client, self.peer.weights, output.draft))
         self._decoder_states[self.slot] = [self._autoencoder.decode(self._first_latents)[1]]
         self._autoencoder.decode(self._first_latents, self._decoder_states[self.slot][0])
         began = time.perf_counter()
-        list(self._decoded(self.slot, latents))
+        list(self._decoded(self.slot, output.latents))
         self._refresh_seconds = seconds / 2
         return seconds + time.perf_counter() - began
 
@@ -107,32 +110,22 @@ class PlayerRunner:
     def _next_due(self) -> float:
         return max(self._due(self._clock.block_frames), time.monotonic())
 
-    def _live_inputs(self, stop: threading.Event) -> Iterator[BlockInputs]:
-        frames = self._clock.block_frames
-        while not stop.is_set():
-            hands = self._steering = self.hands
-            self._replaced = None
-            self.peer.lag = 0.0 if hands else _BOT_LAG
-            if hands:
-                actions, self._stamp = hands.next_block(self._next_due())
-            else:
-                plan = self._bot.act(self._states, frames)
-                actions = plan.actions(self.game, frames, max_pitch=self._limits[0], max_yaw=self._limits[1])
-            yield self._encoder([actions])
+    def _open(self, turn: Turn, hands: Hands | None) -> tuple[OpenBlock, Version]:
+        """Opens a block with the input of `hands` or else of the bot, and returns it with its first version."""
+        if hands is None:
+            frames = self._clock.block_frames
+            plan = self._bot.act(self._states, frames)
+            actions = plan.actions(self.game, frames, max_pitch=self._limits[0], max_yaw=self._limits[1])
+            return self.peer.open(turn, self._encoder([actions]), lag=_BOT_LAG), Version(None)
+        actions, stamp = hands.next_block(self._next_due())
+        block = self.peer.open(turn, self._encoder([actions]))
+        if revision := hands.revision(0, self._next_due()):  # It was pressed during the prefill.
+            return block, Version(self._encoder([revision[0]]), stamp or revision[1])
+        return block, Version(None, stamp)
 
-    def _newest_inputs(self) -> BlockInputs | None:
-        """Returns the inputs of a block that has not been shown yet, if they have changed since it began."""
-        if not (self._steering and (revision := self._steering.revision(0, self._next_due()))):
-            return None
-        actions, stamp = revision
-        self._stamp = self._stamp or stamp
-        return self._encoder([actions])
-
-    def _revise(self, deadline: float | None) -> BlockInputs | None:
+    def _refresh(self, hands: Hands | None, deadline: float) -> Version | None:
         """Waits for new input, for as long as a refresh would end before the next block is due."""
-        if deadline is None:
-            return self._newest_inputs()
-        while (hands := self._steering) and hands is self.hands:
+        while hands and hands is self.hands:
             if not hands.changed.wait(deadline - self._refresh_seconds - time.monotonic()):
                 break
             now = time.monotonic()
@@ -141,16 +134,14 @@ class PlayerRunner:
                 break
             hands.changed.clear()
             if revision := hands.revision(first, self._due(first)):
-                actions, self._stamp = revision
-                self._replaced = first
-                self._refresh_began = now
-                return self._encoder([actions])
+                actions, stamp = revision
+                return Version(self._encoder([actions]), stamp, replaced=first, began=now)
         self._refresh_seconds *= 0.99  # So that one slow refresh does not rule out all later ones.
         return None
 
     def _peer_rows(self, number: int) -> list[dict]:
         """Returns how each other peer is doing in block `number`, for the page's table."""
-        inbox = self.peer.inbox
+        inbox = self.peer.exchange.inbox
         present = inbox.present()
         rows = []
         for slot, peer in inbox.peers.items():
@@ -171,41 +162,42 @@ class PlayerRunner:
                     frame["depth"] = overlays.depth_picture(self.game, own_depth)
                 if "field" in wanted and coverage is not None:
                     frame["field"] = overlays.field_picture(coverage[index // self._clock.video_per_latent])
-        if "memory" in wanted and self._replaced is None:
+        if "memory" in wanted:
             frames[0]["retrieved"] = output.retrieved
             if output.memory is not None:
                 last = output.memory[None, -1:].astype(np.float32)
                 frames[0]["memory"] = overlays.picture(np.asarray(self._autoencoder.decode(last)[0][0, -1]))
         return frames
 
-    def _show(self, output: PeerOutput, show: Show) -> None:
+    def _show(self, output: PeerOutput, version: Version, hands: Hands | None, show: Show) -> None:
         """Hands over the frames of a new block, or those that a refresh replaces, each as soon as it is decoded."""
-        wanted = self.wanted
+        _, stamp, replaced, began = version
+        wanted = self.wanted if replaced is None else self.wanted - {"memory"}
         count = self._clock.block_frames
         states = video_states(self.game, output.players)
         on_map = np.dstack([states.position[..., :2], states.yaw, in_play(self.game, states, self.slot)])
         frames = self._overlays(output, wanted)
-        first = self._replaced or 0
-        frames[first] |= {"stamp": self._stamp if self._steering else None, "peers": self._peer_rows(output.number)}
+        first = replaced or 0
+        frames[first] |= {"stamp": stamp, "peers": self._peer_rows(output.number)}
         blank = ((index, None) for index in range(first, count))
-        for index, pixels in self._decoded(self.slot, output.latents, self._replaced) if "view" in wanted else blank:
+        for index, pixels in self._decoded(self.slot, output.latents, replaced) if "view" in wanted else blank:
             now = time.monotonic()
-            if self._replaced is None and index == 0:
+            if replaced is None and index == 0:
                 self._shown_from = max(now, self._shown_from + _CATCHING_UP * self._clock.block_seconds)
             elif index == first:
-                self._refresh_seconds += (now - self._refresh_began - self._refresh_seconds) / 4
+                self._refresh_seconds += (now - began - self._refresh_seconds) / 4
             frame = frames[index] | {"slot": self.slot, "number": output.number * count + index}
             frame["players"] = on_map[index].astype(float).round(1).tolist()
             if pixels is not None:
                 frame["view"] = overlays.picture(pixels)
-            if hands := self._steering:
+            if hands:
                 pitch = float(states.pitch[index, self.slot])
                 frame |= {"hands": hands.name, "turned": hands.totals[index].tolist(), "pitch": pitch}
             show(frame, self._due(index))
 
     def _relay(self, show: Show) -> None:
         """Shows the views of other machines that were asked for a block ago, and asks for their next ones."""
-        for slot, peer in self.peer.inbox.present().items():
+        for slot, peer in self.peer.exchange.inbox.present().items():
             number = self._asked.pop(slot, -1)
             if payload := peer.fetched.get(number):
                 for index, pixels in self._decoded(slot, payload["latents"]):
@@ -213,13 +205,21 @@ class PlayerRunner:
                     show(frame | {"view": overlays.picture(pixels)}, self._due(index))
             if slot in self.relayed and peer.held is not None and peer.held.max() >= 0:
                 self._asked[slot] = int(peer.held.max())
-                self.peer.fetch(slot, self._asked[slot])
+                self.peer.exchange.fetch(slot, self._asked[slot])
 
     def run(self, stop: threading.Event, show: Show) -> None:
         """Plays until `stop` is set, and has each frame shown that a page wants."""
-        for output in self.peer.play(self._live_inputs(stop), self._revise):
-            self._states = output.players.states[-1]
-            if self.wanted:
-                self._show(output, show)
-            if self._replaced is None:
-                self._relay(show)
+        while not stop.is_set():
+            turn = self.peer.wait()
+            hands = self.hands
+            version: Version | None
+            block, version = self._open(turn, hands)
+            while version:
+                output = block.draft(version.inputs)
+                self._states = output.players.states[-1]
+                if self.wanted:
+                    self._show(output, version, hands, show)
+                if version.replaced is None:
+                    self._relay(show)
+                version = self._refresh(hands, turn.began + self._clock.block_seconds)
+            block.commit()

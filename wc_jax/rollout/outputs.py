@@ -1,6 +1,7 @@
-"""The files of a rollout, written block by block."""
+"""The files of a rollout, written and read back block by block."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,12 +11,15 @@ from tqdm import tqdm
 
 from wc_jax.api.model import WorldModel
 from wc_jax.api.session import Step
+from wc_jax.client.mesh_driver import Retrieved
 from wc_jax.client.replay import Replay
 from wc_jax.data.rounds import Round
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import FloorPlan, Mosaic, MosaicWithReference
-from wc_jax.system.video import video_writer
+from wc_jax.system.files import read_json
+from wc_jax.system.video import Reader, video_writer
 from wc_jax.world.bank import NOTHING
+from wc_jax.world.players import PlayerState
 
 _MAX_RESTARTS_IN_A_ROW = 5
 
@@ -92,3 +96,26 @@ def drive(steps: Iterator[Step], *, blocks: int) -> dict[str, int]:
         if in_a_row.max() >= _MAX_RESTARTS_IN_A_ROW:
             raise InputError(f"--model: gave {in_a_row.max()} blocks in a row that are not finite; use other weights")
     return {"retrieved_from_peers": from_peers, "retrieved_from_self": from_self, "restarts": int(restarts.sum())}
+
+
+def read_back(folders: dict[int, Path], model: WorldModel, *, blocks: int) -> Iterator[Step]:
+    """Yields the session's steps from its clients' files. In lockstep all clients have the same players."""
+    clock = model.clock
+    frames = 1 + clock.block_frames * blocks
+    paths = list(folders.values())
+    views = zip(*(Reader(path / "video.mp4").pictures(model.frame_size, frames) for path in paths), strict=True)
+    latents = [np.load(path / "latents.npy", mmap_mode="r") for path in paths]
+    players = np.load(paths[0] / "players.npy", mmap_mode="r")
+    retrieved = np.stack([np.load(path / "retrieved.npy") for path in paths], -1)
+    restarts = np.array([read_json(path / "summary.json", dict)["restarts"] for path in paths])
+    start = 0
+    for block, end in enumerate(range(1, frames + 1, clock.block_frames)):
+        yield Step(
+            frames=np.stack(list(itertools.islice(views, end - start)), 1),
+            latents=np.stack([own[: 1 + clock.block * block][-clock.block :] for own in latents]),
+            states=PlayerState.from_columns(players[start:end]),
+            slots=np.array(list(folders)),
+            memory=Retrieved(*retrieved[block].astype(int)),
+            restarts=restarts if block == blocks else np.zeros_like(restarts),
+        )
+        start = end

@@ -10,18 +10,23 @@ import numpy as np
 
 from wc_jax.api.model import WorldModel
 from wc_jax.api.session import Step
-from wc_jax.client.mesh_driver import Retrieved
+from wc_jax.client.mesh_driver import BlockOutput, Retrieved
 from wc_jax.client.replay import Replay
 from wc_jax.data.rounds import Round
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
-from wc_jax.net.peer import Peer
+from wc_jax.net.peer import Peer, PeerOutput
 from wc_jax.net.session_config import Keys, SessionConfig
 from wc_jax.parallel.mesh import peer_mesh
 from wc_jax.rollout import outputs
 from wc_jax.rollout.inputs import replay_for_peers
 from wc_jax.system.files import atomic_folder, write_json
 from wc_jax.system.timing import CompileClock
-from wc_jax.world.table import video_states
+from wc_jax.world.frames import stack
+
+
+def play(peer: Peer, replay: Replay, blocks: int | None = None) -> Iterator[PeerOutput]:
+    """Yields one version of each block, with the controls of `replay`."""
+    return (peer.open(peer.wait(), inputs).commit() for inputs in replay.by_block(blocks))
 
 
 def play_back(peer: Peer, autoencoder: Autoencoder, replay: Replay, *, blocks: int) -> Iterator[Step]:
@@ -34,16 +39,10 @@ def play_back(peer: Peer, autoencoder: Autoencoder, replay: Replay, *, blocks: i
     def steps() -> Iterator[Step]:
         yield first
         decoder_state = first_decoder_state
-        for output in peer.play(replay.by_block(blocks)):
+        for output in play(peer, replay, blocks):
             frames, decoder_state = autoencoder.decode(output.latents[None], decoder_state)
-            yield Step(
-                frames=np.asarray(frames),
-                latents=output.latents[None],
-                states=video_states(peer.client.spec.game, output.players),
-                slots=first.slots,
-                memory=Retrieved(*np.array(output.retrieved)[:, None]),
-                restarts=np.array([output.restarts]),
-            )
+            block = BlockOutput(output.latents, output.players, Retrieved(*output.retrieved), output.restarts)
+            yield first.followed_by(peer.client.spec.game, stack([block]), frames)
 
     return steps()
 
@@ -74,7 +73,7 @@ def write_peer_rollout(
         config, client, weights, replay, keys=keys, latent_space=model.bundle.autoencoder.fingerprint, mesh=mesh
     )
     times = []
-    with peer.links.open(listen), atomic_folder(out) as draft:
+    with peer.exchange.links.open(listen), atomic_folder(out) as draft:
         append_players = outputs.array_writer(
             draft / "players.npy", (1 + model.clock.block_frames * blocks, players, 6)
         )
@@ -97,5 +96,5 @@ def write_peer_rollout(
             "longest_block_seconds": gaps.max(),
             "fps_per_client": model.clock.block_frames / gaps.mean(),
         }
-        write_json(draft / "summary.json", summary | counts | peer.traffic(seconds))
+        write_json(draft / "summary.json", summary | counts | peer.exchange.traffic(seconds))
     print(f"Wrote {out / 'video.mp4'}")

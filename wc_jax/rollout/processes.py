@@ -1,27 +1,20 @@
 """A rollout over the network: a `wc-jax client` process for each client, in lockstep on loopback."""
 
 import contextlib
-import itertools
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from wc_jax.api.model import WorldModel
-from wc_jax.api.session import Step
-from wc_jax.client.mesh_driver import Retrieved
 from wc_jax.errors import InputError
 from wc_jax.net.session_config import with_new_keys, write_secret
-from wc_jax.system import video
 from wc_jax.system.files import read_json
-from wc_jax.world.players import PlayerState
 
 
 def _wait(processes: dict[int, subprocess.Popen], scratch: Path) -> None:
@@ -78,26 +71,3 @@ def run_clients(folders: dict[int, Path], model: WorldModel, *, data: Path, summ
         "pushed_mbps": statistics.fmean(row["pushed_mbps"] for row in rows),
         "fetched_mbps": statistics.fmean(row["fetched_mbps"] for row in rows),
     }
-
-
-def read_back(folders: dict[int, Path], model: WorldModel, *, blocks: int) -> Iterator[Step]:
-    """Yields the session's steps from its clients' files. In lockstep all clients have the same players."""
-    clock = model.clock
-    frames = 1 + clock.block_frames * blocks
-    paths = list(folders.values())
-    views = zip(*(video.Reader(path / "video.mp4").pictures(model.frame_size, frames) for path in paths), strict=True)
-    latents = [np.load(path / "latents.npy", mmap_mode="r") for path in paths]
-    players = np.load(paths[0] / "players.npy", mmap_mode="r")
-    retrieved = np.stack([np.load(path / "retrieved.npy") for path in paths], -1)
-    restarts = np.array([read_json(path / "summary.json", dict)["restarts"] for path in paths])
-    start = 0
-    for block, end in enumerate(range(1, frames + 1, clock.block_frames)):
-        yield Step(
-            frames=np.stack(list(itertools.islice(views, end - start)), 1),
-            latents=np.stack([own[: 1 + clock.block * block][-clock.block :] for own in latents]),
-            states=PlayerState.from_columns(players[start:end]),
-            slots=np.array(list(folders)),
-            memory=Retrieved(*retrieved[block].astype(int)),
-            restarts=restarts if block == blocks else np.zeros_like(restarts),
-        )
-        start = end

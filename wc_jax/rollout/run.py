@@ -77,7 +77,7 @@ def write_rollout(
 
         if transport == "network":
             summary |= processes.run_clients(folders, model, data=game_round.root, summary=summary)
-            summary |= drive(processes.read_back(folders, model, blocks=blocks))
+            summary |= drive(outputs.read_back(folders, model, blocks=blocks))
         else:
             used = client_mesh(len(slots), chips=model.chips).devices.ravel()
             print(f"Compiling {len(slots)} client(s) for {len(used)} x {used[0].device_kind} ...", flush=True)

@@ -7,6 +7,15 @@ from wc_jax.errors import InputError
 
 _MOUNTS = Path("/proc/mounts")
 
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+"""The training scripts and their configs, which only a clone has."""
+
+
+def script_path(stage: int | str) -> Path:
+    """Returns the script that trains a `stage`, or with "state" the state model."""
+    (path,) = EXPERIMENTS.glob("train_state_model.py" if stage == "state" else f"stage{stage}_*.py")
+    return path
+
 
 def is_bucket(text: str) -> bool:
     """Returns whether `text` is a Cloud Storage URL."""

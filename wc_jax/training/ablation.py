@@ -19,10 +19,10 @@ from wc_jax.parallel import launchers
 from wc_jax.system.files import lock_workdir, read_json, write_json
 from wc_jax.training import config_files
 from wc_jax.training.config import Scoring, StageConfig
+from wc_jax.training.inheritance import Request
 from wc_jax.training.jobs import start
 from wc_jax.training.runs import checkpoints
 
-CONFIGS = config_files.EXPERIMENTS / "configs" / "ablations"
 _TRAINED_HERE = "ablation:"
 """The prefix of an `init`, `teacher` or `critic` that names another ablation's config, and stands for its model.
 
@@ -32,16 +32,14 @@ With `@STEP` after the name, it stands for the model at one of that run's `keep_
 _COMPARED = "f1", "f1_by_chance", "rendered", "unmatched", "psnr", "perceptual", "depth_agreement", "right_paint"
 
 
-def read(name: str, preset: str, settings: Sequence[str] = ()) -> StageConfig:
-    """Returns the config of the ablation `name`, overridden by `settings` of the form KEY=VALUE."""
-    path = CONFIGS / f"{name}.py"
+def read(configs: Path, name: str, preset: str, settings: Sequence[str] = ()) -> Request:
+    """Returns the ablation `name` in the folder `configs`, overridden by `settings` of the form KEY=VALUE."""
+    path = configs / f"{name}.py"
     if not path.is_file():
-        known = ", ".join(sorted(path.stem for path in CONFIGS.glob("*.py")))
+        known = ", ".join(sorted(path.stem for path in configs.glob("*.py")))
         remedy = f"choose from {known}" if known else "run this in a clone"
-        raise InputError(f"{name}: is not in {CONFIGS}; {remedy}")
-    config = config_files.read_config([f"--config={path}:{preset}", *(f"--config.{text}" for text in settings)])
-    assert isinstance(config, StageConfig)
-    return config
+        raise InputError(f"{name}: is not in {configs}; {remedy}")
+    return config_files.read_request([f"--config={path}:{preset}", *(f"--config.{text}" for text in settings)])
 
 
 def _pooled(runs: list[dict]) -> dict[str, Any]:
@@ -73,7 +71,7 @@ def _has_learnt(row: dict[str, Any]) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """A folder of ablations that share their data and their parents. The fields are options of `wc-jax ablate`."""
+    """A folder of ablations that share their data and their parents. Most fields are options of `wc-jax ablate`."""
 
     out: Path
     _: dataclasses.KW_ONLY
@@ -82,11 +80,18 @@ class Study:
     training_set: str | None
     given: dict[str, str]  # Trained models, by the name of their config.
     settings: list[str]
+    configs: Path  # The folder of the ablations' config files.
+    train: Callable[[int], start.Train]  # Returns the training loop of a stage.
     prepare: start.Prepare
     _checked: set[Path] = dataclasses.field(default_factory=set, init=False)  # The folders that are up to date.
 
+    def _request(self, name: str) -> Request:
+        return read(self.configs, name, self.preset, self.settings)
+
     def _read(self, name: str) -> StageConfig:
-        return read(name, self.preset, self.settings)
+        config = self._request(name).config
+        assert isinstance(config, StageConfig)
+        return config
 
     def _model(self, name: str, seed: int | None = None) -> str:
         """Returns the bundle of the config `name`, and trains it first if it does not exist.
@@ -114,7 +119,9 @@ class Study:
                 self.prepare(self.data, self.out / "data")
             print(f"{'Checking' if (folder / 'model').exists() else 'Training'} {name} ...", flush=True)
             config = dataclasses.replace(config, data=self.training_set or str(self.out / "data"), **changes)
-            start.run(config_files.script(config.stage)["train"], config, str(folder), prepare=self.prepare)
+            start.run(
+                self.train(config.stage), self._request(name)._replace(config=config), str(folder), prepare=self.prepare
+            )
             self._checked.add(folder)
         return str(folder / "model")
 
@@ -131,9 +138,9 @@ class Study:
     def _rows(self, names: Sequence[str]) -> dict[str, Scoring]:
         """Returns how to score each of `names` and each of their controls, with the controls first."""
         if not names:
-            raise InputError(f"ablate: no ablation is named; name some of the files in {CONFIGS}")
+            raise InputError(f"ablate: no ablation is named; name some of the files in {self.configs}")
         for name, model in self.given.items():
-            if not (read(name, self.preset) and model):
+            if not (self._read(name) and model):
                 raise InputError(f"--given: {name} has no model; write {name}=BUNDLE")
         names = [name.removesuffix(".py") for name in names]
         controls = filter(None, (self._read(name).scoring.control for name in names))

@@ -23,7 +23,7 @@ MAY_CHANGE = (
     *("model.generator.remat", "model.generator.remat_keeps", "model.generator.splash_block"),
     *("log_every", "validate_every", "val_batches", "checkpoint_every", "sample_every", "keep_steps"),
     *("profile_step", "wandb", "scoring"),
-    *("recipe", "inherits", "synthetic_game", *INPUTS),
+    *("recipe", "synthetic_game", *INPUTS),
 )
 """The keys that may differ when a run is resumed. Inputs are identified by hash, so only their paths may change."""
 
@@ -88,7 +88,7 @@ class LossConfig:
 
 @dataclasses.dataclass(frozen=True)
 class MemoryConfig:
-    """The settings of memory windows: a teammate's block follows frame 0, and only the last block has a loss."""
+    """The settings of memory windows: a teammate's block follows frame 0, and was chosen for the last block."""
 
     share: float = 0.0  # The fraction of the steps that train on memory windows.
     recent: int = 12  # Frames between the memory and the target. Short windows have none.
@@ -185,8 +185,6 @@ class StageConfig(RunConfig):
 
     stage: Literal[1, 2, 3, 4]
     init: str = ""  # A bundle to start from.
-    # The keys of `model` that were left as the preset has them. Those that `init`'s weights depend on follow `init`.
-    inherits: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()  # Modules that neither train nor get adapters, such as "controls" or "blocks/ffn".
     lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
     frames: int  # Latent frames in a window.
@@ -194,6 +192,7 @@ class StageConfig(RunConfig):
     detach_first: float = 0.0  # The fraction of windows whose frame 0 is replaced by some earlier frame.
     weighted_clips: bool = False  # Draws clips with more players in view more often, and every map equally.
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    memory: MemoryConfig = dataclasses.field(default_factory=MemoryConfig)
     sample_every: int = 1000  # With 0, no sample videos.
     scoring: Scoring = dataclasses.field(default_factory=Scoring)
 
@@ -207,6 +206,10 @@ class StageConfig(RunConfig):
             raise ValueError("batch_size must be a multiple of accumulate times model.generator.views")
         if self.detach_first and not self.model.conditioning.history_in_training:
             raise ValueError("detach_first needs model.conditioning.history_in_training")
+        if self.memory.share and views > 1:
+            raise ValueError("joint views have no memory, so memory.share must be 0")
+        if self.memory.share and self.memory.recent % self.model.block:
+            raise ValueError(f"memory.recent must be a multiple of a block's {self.model.block} frames")
         steps = self.model.schedule.steps
         if steps[0] != NUM_TRAIN_TIMESTEPS or list(steps) != sorted(set(steps), reverse=True):
             count = steps[0] if len(steps) == 1 and steps[0] <= 8 else len(steps)
@@ -237,14 +240,6 @@ class FlowConfig(StageConfig):
     """The settings of stages 1 to 3, which train with flow matching."""
 
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)
-    memory: MemoryConfig = dataclasses.field(default_factory=MemoryConfig)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.memory.share and self.model.generator.views > 1:
-            raise ValueError("joint views have no memory, so memory.share must be 0")
-        if self.memory.share and self.memory.recent % self.model.block:
-            raise ValueError(f"memory.recent must be a multiple of a block's {self.model.block} frames")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -257,6 +252,8 @@ class DistillConfig(StageConfig):
     generator_every: int = 5  # The student is updated once in this many steps, and the critic in each.
     score_shift: float = 0.0  # The shift of the teacher's and critic's timesteps; 0 for `model.schedule.shift`.
     random_exit: bool = True  # A rollout stops at a random denoising step, not the last. Only that step learns.
+    # Rollouts attend to all of their frames, as the release's did. Otherwise they slide their window as clients do.
+    growing_cache: bool = True
     # Whether each device rolls out with a whole copy of the student, as a client does. `auto` does so if it fits.
     gather_student: Literal["auto", "on", "off"] = "auto"
 
@@ -264,6 +261,8 @@ class DistillConfig(StageConfig):
         super().__post_init__()
         if self.generator_every < 1 or self.score_shift < 0:
             raise ValueError("generator_every must be at least 1, and score_shift must not be negative")
+        if self.growing_cache and self.memory.share:
+            raise ValueError("a growing cache has no memory, so memory.share needs growing_cache=False")
 
     @property
     def rollout_steps(self) -> float:

@@ -14,12 +14,11 @@ import jax
 import numpy as np
 
 from wc_jax import formats
-from wc_jax.arrays import Array
+from wc_jax.arrays import Array, Params
 from wc_jax.errors import InputError
 from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.extensions import field_channels
-from wc_jax.models.layers import Params
 from wc_jax.models.spec import ModelSpec
 from wc_jax.system.files import atomic_write, cache_folder, differences
 from wc_jax.system.paths import local_path

@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Params
 from wc_jax.errors import InputError
 from wc_jax.game import COUNTER_STRIKE
 from wc_jax.models import presets
@@ -17,7 +18,6 @@ from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.extensions.hook import NO_HOOK
 from wc_jax.models.extensions.select import hook_for
-from wc_jax.models.layers import Params
 from wc_jax.models.spec import ModelConfig, ModelSpec
 from wc_jax.system.files import atomic_folder, differences, read_json
 from wc_jax.system.paths import local_path

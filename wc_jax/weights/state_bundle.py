@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from wc_jax import formats
+from wc_jax.arrays import Params
 from wc_jax.errors import InputError
-from wc_jax.models.layers import Params
 from wc_jax.models.state.spec import StateSpec
 from wc_jax.system.files import atomic_write
 from wc_jax.weights import tensors

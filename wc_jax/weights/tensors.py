@@ -21,8 +21,8 @@ import safetensors
 from flax.traverse_util import flatten_dict, unflatten_dict
 from tqdm import tqdm
 
+from wc_jax.arrays import Params
 from wc_jax.errors import InputError
-from wc_jax.models.layers import Params
 from wc_jax.system.files import require_content, sha256
 from wc_jax.weights import release
 

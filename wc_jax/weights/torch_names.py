@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
+from wc_jax.arrays import Params
 from wc_jax.errors import InputError
-from wc_jax.models.layers import Params
 from wc_jax.weights import tensors
 from wc_jax.weights.tensors import Lazy
 

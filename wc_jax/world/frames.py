@@ -39,6 +39,10 @@ class Window(flax.struct.PyTreeNode):
     info: PlayerInfo
     frames: Frames
 
+    def without_history(self) -> "Window":
+        """Returns the window as one that derives angles and deaths from its own rows alone."""
+        return self.replace(frames=self.frames.replace(players=self.frames.players.replace(history=None)))
+
 
 def take(tree: Tree, index: Any) -> Tree:
     """Indexes every array of `tree`."""

@@ -7,11 +7,11 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 
+from wc_jax.arrays import Params
 from wc_jax.models.autoencoders.patches import PatchAutoencoder
 from wc_jax.models.autoencoders.stream import WanLatents
 from wc_jax.models.autoencoders.tae import TinyVae
 from wc_jax.models.autoencoders.wan import WanVae
-from wc_jax.models.layers import Params
 
 AutoencoderConfig = PatchAutoencoder | WanVae | TinyVae
 """The config of any autoencoder. Each has a frame `size`, a `latent_shape` and a temporal stride `video_per_latent`.

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.arrays import Array
-from wc_jax.models.layers import ZEROS, Params
+from wc_jax.arrays import Array, Params
+from wc_jax.models.layers import ZEROS
 
 _CELLS = 4  # Cells of the refiner's grid along the side of a patch.
 

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from wc_jax.models.layers import Params
+from wc_jax.arrays import Params
 
 _STREAM = "stream"
 SCALE = 16  # Pixels along the side of a cell of Wan2.2's latents.

@@ -7,8 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from wc_jax.arrays import Params
 from wc_jax.models.autoencoders import stream
-from wc_jax.models.layers import Params
 
 
 @dataclasses.dataclass(frozen=True)

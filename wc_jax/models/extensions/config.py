@@ -21,16 +21,10 @@ class GeneratorConfig(DiTConfig):
     body_image: bool = False  # Whether the players are drawn in it.
     prior_skip: bool = False  # Whether the DiT denoises around the image's guess of the latents.
     spread_hidden: int = 0  # The width of an MLP that says how sure each token's guess is. Without it, all are alike.
-    prior_grain: bool = False  # Adds noise to the first step's output. It flickers, so only stored bundles have it.
 
-    # ray_features.py
+    # fourier_rays.py
     ray_features: int = 0  # Fourier features of the Plücker coordinates.
     ray_feature_std: float = 3.0
-    ray_details: bool = False  # Adds where on its ray the eye is, and how the ray moves within a latent frame.
-    ray_plan: int = 0  # Cells along a side of a learnt plan of the map, which each ray reads as it crosses it.
-
-    # bodies.py
-    body_hidden: int = 0
 
     # field_channels.py
     field_channels: tuple[str, ...] = ()  # Names from `EXTRA_CHANNELS`, which follow the paper's 23.
@@ -42,6 +36,12 @@ class GeneratorConfig(DiTConfig):
     # joint_views.py
     views: int = 1  # Views that are generated jointly. A batch has all first views, then all second ones, and so on.
     side_by_side: bool = False  # The views form one wide frame, instead of having an embedding each.
+
+    # frozen.py, which only stored bundles need
+    ray_details: bool = False
+    ray_plan: int = 0
+    body_hidden: int = 0
+    prior_grain: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

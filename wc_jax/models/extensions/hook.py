@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from wc_jax.game import Game
 from wc_jax.game.clock import Clock
@@ -23,17 +24,15 @@ class WindowView(NamedTuple):
     config: ConditioningConfig
     clock: Clock
     grid: tuple[int, int]  # Of tokens.
-    latent_channels: int
     extent: jax.Array  # [2, 3]: the lowest and the highest position at which players have stood on this map
     centre: jax.Array  # [3]: the middle of the map, at eye level
     ray_unit: jax.Array | float  # The length that rays are measured in.
     causal_block: int | None  # The frames in a block, or None if the model is bidirectional.
     info: PlayerInfo
-    frames: Frames  # Their latents are not to be read, since in training they include the answer.
-    seen: Any  # [G, H, W, C]: the latents of the first G frames. A frame may read those of earlier blocks.
+    frames: Frames  # Without their latents, which in training include the answer.
+    context: Float[jax.Array, "G H W C"]  # The latents of the first G frames. A frame may read those of earlier blocks.
     anchor: jax.Array | None  # [4, 4]: the camera to which rays are relative, if there are rays.
     shows_players: bool  # It is false while the field is turned off.
-    only: jax.Array | None = None  # If only one block's embeddings will be used, its first frame.
 
     @property
     def players(self) -> PlayerTable:
@@ -80,7 +79,7 @@ class Hook:
         """Adds placeholders for what `inputs` adds, to the dummy batch from which the weights are initialised."""
         return conditions
 
-    def ray_features(self, features: jax.Array, conditions: Any, module: nn.Module) -> jax.Array:
+    def ray_features(self, features: jax.Array, conditions: Conditions, module: nn.Module) -> jax.Array:
         """Changes the input [B, F, h, w, n] of the ray embedding's MLP. New weights belong to `module`."""
         return features
 
@@ -88,7 +87,7 @@ class Hook:
         """Changes the field [B, F, h, w, n] just before the state injector."""
         return field
 
-    def embed(self, embeddings: Embeddings, conditions: Conditions, module: Any) -> Embeddings:
+    def embed(self, embeddings: Embeddings, conditions: Conditions, module: nn.Module) -> Embeddings:
         """Adds to the embeddings. It runs inside `module`, the `Conditioner`, so it may create submodules."""
         return embeddings
 

@@ -1,8 +1,8 @@
 """The baselines that generate several players' views jointly, in one transformer."""
 
 import dataclasses
-from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +25,7 @@ class JointViews(Hook):
     def _view_of_each_row(self, batch: int) -> np.ndarray:
         return np.arange(batch) * self.config.views // batch
 
-    def embed(self, embeddings: Embeddings, conditions: Conditions, module: Any) -> Embeddings:
+    def embed(self, embeddings: Embeddings, conditions: Conditions, module: nn.Module) -> Embeddings:
         if self.config.side_by_side:
             return embeddings
         table = module.param("view_embedding", ZEROS, (self.config.views, self.config.dim))

@@ -7,7 +7,6 @@ a linear layer guesses the latents. The DiT then corrects that guess, from the n
 
 import dataclasses
 import functools
-from typing import Any
 
 import flax.linen as nn
 import flax.struct
@@ -23,10 +22,9 @@ from wc_jax.models.extensions.hook import Hook, WindowView
 from wc_jax.models.extensions.map_image import MapImage, MapRays, map_rays
 from wc_jax.models.inputs import Conditions, Embeddings
 from wc_jax.models.layers import FAN_IN, ZEROS, Mlp
-from wc_jax.world.frames import take
+from wc_jax.world.frames import Tree, take
 
 _SPREAD_GAIN = 4.0
-_GRAIN_GAIN = 50.0  # It must grow to about 1 within a short distillation.
 _FIRST_SPREAD = 0.5
 _SPREAD_RANGE = 4.0  # The largest change of its logarithm.
 _FAINT = 0.05  # A guessed latent of less than this size counts as none.
@@ -39,7 +37,6 @@ class PriorInputs(flax.struct.PyTreeNode):
     bodies: Bodies
     seen: jax.Array | None  # For recall, the latents of the first G frames by token, [G, h, w, n]
     latent_channels: int = flax.struct.field(pytree_node=False)
-    only: jax.Array | None = None  # As in `WindowView`.
 
 
 class ImageEmbedding(nn.Module):
@@ -48,16 +45,16 @@ class ImageEmbedding(nn.Module):
     config: GeneratorConfig
 
     @nn.compact
-    def __call__(self, inputs: PriorInputs) -> tuple[jax.Array, jax.Array | None]:
+    def __call__(self, inputs: PriorInputs, only: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
         config = self.config
         lead = inputs.rays.eye.shape[:2]
         rays, bodies = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (inputs.rays, inputs.bodies))
-        only = inputs.only
-        if only is not None:  # The window is then a batch by itself.
-            lead = 1, config.frames_per_block
+        drawn = np.arange(lead[0])[:, None] * lead[1] + np.arange(config.frames_per_block)
+        if only is not None:
+            lead = drawn.shape
 
-        def pick(tree: Any) -> Any:
-            return tree if only is None else take(tree, only[0] + np.arange(lead[1]))
+        def pick(tree: Tree) -> Tree:
+            return tree if only is None else take(tree, only + drawn.ravel())
 
         image, wall_distance = MapImage(config, name="map")(rays, inputs.seen, pick)
         if config.body_image:
@@ -77,8 +74,9 @@ class ImageEmbedding(nn.Module):
 
 
 def _in_window(frames: int, start: jax.Array, block: jax.Array) -> jax.Array:
-    """Returns a window [1, frames, ...] of zeros, with `block` from `start` on."""
-    return jax.lax.dynamic_update_slice_in_dim(jnp.zeros((1, frames, *block.shape[2:]), block.dtype), block, start, 1)
+    """Returns windows [B, frames, ...] of zeros, with `block` from `start` on."""
+    zeros = jnp.zeros((len(block), frames, *block.shape[2:]), block.dtype)
+    return jax.lax.dynamic_update_slice_in_dim(zeros, block, start, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,9 +94,9 @@ class Priors(Hook):
         seen = None
         if self.config.recall_hidden:
             patch = self.config.patch
-            seen = view.seen.reshape(len(view.seen), view.grid[0], patch, view.grid[1], -1).swapaxes(2, 3)
+            seen = view.context.reshape(len(view.context), view.grid[0], patch, view.grid[1], -1).swapaxes(2, 3)
             seen = jax.lax.collapse(seen, 3)
-        return PriorInputs(map_rays(view, (rows, columns)), bodies_in_view(view), seen, view.latent_channels, view.only)
+        return PriorInputs(map_rays(view, (rows, columns)), bodies_in_view(view), seen, view.context.shape[-1])
 
     def inputs(self, conditions: Conditions, view: WindowView) -> Conditions:
         return conditions.replace(extra=conditions.extra | {"priors": self._inputs(view)})
@@ -113,17 +111,14 @@ class Priors(Hook):
         inputs = PriorInputs(rays, bodies, seen if self.config.recall_hidden else None, latent_channels)
         return conditions.replace(extra=conditions.extra | {"priors": inputs})
 
-    def embed(self, embeddings: Embeddings, conditions: Conditions, module: Any) -> Embeddings:
+    def embed(self, embeddings: Embeddings, conditions: Conditions, module: nn.Module) -> Embeddings:
         inputs = conditions.extra["priors"]
-        tokens, guess = ImageEmbedding(self.config, name="priors")(inputs)
+        tokens, guess = ImageEmbedding(self.config, name="priors")(inputs, conditions.only)
         terms = {} if guess is None else {"guess": Normal(guess, self._spread(tokens, guess, module))}
-        if inputs.only is not None:
+        if conditions.only is not None:
             frames = inputs.rays.eye.shape[1]
-            tokens, terms = jax.tree.map(functools.partial(_in_window, frames, inputs.only[0]), (tokens, terms))
+            tokens, terms = jax.tree.map(functools.partial(_in_window, frames, conditions.only), (tokens, terms))
         embeddings = embeddings.replace(ray=tokens if embeddings.ray is None else embeddings.ray + tokens)
-        if self.config.prior_grain:
-            grain = _GRAIN_GAIN * module.param("prior_grain", ZEROS, (inputs.latent_channels,))
-            embeddings = embeddings.replace(extra=embeddings.extra | {"grain": grain})
         return embeddings.replace(extra_by_frame=embeddings.extra_by_frame | terms)
 
     def _spread(self, tokens: jax.Array, guess: jax.Array, module: nn.Module) -> jax.Array:
@@ -149,6 +144,4 @@ class Priors(Hook):
         if not self.config.prior_skip:
             return flow
         expected, deviation = cond.extra_by_frame["guess"].flow(latents, sigma)
-        if self.config.prior_grain:
-            flow += (sigma == 1) * cond.extra["grain"] * latents
         return expected + deviation * flow

@@ -4,7 +4,7 @@ The tokens give in world coordinates what the player state field gives in the ca
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -97,7 +97,7 @@ class StateTokens(Hook):
         features = jnp.zeros((*weapons.shape, _FEATURES + len(game.field_buttons)))
         return conditions.replace(extra=conditions.extra | {"players": (features, weapons)})
 
-    def embed(self, embeddings: Embeddings, conditions: Conditions, module: Any) -> Embeddings:
+    def embed(self, embeddings: Embeddings, conditions: Conditions, module: nn.Module) -> Embeddings:
         embed = StateEmbedding(self.config, module.weapons, name="state_tokens")
         tokens, attention = embed(*conditions.extra["players"])
         return embeddings.replace(

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Params
 from wc_jax.game import Game
-from wc_jax.models.layers import Params
 from wc_jax.models.state.cells import CellTable
 from wc_jax.models.state.depth_head import DepthConfig, DepthHead
 from wc_jax.models.state.state_model import Estimate, KVCaches, StateModel, StateModelConfig
@@ -36,12 +36,14 @@ class Tracking:
     solid_players: bool = False  # Whether it also slides around where it expects the others to be.
     steady: bool = False  # Whether corrections are gated and glide, and an idle view stays out of its own context.
     dead_zone: float = 0.75  # If it is steady, this many body widths of disagreement count as the state model's noise.
+    turns_at_once: bool = False  # Whether a tick's whole turn comes before its first push. Only format 1 has that.
 
     def in_mode(self, mode: TrackingMode) -> "Tracking":
         """Returns these settings as a `mode` changes them."""
         if mode == "plain" or (mode == "auto" and self == Tracking()):
             return self
-        steady = dataclasses.replace(self, wall_cells=self.wall_cells or _WALL_CELLS, solid_players=True, steady=True)
+        cells = self.wall_cells or _WALL_CELLS
+        steady = dataclasses.replace(self, wall_cells=cells, solid_players=True, steady=True, turns_at_once=False)
         return dataclasses.replace(steady, gain=0.0) if mode == "uncorrected" else steady
 
 

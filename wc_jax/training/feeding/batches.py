@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from wc_jax.models.spec import ModelSpec
+from wc_jax.models.spec import ModelConfig
 from wc_jax.parallel.pod import Pod
 from wc_jax.world.frames import Window
 
@@ -17,14 +17,9 @@ BatchSource = Callable[[int], Iterator[Any]]
 """Takes the number of a batch, and returns an iterator over this host's rows of that batch and of the later ones."""
 
 
-def as_trained(spec: ModelSpec, batch: Window) -> Window:
-    """Returns `batch` without its player history, unless the model of `spec` trains with one.
-
-    The released weights were trained on windows that derive angles and deaths from their own rows alone.
-    """
-    if spec.conditioning.history_in_training:
-        return batch
-    return batch.replace(frames=batch.frames.replace(players=batch.frames.players.replace(history=None)))
+def as_trained(model: ModelConfig, batch: Window) -> Window:
+    """Returns `batch` without its player history, unless the `model` trains with one. The release did not."""
+    return batch if model.conditioning.history_in_training else batch.without_history()
 
 
 class Batches:

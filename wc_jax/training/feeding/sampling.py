@@ -9,7 +9,7 @@ from wc_jax.data import clips, dataset, loader
 from wc_jax.data.dataset import Split, TrainingSet
 from wc_jax.data.index import balanced_weights
 from wc_jax.errors import InputError
-from wc_jax.training.config import FlowConfig, StageConfig
+from wc_jax.training.config import StageConfig
 from wc_jax.training.feeding.batches import BatchSource
 
 
@@ -20,12 +20,12 @@ def is_memory_step(seed: int, step: int, share: float) -> bool:
 
 
 def _memory_sampler(
-    config: FlowConfig, made: clips.MemorySearch, split: Split, weights: np.ndarray, recent: int
+    config: StageConfig, made: clips.MemorySearch, split: Split, weights: np.ndarray, recent: int
 ) -> loader.Sampler:
     block = config.model.block
     loader.require_frames("config.memory.recent", recent + 1 + 2 * block)
     # A bidirectional stage noises the recent frames, so only frame 0 counts as seen.
-    kind = clips.AFTER_RECENT if config.stage == 3 and recent else clips.AFTER_FRAME_0
+    kind = clips.AFTER_RECENT if config.stage >= 3 and recent else clips.AFTER_FRAME_0
     wanted = clips.MemorySearch(
         recent if kind == clips.AFTER_RECENT else made.recent, config.model.generator.patch, block
     )
@@ -47,8 +47,7 @@ def _ordinary(config: StageConfig, split: Split, weights: np.ndarray, frames: in
 
 def _kind(config: StageConfig, count: int, number: int) -> tuple[bool, bool]:
     """Returns whether batch `number` of `count` has memory windows, and whether its windows have their full length."""
-    share = config.memory.share if isinstance(config, FlowConfig) else 0.0
-    return is_memory_step(config.seed, number, share), number >= round(config.short_share * count)
+    return is_memory_step(config.seed, number, config.memory.share), number >= round(config.short_share * count)
 
 
 def first_of_each_kind(config: StageConfig, count: int) -> list[int]:
@@ -69,7 +68,7 @@ def stage_batches(
     lengths = 1 + config.model.block, config.frames
     ordinary = [_ordinary(config, split, weights, frames, config.detach_first) for frames in lengths]
     with_memory = []
-    if isinstance(config, FlowConfig) and config.memory.share:
+    if config.memory.share:
         sampler = functools.partial(_memory_sampler, config, data.manifest.memory, split, weights)
         with_memory = [sampler(0), sampler(config.memory.recent)]
 

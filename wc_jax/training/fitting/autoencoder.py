@@ -8,9 +8,9 @@ import numpy as np
 import optax
 from tqdm import trange
 
+from wc_jax.arrays import Params
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.patches import PatchAutoencoder, patchify
-from wc_jax.models.layers import Params
 from wc_jax.world.frames import take
 
 _COLOUR_POWER = -0.375  # The power of the RGB covariance. A plain PCA spends nothing on the teams' colours.

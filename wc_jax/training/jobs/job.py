@@ -7,9 +7,10 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
-from wc_jax.arrays import Array
-from wc_jax.models.layers import Params
+from wc_jax.arrays import Array, Params
+from wc_jax.data.dataset import HELD_OUT, TRAIN, Split, TrainingSet
 from wc_jax.models.spec import ModelSpec
+from wc_jax.parallel import hosts
 from wc_jax.parallel.pod import Pod
 from wc_jax.training.config import DistillConfig, RunConfig
 from wc_jax.training.feeding.batches import Batches, Metrics
@@ -23,6 +24,14 @@ Spec = TypeVar("Spec")
 
 Validate = Callable[[Params], Metrics]
 """A function that scores weights on held-out data."""
+
+
+def held_out_split(data: TrainingSet) -> Split:
+    """Returns the held-out split of `data`. If it has none, says so and returns the training split."""
+    if data.manifest.parts[HELD_OUT]:
+        return data.split(HELD_OUT)
+    hosts.say("The data has no held-out match, so validation and samples are of training windows.")
+    return data.split(TRAIN)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,11 +61,11 @@ class Job(Generic[Config, Spec]):
 
     def export(self, params: Params) -> None:
         """Writes the finished model into the run's folder, with any adapters merged."""
-        ordinary, factors = adapters.separated(adapters.joined({} if self.stored_base else self.base, params))
+        ordinary, factors = adapters.separated(adapters.union({} if self.stored_base else self.base, params))
         factors = jax.tree.map(self.pod.gather, factors)
 
         def save(folder: Path, whole: Params) -> None:
-            self.save_bundle(folder, merged(adapters.joined(self.stored_base, whole), factors))
+            self.save_bundle(folder, merged(adapters.union(self.stored_base, whole), factors))
 
         self.run.export(ordinary, save)
 

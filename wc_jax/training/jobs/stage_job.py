@@ -8,28 +8,29 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import optax
 
+from wc_jax.arrays import Params
 from wc_jax.data import loader
 from wc_jax.data.dataset import TRAIN, TrainingSet
 from wc_jax.errors import InputError
 from wc_jax.models import presets
 from wc_jax.models.extensions import field_channels
+from wc_jax.models.gathering import cast_matrices
 from wc_jax.models.inputs import without_padding
-from wc_jax.models.layers import Params
-from wc_jax.models.quantization import cast_matrices
 from wc_jax.models.spec import ModelConfig, ModelSpec
 from wc_jax.parallel.pod import Pod
 from wc_jax.training import config_files
 from wc_jax.training.config import SYNTHETIC, DistillConfig, StageConfig
 from wc_jax.training.feeding import sampling, stand_ins
 from wc_jax.training.feeding.batches import Batches
-from wc_jax.training.jobs.job import DistillJob, Job
-from wc_jax.training.jobs.launch import Launch, held_out_split
+from wc_jax.training.jobs.job import DistillJob, Job, held_out_split
 from wc_jax.training.objectives import distill
 from wc_jax.training.parameters import optimizer, warm_start
 from wc_jax.training.parameters.adapters import Partition
 from wc_jax.training.planning import cost
 from wc_jax.training.planning.plan import Plan
+from wc_jax.training.runs.run import open_run
 from wc_jax.training.runs.validation import Rollouts
 from wc_jax.weights import bundle, sources, tensors
 from wc_jax.weights.bundle import Bundle
@@ -52,10 +53,9 @@ def load_parent(config: StageConfig, role: str, **options: Any) -> Bundle:
     return parent
 
 
-def _checked_parent(config: StageConfig, role: str, data: TrainingSet) -> Bundle:
-    """Returns the bundle for `role`, or raises an error if its game or its autoencoder is not that of `data`."""
+def _checked(config: StageConfig, role: str, parent: Bundle, data: TrainingSet) -> Bundle:
+    """Returns the `parent` for `role`, or raises an error if its game or its autoencoder is not that of `data`."""
     name = getattr(config, role)
-    parent = load_parent(config, role)
     if parent.spec.generator.control_hidden:  # A bare backbone knows no game.
         parent.require_game(f"config.{role}: {name}", data.manifest.game, config.data)
     if config.data != SYNTHETIC and parent.autoencoder.fingerprint != data.manifest.autoencoder_hash:
@@ -83,7 +83,9 @@ def _assumed(config: StageConfig, role: str, spec: ModelSpec) -> ModelSpec:
     return dataclasses.replace(spec, stage=2, generator=model.generator, conditioning=model.conditioning)
 
 
-def _parents(config: StageConfig, spec: ModelSpec, data: TrainingSet, *, rehearsal: bool) -> dict[str, Bundle]:
+def _parents(
+    config: StageConfig, spec: ModelSpec, data: TrainingSet, init: Bundle | None, *, rehearsal: bool
+) -> dict[str, Bundle]:
     """Returns the starting bundles by role. A rehearsal has only their shapes, and synthetic data needs none."""
     roles = {}
     trains_part = config.lora.rank or config.frozen
@@ -99,7 +101,7 @@ def _parents(config: StageConfig, spec: ModelSpec, data: TrainingSet, *, rehears
         elif config.data == SYNTHETIC and not getattr(config, role):
             parents[role] = _stand_in(assumed, data, {})
         else:
-            parents[role] = _checked_parent(config, role, data)
+            parents[role] = _checked(config, role, init if init and role == "init" else load_parent(config, role), data)
         if role == "init":
             warm_start.require_sizes(config.init, parents[role], spec)
     return parents
@@ -139,13 +141,17 @@ def _loader_workers(config: StageConfig, spec: ModelSpec) -> int:
 
 
 @contextlib.contextmanager
-def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator[Job]:
-    """Starts or resumes a stage, and yields its job. In stage 4 that is a `DistillJob`."""
-    pod = launch.pod
+def open_job(
+    config: StageConfig, pod: Pod, workdir: str | None, data: TrainingSet, init: Bundle | None
+) -> Iterator[Job]:
+    """Starts or resumes a stage, and yields its job. In stage 4 that is a `DistillJob`.
+
+    Without a `workdir` it is a rehearsal. `init` is the bundle that the config names so, if it has been loaded.
+    """
     spec = config.spec(data.manifest.game, data.autoencoder.config)
-    parents = _parents(config, spec, data, rehearsal=launch.is_rehearsal)
+    parents = _parents(config, spec, data, init, rehearsal=workdir is None)
     plan = Plan.of(config, spec, pod.mesh.size, pod.memory)
-    if not launch.is_rehearsal:  # A rehearsal asks the compiler.
+    if workdir:  # A rehearsal asks the compiler.
         plan.require_fit()
     config = plan.config
     gather = plan.gathers_student
@@ -165,7 +171,7 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
         config, spec, pod, held_out=held_out, autoencoder=data.autoencoder, prompt=prompt, gather_weights=gather
     )
 
-    with launch.open_run(config, functools.partial(_hash_inputs, config, data, parents)) as run:
+    with open_run(workdir, config, pod, functools.partial(_hash_inputs, config, data, parents)) as run:
 
         def save_bundle(folder: Path, params: Params) -> None:
             earlier = (parent.provenance.get("trained_on", ()) for parent in parents.values())
@@ -175,7 +181,7 @@ def open_job(config: StageConfig, launch: Launch, data: TrainingSet) -> Iterator
             bundle.save(folder, Bundle(spec, params, data.autoencoder, init.prompt, provenance, state))
 
         run.step_flops = cost.step_flops(config, spec)
-        run.model_bytes = sum(4 * x.size for x in jax.tree.leaves((shapes, data.autoencoder.params)))
+        run.model_bytes = 4 * optax.tree.size((shapes, data.autoencoder.params))
         common: dict[str, Any] = {
             "config": config,
             "spec": spec,

@@ -7,9 +7,8 @@ import logging
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 from absl import flags
@@ -19,21 +18,21 @@ from wc_jax.data.dataset import MANIFEST, TRAIN, TrainingSet
 from wc_jax.errors import InputError
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.random_weights import random_params
-from wc_jax.models.spec import ModelSpec
 from wc_jax.parallel import absent, hosts
 from wc_jax.parallel.pod import Pod
 from wc_jax.parallel.topology import Topology
 from wc_jax.training import inheritance
-from wc_jax.training.config import SYNTHETIC, DistillConfig, FlowConfig, StageConfig, StateRunConfig
+from wc_jax.training.config import SYNTHETIC, DistillConfig, StageConfig, StateRunConfig
 from wc_jax.training.feeding import stand_ins
 from wc_jax.training.feeding.synthetic import SyntheticSet
+from wc_jax.training.inheritance import Request
 from wc_jax.training.jobs import stage_job, state_job
 from wc_jax.training.jobs.job import Job
-from wc_jax.training.jobs.launch import Launch
 from wc_jax.training.planning import report
 from wc_jax.training.planning.plan import Plan
 from wc_jax.training.runs.run import MODEL
 from wc_jax.weights import bundle, hub, release, shipped
+from wc_jax.weights.bundle import Bundle
 
 Config = StageConfig | StateRunConfig
 Train = Callable[[Job], None]
@@ -43,7 +42,7 @@ Prepare = Callable[..., None]
 """A function that takes the name of some recordings, a folder and any `autoencoder`, and makes a training set there."""
 
 
-def _unless_abandoned_write(unraisable: Any) -> None:
+def _unless_abandoned_write(unraisable: "sys.UnraisableHookArgs") -> None:
     """Reports an unraisable exception, unless it comes from a write that Orbax abandoned."""
     if str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)
@@ -74,27 +73,26 @@ def prepare_process() -> None:
     flags.FLAGS.mark_as_parsed()  # Grain reads flags of its own.
 
 
-def _synthetic(config: Config, *, rehearsal: bool) -> TrainingSet:
+def _synthetic(config: Config, init: Bundle | None, *, shapes_only: bool = False) -> TrainingSet:
     """Returns a training set of noise for the starting bundle's game and autoencoder, or for `synthetic_game`."""
     game, usual = stand_ins.GAMES[config.synthetic_game]
-    if not rehearsal and isinstance(config, StageConfig) and config.init:
-        init = stage_job.load_parent(config, "init")
+    if init:
         game = init.spec.game
         autoencoder = init.autoencoder
     else:
         shapes = usual.param_shapes()
-        autoencoder = Autoencoder(usual, shapes if rehearsal else random_params(shapes))
+        autoencoder = Autoencoder(usual, shapes if shapes_only else random_params(shapes))
     search = MemorySearch.of(config.model) if isinstance(config, StageConfig) else MemorySearch(recent=0, patch=1)
-    if isinstance(config, FlowConfig):
+    if isinstance(config, StageConfig):
         search = dataclasses.replace(search, recent=config.memory.recent)
     return SyntheticSet.of(game, autoencoder, search)
 
 
 @contextlib.contextmanager
-def _open_data(config: Config, prepare: Prepare) -> Iterator[TrainingSet]:
+def _open_data(config: Config, init: Bundle | None, prepare: Prepare) -> Iterator[TrainingSet]:
     name = config.data
     if name == SYNTHETIC:
-        yield _synthetic(config, rehearsal=False)
+        yield _synthetic(config, init)
     elif shipped.is_rounds(name) or hub.is_address(name):  # A few rounds, which are quick to prepare each time.
         autoencoder = None
         if shipped.is_rounds(name):  # That of the parent, or else of the model that was shipped with them.
@@ -106,13 +104,30 @@ def _open_data(config: Config, prepare: Prepare) -> Iterator[TrainingSet]:
         yield TrainingSet.open(bundle.locate(name))
 
 
+def _without_downloads(request: Request) -> Config:
+    """Returns the config without the parents on the Hub that its preset names, if it is only to measure a pod."""
+    config = request.config
+    roles = (role for role in ("init", "teacher") if config.data == SYNTHETIC and role not in request.typed)
+    changes: dict = {role: "" for role in roles if hub.is_address(getattr(config, role, ""))}
+    return dataclasses.replace(config, **changes)
+
+
+def _inherited(config: Config, open_keys: Sequence[str], init: Bundle | None) -> Config:
+    return inheritance.from_parent(config, open_keys, init.spec) if init and isinstance(config, StageConfig) else config
+
+
+def _fitted(config: Config, open_keys: Sequence[str], init: Bundle | None, data: TrainingSet) -> Config:
+    if isinstance(config, StateRunConfig):
+        return config
+    return inheritance.from_data(config, open_keys, init and init.spec, data.manifest.game, data.split(TRAIN).index)
+
+
 def _open_job(
-    config: Config, parent: ModelSpec | None, launch: Launch, data: TrainingSet
+    config: Config, pod: Pod, workdir: str | None, data: TrainingSet, init: Bundle | None
 ) -> contextlib.AbstractContextManager[Job]:
     if isinstance(config, StateRunConfig):
-        return state_job.open_job(config, launch, data)
-    config = inheritance.from_data(config, parent, data.manifest.game, data.split(TRAIN).index)
-    return stage_job.open_job(config, launch, data)
+        return state_job.open_job(config, pod, workdir, data)
+    return stage_job.open_job(config, pod, workdir, data, init)
 
 
 def _require_fit(config: StageConfig, pod: Pod, stored: int) -> None:
@@ -121,20 +136,38 @@ def _require_fit(config: StageConfig, pod: Pod, stored: int) -> None:
         Plan.of(config, stand_ins.assumed_spec(config), pod.mesh.size, pod.memory).require_fit()
 
 
-def run(train: Train, config: Config, workdir: str, *, prepare: Prepare) -> None:
+def _local_parent(config: Config) -> Bundle | None:
+    is_local = isinstance(config, StageConfig) and bundle.is_bundle(config.init)
+    return stage_job.load_parent(config, "init") if is_local else None  # type: ignore[arg-type]
+
+
+def settings(request: Request, *, prepare: Prepare) -> Config:
+    """Returns the config that `run` would train with. A parent or data on the Hub are not fetched, and have no say."""
+    config = _without_downloads(request)
+    init = _local_parent(config)
+    config = _inherited(config, request.open, init)
+    if config.data in ("", SYNTHETIC) or hub.is_address(config.data):
+        return config
+    with _open_data(config, init, prepare) as data:
+        return _fitted(config, request.open, init, data)
+
+
+def run(train: Train, request: Request, workdir: str, *, prepare: Prepare) -> None:
     """Trains into `workdir`, or goes on from its last checkpoint."""
+    config = _without_downloads(request)
     if not config.data:  # Before a parent is downloaded.
         raise InputError(
             f"config.data: no training set is named; make one with `wc-jax prepare` and pass its folder, or {SYNTHETIC}"
         )
     pod = Pod.of_devices(jax.devices(), config.mesh_shape(jax.device_count()), deterministic=config.deterministic)
-    parent = None
+    init = None
     if isinstance(config, StageConfig) and config.init:
-        parent = stage_job.load_parent(
-            config, "init", before_download=functools.partial(_require_fit, config, pod)
-        ).spec
-        config = inheritance.from_parent(config, parent)
-    with _open_data(config, prepare) as data, _open_job(config, parent, Launch(pod, workdir), data) as job:
+        init = stage_job.load_parent(config, "init", before_download=functools.partial(_require_fit, config, pod))
+    config = _inherited(config, request.open, init)
+    with (
+        _open_data(config, init, prepare) as data,
+        _open_job(_fitted(config, request.open, init, data), pod, workdir, data, init) as job,
+    ):
         if not job.run.finished:
             parts = f", in {job.config.accumulate} microbatches" if job.config.accumulate > 1 else ""
             hosts.say(f"Training on {report.layout_line(pod.shape, jax.local_devices()[0].device_kind)}{parts}.")
@@ -143,12 +176,11 @@ def run(train: Train, config: Config, workdir: str, *, prepare: Prepare) -> None
     hosts.say(f"{config.title} is finished: {workdir.rstrip('/')}/{MODEL}")
 
 
-def rehearse(train: Train, config: Config, topology: Topology) -> None:
+def rehearse(train: Train, request: Request, topology: Topology) -> None:
     """Builds every program of the run for `topology`, by running `train` on shapes, and prints what they cost."""
-    parent = None
-    if isinstance(config, StageConfig) and bundle.is_bundle(config.init):
-        parent = stage_job.load_parent(config, "init").spec
-        config = inheritance.from_parent(config, parent)
+    config = _without_downloads(request)
+    init = _local_parent(config)
+    config = _inherited(config, request.open, init)
     trips = config.rollout_steps if isinstance(config, DistillConfig) else 1
     shape = config.mesh_shape(topology.count)
     pod = absent.AbsentPod(topology, shape, deterministic=config.deterministic, trips=trips)
@@ -156,8 +188,8 @@ def rehearse(train: Train, config: Config, topology: Topology) -> None:
         data = TrainingSet.open(folder)
     else:
         print(f"Rehearsing with the shapes of {config.synthetic_game}'s data.")
-        data = _synthetic(config, rehearsal=True)
-    with absent.without_cudnn(), _open_job(config, parent, Launch(pod, None), data) as job:
+        data = _synthetic(config, None, shapes_only=True)
+    with absent.without_cudnn(), _open_job(_fitted(config, request.open, init, data), pod, None, data, init) as job:
         train(job)
     plan = Plan.of(job.config, job.spec, topology.count, pod.memory) if isinstance(config, StageConfig) else None
     print(*report.rehearsal_lines(pod, job.spec.param_shapes(), plan), sep="\n")

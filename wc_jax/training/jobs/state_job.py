@@ -7,20 +7,21 @@ from pathlib import Path
 
 import jax
 
+from wc_jax.arrays import Params
 from wc_jax.data import dataset, loader
 from wc_jax.data.clips import DEPTH_SCALE
 from wc_jax.data.dataset import Split, TrainingSet
 from wc_jax.data.index import PLACE_UNIT, Index
 from wc_jax.errors import InputError
-from wc_jax.models.layers import Params
 from wc_jax.models.state.cells import CellTable
 from wc_jax.models.state.spec import StateSpec
+from wc_jax.parallel.pod import Pod
 from wc_jax.training.config import StateRunConfig
 from wc_jax.training.feeding.batches import Batches, BatchSource
 from wc_jax.training.fitting.floor_fit import fit_floors
-from wc_jax.training.jobs.job import Job
-from wc_jax.training.jobs.launch import Launch, held_out_split
+from wc_jax.training.jobs.job import Job, held_out_split
 from wc_jax.training.parameters import optimizer
+from wc_jax.training.runs.run import open_run
 from wc_jax.weights import state_bundle
 from wc_jax.weights.state_bundle import StateBundle
 from wc_jax.world.floor import Floor
@@ -34,7 +35,7 @@ def _cell_table(index: Index, size: tuple[float, float, float]) -> CellTable:
 
 
 @contextlib.contextmanager
-def open_job(config: StateRunConfig, launch: Launch, data: TrainingSet) -> Iterator[Job]:
+def open_job(config: StateRunConfig, pod: Pod, workdir: str | None, data: TrainingSet) -> Iterator[Job]:
     """Starts or resumes a run of the state model and the depth head, and yields its job."""
     scale = config.model.depth_head.scale
     game = data.manifest.game
@@ -54,7 +55,7 @@ def open_job(config: StateRunConfig, launch: Launch, data: TrainingSet) -> Itera
         video_per_latent=autoencoder.video_per_latent,
         cells=cells,
     )
-    rows = launch.pod.own_rows(config.batch_size)
+    rows = pod.own_rows(config.batch_size)
 
     def source(split: Split, seed: int, count: int) -> BatchSource:
         draw = loader.depth_windows(split, frames=frames, depth_scale=scale)
@@ -69,8 +70,8 @@ def open_job(config: StateRunConfig, launch: Launch, data: TrainingSet) -> Itera
             print("The players have not covered the maps' floors, so clients will take walls from predicted depth.")
         return found
 
-    held_out = Batches(launch.pod, source(held_out_split(data), 0, config.val_batches), config.batch_size)
-    with launch.open_run(config, lambda: data.hashes) as run:
+    held_out = Batches(pod, source(held_out_split(data), 0, config.val_batches), config.batch_size)
+    with open_run(workdir, config, pod, lambda: data.hashes) as run:
 
         def save_bundle(folder: Path, params: Params) -> None:
             state_bundle.save(
@@ -80,7 +81,7 @@ def open_job(config: StateRunConfig, launch: Launch, data: TrainingSet) -> Itera
         yield Job(
             config=config,
             spec=spec,
-            pod=launch.pod,
+            pod=pod,
             run=run,
             batches=run.training_batches(source(split, config.seed, config.steps)),
             held_out=held_out,

@@ -10,27 +10,28 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from wc_jax.diffusion.samplers import Denoiser
+from wc_jax.arrays import Latents, Params, Timesteps
+from wc_jax.client.rollout import Bind, Rollout
+from wc_jax.data.examples import Batch, MemoryWindow
+from wc_jax.diffusion.samplers import WindowFlow
 from wc_jax.models import serving
 from wc_jax.models.conditions import bind
-from wc_jax.models.layers import Params
+from wc_jax.models.generator import Generator
 from wc_jax.models.spec import ModelSpec
 from wc_jax.parallel.mesh import BATCH, constrain
 from wc_jax.training.config import DistillConfig
 from wc_jax.training.feeding.batches import as_trained, mean_over_microbatches
 from wc_jax.training.objectives import losses, self_forcing
-from wc_jax.training.objectives.self_forcing import Noise
+from wc_jax.training.objectives.self_forcing import GrowingCache, Noise, SelfForcing
 from wc_jax.training.parameters.adapters import joined
 from wc_jax.training.parameters.optimizer import TrainState, make_optimizer
 from wc_jax.world.frames import Window
 
-Bind = Callable[[Params, Window], Denoiser]
-"""Makes a denoiser for a batch from a model's weights."""
-
-Rollout = tuple[jax.Array, jax.Array]
-"""What `self_forcing.self_rollout` returns."""
+Model = Callable[[Params], Bind]
+"""Takes a model's weights, and returns the function that binds them to a batch."""
 
 
 class DistillState(NamedTuple):
@@ -76,9 +77,9 @@ class Distillation:
     """The student, the teacher and the critic of a run, as functions of their weights."""
 
     config: DistillConfig
-    student: Bind
-    teacher: Bind
-    critic: Bind
+    student: Model
+    teacher: Model
+    critic: Model
     for_rollouts: Callable[[Params], Params] = dict  # Gives the student's weights the form in which they roll out.
 
     @classmethod
@@ -97,12 +98,15 @@ class Distillation:
         With `gather_student`, each device rolls out with a whole copy of the student, as a client holds it.
         """
 
-        def binder(spec: ModelSpec, *, has_rays: bool = True) -> Bind:
-            anchor = 0 if has_rays else None
+        def binder(spec: ModelSpec, *, has_rays: bool = True) -> Model:
             # All three are given the same controls, whichever encoding the teacher was trained on.
             conditioning = dataclasses.replace(spec.conditioning, clip_turns=student.conditioning.clip_turns)
             spec = dataclasses.replace(spec, conditioning=conditioning)
-            return lambda params, batch: bind(spec, params, prompt, as_trained(student, batch), anchor=anchor)
+
+            def bound(params: Params, batch: Window, context: Latents, *, anchor: jax.Array | int) -> Generator:
+                return bind(spec, params, prompt, batch, context, anchor=anchor if has_rays else None)
+
+            return lambda params: functools.partial(bound, params)
 
         # Only the student has the release's quirk. A teacher that was trained with rays needs them.
         as_student = binder(student, has_rays=student.conditioning.rays_in_distillation)
@@ -110,37 +114,45 @@ class Distillation:
         return cls(config, as_student, binder(teacher), binder(critic), as_client if gather_student else dict)
 
     def generator_gradients(
-        self, student: Params, critic: Params, frozen: Frozen, batch: Window, step: jax.Array
+        self, student: Params, critic: Params, frozen: Frozen, batch: Batch, step: jax.Array
     ) -> tuple[jax.Array, Params]:
         """Returns the DMD loss, and its gradient with respect to the student's weights."""
 
-        def loss(params: Params, batch: Window, sampled: Noise, rollout: Rollout) -> jax.Array:
-            sample = self._sample(frozen.whole_student(params), batch, sampled, rollout)
-            real = self.teacher(frozen.teacher, batch).bidirectional
-            fake = self.critic(frozen.whole_critic(critic), batch).bidirectional
-            return losses.dmd_loss(self.config.model.schedule, real, fake, sample, *self._score_noise(sampled))
+        def loss(params: Params, forcing: SelfForcing, done: Rollout) -> jax.Array:
+            sample = forcing.sample(self.student(frozen.whole_student(params)), done)
+            real = self._score(self.teacher(frozen.teacher), forcing.batch)
+            fake = self._score(self.critic(frozen.whole_critic(critic)), forcing.batch)
+            return losses.dmd_loss(self.config.model.schedule, real, fake, sample, *self._score_noise(forcing.sampled))
 
         return self._gradients(loss, student, frozen.whole_student(student), batch, step, stream=0)
 
     def critic_gradients(
-        self, critic: Params, student: Params, frozen: Frozen, batch: Window, step: jax.Array
+        self, critic: Params, student: Params, frozen: Frozen, batch: Batch, step: jax.Array
     ) -> tuple[jax.Array, Params]:
         """Returns the critic's flow-matching loss on the student's samples, and its gradient."""
         student = frozen.whole_student(student)
 
-        def loss(params: Params, batch: Window, sampled: Noise, rollout: Rollout) -> jax.Array:
-            sample = self._sample(student, batch, sampled, rollout)
-            fake = self.critic(frozen.whole_critic(params), batch).bidirectional
-            return losses.critic_loss(self.config.model.schedule, fake, sample, *self._score_noise(sampled))
+        def loss(params: Params, forcing: SelfForcing, done: Rollout) -> jax.Array:
+            sample = forcing.fixed_sample(self.student(student), done)
+            fake = self._score(self.critic(frozen.whole_critic(params)), forcing.batch)
+            return losses.critic_loss(self.config.model.schedule, fake, sample, *self._score_noise(forcing.sampled))
 
         return self._gradients(loss, critic, student, batch, step, stream=1)
 
-    def _sample(self, student: Params, batch: Window, sampled: Noise, rollout: Rollout) -> jax.Array:
-        """Computes a rollout's exit step again, in one pass that can carry the gradient."""
-        model = self.config.model
-        return self_forcing.recompute_exit_step(
-            self.student(student, batch), model.schedule, model.sampling.context_level, *rollout, sampled
-        )
+    def _score(self, model: Bind, batch: Batch) -> WindowFlow:
+        """Returns the teacher or the critic as a function of noisy windows. It reads any memory as in stage 2s."""
+        if not isinstance(batch, MemoryWindow):
+            return model(as_trained(self.config.model, batch), batch.frames.latents[:, :1], anchor=0).bidirectional
+        block = self.config.model.block
+        window = jax.vmap(MemoryWindow.joined)(batch)
+        clean = window.frames.latents[:, : 1 + block]
+        generator = model(window, clean, anchor=window.frames.latents.shape[1] - block)
+
+        def flow(x: Latents, t: Timesteps) -> Latents:
+            t = jnp.pad(t, ((0, 0), (block, 0)))
+            return generator.bidirectional(jnp.concatenate([clean, x[:, 1:]], 1), t)[:, block:]
+
+        return flow
 
     def _score_noise(self, sampled: Noise) -> tuple[jax.Array, jax.Array]:
         """Returns the noise and the timesteps [B] at which teacher and critic see the samples."""
@@ -148,20 +160,17 @@ class Distillation:
         return sampled.score_noise, losses.score_timestep(shift, sampled.score_draw)
 
     def _gradients(
-        self, loss: Callable, params: Params, student: Params, batch: Window, step: jax.Array, *, stream: int
+        self, loss: Callable, params: Params, student: Params, batch: Batch, step: jax.Array, *, stream: int
     ) -> tuple[jax.Array, Params]:
         """Rolls the whole `student` out without gradient, and returns the `loss` of that with its gradient."""
-        model = self.config.model
-        fixed = self.for_rollouts(student)
+        config = self.config
+        fixed = self.student(self.for_rollouts(student))
 
-        def gradient(batch: Window, sampled: Noise) -> tuple[jax.Array, Params]:
-            first = batch.frames.latents[:, :1]
-            rollout = self_forcing.self_rollout(
-                self.student(fixed, batch), model.schedule, model.sampling.context_level, first, sampled
-            )
-            return jax.value_and_grad(loss)(params, batch, sampled, rollout)
+        def gradient(batch: Batch, sampled: Noise) -> tuple[jax.Array, Params]:
+            forcing = (GrowingCache if config.growing_cache else SelfForcing)(config.model, batch, sampled)
+            return jax.value_and_grad(loss)(params, forcing, forcing.roll_out(fixed))
 
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self.config.seed), step), stream)
-        shape = batch.frames.latents.shape
-        sampled = self_forcing.draw(key, model.schedule, shape, random_exit=self.config.random_exit)
-        return mean_over_microbatches(gradient, self.config.accumulate, batch, constrain(sampled, BATCH))
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(config.seed), step), stream)
+        shape = (batch.window if isinstance(batch, MemoryWindow) else batch).frames.latents.shape
+        sampled = self_forcing.draw(key, config.model.schedule, shape, random_exit=config.random_exit)
+        return mean_over_microbatches(gradient, config.accumulate, batch, constrain(sampled, BATCH))

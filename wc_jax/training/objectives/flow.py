@@ -6,11 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from wc_jax.client.window import memory_frames
-from wc_jax.data.examples import MemoryWindow
+from wc_jax.arrays import Params
+from wc_jax.data.examples import Batch, MemoryWindow
 from wc_jax.models.conditions import bind
 from wc_jax.models.generator import block_index
-from wc_jax.models.layers import Params
 from wc_jax.models.spec import ModelSpec
 from wc_jax.training.config import LossConfig
 from wc_jax.training.feeding.batches import Metrics, as_trained
@@ -18,9 +17,7 @@ from wc_jax.training.objectives import losses
 from wc_jax.training.objectives.foreground import foreground_weight, view_angles
 from wc_jax.training.objectives.objective import Objective
 from wc_jax.world import geometry
-from wc_jax.world.frames import Window, concatenate, take
-
-Batch = Window | MemoryWindow
+from wc_jax.world.frames import Window
 
 
 def _foreground(spec: ModelSpec, gain: float, window: Window) -> jax.Array:
@@ -32,14 +29,6 @@ def _foreground(spec: ModelSpec, gain: float, window: Window) -> jax.Array:
     return foreground_weight(
         spec.game, cameras, players.states.position, window.frames.visible, grid=spec.latent_shape[:2], gain=gain
     )
-
-
-def _with_memory(sample: MemoryWindow) -> Window:
-    """Returns the window with its memory block inserted after frame 0."""
-    window = sample.window
-    first = take(window.frames, slice(1))
-    rest = take(window.frames, slice(1, None))
-    return window.replace(frames=concatenate(first, memory_frames(first, window.info.slot, sample.memory), rest))
 
 
 class Noise(NamedTuple):
@@ -84,7 +73,7 @@ def window_loss(
     mask = None
     if isinstance(batch, MemoryWindow):
         mask = batch.mask
-        batch = jax.vmap(_with_memory)(batch)
+        batch = jax.vmap(MemoryWindow.joined)(batch)
     else:
         batch = as_trained(spec, batch)
     clean = batch.frames.latents
@@ -99,13 +88,12 @@ def window_loss(
         context = losses.Noised(clean, jnp.zeros_like(t))
         if sampled.context_noise is not None and sampled.context_indices is not None:
             context = losses.noise_window(schedule, clean, sampled.context_noise, sampled.context_indices, pinned=0)
-        batch = batch.replace(frames=batch.frames.replace(latents=context.latents))
-        generator = bind(spec, params, prompt, batch, anchor=anchor, seen=frames - spec.block)
+        generator = bind(spec, params, prompt, batch, context.latents[:, : -spec.block], anchor=anchor)
         # No other block sees a noisy one, so those without a loss need not run.
         flow = generator.teacher_forced(*context, x[:, scored:], t[:, scored:])
         flow = jnp.concatenate([jnp.zeros_like(x[:, :scored]), flow], 1)
     else:
-        flow = bind(spec, params, prompt, batch, anchor=anchor, seen=pinned).bidirectional(x, t)
+        flow = bind(spec, params, prompt, batch, clean[:, :pinned], anchor=anchor).bidirectional(x, t)
 
     frame_weight = schedule.weight(t) if config.timestep_weight else jnp.ones_like(t)
     foreground = jax.vmap(functools.partial(_foreground, spec, config.foreground_gain))(batch)

@@ -1,6 +1,5 @@
 """The flow-matching and DMD losses. Latents are [B, F, H, W, C], and all random draws are passed as arguments."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
@@ -8,11 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.diffusion.samplers import WindowFlow
 from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, Schedule, broadcast_like
 from wc_jax.models.generator import block_index
-
-Score = Callable[[jax.Array, jax.Array], jax.Array]
-"""A bidirectional model, which predicts the flow of a noisy window from it and its timesteps [B, F]."""
 
 
 class Noised(NamedTuple):
@@ -96,7 +93,9 @@ def noise_sample(schedule: Schedule, sample: jax.Array, noise: jax.Array, timest
     return Noised(schedule.add_noise(sample, noise, t).at[:, 0].set(sample[:, 0]), t.at[:, 0].set(0))
 
 
-def dmd_gradient(schedule: Schedule, teacher: Score, critic: Score, sample: jax.Array, noised: Noised) -> jax.Array:
+def dmd_gradient(
+    schedule: Schedule, teacher: WindowFlow, critic: WindowFlow, sample: jax.Array, noised: Noised
+) -> jax.Array:
     """Returns the gradient, with respect to `sample`, of the KL divergence from the student to the teacher.
 
     As in DMD, each sample's gradient is divided by its mean absolute distance from the teacher's estimate of it.
@@ -112,7 +111,12 @@ def dmd_gradient(schedule: Schedule, teacher: Score, critic: Score, sample: jax.
 
 
 def dmd_loss(
-    schedule: Schedule, teacher: Score, critic: Score, sample: jax.Array, noise: jax.Array, timestep: jax.Array
+    schedule: Schedule,
+    teacher: WindowFlow,
+    critic: WindowFlow,
+    sample: jax.Array,
+    noise: jax.Array,
+    timestep: jax.Array,
 ) -> jax.Array:
     """Returns the DMD loss, whose gradient on the generated frames of `sample` is proportional to `dmd_gradient`."""
     fixed = jax.lax.stop_gradient(sample)
@@ -123,7 +127,7 @@ def dmd_loss(
 
 
 def critic_loss(
-    schedule: Schedule, critic: Score, sample: jax.Array, noise: jax.Array, timestep: jax.Array
+    schedule: Schedule, critic: WindowFlow, sample: jax.Array, noise: jax.Array, timestep: jax.Array
 ) -> jax.Array:
     """Returns the critic's flow-matching loss on the generated frames of the student's `sample`."""
     x, t = noise_sample(schedule, sample, noise, timestep)

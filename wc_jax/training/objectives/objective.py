@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from wc_jax.models.layers import Params
+from wc_jax.arrays import Params
 from wc_jax.parallel.mesh import BATCH, constrain
 from wc_jax.parallel.pod import Pod
 from wc_jax.training.config import RunConfig

@@ -1,30 +1,38 @@
-"""Self forcing: the student rolls out without gradients, and one teacher-forced pass then carries the gradient."""
+"""Self forcing: the student rolls out without gradients, and its last denoising step is then repeated with them."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from wc_jax.arrays import Latents
+from wc_jax.client import rollout, window
+from wc_jax.client.rollout import Bind, Rollout
+from wc_jax.data.examples import Batch, MemoryWindow
 from wc_jax.diffusion import samplers
-from wc_jax.diffusion.samplers import Denoiser
 from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, Schedule
+from wc_jax.diffusion.unipc import Flow
+from wc_jax.models.spec import ModelConfig
+from wc_jax.training.feeding.batches import as_trained
 
 
 class Noise(NamedTuple):
     """All the random draws of one update of the student or the critic."""
 
     exit_step: jax.Array  # [B], all equal: with sharded weights, every device must make the same calls.
+    score_noise: jax.Array  # [B, F, ...]: for the sample that the teacher and the critic see.
+    score_draw: jax.Array  # [B]: integers that choose the teacher's and the critic's timestep.
+    keys: jax.Array  # [B, 2]: from which each window draws as a client does. `GrowingCache` uses the rest instead.
     step_noise: jax.Array  # [B, steps, F - 1, ...]: for each denoising step of the rollout.
     write_noise: jax.Array  # [B, F - 1, ...]: for the blocks that the rollout writes to the KV cache.
     context_noise: jax.Array  # [B, F, ...]: for the context of the teacher-forced pass.
-    score_noise: jax.Array  # [B, F, ...]: for the sample that the teacher and the critic see.
-    score_draw: jax.Array  # [B]: integers that choose the teacher's and the critic's timestep.
 
 
 def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_exit: bool = True) -> Noise:
     """Returns the draws for latents of `shape` [B, F, H, W, C]. Without `random_exit`, the exit step is the last."""
-    keys = jax.random.split(key, 6)
+    keys = jax.random.split(key, 7)
     steps = len(schedule.steps)
     generated = (shape[0], shape[1] - 1, *shape[2:])
     return Noise(
@@ -34,38 +42,87 @@ def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_e
         context_noise=jax.random.normal(keys[3], shape),
         score_noise=jax.random.normal(keys[4], shape),
         score_draw=jax.random.randint(keys[5], shape[:1], 0, NUM_TRAIN_TIMESTEPS),
+        keys=jax.random.key_data(jax.random.split(keys[6], shape[0])),
     )
 
 
-def self_rollout(
-    student: Denoiser, schedule: Schedule, context_timestep: float, first: jax.Array, sampled: Noise
-) -> tuple[jax.Array, jax.Array]:
-    """Generates a window from frame 0, `first`, block by block on a KV cache, denoising up to the exit step.
+@dataclasses.dataclass(frozen=True)
+class SelfForcing:
+    """The rollouts of one batch, which slide their window and read their memory block as clients do."""
 
-    Returns the generated latents and the noisy inputs of the exit step. Both are [B, F, H, W, C] and start with
-    `first`.
+    model: ModelConfig
+    batch: Batch
+    sampled: Noise
+
+    def _roll_out(self, student: Bind, solve: samplers.BlockSolver, draw: rollout.Draw, **options: bool) -> Rollout:
+        batch = self.batch
+        if not isinstance(batch, MemoryWindow):
+            return rollout.roll_out(self.model, student, solve, batch, draw, **options)  # type: ignore[arg-type]
+        # Such a window lies after any opening blocks. Its memory was chosen for its last block, and is shown to all.
+        return rollout.roll_out(
+            self.model, student, solve, batch.window, draw, memory=lambda _: (batch.memory, True), opening_blocks=0
+        )
+
+    def _draw(self, rule: window.SlidingWindow, number: jax.Array) -> window.Noise:
+        keys = jax.random.wrap_key_data(self.sampled.keys)
+        return rollout.as_clients_draw(keys, self.sampled.score_noise.shape[2:])(rule, number)
+
+    @property
+    def _solver(self) -> samplers.BlockSolver:
+        return functools.partial(samplers.sample_distilled, self.model.schedule, exit_step=self.sampled.exit_step[0])
+
+    @property
+    def _exit_timestep(self) -> jax.Array:
+        return jnp.asarray(self.model.schedule.step_timesteps)[self.sampled.exit_step[0]]
+
+    def roll_out(self, student: Bind) -> Rollout:
+        """Generates the windows from their frame 0, and denoises each block up to the exit step."""
+        return self._roll_out(student, self._solver, self._draw)
+
+    def sample(self, student: Bind, done: Rollout) -> Latents:
+        """Repeats the exit step of `done` with a gradient, which also reaches the context's keys and values."""
+        schedule = self.model.schedule
+        block = self.model.block
+
+        def draw(rule: window.SlidingWindow, number: jax.Array) -> window.Noise:
+            inputs = jax.lax.dynamic_slice_in_dim(done.inputs, 1 + block * number, block, 1)
+            return self._draw(rule, number)._replace(steps=inputs[:, None])
+
+        def exit_step(flow: Flow, inputs: jax.Array) -> tuple[Latents, Latents]:
+            (x,) = inputs
+            t = self._exit_timestep
+            return schedule.predict_x0(x, flow(x, schedule.model_timestep(t)), t), x
+
+        return self._roll_out(student, exit_step, draw, keeps_cache=False).latents
+
+    def fixed_sample(self, student: Bind, done: Rollout) -> Latents:
+        """Returns `sample` where no gradient is needed."""
+        return done.latents
+
+
+class GrowingCache(SelfForcing):
+    """The release's self forcing. Every block is an opening one, frame 0 stays clean, and there is no memory.
+
+    The exit step is repeated in one teacher-forced pass, whose context has other noise than the rollout's had.
     """
-    solve = functools.partial(samplers.sample_distilled, schedule, exit_step=sampled.exit_step[0])
-    start = first, jnp.zeros(first.shape[:2])
-    noise = sampled.step_noise.swapaxes(0, 1)
-    clean, inputs = samplers.sample_autoregressive(
-        student, schedule, solve, start, noise, write_noise=sampled.write_noise, context_timestep=context_timestep
-    )
-    return jnp.concatenate([first, clean], 1), jnp.concatenate([first, inputs], 1)
 
+    def _draw(self, rule: window.SlidingWindow, number: jax.Array) -> window.Noise:
+        steps = jax.lax.dynamic_slice_in_dim(self.sampled.step_noise, self.model.block * number, self.model.block, 2)
+        return window.Noise(steps, first=None, memory=None, recent=self.sampled.write_noise[:, : rule.room])
 
-def recompute_exit_step(
-    student: Denoiser,
-    schedule: Schedule,
-    context_timestep: float,
-    generated: jax.Array,
-    inputs: jax.Array,
-    sampled: Noise,
-) -> jax.Array:
-    """Returns the clean latents that the exit step predicts, computed for all blocks in one teacher-forced pass.
+    def roll_out(self, student: Bind) -> Rollout:
+        assert not isinstance(self.batch, MemoryWindow)
+        frames = self.sampled.score_noise.shape[1]
+        return rollout.roll_out(self.model, student, self._solver, self.batch, self._draw, opening_blocks=frames)
 
-    `generated` and `inputs` come from `self_rollout`. Gradients also reach the context's keys and values.
-    """
-    t = jnp.full(inputs.shape[:2], jnp.asarray(schedule.step_timesteps)[sampled.exit_step[0]]).at[:, 0].set(0)
-    context = samplers.as_context(schedule, generated, sampled.context_noise, context_timestep)
-    return schedule.predict_x0(inputs, student.teacher_forced(*context, inputs, schedule.model_timestep(t)), t)
+    def sample(self, student: Bind, done: Rollout) -> Latents:
+        assert not isinstance(self.batch, MemoryWindow)
+        model = self.model
+        t = jnp.full(done.inputs.shape[:2], self._exit_timestep).at[:, 0].set(0)
+        noise = self.sampled.context_noise
+        context, context_t = samplers.as_context(model.schedule, done.latents, noise, model.sampling.context_level)
+        generator = student(as_trained(model, self.batch), context[:, : -model.block], anchor=0)
+        flow = generator.teacher_forced(context, context_t, done.inputs, model.schedule.model_timestep(t))
+        return model.schedule.predict_x0(done.inputs, flow, t)
+
+    fixed_sample = sample

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
+from wc_jax.arrays import Params
 from wc_jax.data.examples import DepthWindow
-from wc_jax.models.layers import Params
 from wc_jax.models.state.spec import StateSpec
 from wc_jax.models.state.state_model import MOVE_UNIT
 from wc_jax.parallel.mesh import constrain

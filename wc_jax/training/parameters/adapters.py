@@ -11,18 +11,29 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from wc_jax.arrays import Params
 from wc_jax.errors import InputError
-from wc_jax.models.layers import Params
-from wc_jax.models.quantization import MATRIX_MODULES
+from wc_jax.models.gathering import MATRIX_MODULES
+from wc_jax.models.lora import Adapted
 from wc_jax.training.config import StageConfig
 
 Path = tuple[str, ...]
 FACTORS = "lora_down", "lora_up"
 
 
+def union(base: Params, trained: Params) -> Params:
+    """Returns the weights of both trees in one, without copying any."""
+    return unflatten_dict(flatten_dict(base) | flatten_dict(trained))
+
+
 def joined(base: Params, trained: Params) -> Params:
-    """Returns the weights of a whole generator, without copying any."""
-    return unflatten_dict(flatten_dict(base) | flatten_dict(trained)) if base else trained
+    """Returns the weights of a whole generator as its layers take them, with each adapter on its matrix."""
+    if not base:
+        return trained
+    flat = flatten_dict(base) | flatten_dict(trained)
+    for module in {path[:-1] for path in flat if path[-1] in FACTORS}:
+        flat[*module, "kernel"] = Adapted(*(flat.pop((*module, name)) for name in ("kernel", *FACTORS)))
+    return unflatten_dict(flat)
 
 
 def _named(key: str, names: Iterable[str], paths: Iterable[Path]) -> set[Path]:
@@ -78,7 +89,7 @@ class Partition:
             key = jax.random.fold_in(jax.random.key(seed), number)
             factors[*path[:-1], "lora_down"] = jax.random.normal(key, (layers, inputs, self.rank)) * inputs**-0.5
             factors[*path[:-1], "lora_up"] = jnp.zeros((layers, self.rank, outputs))
-        return joined(unflatten_dict(factors), self.rest(params))
+        return union(unflatten_dict(factors), self.rest(params))
 
 
 def separated(params: Params) -> tuple[Params, Params]:

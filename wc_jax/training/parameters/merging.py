@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from wc_jax.models.layers import Params
+from wc_jax.arrays import Params
 from wc_jax.training.parameters.adapters import FACTORS
 from wc_jax.weights.tensors import Lazy, cast
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from wc_jax.models.layers import Params
+from wc_jax.arrays import Params
 from wc_jax.parallel.products import mixed_product, types
 from wc_jax.training.config import EmaConfig, OptimizerConfig, RunConfig, StageConfig
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from wc_jax.arrays import Params
 from wc_jax.errors import InputError
-from wc_jax.models.layers import Params
 from wc_jax.models.spec import ModelSpec
 from wc_jax.system.files import differences
 from wc_jax.training.inheritance import MODULES

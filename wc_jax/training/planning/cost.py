@@ -54,7 +54,7 @@ def block_flops(spec: ModelSpec, frames: int) -> float:
     return forward_flops(spec, _causal(frames - block, block)) + len(spec.schedule.steps) * forward_flops(spec, step)
 
 
-def flow_passes(config: FlowConfig) -> list[tuple[float, Pass]]:
+def flow_passes(config: StageConfig) -> list[tuple[float, Pass]]:
     """Returns, for each kind of window in a run, the fraction of the steps that train on it and its pass."""
     block = config.model.block
     memory = config.memory.share
@@ -72,9 +72,20 @@ def flow_passes(config: FlowConfig) -> list[tuple[float, Pass]]:
     return kinds
 
 
-def gradient_pass(config: StageConfig) -> Pass:
-    """Returns the teacher-forced pass that carries stage 4's gradient."""
-    return _teacher_forced(config.frames, 0, config.model.block)
+def _sliding(config: StageConfig) -> tuple[int, Pass, Pass]:
+    """Returns the blocks of a rollout that slides its window, with the prefill and one denoising step of each."""
+    block = config.model.block
+    context = 1 + config.model.sampling.recent + block * bool(config.memory.share)
+    return (config.frames - 1) // block, _causal(context, block), Pass(block, block * (context + block))
+
+
+def gradient_pass(config: DistillConfig) -> Pass:
+    """Returns the work that carries stage 4's gradient."""
+    if config.growing_cache:
+        return _teacher_forced(config.frames, 0, config.model.block)
+    blocks, prefill, step = _sliding(config)
+    frames = blocks * (prefill.frames + step.frames)
+    return Pass(frames, blocks * (prefill.pairs + step.pairs), blocks * int(prefill.frames))
 
 
 def _flow_flops(spec: ModelSpec, work: Pass, backward: int) -> float:
@@ -109,6 +120,9 @@ def step_flops(config: StageConfig, spec: ModelSpec) -> float:
     works = _causal(config.frames, spec.block), gradient_pass(config), _bidirectional(config.frames)
     causal, exit_step, score = (forward_flops(spec, work) for work in works)
     rollout = causal * (1 + config.rollout_steps)  # One more pass writes the KV cache.
+    if not config.growing_cache:
+        blocks, prefill, step = _sliding(config)
+        rollout = blocks * (forward_flops(spec, prefill) + config.rollout_steps * forward_flops(spec, step))
     student = rollout + backward * exit_step + 2 * score
-    critic = rollout + exit_step + backward * score
+    critic = rollout + exit_step * config.growing_cache + backward * score
     return config.batch_size * (student / config.generator_every + critic)

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.errors import InputError
-from wc_jax.models.quantization import cast_matrices
+from wc_jax.models.gathering import cast_matrices
 from wc_jax.models.spec import ModelSpec
 from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY
 from wc_jax.parallel.mesh import MeshShape, shardings
-from wc_jax.training.config import DistillConfig, FlowConfig, StageConfig
+from wc_jax.training.config import DistillConfig, StageConfig
 from wc_jax.training.objectives import distill
 from wc_jax.training.parameters import optimizer
 from wc_jax.training.parameters.adapters import Partition, joined
@@ -129,7 +129,7 @@ class Plan:
             "gathered weights": gathered if shape.data < shape.size else 0,
             "batch and noise": windows * (5 + (len(spec.schedule.steps) if spec.distilled else 0)),
         }
-        passes = cost.flow_passes(config) if isinstance(config, FlowConfig) else [(1, cost.gradient_pass(config))]
+        passes = [(1.0, cost.gradient_pass(config))] if isinstance(config, DistillConfig) else cost.flow_passes(config)
         phases = [self._activations(work, samples) for _, work in passes]
         if self.gathers_student:
             whole: dict[str, float] = {"the whole student": _bytes(weights)}

@@ -16,8 +16,8 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax.traverse_util import unflatten_dict
 
+from wc_jax.arrays import Params
 from wc_jax.errors import InputError
-from wc_jax.models.layers import Params
 from wc_jax.parallel import hosts
 from wc_jax.system.files import atomic_folder, read_json, write_json
 from wc_jax.system.paths import is_bucket, local_path

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -14,9 +14,9 @@ from wc_jax.parallel import hosts
 from wc_jax.system.files import differences, lock_workdir, parse, read_json, write_json
 from wc_jax.system.paths import local_path
 from wc_jax.training.config import INPUTS, MAY_CHANGE, SYNTHETIC, RunConfig
+from wc_jax.training.inheritance import Request
 
 FILE = "config.json"
-Config = TypeVar("Config", bound=RunConfig)
 
 
 def _is_folder(name: str) -> bool:
@@ -40,25 +40,26 @@ def _settings(record: dict[str, Any], like: RunConfig, folder: Path) -> dict[str
     return dataclasses.asdict(parse(settings, type(like), folder / FILE))
 
 
-def resumed(config: Config, workdir: str, typed: Sequence[str]) -> Config:
+def resumed(request: Request, workdir: str) -> Request:
     """Returns the settings of the run in `workdir` if it began from the same config file, which may have changed since.
 
-    The `typed` keys, and those that affect no result, stay as `config` has them.
+    The keys that were typed, and those that affect no result, stay as the `request` has them.
     """
+    config, typed, open_keys = request
     folder = local_path(workdir)
     if not (folder / FILE).is_file():
-        return config
+        return request
     record = read(folder)
     if record.get("stage") != config.stage or record.get("recipe") not in (None, "", config.recipe):
-        return config
+        return request
     given = flatten_dict(dataclasses.asdict(config), sep=".")
     free = tuple(f"{key}." for key in (*typed, *MAY_CHANGE) if key in typed or key not in INPUTS)
     own = flatten_dict(_settings(record, config, folder), sep=".")
     own |= {key: value for key, value in given.items() if f"{key}.".startswith(free)}
-    inherited = (f"model.{key}" for key in given.get("inherits", ()))
+    inherited = (f"model.{key}" for key in open_keys)
     if changes := differences(own, given, (*MAY_CHANGE, *inherited)):
         hosts.say(f"The run keeps the settings in {folder / FILE}: {changes}.")
-    return parse(unflatten_dict(own | ({"inherits": ()} if "inherits" in own else {}), sep="."), type(config), "config")
+    return Request(parse(unflatten_dict(own, sep="."), type(config), "config"), typed)
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from wc_jax.arrays import Params
 from wc_jax.errors import InputError, Preempted
-from wc_jax.models.layers import Params
 from wc_jax.parallel import hosts, launchers
 from wc_jax.parallel.devices import peak_flops
 from wc_jax.parallel.pod import Pod
@@ -245,9 +245,15 @@ class SavedRun(Run):
 
 @contextlib.contextmanager
 def open_run(
-    workdir: str, config: RunConfig, pod: Pod, hash_inputs: Callable[[], dict[str, str]]
-) -> Iterator[SavedRun]:
-    """Starts or resumes the run in `workdir`. Only the first host calls `hash_inputs`, which may read all weights."""
+    workdir: str | None, config: RunConfig, pod: Pod, hash_inputs: Callable[[], dict[str, str]]
+) -> Iterator[Run]:
+    """Starts or resumes the run in `workdir`, or without one yields a rehearsal.
+
+    Only the first host calls `hash_inputs`, which may read all weights.
+    """
+    if workdir is None:
+        yield Rehearsal(config, pod)
+        return
     folder = local_path(workdir)
     require_sinks(config)
     with contextlib.ExitStack() as stack:

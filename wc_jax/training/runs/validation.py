@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from wc_jax.client.block import block_solver
+from wc_jax.arrays import Latents, Params
+from wc_jax.client.denoising import block_solver
+from wc_jax.client.rollout import as_clients_draw, roll_out
 from wc_jax.diffusion import samplers
 from wc_jax.evaluation import pictures
 from wc_jax.evaluation.texture import texture_features
 from wc_jax.models import serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.conditions import bind
-from wc_jax.models.layers import Params
 from wc_jax.models.spec import ModelSpec
 from wc_jax.parallel.mesh import BATCH, constrain, per_device
 from wc_jax.parallel.pod import Pod
@@ -29,28 +30,17 @@ _SHOWN = 4  # Windows in a sample video.
 
 
 def sample_windows(
-    spec: ModelSpec, params: Params, prompt: jax.Array | None, batch: Window, noise: jax.Array
-) -> jax.Array:
-    """Generates the batch's latents [B, F, H, W, C] from their frame 0, given `noise` [B, steps + 1, F, H, W, C]."""
-    generator = bind(spec, params, prompt, as_trained(spec, batch))
-    first = batch.frames.latents[:, :1]
-    step_noise = noise[:, :-1, 1:].swapaxes(0, 1)
-    context_noise = noise[:, -1]
+    spec: ModelSpec, params: Params, prompt: jax.Array | None, batch: Window, keys: jax.Array
+) -> Latents:
+    """Generates the batch's latents from their frame 0. A block-causal model does so as clients with `keys` would."""
+    bound = functools.partial(bind, spec, params, prompt)
+    keys = jax.random.wrap_key_data(keys)
     if spec.block_causal:
-        context_timestep = spec.sampling.context_level
-        start = samplers.as_context(spec.schedule, first, context_noise[:, :1], context_timestep)
-        solver = block_solver(spec)
-        rest, _ = samplers.sample_autoregressive(
-            generator,
-            spec.schedule,
-            solver,
-            start,
-            step_noise,
-            write_noise=context_noise[:, 1:],
-            context_timestep=context_timestep,
-        )
-    else:
-        rest = samplers.sample_bidirectional(generator, spec.schedule, first, step_noise[0], spec.sampling.solver_steps)
+        return roll_out(spec, bound, block_solver(spec), batch, as_clients_draw(keys, spec.latent_shape)).latents
+    first = batch.frames.latents[:, :1]
+    noise = jax.vmap(lambda key: jax.random.normal(key, batch.frames.latents[0, 1:].shape))(keys)
+    model = bound(as_trained(spec, batch), first).bidirectional
+    rest = samplers.sample_bidirectional(model, spec.schedule, first, noise, spec.sampling.solver_steps)
     return jnp.concatenate([first, rest], 1)
 
 
@@ -93,11 +83,10 @@ class Rollouts:
         """Prepares the programs. With `gather_weights`, each device holds the whole model, as a client does."""
 
         def rollout(params: Params, batch: Window, number: jax.Array) -> jax.Array:
-            size, *shape = batch.frames.latents.shape
-            noise = jax.random.normal(validation_key(number), (size, len(spec.schedule.steps) + 1, *shape))
+            keys = jax.random.key_data(jax.random.split(validation_key(number), len(batch.frames.latents)))
             weights = serving.for_clients(spec.generator, params, prompt) if gather_weights else params
             sample = functools.partial(sample_windows, spec, weights, prompt)
-            return map_microbatches(sample, config.accumulate, batch, constrain(noise, BATCH))
+            return map_microbatches(sample, config.accumulate, batch, constrain(keys, BATCH))
 
         self._config = config
         self._spec = spec

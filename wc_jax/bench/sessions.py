@@ -1,11 +1,8 @@
-"""`wc-jax bench`: the benchmark on a bundle's weights where there is one, and through the Python API."""
+"""Times whole sessions through the Python API."""
 
-import dataclasses
-import functools
 import json
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -13,10 +10,7 @@ from wc_jax.api.actions import Action
 from wc_jax.api.model import WorldModel, load
 from wc_jax.api.session import Step
 from wc_jax.api.starts import Start
-from wc_jax.bench import report
-from wc_jax.bench.workload import Workload
 from wc_jax.data import made_up
-from wc_jax.errors import InputError
 from wc_jax.game.clock import Clock
 from wc_jax.rollout.inputs import replay_of
 from wc_jax.system import timing
@@ -63,28 +57,10 @@ def by_minute(clock: Clock, steps: Iterator[Step]) -> Iterator[dict[str, float]]
             compiling.spans.clear()
 
 
-def _long_session(minutes: int, clients: int = 1) -> None:
+def play_for(minutes: int, clients: int) -> None:
+    """Plays the shipped model, and prints `by_minute`."""
     model = load()
     seconds = 60.0 * minutes
     replay, _ = replay_of(model.open_round(), model, clients=clients, seconds=seconds, states="predicted")
     for row in by_minute(model.clock, model.replay(replay).play_back(minutes * model.clock.blocks(60))):
         print(json.dumps(row), flush=True)
-
-
-def main(*, model: str | None = None, minutes: int = 0, **options: Any) -> None:
-    """Runs what the options of `wc_jax.bench.options.parser` ask for."""
-    if (model and "preset" in options) or (minutes and (model or options.keys() - {"clients"})):
-        raise InputError("--model excludes --preset, and --minutes takes only --clients; leave one out")
-    if minutes:
-        return _long_session(minutes, **options)
-    if model and "compile_for" in options:
-        raise InputError("--compile_for: takes a --preset and no --model; leave that out")
-    if model or (options.get("preset", "doom") == "doom" and "compile_for" not in options):
-        loaded = load(model or "doom")
-
-        def given(fp8: bool) -> Workload:
-            return Workload(*dataclasses.replace(loaded, fp8=fp8).client(), loaded.bundle.autoencoder)
-
-        options |= {"given": given, "preset": loaded.name}
-        options |= {"time_api": functools.partial(api_step_seconds, loaded)}
-    report.main(**options)

@@ -1,10 +1,19 @@
-"""The bandwidth of a full session's messages, measured on loopback with no model running."""
+"""The bandwidth that each of sixteen of the paper's clients receives, measured on loopback with no model running.
+
+python experiments/traffic.py
+"""
 
 import contextlib
 import time
 
+from wc_jax.cli import process
 from wc_jax.client.client import Client
-from wc_jax.game import MAX_CLIENTS
+from wc_jax.game import COUNTER_STRIKE, MAX_CLIENTS
+from wc_jax.models import presets
+from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.models.spec import ModelSpec
+from wc_jax.models.state.cells import CellTable
+from wc_jax.models.state.spec import StateSpec
 from wc_jax.net.inbox import Inbox
 from wc_jax.net.links import Links
 from wc_jax.net.messages import Kind, MessageCodec
@@ -44,3 +53,23 @@ def received_mbps(client: Client, blocks: int) -> tuple[float, float]:
     whole = [rate + sum(count.values()) / (blocks * seconds) for rate, count in zip(greetings, counts, strict=True)]
     pushed = [rate - count[Kind.BLOCK] / (blocks * seconds) for rate, count in zip(whole, counts, strict=True)]
     return 8e-6 * max(pushed), 8e-6 * max(whole)
+
+
+def paper_client() -> Client:
+    """Returns a client of the paper's size, whose messages can be counted without weights."""
+    world: dict = {"game": COUNTER_STRIKE, "latent_shape": WanVae().latent_shape}
+    state_spec = StateSpec(**world, cells=CellTable((1, 1, 1), ()))
+    return Client(
+        ModelSpec(**vars(presets.PAPER), stage=4, **world), state_spec, predicts_states=True, shares_scene=True
+    )
+
+
+def main() -> None:
+    """Exchanges the messages of ten blocks."""
+    print(
+        "{:.2f} Mbit/s are pushed, and {:.2f} arrive with the fetched blocks".format(*received_mbps(paper_client(), 10))
+    )
+
+
+if __name__ == "__main__":
+    process.run_script(main, __doc__)

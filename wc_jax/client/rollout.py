@@ -1,0 +1,103 @@
+"""Generates a batch of recorded windows block by block, by a client's own rule. Training rolls out with this."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from wc_jax.arrays import Latents
+from wc_jax.client import denoising
+from wc_jax.client.opening import GrowingWindow
+from wc_jax.client.window import Memory, Noise, Shown, SlidingWindow
+from wc_jax.diffusion.samplers import BlockSolver
+from wc_jax.models.generator import Generator
+from wc_jax.models.kv_cache import KVCache
+from wc_jax.models.spec import ModelConfig
+from wc_jax.world.frames import Window, take
+
+Bind = Callable[..., Generator]
+"""`wc_jax.models.conditions.bind` with its model given. It takes a batch, its context and an `anchor`."""
+
+Draw = Callable[[SlidingWindow, jax.Array], Noise]
+"""Takes a block's rule and its number, and returns its noise, with B in front."""
+
+
+class Rollout(NamedTuple):
+    """Whole windows, which begin with the given frame 0."""
+
+    latents: Latents
+    inputs: Latents  # What each block's last denoising step was given.
+
+
+def as_clients_draw(keys: jax.Array, shape: tuple[int, ...]) -> Draw:
+    """Returns the noise of clients that have these `keys` [B], for latent frames of `shape`."""
+    return lambda rule, number: jax.vmap(lambda key: rule.noise(key, number, shape))(keys)
+
+
+def _shown(rule: SlidingWindow, batch: Window, number: jax.Array, noise: Noise, memory: Memory | None) -> Shown:
+    """Returns the windows of block `number`. Copies of frame 0 fill the room that is not used yet."""
+    start = 1 + rule.model.block * number
+    recent = jnp.maximum(start + jnp.arange(-rule.room, 0), 0)
+    target = start + jnp.arange(rule.model.block)
+
+    def show(window: Window, noise: Noise, block: object) -> Shown:
+        first, *parts = (take(window.frames, frames) for frames in (slice(1), recent, target))
+        held = jnp.minimum(start - 1, rule.room)
+        return rule.show(window.replace(frames=first), *parts, held, noise, memory and (block, memory[1]))
+
+    return jax.vmap(show, out_axes=Shown(0, 0, None, None))(batch, noise, memory and memory[0])
+
+
+def roll_out(
+    model: ModelConfig,
+    bind: Bind,
+    solve: BlockSolver,
+    batch: Window,
+    draw: Draw,
+    *,
+    memory: Callable[[jax.Array], Memory] | None = None,
+    opening_blocks: int | None = None,
+    keeps_cache: bool = True,
+) -> Rollout:
+    """Generates all frames of `batch` but frame 0, whose latents are the only ones that are read.
+
+    No gradient flows from a block into the latents of earlier ones.
+
+    Args:
+        memory: Takes a block's number. Returns each window's memory block, and whether all of them count.
+        opening_blocks: Replaces the model's own number of them.
+        keeps_cache: Whether opening blocks add to one KV cache. That is quicker, but has no gradient.
+    """
+    block = model.block
+    first = batch.frames.latents[:, :1]
+    numbers = jnp.arange((batch.frames.latents.shape[1] - 1) // block)
+    opening = min(model.sampling.opening_blocks if opening_blocks is None else opening_blocks, len(numbers))
+
+    def prepare(rule: SlidingWindow, latents: Latents, number: jax.Array) -> tuple[Generator, Shown, Noise]:
+        noise = draw(rule, number)
+        so_far = batch.replace(frames=batch.frames.replace(latents=jax.lax.stop_gradient(latents)))
+        shown = _shown(rule, so_far, number, noise, memory(number) if memory else None)
+        return bind(shown.window, denoising.context_of(shown), anchor=shown.anchor), shown, noise
+
+    def advance(rule: SlidingWindow, carry: tuple[Rollout, KVCache | None], number: jax.Array) -> tuple[tuple, None]:
+        done, earlier = carry
+        generator, shown, noise = prepare(rule, done.latents, number)
+        cache = denoising.prefill(generator, shown, earlier)
+        *results, cache = denoising.denoise(generator, cache, solve, noise.steps)
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=1 + block * number, axis=1)
+        return (Rollout._make(map(write, done, results)), None if earlier is None else cache), None
+
+    done = Rollout._make([jnp.broadcast_to(first, batch.frames.latents.shape)] * 2)
+    if opening:
+        growing = GrowingWindow(model, block * (opening - 1))
+        cache = None
+        if keeps_cache and opening > 1:
+            generator, shown, _ = prepare(growing, done.latents, numbers[0])
+            cache = generator.prefill(denoising.context_of(shown)[:, :1], shown.timesteps[:, :1], spare=growing.room)
+        (done, _), _ = jax.lax.scan(functools.partial(advance, growing), (done, cache), numbers[:opening])
+    if opening < len(numbers):
+        sliding = SlidingWindow(model, model.sampling.recent)
+        (done, _), _ = jax.lax.scan(functools.partial(advance, sliding), (done, None), numbers[opening:])
+    return done
