@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import tensorflow_datasets as tfds
+from jaxtyping import PyTree
 
 from wc_jax.data.clips import Clip
 from wc_jax.data.index import Index
@@ -13,7 +13,7 @@ from wc_jax.data.index import Index
 tfds.disable_progress_bar()
 
 
-def _features(tree: Any) -> Any:
+def _features(tree: PyTree) -> PyTree:
     """Returns the TFDS features that describe nested dicts of arrays."""
     if isinstance(tree, dict):
         return tfds.features.FeaturesDict({name: _features(value) for name, value in tree.items()})

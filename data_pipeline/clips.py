@@ -115,12 +115,12 @@ def _clip(
             depth = game_round.views[slot].recorded_depth(segment.source_frames, grid)
         else:
             tan_half_fov = controls.tan_half_fov.repeat(clock.video_per_latent, 0)[clock.video_per_latent - 1 :]
-            depth = raycast.map_depth(game, game_round.mesh, cameras, grid, tan_half_fov)
+            depth = raycast.map_depth(game, game_round.mesh, cameras, grid, np.asarray(tan_half_fov))
         clip = clip.replace(depth=segment.by_latent_frame(depth.astype(np.float16)))
     times = segment.source_frames[:: clock.video_per_latent]
     clear = _clear_frames(game_round, controls)
     return clip, memory_search.ClipView(
-        slot, info.teams[slot], times, cameras, controls.tan_half_fov, players.states, clear, clock
+        slot, int(info.teams[slot]), times, cameras, np.asarray(controls.tan_half_fov), players.states, clear, clock
     )
 
 

@@ -273,5 +273,5 @@ def choose(
                 where = kind, (start - 1) // block
                 choices.source[where] = source - index
                 choices.start[where] = first
-                choices.mask[where].flat[tokens] = True
+                np.asarray(choices.mask[where]).flat[tokens] = True
     return chosen

@@ -7,7 +7,7 @@ features at every place of every fourth frame, as distributions. The paired dist
 """
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from cyclopts import Parameter
@@ -22,7 +22,7 @@ from wc_jax.evaluation import held_out, pictures, report, resnet
 from wc_jax.evaluation.evaluate import segments_of
 from wc_jax.system.files import atomic_folder, require_new, write_json
 
-SAMPLERS: dict[str, dict[str, Any]] = {"one": {"steps": 1}, "few": {"few_steps": True}, "many": {}}
+SAMPLERS: dict[str, dict] = {"one": {"steps": 1}, "few": {"few_steps": True}, "many": {}}
 """The arguments of `wc_jax.load` for one step, the distilled sampler's steps, and the model's own sampler."""
 
 JUDGED = slice(8, None, 4)  # The first frames are still close to the given one.

@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -27,7 +26,7 @@ from wc_jax.net.peer import Peer, PeerOutput
 from wc_jax.net.session_config import Member, NetworkSimulation, SessionConfig, free_addresses
 from wc_jax.rollout.inputs import replay_for_peers
 from wc_jax.rollout.peer import play
-from wc_jax.system.files import atomic_folder, require_new, write_json
+from wc_jax.system.files import Record, atomic_folder, require_new, write_json
 from wc_jax.world import frames
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.table import video_states
@@ -37,7 +36,7 @@ LOSSES = [NetworkSimulation(0.3, 0.1, loss) for loss in (0.0, 0.3, 0.6)]
 PLAYERS = 3
 
 
-def session(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulation) -> list[dict[str, Any]]:
+def session(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulation) -> list[Record]:
     """Returns a row for each client of a session. It is scored against where the others said they were."""
     game = dataclasses.replace(game_round.game, players=PLAYERS)
     members = tuple(Member(*row) for row in enumerate(free_addresses(PLAYERS)))
@@ -86,7 +85,7 @@ def session(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimu
     return rows
 
 
-def summarise(simulation: NetworkSimulation, rows: list[dict[str, Any]]) -> dict[str, Any]:
+def summarise(simulation: NetworkSimulation, rows: list[Record]) -> Record:
     """Returns the means of a setting's rows, with intervals."""
     rates = {name: intervals.ratio([row[name] for row in rows]) for name in ("f1", "disagreement", "from_peers")}
     means = {name: np.mean([row[name] for row in rows]).round(4) for name in ("pushed_mbps", "fetched_mbps")}
@@ -95,7 +94,7 @@ def summarise(simulation: NetworkSimulation, rows: list[dict[str, Any]]) -> dict
     return dataclasses.asdict(simulation) | rates | means | totals | longest
 
 
-def plot(path: Path, results: dict[NetworkSimulation, dict[str, Any]]) -> None:
+def plot(path: Path, results: dict[NetworkSimulation, Record]) -> None:
     """Draws F1 and the disagreement against delay and against loss."""
     figure = Figure((8, 5), layout="constrained")
     sweeps = (

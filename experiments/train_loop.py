@@ -1,9 +1,8 @@
 """The step and the loop of every run that trains one model: stages 1 to 3, and the state model."""
 
-from typing import Any
-
 import jax
 import optax
+from jaxtyping import PyTree
 
 from wc_jax.arrays import Params
 from wc_jax.training.feeding.batches import Metrics
@@ -20,7 +19,7 @@ def minimise(objective: Objective, job: Job) -> None:
     held_out_loss = objective.validator(config, job.pod, job.held_out)
 
     @job.pod.jit_step
-    def train_step(state: TrainState, base: Params, batch: Any, step: jax.Array) -> tuple[TrainState, Metrics]:
+    def train_step(state: TrainState, base: Params, batch: PyTree, step: jax.Array) -> tuple[TrainState, Metrics]:
         metrics, grads = objective.gradients(config, state.params, batch, step, base)
         updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
         params = optax.apply_updates(state.params, updates)

@@ -132,10 +132,10 @@ class WorldEnv(ParallelEnv):
             return None
         return np.concatenate(list(self.session.latest.frames[:, -1]), 1)
 
-    def _by_agent(self, values: Sequence) -> dict[str, Any]:
+    def _by_agent(self, values: Sequence) -> dict:
         return dict(zip(self.possible_agents, values, strict=True))
 
-    def _observations(self, step: Step) -> dict[str, Any]:
+    def _observations(self, step: Step) -> dict:
         frames = step.frames.repeat(self.model.clock.block_frames // step.frames.shape[1], 1)
         return self._by_agent(
             [{"frames": own, "pose": poses[-1]} for own, poses in zip(frames, step.poses, strict=True)]

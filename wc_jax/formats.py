@@ -20,12 +20,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from wc_jax.system.files import parse, pop_format, read_json, write_json
+from wc_jax.system.files import Record, parse, pop_format, read_json, write_json
 
 VERSION = 3
 
 T = TypeVar("T")
-Record = dict[str, Any]
 Kind = Literal["recordings", "preparation", "training_set", "run", "bundle", "ablation"]
 """What a record describes. A state bundle counts as a bundle."""
 

@@ -53,7 +53,7 @@ def _row(settings: Settings, before: engine.Snapshot, actions: list[engine.Actio
     lost = np.where(before.alive, before.health, combat.HEALTH * now.alive) - now.health
     victims = combat.victims(now.poses, settings.teams, now.damage_dealt > before.damage_dealt, lost)
     turns = wrap_degrees(now.poses[:, 3] - before.poses[:, 3])  # The engine rounds each turn that it is given.
-    return _Row(now.poses, turns, now.velocities, now.pixels, keys, now.health, shots, victims)
+    return _Row(now.poses, np.asarray(turns), now.velocities, now.pixels, keys, now.health, shots, victims)
 
 
 def _tick_table(settings: Settings, team: Team, own: _Row) -> pa.Table:

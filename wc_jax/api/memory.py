@@ -3,13 +3,12 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from wc_jax.arrays import Params
+from wc_jax.arrays import Params, tree_bytes
 from wc_jax.errors import InputError
 from wc_jax.game import COUNTER_STRIKE
 from wc_jax.models import presets, serving
@@ -22,10 +21,6 @@ from wc_jax.parallel.mesh import TENSOR, client_mesh
 _WORKING = 0.2  # A client's activations, frames and banks, as a multiple of its KV cache.
 _DECODING = 2.5  # The decoder at work, as a multiple of the state that it keeps between latent frames.
 _STATE_MODEL_BYTES = 1.58e9  # The released state model and depth head.
-
-
-def _bytes(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +45,7 @@ class Needs:
     @functools.cached_property
     def _decoder_state(self) -> int:
         latents = jax.ShapeDtypeStruct((1, 1, *self.spec.latent_shape), jnp.float32)
-        return _bytes(jax.eval_shape(Autoencoder.decode, self.autoencoder, latents)[1])
+        return tree_bytes(jax.eval_shape(Autoencoder.decode, self.autoencoder, latents)[1])
 
     def parts(self, clients: int, chips: int) -> dict[str, float]:
         """Returns the bytes at their peak on each of `chips` devices that share some `clients`, by part."""
@@ -64,9 +59,9 @@ class Needs:
         cache = 2 * sizes.layers * frames * math.prod(spec.token_grid) * sizes.dim * jnp.dtype(sizes.dtype).itemsize
         generating = clients * cache * (1 / chips + _WORKING)
         return {
-            "generator": _bytes(shards),
+            "generator": tree_bytes(shards),
             "state model and depth head": self.other_bytes,
-            "autoencoder": _bytes(jax.eval_shape(Autoencoder.narrowed, self.autoencoder)),
+            "autoencoder": tree_bytes(jax.eval_shape(Autoencoder.narrowed, self.autoencoder)),
             "the decoder's states": clients * self._decoder_state,
             "KV caches, or else decoding": max(generating, _DECODING * self._decoder_state),
         }

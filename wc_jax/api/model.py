@@ -53,7 +53,7 @@ def _require_choice(name: str, value: object, choices: tuple) -> None:
         raise InputError(f"{name}: is {value!r}; choose from {', '.join(map(repr, choices))}")
 
 
-def _require_integer(name: str, value: Any, low: int, high: int) -> None:
+def _require_integer(name: str, value: int, low: int, high: int) -> None:
     if not hasattr(value, "__index__") or not low <= value <= high:
         raise InputError(f"{name}: is {value!r}; choose a whole number from {low} to {high}")
 
@@ -82,7 +82,7 @@ class WorldModel:
     fp8: bool = False
     chips: int = 1
     tracking: TrackingMode = "auto"
-    _on_mesh: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False)
+    _on_mesh: dict = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         height, width = self.frame_size

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wc_jax.arrays import Params
+from wc_jax.arrays import Array, Params
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.generator import Generator, init_params
 from wc_jax.models.inputs import Conditions
@@ -34,19 +34,21 @@ MODES: dict[str, Callable] = {
 }
 
 
-def results(mode: str, kernel: attention.Kernel, dtype: Any, grid: tuple[int, int] = (9, 13)) -> tuple[jax.Array, ...]:
+def results(
+    mode: str, kernel: attention.Kernel, dtype: Literal["float32", "bfloat16"], grid: tuple[int, int] = (9, 13)
+) -> tuple[jax.Array, ...]:
     """Returns the flow of one of `MODES`, and unless it is a client's, the gradients of its latents and its layers.
 
     With 117 tokens in a frame, no length is a multiple of 128, and the longest spans two of splash's blocks.
     """
     config = dataclasses.replace(_CONFIG, dtype=dtype)
     rng = np.random.default_rng(0)
-    x: Any = rng.normal(size=(2, 9, *grid, 4)).astype(np.float32)
+    x: Array = rng.normal(size=(2, 9, *grid, 4)).astype(np.float32)
     t = np.full((2, 9), 500.0)
-    absent: list[Any] = [None] * 6
+    absent: list = [None] * 6
     given = Conditions(*absent).replace(prompt=rng.normal(size=(1, 6, 4)).astype(np.float32))
 
-    def draw(path: tuple, leaf: Any) -> np.ndarray:
+    def draw(path: tuple, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
         spread = leaf.shape[-2] ** -0.5 if leaf.ndim > 1 else 0.1
         return rng.normal(path[-1].key == "scale", spread, leaf.shape).astype(np.float32)
 

@@ -9,6 +9,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from wc_jax.bench import blocks
+from wc_jax.bench.measure import Figures
 from wc_jax.bench.workload import Workload
 from wc_jax.client.decoding import jitted_decoder
 from wc_jax.client.mesh_driver import jitted_functions
@@ -72,7 +73,7 @@ def _part(kernel: hlo.Kernel, weights: set[int], cache: int) -> str:
     return "weight_copies" if weights.intersection(kernel.sizes) else "other_copies"
 
 
-def report(work: Workload, topology: Topology, clients: int) -> dict[str, Any]:
+def report(work: Workload, topology: Topology, clients: int) -> Figures:
     """Returns the floors of a block whose `clients` share all devices of `topology`. Transfers count as free."""
     chips = topology.count
     serving.require_chips(work.spec.generator, chips)
@@ -88,7 +89,7 @@ def report(work: Workload, topology: Topology, clients: int) -> dict[str, Any]:
     cache = clients * blocks.window_frames(work) * math.prod(work.spec.token_grid) * sizes.dim // chips
     sustained = device._replace(flops=_ARITHMETIC * device.flops, bandwidth=_BANDWIDTH * device.bandwidth)
     parts = ("products", "attention", "elementwise", "weight_copies", "cache_copies", "cache_writes", "other_copies")
-    figures: dict[str, Any] = dict.fromkeys([f"{part}_ms" for part in ("roofline", *parts)], 0.0)
+    figures: Figures = dict.fromkeys([f"{part}_ms" for part in ("roofline", *parts)], 0.0)
     figures |= {"weight_and_cache_copies_gb": 0.0, "kernels": 0}
     for kernel in hlo.Module.parse(compiled.as_text() or "", devices=chips).kernels():
         part = _part(kernel, weights, cache)

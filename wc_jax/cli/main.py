@@ -1,13 +1,11 @@
 """The `wc-jax` command."""
 
-from collections.abc import Callable
-
 from wc_jax.cli import model_commands as running
 from wc_jax.cli import process
 from wc_jax.cli import training_commands as training
 
 app = process.new_app("wc-jax", "WorldCast, a multiplayer video world model, in JAX.")
-_GROUPS: dict[str, list[Callable]] = {
+_GROUPS: dict[str, list] = {
     "Running a model": [running.demo, running.play, running.rollout, running.client, running.keys, running.evaluate],
     "Data": [training.record, training.fetch, training.check, training.prepare],
     "Weights and training": [training.convert, training.plan, training.ablate],

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from cyclopts import Parameter, Token
 from cyclopts.validators import Number
@@ -13,7 +13,7 @@ from wc_jax.game import MAX_CLIENTS
 from wc_jax.system.paths import local_path
 
 
-def _whole_number(_: Any, tokens: Sequence[Token]) -> int:
+def _whole_number(_: type, tokens: Sequence[Token]) -> int:
     """Refuses 1.5, which Cyclopts would round."""
     if not re.fullmatch(r"\s*[-+]?\d+\s*", tokens[0].value):
         raise ValueError("Must be a whole number.")
@@ -56,7 +56,7 @@ class ModelOptions:
     """As suits the state bundle; walls and gliding corrections; the paper's filter; or walls and no state model."""
 
     @property
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict:
         """These options, as `wc_jax.load` takes them."""
         arguments = dataclasses.asdict(self)
         return {"name": arguments.pop("model"), **arguments}
@@ -79,7 +79,7 @@ class ScoringOptions:
     """Find players with hustvl/yolos-small or the network that is named, instead of by their suits."""
 
     @property
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict:
         """These options, as `wc_jax.evaluation.evaluate.evaluate` takes them."""
         usual = {"perceptual": "microsoft/resnet-18", "fvd": "MCG-NJU/videomae-base", "detector": "hustvl/yolos-small"}
         named = {key: getattr(self, key) for key in usual}

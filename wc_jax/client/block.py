@@ -8,6 +8,7 @@ import chex
 import flax.struct
 import jax
 import jax.numpy as jnp
+from jaxtyping import Bool, Float
 
 from wc_jax.arrays import Array, Latents
 from wc_jax.client import denoising
@@ -37,7 +38,7 @@ class PlayerInputs(flax.struct.PyTreeNode):
     """A client's inputs for its own next frames."""
 
     controls: Controls
-    visible: Array  # [F, P]. The closed loop ignores it, and judges visibility from depth.
+    visible: Bool[Array, "F P"]  # The closed loop ignores it, and judges visibility from depth.
     recorded: Array = None  # The recording's latents, which only the ablation with recorded memory is given.
 
 
@@ -45,7 +46,7 @@ class Prefill(NamedTuple):
     """The part of a block's work that is kept if the block is generated again with other controls."""
 
     cache: KVCache
-    anchor: jax.Array  # [4, 4]: the camera to which the cached frames' rays are relative
+    anchor: Float[jax.Array, "4 4"]  # The camera to which the cached frames' rays are relative.
 
 
 def _frames(spec: ModelSpec, info: PlayerInfo, latents: jax.Array, inputs: PlayerInputs, table: PlayerTable) -> Frames:

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from wc_jax.arrays import Params
+from wc_jax.arrays import Array, Params
 from wc_jax.client import block, closed_loop, idle, scene, view_geometry
 from wc_jax.client.block import Context, NextBlock, PlayerInputs, Prefill
 from wc_jax.client.depths import DepthCache
@@ -39,8 +39,8 @@ class Weights(NamedTuple):
     """All the weights that a client needs. Clients on one device share them."""
 
     generator: Params
-    prompt: jax.Array | None = None
-    state: Params | None = None  # The weights of the state model and the depth head.
+    prompt: Array = None  # If the model has cross-attention.
+    state: PyTree = None  # The weights of the state model and the depth head.
     floors: Floor | None = None
 
 

@@ -11,6 +11,7 @@ that it never jumps, never passes a wall, and stays where it is while it stands.
 import flax.struct
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
 from wc_jax.arrays import Params
 from wc_jax.client import tracker, view_geometry
@@ -35,10 +36,10 @@ class ClosedLoopState(flax.struct.PyTreeNode):
 
     tracker: tracker.Tracker
     body: Kinematics
-    origin: jax.Array  # [3]: the position at which the current block began
+    origin: Float[jax.Array, "3"]  # The position at which the current block began.
     first: ViewGeometry  # The geometry of frame 0.
     recent: ViewGeometry
-    corrected: jax.Array  # [F, 3]: the recent frames' positions, after the filter
+    corrected: Float[jax.Array, "F 3"]  # The recent frames' positions, after the filter.
     walls: Walls | Floor | None
     doubts: jax.Array  # Whether the last estimate was beyond the gate.
 

@@ -1,12 +1,12 @@
 """Decodes the videos of the clients on a mesh, block by block. Each device decodes its own clients."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
+from jaxtyping import PyTree
 
 from wc_jax.arrays import Array
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
@@ -15,10 +15,12 @@ from wc_jax.parallel.mesh import CLIENT
 
 
 @functools.lru_cache(maxsize=8)
-def jitted_decoder(mesh: Mesh | AbstractMesh, count: int) -> Any:
+def jitted_decoder(mesh: Mesh | AbstractMesh, count: int) -> jax.stages.Wrapped:
     """Returns a program that decodes `count` clients of each device, from number `first` on. It donates their state."""
 
-    def decode(autoencoder: Autoencoder, latents: jax.Array, first: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+    def decode(
+        autoencoder: Autoencoder, latents: jax.Array, first: jax.Array, state: PyTree
+    ) -> tuple[jax.Array, PyTree]:
         return autoencoder.decode(jax.lax.dynamic_slice_in_dim(latents, first, count), state)
 
     layouts = P(), P(CLIENT), P(), P(CLIENT)
@@ -40,7 +42,7 @@ class Decoder:
         own = clients // self._devices
         at_once = own if autoencoder.config.local else 1
         self._program = jitted_decoder(mesh, at_once)
-        self.states: list[Any] = [None] * (own // at_once)
+        self.states: list[PyTree] = [None] * (own // at_once)
 
     def dispatch(self, latents: Array) -> list[jax.Array]:
         """Has the devices decode the next `latents` [N, F, H, W, C], without waiting for them."""

@@ -11,6 +11,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from wc_jax.models.state.depth_head import neighbour_indices
 
@@ -32,9 +33,9 @@ def _new_triples(block: int) -> np.ndarray:
 class DepthCache(flax.struct.PyTreeNode):
     """The depth of a client's recent frames and of frame 0. Copies of frame 0 fill the room that is not used yet."""
 
-    recent: jax.Array  # [F, V, rows, columns], read with the frame before them
+    recent: Float[jax.Array, "F V rows columns"]  # Read with the frame before them.
     starts: jax.Array  # The first frame of each recent block, read without the frame before it.
-    first: jax.Array  # [2, V, rows, columns]: frame 0 read alone, and read with frame 1
+    first: Float[jax.Array, "2 V rows columns"]  # Frame 0 read alone, and read with frame 1.
     latents: jax.Array  # The last two latent frames.
     count: jax.Array  # The number of frames after frame 0 so far.
 

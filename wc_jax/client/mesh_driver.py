@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
+from jaxtyping import Float, Int
 
 from wc_jax.arrays import Array
 from wc_jax.client import scene
@@ -42,10 +43,10 @@ class Retrieved(NamedTuple):
 class BlockOutput(NamedTuple):
     """The results of one block of N clients."""
 
-    latents: Array  # [N, K, H, W, C]
+    latents: Float[Array, "N K H W C"]
     players: PlayerTable  # [N, K, P], as published
     retrieved: Retrieved  # [N]
-    restarts: Array  # [N]: the number of blocks so far that were dropped because they were not finite
+    restarts: Int[Array, " N"]  # The number of blocks so far that were dropped because they were not finite.
 
 
 class ClientFunctions(NamedTuple):

@@ -41,13 +41,14 @@ def _shown(rule: SlidingWindow, batch: Window, number: jax.Array, noise: Noise, 
     start = 1 + rule.model.block * number
     recent = jnp.maximum(start + jnp.arange(-rule.room, 0), 0)
     target = start + jnp.arange(rule.model.block)
+    held = jnp.minimum(start - 1, rule.room)
 
-    def show(window: Window, noise: Noise, block: object) -> Shown:
-        first, *parts = (take(window.frames, frames) for frames in (slice(1), recent, target))
-        held = jnp.minimum(start - 1, rule.room)
-        return rule.show(window.replace(frames=first), *parts, held, noise, memory and (block, memory[1]))
+    def show(window: Window, noise: Noise, memory: Memory | None) -> Shown:
+        first = window.replace(frames=take(window.frames, slice(1)))
+        return rule.show(first, take(window.frames, recent), take(window.frames, target), held, noise, memory)
 
-    return jax.vmap(show, out_axes=Shown(0, 0, None, None))(batch, noise, memory and memory[0])
+    shared = Shown._make([0, 0, None, None])  # All windows have one position and anchor.
+    return jax.vmap(show, (0, 0, (0, None) if memory else None), shared)(batch, noise, memory)
 
 
 def roll_out(

@@ -5,6 +5,7 @@ from typing import Literal
 import flax.struct
 import jax
 import jax.numpy as jnp
+from jaxtyping import Int
 
 from wc_jax.arrays import Array
 from wc_jax.client.block import Context
@@ -35,7 +36,7 @@ class BankUpdate(flax.struct.PyTreeNode):
     """What a client tells its peers about its local bank after a block."""
 
     entry: Entry  # Its block number is NOTHING if peers are not to use it.
-    held: Array  # [E]: the numbers of the blocks that it can serve
+    held: Int[Array, " E"]  # The numbers of the blocks that it can serve.
 
 
 def latest_block(context: Context) -> MemoryBlock:

@@ -3,6 +3,7 @@
 import flax.struct
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
 from wc_jax.arrays import Params
 from wc_jax.models.state.spec import StateSpec
@@ -19,7 +20,7 @@ class Tracker(flax.struct.PyTreeNode):
     caches: KVCaches
     position: jax.Array  # The index of the last frame read, in the state model's window.
     last: tuple[jax.Array, jax.Array]  # That frame's latents and ticks.
-    bias: jax.Array  # [3], added to every estimated place
+    bias: Float[jax.Array, "3"]  # Added to every estimated place.
 
 
 def start(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Bool, Float
 
 from wc_jax.game import Game
 from wc_jax.world import geometry, visibility, z_buffers
@@ -14,9 +15,9 @@ from wc_jax.world.table import PlayerTable
 class ViewGeometry(NamedTuple):
     """Where a client looks, and where the others are, in each video frame of some latent frames."""
 
-    cameras: jax.Array  # [F, V, 4, 4]
-    feet: jax.Array  # [F, V, P, 3]
-    others: jax.Array  # [F, V, P]: alive, and not the client
+    cameras: Float[jax.Array, "F V 4 4"]
+    feet: Float[jax.Array, "F V P 3"]
+    others: Bool[jax.Array, "F V P"]  # Alive, and not the client.
 
 
 def from_table(game: Game, slot: jax.Array, players: PlayerTable, yaw: jax.Array, pitch: jax.Array) -> ViewGeometry:

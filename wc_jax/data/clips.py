@@ -1,9 +1,9 @@
 """Clips, the records of a training set: a few seconds of one player's view, with everything known about them."""
 
 import dataclasses
-from typing import Any
 
 import flax.struct
+from jaxtyping import Bool, Float, PyTree
 
 from wc_jax.arrays import Array
 from wc_jax.models.spec import ModelConfig
@@ -45,7 +45,7 @@ class MemoryChoices(flax.struct.PyTreeNode):
 
     source: Array  # The clip that holds the memory block, counted in records from this one.
     start: Array  # The memory block's first latent frame in that clip.
-    mask: Array  # [2, blocks, K, h, w]: the target's tokens that only the memory shows
+    mask: Bool[Array, "2 blocks K h w"]  # The target's tokens that only the memory shows.
 
 
 class Clip(flax.struct.PyTreeNode):
@@ -54,11 +54,11 @@ class Clip(flax.struct.PyTreeNode):
     info: PlayerInfo
     frames: Frames
     pairs: Array  # How many times another player is visible, summed over the video frames.
-    stills: Array = None  # [F, H, W, C]: each frame's last video frame encoded alone, for a window that starts there
-    depth: Array = None  # [F, V, rows, columns]
+    stills: Float[Array, "F H W C"] = None  # Each last video frame encoded alone, for a window that starts there.
+    depth: Float[Array, "F V rows columns"] = None
     choices: MemoryChoices | None = None
 
-    def to_record(self) -> dict[str, Any]:
+    def to_record(self) -> dict[str, PyTree]:
         """Returns the nested dicts that a training set stores. They have few arrays, as each takes time to decode."""
         assert self.choices is not None
         frames = self.frames
@@ -92,7 +92,7 @@ class Clip(flax.struct.PyTreeNode):
         }
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Clip":
+    def from_record(cls, record: dict[str, PyTree]) -> "Clip":
         """Returns the clip that `to_record` has stored in `record`."""
         frames = record["frames"]
         own = frames["controls"]

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from jaxtyping import Bool, Float
+
 from wc_jax.arrays import Array
 from wc_jax.client.window import MemoryBlock, memory_frames
 from wc_jax.world.frames import Window, concatenate, take
@@ -12,7 +14,7 @@ class MemoryWindow(NamedTuple):
 
     window: Window  # Frame 0, the recent frames and the target.
     memory: MemoryBlock
-    mask: Array  # [K, h, w]: the target's tokens that only the memory shows
+    mask: Bool[Array, "K h w"]  # The target's tokens that only the memory shows.
 
     def joined(self) -> Window:
         """Returns the window of one example, with its memory block inserted after frame 0."""
@@ -30,4 +32,4 @@ class DepthWindow(NamedTuple):
     """A window with the depth of its map, for the state model and the depth head."""
 
     window: Window
-    depth: Array  # [F, V, rows, columns]
+    depth: Float[Array, "F V rows columns"]

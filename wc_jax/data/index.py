@@ -31,7 +31,8 @@ class Index(NamedTuple):
         feet = clip.frames.players.states.position[:, clip.info.slot] // PLACE_UNIT
         places = np.insert(feet, 0, clip.info.map_id, 1).astype(np.int32)
         moment = np.frombuffer(hashlib.sha256(clip.frames.players.states.columns().tobytes()).digest(), np.int64, 1)
-        return cls(clip.info.map_id[None], clip.pairs[None], clip.choices.mask.any((2, 3, 4))[None], moment, places)
+        has_memory = np.any(clip.choices.mask, (2, 3, 4))
+        return cls(np.array([clip.info.map_id]), np.array([clip.pairs]), np.array([has_memory]), moment, places)
 
     @classmethod
     def join(cls, parts: Sequence["Index"]) -> "Index":

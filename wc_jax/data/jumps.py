@@ -8,6 +8,8 @@ import hashlib
 
 import numpy as np
 
+from wc_jax.arrays import Array
+
 _FALL_PER_TICK = 800 / 64**2  # Gravity in u per tick squared: 800 u/s^2 at 64 ticks a second.
 
 # Histograms of recorded presses: the rows from the takeoff to the start of the press, and the rows that it lasts.
@@ -23,7 +25,7 @@ def _runs(flags: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
 
 
-def takeoffs(height: np.ndarray) -> list[int]:
+def takeoffs(height: Array) -> list[int]:
     """Returns the rows at which a player leaves the ground upwards in free fall, given its `height` [rows]."""
     z = height.astype(np.float64)
     airborne = np.zeros(len(z), bool)
@@ -39,7 +41,7 @@ def _draw(counts: dict[int, int], entropy: bytes) -> int:
     return list(counts)[np.searchsorted(totals, int.from_bytes(entropy) / 2**32 * totals[-1], side="right")]
 
 
-def recall(height: np.ndarray, recorded: np.ndarray, key: str) -> np.ndarray:
+def recall(height: Array, recorded: np.ndarray, key: str) -> np.ndarray:
     """Returns the `recorded` jump button [rows] with a plausible press added at each takeoff that has none.
 
     `key` seeds the presses, so the result is repeatable.

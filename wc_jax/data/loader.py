@@ -3,11 +3,11 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import grain
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from wc_jax.client.window import memory_block
 from wc_jax.data.clips import CLIP_FRAMES, DEPTH_SCALE, Clip
@@ -22,7 +22,7 @@ _BATCHES_AHEAD = 2
 _EXAMPLES_PER_SECOND = 500  # About what one process loads of a small model's. Python lets only one of its threads run.
 _SPARE_CORES = 2  # For the training loop.
 
-Sampler = Callable[[np.random.Generator, int], Any]
+Sampler = Callable[[np.random.Generator, int], PyTree]
 """A function that makes an example from a random generator and the index of a view.
 
 Only `joint_windows` has several views of a sample. They all get the same random numbers.
@@ -163,7 +163,7 @@ def batches(
     rows: Sequence[int],
     samples: int = sys.maxsize,
     workers: int = 0,
-) -> Iterator[Any]:
+) -> Iterator[PyTree]:
     """Returns an iterator over some `rows` of the batches with the numbers `start` to `stop - 1`.
 
     Args:
@@ -176,12 +176,12 @@ def batches(
         workers: The processes that take turns to load a batch. With 0, threads of this process load the examples.
     """
 
-    def example(index: int) -> Any:
+    def example(index: int) -> PyTree:
         number, place = divmod(index, len(rows))
         view, sample = divmod(rows[place], samples)
         return sampler_at(number)(np.random.default_rng([seed, number, sample]), view)
 
-    def batch(number: int) -> Any:
+    def batch(number: int) -> PyTree:
         return stack(map(example, range(number * len(rows), (number + 1) * len(rows))))
 
     if start >= stop:

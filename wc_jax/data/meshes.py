@@ -12,7 +12,7 @@ from wc_jax.data import layout
 from wc_jax.data.raycast import Mesh
 from wc_jax.errors import InputError
 from wc_jax.game import Game
-from wc_jax.system.files import require_content
+from wc_jax.system.files import Record, require_content
 
 _TO_GLTF = np.diag([0.0254, 0.0254, 0.0254, 1])[[1, 2, 0, 3]]  # From the engine's inches, with z up.
 _MIN_STANDING = 0.2  # The least share of a round's positions that must be on the mesh.
@@ -55,7 +55,7 @@ def read_collision(path: Path) -> Mesh:
     return _joined(path, [(np.eye(4), part) for _, _, part in parts])
 
 
-def _blocks_sight(material: dict[str, Any]) -> bool:
+def _blocks_sight(material: Record) -> bool:
     """Returns whether a glTF material is opaque, and is neither an editor's tool texture nor an effect."""
     name = material.get("name", "").lower()
     shader = material.get("extras", {}).get("vmat", {}).get("ShaderName")

@@ -76,7 +76,7 @@ def map_depth(
 
 def in_frustum(cameras: np.ndarray, tan_half_fov: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Returns whether `points` [..., n, 3] are in view of `cameras` [..., 4, 4] with `tan_half_fov` [..., 2]."""
-    return geometry.project(cameras[..., None, :, :], points, tan_half_fov[..., None, :]).in_view
+    return np.asarray(geometry.project(cameras[..., None, :, :], points, tan_half_fov[..., None, :]).in_view)
 
 
 def behind_player(
@@ -109,7 +109,7 @@ def screen_share(game: Game, mesh: Mesh | None, states: PlayerState, slot: int) 
     if mesh is not None:
         seen = seen & (mesh.cast(eyes, probes - eyes)[0] > 1)
 
-    x, _, z = np.moveaxis(geometry.to_camera(cameras[:, None], states.position), -1, 0)
+    x, _, z = np.moveaxis(np.asarray(geometry.to_camera(cameras[:, None], states.position)), -1, 0)
     drawn = (np.arange(game.players) != slot) & states.alive & (z > geometry.NEAR)
     z = np.maximum(z, geometry.NEAR)
     slopes = (x[..., None] + (across[:, 0] - 0.5) * game.body_width) / z[..., None]  # [T, P, probes]

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
@@ -52,14 +51,14 @@ class Records:
     def _opened(self) -> tuple[Callable[[Path], _Part], Callable[[str], ArrayRecordReader]]:
         return functools.cache(_Part), functools.lru_cache(_OPEN_FILES)(_open)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict:
         """Leaves the open files behind when the records are sent to a worker process."""
         return {name: value for name, value in vars(self).items() if name != "_opened"}
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> dict:
         part_in, reader_of = self._opened
         number, index = _locate(self._starts, index)
         part = part_in(self._folders[number])

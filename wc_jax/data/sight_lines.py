@@ -116,7 +116,9 @@ def cast_probes(game: Game, mesh: Mesh | None, players: Tracks, slot: int, scope
         map_clear[projected] = mesh.cast(*segments(projected, 0.05))[0] > 1
     frame, target, _ = np.nonzero(map_clear)
     start, line = segments(map_clear, 0.5)
-    gaps = _distance_to_axis(start[:, None], line[:, None], feet[frame] + (0, 0, radius), height[frame] - 2 * radius)
+    gaps = _distance_to_axis(
+        start[:, None], line[:, None], np.add(feet[frame], (0, 0, radius)), height[frame] - 2 * radius
+    )
     clear = map_clear.copy()
     clear[map_clear] = ~(
         (gaps <= radius) & players.states.alive[frame] & (slots != slot) & (slots != target[:, None])

@@ -189,7 +189,7 @@ def read_table(path: Path, game: Game) -> Table:
         table.numbers["pitch"] = np.where(np.abs(pitch) > 180, wrap_degrees(pitch), pitch)
         for name in ("yaw", "pitch"):
             angles = table.numbers[name]
-            table.numbers.setdefault(f"delta_{name}", wrap_degrees(np.diff(angles, prepend=angles[0])))
+            table.numbers.setdefault(f"delta_{name}", np.asarray(wrap_degrees(np.diff(angles, prepend=angles[0]))))
         table.weapons = table.weapons or [None] * raw.num_rows
         table.problems += _misreadings(game, table)
     return table

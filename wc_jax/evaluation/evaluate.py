@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.conditions import FieldMode
 from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import client_mesh
-from wc_jax.system.files import atomic_folder, read_json, write_json
+from wc_jax.system.files import Record, atomic_folder, read_json, write_json
 from wc_jax.system.video import video_writer, write_rows
 from wc_jax.weights import tensors
 
@@ -118,7 +118,7 @@ def _write_comparison(path: Path, model: WorldModel, example: EvalExample, video
 
 def _summaries(
     scored: dict[str, list[scores.SegmentMeasures]], by_match: intervals.ByMatch, fps: float
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Record]:
     """Returns the scores of the model and of each baseline, with the FVD if there are features of several clips."""
     rows = {name: scores.summarise(segments, by_match, fps) for name, segments in scored.items()}
     features = {
@@ -131,7 +131,7 @@ def _summaries(
     return rows
 
 
-def differences(metrics: dict[str, Any], other: dict[str, Any]) -> dict[str, intervals.Interval]:
+def differences(metrics: Record, other: Record) -> dict[str, intervals.Interval]:
     """Returns each score of `metrics` minus that of `other`, paired by segment."""
     difference = intervals.ByMatch(metrics["matches"]).difference
     ours, theirs = metrics["by_stretch"], other["by_stretch"]
@@ -255,7 +255,7 @@ def evaluate(
             return
 
         summaries = _summaries(scored, by_match, game.fps)
-        metrics: dict[str, Any] = {
+        metrics: Record = {
             "model": model.name,
             "data": data,
             "states": states,

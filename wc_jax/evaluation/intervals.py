@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _DRAWS = 10_000
 _SEED = 20260922
@@ -16,7 +16,7 @@ MIN_MATCHES = 4
 Interval = dict[str, float] | None
 """An estimate's `value`, `low` and `high`, or None if there is nothing to count."""
 
-Terms = Sequence[tuple[Any, Any]]
+Terms = Sequence[tuple] | np.ndarray
 """A numerator and a denominator for each unit, such as a segment."""
 
 
@@ -27,7 +27,7 @@ def _picks(units: int, draws: int, seed: int) -> np.ndarray:
     return np.stack([rng.integers(0, units, units) for _ in range(draws)])
 
 
-def _interval(value: float, resampled: Any) -> Interval:
+def _interval(value: float, resampled: Sequence | np.ndarray) -> Interval:
     low, high = np.nanpercentile(resampled, [2.5, 97.5])
     return {"value": float(value), "low": float(low), "high": float(high)}
 
@@ -52,14 +52,12 @@ def difference(terms: Terms, others: Terms) -> Interval:
     return _of_rates(np.stack([terms, others], 1).astype(float), [1, -1], _DRAWS, _SEED)
 
 
-def mean_terms(values: Any) -> tuple[float, int]:
+def mean_terms(values: ArrayLike) -> tuple[float, int]:
     """Returns the numerator and the denominator of a mean that skips NaN."""
     return float(np.nansum(values)), int(np.sum(~np.isnan(values)))
 
 
-def pooled(
-    clusters: Sequence[Any], statistic: Callable = np.median, draws: int = _DRAWS, seed: int = _SEED
-) -> Interval:
+def pooled(clusters: Sequence, statistic: Callable = np.median, draws: int = _DRAWS, seed: int = _SEED) -> Interval:
     """Returns the interval of a `statistic` of the values in all `clusters`, such as the views of each window.
 
     Whole clusters are resampled, and NaN is left out.
@@ -81,12 +79,12 @@ class ByMatch:
 
     matches: Sequence[int]  # The match of each segment.
 
-    def _grouped(self, rows: Sequence[Any]) -> list[list[Any]]:
+    def _grouped(self, rows: Sequence) -> list[list]:
         pairs = list(zip(self.matches, rows, strict=True))
         return [[row for own, row in pairs if own == match] for match in dict.fromkeys(self.matches)]
 
-    def _summed(self, terms: Terms) -> Any:
-        return np.array([np.sum(group, 0) for group in self._grouped(terms)], float)
+    def _summed(self, terms: Terms) -> np.ndarray:
+        return np.array([np.sum(group, 0) for group in self._grouped(list(terms))], float)
 
     @staticmethod
     def _counted(interval: Interval, count: int) -> Interval:

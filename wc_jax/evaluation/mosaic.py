@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from wc_jax.arrays import Array
 from wc_jax.game import Game
 from wc_jax.system import video
 from wc_jax.world.players import PlayerState
@@ -66,15 +67,17 @@ class Mosaic:
         for wall in plan.walls:
             ImageDraw.Draw(self._plan).line(self._on_map(wall).ravel().tolist(), _WALL, 2 * _SMOOTH)
 
-    def _on_map(self, points: np.ndarray) -> np.ndarray:
-        return (points - self._centre) * (self._scale, -self._scale) + _SMOOTH * self._side / 2
+    def _on_map(self, points: Array) -> np.ndarray:
+        return np.subtract(points, self._centre) * (self._scale, -self._scale) + _SMOOTH * self._side / 2
 
     def _map(self, states: PlayerState) -> Image.Image:
         plan = self._plan.copy()
         pen = ImageDraw.Draw(plan, "RGBA")
         half_view = math.degrees(math.atan(self._game.tan_h))
         places = self._on_map(states.position[:, :2]).tolist()
-        living = [(slot, *places[slot], states.yaw[slot]) for slot, alive in enumerate(states.alive) if alive]
+        living: list[tuple] = [
+            (slot, *places[slot], float(states.yaw[slot])) for slot, alive in enumerate(states.alive) if alive
+        ]
         for slot, x, y, yaw in living:
             r = _SMOOTH * self._side / 7
             pen.pieslice((x - r, y - r, x + r, y + r), -yaw - half_view, half_view - yaw, (*self._colours[slot], 55))

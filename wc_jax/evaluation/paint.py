@@ -72,7 +72,7 @@ def _look(
     wide = np.ptp(pixels[..., 0], axis=1) >= _MIN_WIDTH
     column, row = np.moveaxis(pixels[:, _INNER].clip(0, size - 1).astype(int), -1, 0)
     colours = (video[np.arange(len(video))[:, None], row, column] * usable[..., None]).sum(1)
-    return in_view.any(1), wide & (usable.mean(1) > 0.5), colours
+    return np.any(in_view, 1), wide & (usable.mean(1) > 0.5), colours
 
 
 def _name(colour: np.ndarray) -> str:

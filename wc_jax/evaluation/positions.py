@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from wc_jax.arrays import Params
+from wc_jax.arrays import Array, Params
 from wc_jax.client import tracker
 from wc_jax.game import Game
 from wc_jax.models.state.spec import StateSpec
@@ -55,7 +55,7 @@ def read_video(
     return track.reshape(-1, 3), jax.lax.collapse(depth, 0, 3)
 
 
-def on_floor(walls: np.ndarray, points: np.ndarray) -> np.ndarray:
+def on_floor(walls: np.ndarray, points: Array) -> np.ndarray:
     """Returns whether `points` [..., 2] are inside the outer wall and outside any pillar.
 
     The `walls` [n, 2, 2] must be closed.

@@ -5,12 +5,13 @@ import html
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from wc_jax.evaluation.intervals import MIN_MATCHES, Interval
+from wc_jax.system.files import Record
 
 
 class Measure(NamedTuple):
@@ -144,12 +145,12 @@ def _over_time(videos: dict[str, dict]) -> str:
     return f'<h2>Over time</h2><div><img alt="The scores in each second" src="{image}"></div>'
 
 
-def videos_of(metrics: dict[str, Any]) -> dict[str, dict]:
+def videos_of(metrics: Record) -> dict[str, dict]:
     """Returns the scores of the model and of each baseline, by name."""
     return {"model": metrics, **metrics["baselines"]}
 
 
-def details(metrics: dict[str, Any]) -> Table:
+def details(metrics: Record) -> Table:
     """Returns a table of the model's scores that are not among `MEASURES`."""
     names = [
         key for key, value in metrics.items() if isinstance(value, dict) and "value" in value and key not in MEASURES
@@ -157,7 +158,7 @@ def details(metrics: dict[str, Any]) -> Table:
     return [["Measure", "Model"]] + [[name.replace("_", " "), cell(metrics[name])] for name in names]
 
 
-def summary(metrics: dict[str, Any]) -> list[str]:
+def summary(metrics: Record) -> list[str]:
     """Returns the main results as sentences."""
 
     def value(key: str, video: str = "model") -> str:
@@ -180,7 +181,7 @@ def summary(metrics: dict[str, Any]) -> list[str]:
     return [*lines, "Brackets are 95% bootstrap intervals over the matches."]
 
 
-def write(path: Path, metrics: dict[str, Any], video: Path) -> None:
+def write(path: Path, metrics: Record, video: Path) -> None:
     """Writes the HTML report of `metrics`, with the comparison `video` embedded."""
     videos = videos_of(metrics)
     parts = [

@@ -1,13 +1,14 @@
 """Turns the measurements of each segment into scores with bootstrap intervals, for which matches are resampled."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from wc_jax.evaluation import agreement, intervals, paint, pictures
 from wc_jax.evaluation.detector import Counts
 from wc_jax.evaluation.intervals import ByMatch, Terms, mean_terms
+from wc_jax.system.files import Record
 
 SPLIT_SECONDS = 30
 _MIN_COUNT = 8  # The scored players or detections that a view needs to have a rate.
@@ -56,7 +57,7 @@ def f1_terms(counts: Counts) -> tuple[int, int]:
     return 2 * rendered, rendered + int(counts.scored.sum() + counts.unmatched.sum())
 
 
-def _terms(s: SegmentMeasures, frames: np.ndarray) -> dict[str, tuple[Any, Any]]:
+def _terms(s: SegmentMeasures, frames: np.ndarray) -> dict[str, tuple]:
     """Returns each measure's numerator and denominator over a mask of the segment's `frames` [T]."""
     scored, rendered, blobs, unmatched = (x[:, frames] for x in s.players)
     depth = s.depth[:, s.at_latent_frames(frames)].sum(1)
@@ -92,16 +93,16 @@ def view_rates(counts: Counts) -> tuple[np.ndarray, np.ndarray]:
     return tuple(top / np.where(bottom >= _MIN_COUNT, bottom, np.nan))
 
 
-def _over(segments: Sequence[SegmentMeasures], by_match: ByMatch, frames: np.ndarray) -> dict[str, Any]:
+def _over(segments: Sequence[SegmentMeasures], by_match: ByMatch, frames: np.ndarray) -> Record:
     return {name: by_match.ratio(terms) for name, terms in by_segment(segments, frames).items()}
 
 
-def summarise(segments: Sequence[SegmentMeasures], by_match: ByMatch, fps: float) -> dict[str, Any]:
+def summarise(segments: Sequence[SegmentMeasures], by_match: ByMatch, fps: float) -> Record:
     """Returns every score with its interval: over all frames, before and after 30 s, and for each second."""
     terms = by_segment(segments)
     count = segments[0].errors.shape[1]
     times = np.arange(count) / fps  # When each frame's interval starts, in seconds.
-    scores: dict[str, Any] = {name: by_match.ratio(rows) for name, rows in terms.items()}
+    scores: Record = {name: by_match.ratio(rows) for name, rows in terms.items()}
     for name, rates in zip(
         ("rendered", "unmatched"), zip(*(view_rates(s.players) for s in segments), strict=True), strict=True
     ):

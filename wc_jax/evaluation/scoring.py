@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wc_jax.arrays import Array
 from wc_jax.data import raycast
 from wc_jax.evaluation import agreement, entities, matching, paint, pictures, positions, scores
 from wc_jax.evaluation.detector import Counts, count_players
@@ -118,7 +119,7 @@ class Scorer:
         )
         return np.stack(read), np.stack(depth).clip(1, self._game.far)
 
-    def _cameras(self, feet: np.ndarray) -> np.ndarray:
+    def _cameras(self, feet: Array) -> np.ndarray:
         """Returns cameras [N, F, 4, 4] at `feet` [T, P, 3], with the recorded angles. Crouching lowers them."""
         game = self._game
         table = self.replay.players
@@ -228,7 +229,7 @@ class Scorer:
         mesh = self._example.game_round.mesh
         rows = []
         assert mesh is not None
-        walls = mesh.floor_plan(published.position[0, self._example.slots[0], 2] + game.eye_height)
+        walls = mesh.floor_plan(float(published.position[0, self._example.slots[0], 2]) + game.eye_height)
         for slot, depth in zip(self._example.slots, self._recorded_reading[1], strict=True):
             states = self._states[1:, slot]
             path = published.position[1:, slot]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Literal
+from typing import Literal
 
 from wc_jax.game import movement as rules
 
@@ -114,11 +114,11 @@ class Game:
         if _USUAL_WIDTH / 4 <= self.body_width <= _USUAL_WIDTH * 4:
             return self
         factor = _USUAL_WIDTH / self.body_width
-        lengths: dict[str, Any] = {key: factor * getattr(self, key) for key in _LENGTHS}
+        lengths: dict = {key: factor * getattr(self, key) for key in _LENGTHS}
         maps = tuple(Map(m.name, (factor * m.centre[0], factor * m.centre[1], factor * m.centre[2])) for m in self.maps)
         return dataclasses.replace(self, **lengths, maps=maps, movement=self.movement and self.movement.scaled(factor))
 
-    def as_learnt(self) -> dict[str, Any]:
+    def as_learnt(self) -> dict:
         """Returns the values on which trained weights depend, for comparison with another game's."""
         values = {key: value for key, value in dataclasses.asdict(self).items() if key not in _NOT_LEARNT}
         return values | {"teams": [team.id for team in self.teams]}

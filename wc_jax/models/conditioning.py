@@ -1,7 +1,5 @@
 """What WorldCast adds to the backbone's input: controls, observer signals, camera rays and the player state field."""
 
-from typing import Any
-
 import chex
 import flax.linen as nn
 import jax
@@ -106,9 +104,9 @@ def embed_text(config: DiTConfig, prompt: jax.Array | None, params: Params | Non
     if config.heads * (rows + 1) <= config.dim:
         padding = min(padding, 1)
     init = nn.initializers.normal(0.02)
-    embed: Any = Mlp(config.dim, config.dim, config.dtype, nn.gelu, init, init, name="text_embedding")
+    embed: nn.Module = Mlp(config.dim, config.dim, config.dtype, nn.gelu, init, init, name="text_embedding")
     padded = jnp.pad(prompt, ((0, 0), (0, padding), (0, 0)))
-    return embed.apply({"params": params["text_embedding"]}, padded) if params else embed(padded)
+    return (embed.bind({"params": params["text_embedding"]}) if params else embed)(padded)
 
 
 class Conditioner(nn.Module):

@@ -1,11 +1,12 @@
 """The generator's inputs besides latents and timesteps: as they are made from a window, and once they are embedded."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import flax.struct
 import jax
 import numpy as np
+from jaxtyping import Float, Int, PyTree
 
 from wc_jax.arrays import Array
 from wc_jax.world.controls import ObserverSignals
@@ -31,27 +32,27 @@ class ConditioningConfig:
 class Conditions(flax.struct.PyTreeNode):
     """A batch's conditions, before they are embedded. Latent frame 0 repeats its one video frame V times."""
 
-    buttons: jax.Array  # [B, F, V, buttons]
-    turns: jax.Array  # [B, F, V, 2]: pitch and yaw, mu-law encoded
-    weapon: jax.Array  # [B, F, V]
+    buttons: Float[jax.Array, "B F V buttons"]
+    turns: Float[jax.Array, "B F V 2"]  # Pitch and yaw, mu-law encoded.
+    weapon: Int[jax.Array, "B F V"]
     signals: ObserverSignals  # [B, F]
-    rays: jax.Array | None  # [B, F, h, w, 6]: Plücker coordinates. None drops the ray term, which zeros would not.
-    field: jax.Array | None  # [B, F, h, w, 23]. None drops the injector.
-    prompt: jax.Array | None = None  # [B or 1, rows, text_dim]. Zeros follow, up to text_len rows.
-    extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # The extensions' inputs, with B in front.
+    rays: Float[jax.Array, "B F h w 6"] | None  # Plücker coordinates. None drops the ray term, which zeros would not.
+    field: Float[jax.Array, "B F h w 23"] | None  # None drops the injector.
+    prompt: Float[jax.Array, "#B rows text_dim"] | None = None  # Zeros follow, up to text_len rows.
+    extra: dict[str, PyTree] = dataclasses.field(default_factory=dict)  # The extensions' inputs, with B in front.
     only: jax.Array | None = None  # If just one block will be run, its first frame. The others need not be embedded.
 
 
 class Embeddings(flax.struct.PyTreeNode):
     """`Conditions` as the DiT takes them. They do not depend on the noise, so all denoising steps share them."""
 
-    control: jax.Array | None = None  # [B, F, D]
-    signal: jax.Array | None = None  # [B, F, D]
-    ray: jax.Array | None = None  # [B, F, S, D]
-    field_residual: jax.Array | None = None  # [B, F, S, D], the state injector's output
-    text: jax.Array | None = None  # [B or 1, rows, D]. With fewer than text_len rows, the last stands for the rest.
-    extra_by_frame: dict[str, Any] = dataclasses.field(default_factory=dict)  # The extensions' terms, [B, F, ...]
-    extra: dict[str, Any] = dataclasses.field(default_factory=dict)  # The extensions' terms that all frames share
+    control: Float[jax.Array, "B F D"] | None = None
+    signal: Float[jax.Array, "B F D"] | None = None
+    ray: Float[jax.Array, "B F S D"] | None = None
+    field_residual: Float[jax.Array, "B F S D"] | None = None  # The state injector's output.
+    text: Float[jax.Array, "#B rows D"] | None = None  # With fewer than text_len rows, the last stands for the rest.
+    extra_by_frame: dict[str, PyTree] = dataclasses.field(default_factory=dict)  # The extensions' terms, [B, F, ...]
+    extra: dict[str, PyTree] = dataclasses.field(default_factory=dict)  # The extensions' terms that all frames share
 
     def frames(self, start: jax.Array | int, count: int) -> "Embeddings":
         """Returns the embeddings of `count` frames from `start` on."""

@@ -36,7 +36,7 @@ class Linear(nn.Dense):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.get_variable("params", "kernel")
+        kernel: Kernel | jax.Array | None = self.get_variable("params", "kernel")
         result = products.types(self.dtype).result
         is_plain = not isinstance(kernel, Kernel) and not self.split_over and result == self.dtype
         is_summed = is_distributed() and result != jnp.float32  # Flax's gradients would be summed in `dtype`.

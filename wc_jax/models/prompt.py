@@ -51,8 +51,8 @@ class FoldedPrompt(flax.struct.PyTreeNode):
 
 def folded(attention: "Attention", text: jax.Array) -> FoldedPrompt:
     """Returns `text` as a cross-attention reads it. A client has this among its weights, so it is made only once."""
-    if isinstance(kept := attention.get_variable("params", "prompt"), FoldedPrompt):
-        return kept
+    if attention.has_variable("params", "prompt"):
+        return attention.get_variable("params", "prompt")
     config = attention.config
     out = jax.tree.map(lambda x: x.astype(config.types.result), attention.o.variables["params"])
     keys, values = keys_values(attention, text)

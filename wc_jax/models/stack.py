@@ -55,7 +55,7 @@ def run_layers(
         )
         return x, None
 
-    weights = dit.get_variable("params", "blocks")
+    weights: Params | Unstacked = dit.get_variable("params", "blocks")
     if isinstance(weights, Unstacked):
         x = x.astype(config.types.result)  # As in the release. Only training needs the residual in float32.
         for number, params in enumerate(weights.layers):

@@ -141,7 +141,7 @@ class Exchange:
 
     def share(self, number: int, update: BankUpdate, block: MemoryBlock) -> None:
         """Keeps a generated block to serve, and broadcasts its bank update."""
-        payload = {
+        payload: Payload = {
             "entry": update.entry.block,
             "cameras": update.entry.cameras,
             "depth": update.entry.depth,
@@ -149,7 +149,7 @@ class Exchange:
         }
         self.inbox.keep(number, messages.block_payload(block), update.held)
         self.links.broadcast(Kind.BANK_UPDATE, number, payload)
-        self._own_updates = PeerState(updates={number: payload}, held=update.held)
+        self._own_updates = PeerState(updates={number: payload}, held=payload["held"])
         if self.lockstep:  # After the last block too, so that nobody leaves while another may still fetch.
             self.inbox.wait_for_all(lambda _, peer: peer.last_update >= number)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from wc_jax.arrays import Array
 from wc_jax.errors import InputError
 from wc_jax.net.messages import MAX_BLOCK, Kind, Message, MessageCodec, Payload, Refused
 from wc_jax.net.session_config import SessionConfig
@@ -69,7 +70,7 @@ class Inbox:
         self.changed = threading.Condition()
         self.peers = {other: PeerState() for other in config.slots if other != slot}
         self.own: dict[int, Payload] = {}
-        self._held = np.zeros(0)
+        self._held: Array = np.zeros(0)
         self.zero = math.inf
         self.refusals: dict[int, str] = {}
         self.counts = dict.fromkeys(("fetches", "cached", "missed_fetches", "guessed_columns", "late_blocks"), 0)
@@ -185,7 +186,7 @@ class Inbox:
         """Returns a bank entry if it is this peer's own or has been fetched."""
         return (self.peers[slot].fetched if slot in self.peers else self.own).get(block)
 
-    def keep(self, block: int, payload: Payload, held: np.ndarray) -> None:
+    def keep(self, block: int, payload: Payload, held: Array) -> None:
         """Stores a new block to serve, and drops those that the local bank no longer lists as `held`.
 
         One that was just evicted stays for one more block, as a peer may be about to ask for it.

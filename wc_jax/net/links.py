@@ -12,7 +12,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
@@ -86,9 +86,9 @@ class _KnownKeys:
         return key in self._keys
 
 
-def _key_of(frame: Any) -> str:
+def _key_of(frame: zmq.Frame) -> str:
     """Returns the public key with which a frame's connection was admitted."""
-    return frame.get("User-Id")
+    return str(frame.get("User-Id"))
 
 
 class Links:

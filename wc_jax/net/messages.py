@@ -5,11 +5,10 @@ import enum
 import hashlib
 import math
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from wc_jax.arrays import Array
 from wc_jax.client.client import Client
 from wc_jax.client.window import MemoryBlock
 from wc_jax.game import TURN_UNIT
@@ -26,7 +25,7 @@ _NAME_BYTES = 32
 _DIGEST_BYTES = 8
 _WORLD_SIZE = 1e6  # u
 
-Payload = dict[str, Array]
+Payload = dict[str, Any]
 
 
 class Kind(enum.IntEnum):

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxtyping import PyTree
 
 from wc_jax.parallel import compiler, hlo
 from wc_jax.parallel.devices import DEVICES, USABLE_MEMORY, Device
@@ -40,7 +41,7 @@ def without_cudnn() -> Iterator[None]:
 
     real_name = fused.get_custom_call_name
 
-    def opaque_name(*arguments: Any, **options: Any) -> str:
+    def opaque_name(*arguments: object, **options: object) -> str:
         return real_name(*arguments, **options).replace("__cudnn$", "absent_")
 
     with mock.patch.multiple(fused, check_cudnn_version=lambda: 91900, get_custom_call_name=opaque_name):
@@ -58,10 +59,10 @@ class ProgramCost:
     was_cached: bool = False
 
 
-def placed(tree: Any, layout: Any) -> Any:
+def placed(tree: PyTree, layout: PyTree) -> PyTree:
     """Returns the shapes of `tree`, with the shardings in `layout`."""
 
-    def shape(x: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+    def shape(x: jax.ShapeDtypeStruct, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     return jax.tree.map(shape, tree, jax.tree.broadcast(layout, tree))
@@ -103,16 +104,16 @@ class AbsentPod(Pod):
             mesh = training_mesh(shape, topology.compile_only_devices())
         super().__init__(mesh, USABLE_MEMORY * self.device.memory, deterministic=deterministic)
 
-    def place(self, tree: Any, layout: P | None = None) -> Any:
+    def place(self, tree: PyTree, layout: P | None = None) -> PyTree:
         return placed(tree, self._laid_out(tree, layout))
 
     def own_rows(self, batch_size: int) -> list[int]:
         return [0]
 
-    def assemble(self, rows: Any, batch_size: int) -> Any:
+    def assemble(self, rows: PyTree, batch_size: int) -> PyTree:
         return self.place(jax.tree.map(lambda x: np.broadcast_to(x, (batch_size, *x.shape[1:])), rows), BATCH)
 
-    def fetch(self, tree: Any) -> Any:
+    def fetch(self, tree: PyTree) -> PyTree:
         """Returns zeros, which take no memory."""
         if not all(x.sharding.shard_shape(x.shape) == x.shape for x in jax.tree.leaves(tree)):
             raise ValueError("a host cannot read an array that is split over the devices")
@@ -121,7 +122,7 @@ class AbsentPod(Pod):
     def _stacked(self, like: jax.Array, layers: Iterator[np.ndarray]) -> np.ndarray:
         return np.broadcast_to(next(layers), like.shape)
 
-    def _compile(self, name: str, traced: jax.stages.Traced, layout: Any) -> Callable:
+    def _compile(self, name: str, traced: jax.stages.Traced, layout: PyTree) -> Callable:
         lowered = traced.lower(lowering_platforms=("cuda" if self.device.platform == "gpu" else "tpu",))
         self.built.append(ProgramCost(name) if self.topology.missing_compiler else self._measured(name, lowered))
         results = placed(traced.out_info, layout)

@@ -7,12 +7,13 @@ attention mask, and none computes a masked block.
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.core import Primitive
 
 from wc_jax.arrays import Heads, Tokens
 from wc_jax.parallel import devices, products, splash
@@ -48,7 +49,7 @@ def _kernel(q: jax.Array) -> Kernel:
     return _chosen.value or ("splash" if platform == "tpu" and width % splash.LANES == 0 else "plain")
 
 
-def save_attention_policy(primitive: Any, *_: Any, **parameters: Any) -> bool:
+def save_attention_policy(primitive: Primitive, *_: object, **parameters: object) -> bool:
     """Returns whether remat should save a result. Under this policy no fused attention kernel runs forward twice."""
     return primitive.name.startswith("dot_product_attention_fwd") or parameters.get("name") == splash.RESIDUALS
 

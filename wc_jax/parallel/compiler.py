@@ -2,7 +2,6 @@
 
 import functools
 import os
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from wc_jax.parallel.devices import DEVICES
 
-Options = dict[str, Any]
+Options = dict
 
 _ANY_GPU: Options = {
     "xla_gpu_dot_merger_threshold_mb": 0,  # It would join the q, k and v matrices anew in every pass.
@@ -46,7 +45,7 @@ def _without_users(options: Options) -> Options:
 
 
 @functools.cache
-def _is_known(name: str, value: Any) -> bool:
+def _is_known(name: str, value: str | bool) -> bool:
     try:
         jax.jit(jnp.negative).lower(0.0).compile({name: value})
     except jax.errors.JaxRuntimeError:

@@ -3,12 +3,13 @@
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
+from jaxtyping import PyTree
 
 from wc_jax.errors import InputError
 
@@ -39,7 +40,7 @@ def on_first(action: Callable[[], T]) -> T | None:
     return result
 
 
-def broadcast(value: Any) -> Any:
+def broadcast(value: PyTree) -> PyTree:
     """Returns the first host's number or flag on every host."""
     return multihost_utils.broadcast_one_to_all(np.asarray(value)).item() if jax.process_count() > 1 else value
 
@@ -66,7 +67,7 @@ def in_order(own: Iterator[T], count: int) -> Iterator[T]:
         return
     for done in range(0, count, jax.process_count()):
         try:
-            result: Any = next(own, None)
+            result: PyTree = next(own, None)
         except InputError as error:  # All hosts raise it, so that none waits for this one.
             result = error
         data = np.frombuffer(pickle.dumps(result), np.uint8)  # It goes only to the hosts of this job.
@@ -77,10 +78,10 @@ def in_order(own: Iterator[T], count: int) -> Iterator[T]:
             yield result
 
 
-def place(tree: Any, shardings: Any) -> Any:
+def place(tree: PyTree, shardings: PyTree) -> PyTree:
     """Puts arrays that every host has on the devices. Of a mapped file, a host reads only its own shards."""
 
-    def put(x: Any, sharding: NamedSharding) -> jax.Array:
+    def put(x: PyTree, sharding: NamedSharding) -> jax.Array:
         if sharding.is_fully_addressable:
             return jax.device_put(x if isinstance(x, jax.Array) else np.asarray(x), sharding)
         return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index] if x.shape else np.asarray(x))
@@ -94,12 +95,12 @@ def own_rows(sharding: NamedSharding, size: int) -> list[int]:
     return sorted({row for index in parts if index for row in range(size)[index[0]]})
 
 
-def assemble(rows: Any, sharding: NamedSharding, size: int) -> Any:
+def assemble(rows: PyTree, sharding: NamedSharding, size: int) -> PyTree:
     """Returns the whole sharded batch of `size` samples, given each host's `own_rows` of it."""
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:])), rows)
 
 
-def gather(tree: Any) -> Any:
+def gather(tree: PyTree) -> PyTree:
     """Returns whole NumPy copies of the arrays in `tree`. Every host must call it, and gets them all."""
     return jax.tree.map(
         lambda x: np.array(x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)), tree

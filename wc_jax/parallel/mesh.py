@@ -8,13 +8,14 @@ A mesh of clients has the axis `client`, and `tensor` too if each client's gener
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxtyping import PyTree
 
 from wc_jax.errors import InputError
 
@@ -81,7 +82,7 @@ class MeshShape(NamedTuple):
         return AbstractMesh(tuple(self), TRAINING_AXES)
 
 
-def training_mesh(shape: MeshShape, devices: Sequence[Any]) -> Mesh:
+def training_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
     """Returns `devices` as a mesh, with the later axes inside a GPU node or a TPU slice where they fit."""
     slices = len({getattr(device, "slice_index", 0) for device in devices})
     if slices == 1:
@@ -126,14 +127,14 @@ def tensor_axis() -> str | None:
     return TENSOR if tensor_ways() > 1 else None
 
 
-def shardings(tree: Any, mesh: Mesh | AbstractMesh) -> Any:
+def shardings(tree: PyTree, mesh: Mesh | AbstractMesh) -> PyTree:
     """Returns shardings that split each large array on its first axis that divides evenly, except the layer axis.
 
     A shard is then a few long runs of a file, and gathering it needs no transpose.
     """
     ways = mesh.shape[FSDP] * mesh.shape[SEQUENCE]
 
-    def rule(path: tuple, leaf: Any) -> NamedSharding:
+    def rule(path: tuple, leaf: jax.ShapeDtypeStruct) -> NamedSharding:
         first = 1 if jax.tree_util.DictKey("blocks") in path else 0  # The DiT's blocks are stacked on axis 0.
         axes = [axis for axis in range(first, len(leaf.shape)) if leaf.shape[axis] % ways == 0]
         if not axes or math.prod(leaf.shape) < _MIN_SHARDED_SIZE:
@@ -149,7 +150,7 @@ def is_distributed() -> bool:
     return FSDP in mesh.auto_axes and mesh.size > 1
 
 
-def constrain(tree: Any, layout: P) -> Any:
+def constrain(tree: PyTree, layout: P) -> PyTree:
     """Constrains `tree` to the sharding `layout` under a training mesh. Anywhere else it returns `tree` unchanged."""
     return jax.lax.with_sharding_constraint(tree, layout) if is_distributed() else tree
 

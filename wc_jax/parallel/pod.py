@@ -6,12 +6,12 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxtyping import PyTree
 
 from wc_jax.parallel import compiler, hosts
 from wc_jax.parallel.devices import memory_bytes
@@ -33,7 +33,7 @@ class Pod:
         self._gather = self.jit(_export)
 
     @classmethod
-    def of_devices(cls, devices: Sequence[Any], shape: MeshShape, *, deterministic: bool = False) -> "Pod":
+    def of_devices(cls, devices: Sequence[jax.Device], shape: MeshShape, *, deterministic: bool = False) -> "Pod":
         """Returns the pod of `devices`. All hosts plan with the first one's memory, so that they agree."""
         megabytes = hosts.broadcast(memory_bytes() >> 20)
         return cls(training_mesh(shape, devices), megabytes << 20, deterministic=deterministic)
@@ -43,26 +43,26 @@ class Pod:
         """The number of devices along each axis of the mesh."""
         return MeshShape(*self.mesh.axis_sizes)
 
-    def shardings(self, tree: Any) -> Any:
+    def shardings(self, tree: PyTree) -> PyTree:
         """Returns the shardings of weights, or of a training state."""
         return shardings(tree, self.mesh)
 
-    def place(self, tree: Any, layout: P | None = None) -> Any:
+    def place(self, tree: PyTree, layout: P | None = None) -> PyTree:
         """Puts arrays that every host has on the devices, sharded as weights are unless a `layout` is given."""
         return hosts.place(tree, self._laid_out(tree, layout))
 
-    def _laid_out(self, tree: Any, layout: P | None) -> Any:
+    def _laid_out(self, tree: PyTree, layout: P | None) -> PyTree:
         return self.shardings(tree) if layout is None else NamedSharding(self.mesh, layout)
 
     def own_rows(self, batch_size: int) -> list[int]:
         """Returns the rows of a batch that this host must load."""
         return hosts.own_rows(NamedSharding(self.mesh, BATCH), batch_size)
 
-    def assemble(self, rows: Any, batch_size: int) -> Any:
+    def assemble(self, rows: PyTree, batch_size: int) -> PyTree:
         """Returns the whole batch, split over the devices, from each host's `own_rows`."""
         return hosts.assemble(rows, NamedSharding(self.mesh, BATCH), batch_size)
 
-    def fetch(self, tree: Any) -> Any:
+    def fetch(self, tree: PyTree) -> PyTree:
         """Returns NumPy copies of results that every device holds whole."""
         return jax.device_get(tree)
 
@@ -92,12 +92,14 @@ class Pod:
             step, lambda results: (self.shardings(results[0]), NamedSharding(self.mesh, P())), donate=(0,)
         )
 
-    def _program(self, function: Callable, out_shardings: Callable[[Any], Any], donate: tuple[int, ...]) -> Callable:
+    def _program(
+        self, function: Callable, out_shardings: Callable[[PyTree], PyTree], donate: tuple[int, ...]
+    ) -> Callable:
         """Returns `function` compiled once for each signature of its arguments, with the time spent on that counted."""
         name = function.__name__.strip("_").replace("_", " ")
-        compiled: dict[Any, Callable] = {}
+        compiled: dict[object, Callable] = {}
 
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: PyTree) -> PyTree:
             leaves, structure = jax.tree.flatten(arguments)
             signature = structure, tuple((np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves)
             if signature not in compiled:
@@ -115,7 +117,7 @@ class Pod:
 
         return call
 
-    def _compile(self, name: str, traced: jax.stages.Traced, layout: Any) -> Callable:
+    def _compile(self, name: str, traced: jax.stages.Traced, layout: PyTree) -> Callable:
         return traced.lower().compile(self.compiler_options)
 
     @functools.cached_property

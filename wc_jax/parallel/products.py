@@ -6,7 +6,7 @@ results stay in float32. Its operands are bfloat16 if it has instructions for th
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,8 @@ _PART_ROWS = 384  # A product that sums over many more rows than this no longer 
 class Types(NamedTuple):
     """The types in which the hardware computes a model's products."""
 
-    operand: Any
-    result: Any
+    operand: DTypeLike
+    result: DTypeLike
 
     @property
     def is_mixed(self) -> bool:

@@ -5,7 +5,6 @@ import importlib.metadata
 import importlib.util
 import itertools
 import math
-from typing import Any
 
 from jax.experimental import topologies
 
@@ -100,12 +99,12 @@ class Topology:
         plugins = importlib.metadata.entry_points(group="jax_plugins").names
         return None if any("cuda" in name for name in plugins) else "rehearsal"
 
-    def compile_only_devices(self) -> list[Any]:
+    def compile_only_devices(self) -> list:
         """Returns devices that XLA can compile for, and nothing can run on."""
         if DEVICES[self.kind].platform == "tpu":
             shape = self.slice_shape
             name = f"{self.kind}:{'x'.join(map(str, shape))}"
-            options: dict[str, Any] = {"num_slices": self.count // math.prod(shape)}
+            options: dict = {"num_slices": self.count // math.prod(shape)}
             if self.count < _CHIPS_IN_A_HOST:
                 options["chips_per_host_bounds"] = (*shape, 1)[:3]
             if len(shape) == 3:  # The two cores of such a chip are one device.

@@ -61,4 +61,4 @@ class Bot:
         if rng.random() < 0.4:
             down[str(rng.choice(sides))] = 4
         down = {name: int(count * part + rng.random()) for name, count in down.items()}
-        return BlockPlan(down, yaw=np.clip(bearing, -fastest, fastest))
+        return BlockPlan(down, yaw=float(np.clip(bearing, -fastest, fastest)))

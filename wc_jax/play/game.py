@@ -108,7 +108,7 @@ def _runners(
     firsts = range(0, jax.local_device_count() - model.chips + 1, model.chips)[: len(keys)]
     meshes = [peer_mesh(first, model.chips) for first in firsts]
     decoders = {mesh: jax.device_put(model.autoencoder, mesh.devices[-1]) for mesh in meshes}
-    common: dict[str, Any] = {"latent_space": model.bundle.autoencoder.fingerprint, "owners": owners}
+    common: dict = {"latent_space": model.bundle.autoencoder.fingerprint, "owners": owners}
     limits = _turn_limits(model, replay)
     runners = []
     for slot, mesh in zip(keys, itertools.cycle(meshes)):

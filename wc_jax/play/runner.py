@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,10 +19,11 @@ from wc_jax.net.peer import OpenBlock, Peer, PeerOutput, Turn
 from wc_jax.play import overlays
 from wc_jax.play.bot import Bot
 from wc_jax.play.hands import Hands
+from wc_jax.system.files import Record
 from wc_jax.world import field
 from wc_jax.world.table import in_play, video_states
 
-Show = Callable[[dict[str, Any], float], None]
+Show = Callable[[Record, float], None]
 """Takes a video frame as the page does, and the time at which it is due. A later version replaces an earlier one."""
 
 _BOT_LAG = 0.4  # The fraction of a block that a bot waits, so that people's views are generated first.
@@ -152,9 +153,9 @@ class PlayerRunner:
             rows.append({"slot": slot, "state": state, "ping": ping})
         return rows
 
-    def _overlays(self, output: PeerOutput, wanted: set[str]) -> list[dict[str, Any]]:
+    def _overlays(self, output: PeerOutput, wanted: set[str]) -> list[Record]:
         """Returns the `wanted` overlays of each video frame."""
-        frames: list[dict[str, Any]] = [{} for _ in range(self._clock.block_frames)]
+        frames: list[Record] = [{} for _ in range(self._clock.block_frames)]
         if wanted & {"field", "depth"}:
             coverage, depth = jax.device_get(_field_and_depth(self.peer.client, self.peer.weights, output.draft))
             for index, (frame, own_depth) in enumerate(zip(frames, np.concatenate(depth), strict=True)):

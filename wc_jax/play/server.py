@@ -17,7 +17,7 @@ from wc_jax.errors import InputError
 from wc_jax.net.links import TokenBucket
 from wc_jax.net.session_config import is_loopback
 from wc_jax.play.runner import PlayerRunner
-from wc_jax.system.files import parse
+from wc_jax.system.files import Record, parse
 
 _STATIC = Path(__file__).with_name("static")
 _FILES = {"/": "index.html"} | {f"/{path.name}": path.name for path in _STATIC.glob("*.*s")}
@@ -77,17 +77,17 @@ class Server:
     `world` is what the page needs before the first block. Its "seats" include those on other machines.
     """
 
-    def __init__(self, seats: list[PlayerRunner], world: dict[str, Any], host: str) -> None:
+    def __init__(self, seats: list[PlayerRunner], world: Record, host: str) -> None:
         self._seats = {seat.slot: seat for seat in seats}
         self._world = world
         self._host = host
         self._token = secrets.token_urlsafe(16)
         self._tabs: set[_Tab] = set()
         self._kept: dict[int, str] = {}  # The name of the tab for which each seat is kept.
-        self._waiting: dict[tuple[int, int], dict[str, Any]] = {}  # Frames that are not due yet, by slot and number.
+        self._waiting: dict[tuple[int, int], Record] = {}  # Frames that are not due yet, by slot and number.
         self._on_screen: dict[int, int] = {}  # The number of each slot's newest frame.
 
-    def show(self, frame: dict[str, Any], due: float) -> None:
+    def show(self, frame: Record, due: float) -> None:
         """Has a video frame sent when it is `due`, or in place of an earlier version. A seat's thread may call it."""
 
         def schedule() -> None:

@@ -28,8 +28,8 @@ def floor_plan(game_round: Round, replay: Replay) -> FloorPlan:
     """Returns the map to draw: the walls at the first client's eye level, and everywhere that a player goes."""
     states = replay.players.states
     height = states.position[0, replay.infos.slot[0], 2] + game_round.game.eye_height
-    walls = game_round.mesh.floor_plan(height) if game_round.mesh else np.zeros((0, 2, 2))
-    return FloorPlan(walls, states.position[states.alive][:, :2])
+    walls = game_round.mesh.floor_plan(float(height)) if game_round.mesh else np.zeros((0, 2, 2))
+    return FloorPlan(walls, np.asarray(states.position[states.alive][:, :2]))
 
 
 def array_writer(path: Path, shape: tuple[int, ...]) -> Callable[[np.ndarray], None]:

@@ -7,14 +7,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from wc_jax.api.model import WorldModel
 from wc_jax.errors import InputError
 from wc_jax.net.session_config import with_new_keys, write_secret
-from wc_jax.system.files import read_json
+from wc_jax.system.files import Record, read_json
 
 
 def _wait(processes: dict[int, subprocess.Popen], scratch: Path) -> None:
@@ -29,7 +28,7 @@ def _wait(processes: dict[int, subprocess.Popen], scratch: Path) -> None:
         time.sleep(0.1)
 
 
-def run_clients(folders: dict[int, Path], model: WorldModel, *, data: Path, summary: dict[str, Any]) -> dict[str, Any]:
+def run_clients(folders: dict[int, Path], model: WorldModel, *, data: Path, summary: Record) -> Record:
     """Runs a process for each slot in `folders`, with the settings in `summary`, and waits for them.
 
     Each writes into its folder. Returns the worst compile time and frame rate, and the mean traffic.

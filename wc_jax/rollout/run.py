@@ -4,7 +4,7 @@ import collections
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from wc_jax.api.model import SceneMode, States, WorldModel
 from wc_jax.api.session import Step
@@ -15,7 +15,7 @@ from wc_jax.parallel import hosts
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.rollout import outputs, processes
 from wc_jax.rollout.inputs import replay_of
-from wc_jax.system.files import atomic_folder, write_json
+from wc_jax.system.files import Record, atomic_folder, write_json
 from wc_jax.system.timing import CompileClock
 
 
@@ -58,7 +58,7 @@ def write_rollout(
     tiles = Mosaic(game, slots, replay.teams, size=model.frame_size, plan=outputs.floor_plan(game_round, replay))
     reference = published.reference_video(game_round.root)
     mosaic = MosaicWithReference(tiles, reference, "The authors' video") if reference else tiles
-    summary: dict[str, Any] = {
+    summary: Record = {
         "model": model.name,
         "round": str(game_round.id),
         "clients": len(slots),

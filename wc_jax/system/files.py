@@ -18,6 +18,9 @@ from wc_jax.errors import InputError
 
 T = TypeVar("T")
 
+Record = dict[str, Any]
+"""A JSON object."""
+
 MAX_JSON_BYTES = 1 << 22
 _PARTIAL = ".partial-"
 
@@ -110,11 +113,11 @@ def require_new(folder: Path) -> None:
 def lock_workdir(
     folder: Path,
     name: str,
-    job: Mapping[str, Any],
+    job: Record,
     *,
     free: tuple[str, ...] = (),
     wait: bool = False,
-    read: Callable[[Path], Mapping[str, Any]] | None = None,
+    read: Callable[[Path], Record] | None = None,
 ) -> Iterator[None]:
     """Locks `folder` for a resumable job, whose settings are kept in the file `name`.
 
@@ -143,7 +146,7 @@ def lock_workdir(
         yield
 
 
-def differences(there: Mapping[str, Any], here: Mapping[str, Any], free: tuple[str, ...] = ()) -> str:
+def differences(there: Record, here: Record, free: tuple[str, ...] = ()) -> str:
     """Describes the first few keys in which two nested dicts differ, or returns "". It skips the keys in `free`."""
     old = dict(_leaves(there))
     new = dict(_leaves(here))
@@ -155,7 +158,7 @@ def differences(there: Mapping[str, Any], here: Mapping[str, Any], free: tuple[s
     return "; ".join(shown)
 
 
-def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(tree: Mapping, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if isinstance(value, Mapping):
             yield from _leaves(value, f"{prefix}{key}.")
@@ -163,7 +166,7 @@ def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + key, value
 
 
-def parse(value: Any, kind: type[T], source: object) -> T:
+def parse(value: object, kind: type[T], source: object) -> T:
     """Builds the dataclass `kind` from plain values. Unknown, missing and mistyped keys are errors."""
     # A standard dataclass takes its pydantic settings from an enclosing type.
     config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -191,7 +194,7 @@ def read_json(path: Path, kind: type[T], version: int | None = None) -> T:
     return parse(value, kind, path)
 
 
-def pop_format(record: dict[str, Any], source: object, known: range) -> int:
+def pop_format(record: Record, source: object, known: range) -> int:
     """Removes and returns the `format` of a record, which must be one of those `known`."""
     if "format" not in record:
         raise InputError(f'{source}: has no format; add "format": {known[-1]}')
@@ -202,7 +205,7 @@ def pop_format(record: dict[str, Any], source: object, known: range) -> int:
     return found
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     """Writes `value` atomically as indented JSON."""
     with atomic_write(path) as draft:
         draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

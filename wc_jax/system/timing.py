@@ -4,7 +4,6 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,7 @@ class CompileClock:
         self.spans: list[tuple[float, float]] = []
         jax.monitoring.register_event_time_span_listener(self._note)
 
-    def _note(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
+    def _note(self, event: str, start_time: float, end_time: float, **_: object) -> None:
         if event.startswith("/jax/core/compile/"):
             self.spans.append((start_time, end_time))
 
@@ -36,7 +35,7 @@ class CompileClock:
         return total
 
 
-def repeated_seconds(function: Callable, *arguments: Any) -> list[float]:
+def repeated_seconds(function: Callable, *arguments: object) -> list[float]:
     """Returns the seconds of each of several calls, after one to warm up. A quick function is called more often."""
     jax.block_until_ready(function(*arguments))
     seconds: list[float] = []
@@ -47,12 +46,12 @@ def repeated_seconds(function: Callable, *arguments: Any) -> list[float]:
     return seconds
 
 
-def median_seconds(function: Callable, *arguments: Any) -> float:
+def median_seconds(function: Callable, *arguments: object) -> float:
     """Returns the median time of a call, after one to warm up."""
     return float(np.median(repeated_seconds(function, *arguments)))
 
 
-def jitted_seconds(function: Callable, *arguments: Any) -> float:
+def jitted_seconds(function: Callable, *arguments: object) -> float:
     """Returns the median time of a call of the jitted `function`, with its `arguments` already on the device."""
     return median_seconds(jax.jit(function), *jax.device_put(arguments))
 

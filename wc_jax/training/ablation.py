@@ -5,7 +5,6 @@ import functools
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +15,7 @@ from wc_jax.errors import InputError
 from wc_jax.evaluation import intervals, report
 from wc_jax.evaluation.evaluate import METRICS, differences, evaluate, round_hashes, segments_of, weights_hash
 from wc_jax.parallel import launchers
-from wc_jax.system.files import lock_workdir, read_json, write_json
+from wc_jax.system.files import Record, lock_workdir, read_json, write_json
 from wc_jax.training import config_files
 from wc_jax.training.config import Scoring, StageConfig
 from wc_jax.training.inheritance import Request
@@ -42,7 +41,7 @@ def read(configs: Path, name: str, preset: str, settings: Sequence[str] = ()) ->
     return config_files.read_request([f"--config={path}:{preset}", *(f"--config.{text}" for text in settings)])
 
 
-def _pooled(runs: list[dict]) -> dict[str, Any]:
+def _pooled(runs: list[dict]) -> Record:
     """Returns the terms of each metric by segment, summed over the seeds."""
     terms = {key: np.sum([run["by_stretch"][key] for run in runs], 0).tolist() for key in _COMPARED}
     return {"by_stretch": terms, "matches": runs[0]["matches"]}
@@ -64,7 +63,7 @@ def _compare(runs: dict[str, list[dict]], controls: dict[str, str]) -> dict[str,
     return rows
 
 
-def _has_learnt(row: dict[str, Any]) -> bool:
+def _has_learnt(row: Record) -> bool:
     """Returns whether a row's F1 is at least twice that of chance. Where players cannot be found, it counts as so."""
     return not (row["f1"] and row["f1_by_chance"]) or row["f1"]["value"] > 2 * row["f1_by_chance"]["value"]
 
@@ -111,7 +110,7 @@ class Study:
             return self.given[name]
         folder = self.out / name / ("train" if seed is None else f"seed{seed}")
         if folder not in self._checked:
-            changes: dict[str, Any] = {"seed": config.seed + (seed or 0), "scoring": Scoring()}
+            changes: Record = {"seed": config.seed + (seed or 0), "scoring": Scoring()}
             for role in ("init", "teacher", "critic"):
                 if (parent := getattr(config, role, "")).startswith(_TRAINED_HERE):
                     changes[role] = self._parent(*parent.removeprefix(_TRAINED_HERE).split("@"))
@@ -146,7 +145,7 @@ class Study:
         controls = filter(None, (self._read(name).scoring.control for name in names))
         return {name: self._read(name).scoring for name in [*controls, *names]}
 
-    def _still_holds(self, metrics: dict[str, Any], model: WorldModel, how: Scoring, scoring: dict[str, Any]) -> bool:
+    def _still_holds(self, metrics: Record, model: WorldModel, how: Scoring, scoring: Record) -> bool:
         """Returns whether `metrics` are of this model, these modes, and the held-out rounds as they are now."""
         recordings = model.open_recordings(self.data)
         segments = segments_of(model, recordings, seconds=scoring["seconds"], stretches=scoring.get("stretches"))
@@ -154,7 +153,7 @@ class Study:
         now = {"weights": weights_hash(model.for_game(recordings.game)), "rounds": rounds, "stretches": list(segments)}
         return (now | {"scene": how.scene, "field": how.field}).items() <= metrics.items()
 
-    def run(self, names: Sequence[str], *, seeds: int, state_model: str | None, scoring: dict[str, Any]) -> None:
+    def run(self, names: Sequence[str], *, seeds: int, state_model: str | None, scoring: Record) -> None:
         """Trains and scores what is still missing, and prints the comparison. `scoring` goes to `evaluate`."""
         rows = self._rows(names)
         launchers.connect()

@@ -53,7 +53,7 @@ def _is_unset(model: ConfigDict, key: str) -> bool:
 def base_config(stage: int, preset: str, **settings: Any) -> ConfigDict:
     """Returns the full config of a stage: the defaults, overridden by the preset's model and by `settings`."""
     game = "counter-strike" if preset.startswith("paper") else "doom"
-    defaults: dict[str, Any] = {"stage": stage, "model": MODELS[preset], "synthetic_game": game}
+    defaults: dict = {"stage": stage, "model": MODELS[preset], "synthetic_game": game}
     config = ConfigDict(dataclasses.asdict(_KINDS.get(stage, FlowConfig)(**defaults | settings)))
     config.model = model_of(preset)
     return config

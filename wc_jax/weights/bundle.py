@@ -7,11 +7,11 @@ import shutil
 import subprocess
 import tarfile
 from pathlib import Path
-from typing import Any
 
 import filelock
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from wc_jax import formats
 from wc_jax.arrays import Array, Params
@@ -20,7 +20,7 @@ from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.extensions import field_channels
 from wc_jax.models.spec import ModelSpec
-from wc_jax.system.files import atomic_write, cache_folder, differences
+from wc_jax.system.files import Record, atomic_write, cache_folder, differences
 from wc_jax.system.paths import local_path
 from wc_jax.weights import release, tensors
 
@@ -38,7 +38,7 @@ _DIGEST = "generator_digest"  # A key of the provenance.
 class _Manifest:
     model: ModelSpec
     autoencoder: AutoencoderConfig
-    provenance: dict[str, Any]
+    provenance: Record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Bundle:
     spec: ModelSpec
     params: Params
     autoencoder: Autoencoder
-    prompt: Array | None = None  # [1, text_len, text_dim]
-    provenance: dict[str, Any] = dataclasses.field(default_factory=dict)
+    prompt: Float[Array, "1 text_len text_dim"] | None = None
+    provenance: Record = dataclasses.field(default_factory=dict)
     state: Path | None = None  # The folder of its own state bundle, if it has one. Saving copies it.
 
     @property

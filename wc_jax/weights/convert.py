@@ -19,7 +19,7 @@ from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.extensions.hook import NO_HOOK
 from wc_jax.models.extensions.select import hook_for
 from wc_jax.models.spec import ModelConfig, ModelSpec
-from wc_jax.system.files import atomic_folder, differences, read_json
+from wc_jax.system.files import Record, atomic_folder, differences, read_json
 from wc_jax.system.paths import local_path
 from wc_jax.weights import bundle, hub, infer_config, release, state_bundle, tensors, torch_names
 from wc_jax.weights.bundle import Bundle
@@ -223,7 +223,7 @@ def _state_files(state: StateBundle) -> list[Mapping]:
     return [state_model | constants, *depth]
 
 
-def _not_in_files(model: ModelConfig) -> dict[str, Any]:
+def _not_in_files(model: ModelConfig) -> Record:
     """Returns the settings that the shapes of a model's tensors do not show, and which a reader must assume."""
     generator = {key: getattr(model.generator, key) for key in ("injector_block", "frames_per_block", "patch", "eps")}
     return generator | {key: dataclasses.asdict(getattr(model, key)) for key in ("conditioning", "schedule")}

@@ -24,7 +24,7 @@ _DATASETS = "datasets/"
 _ADDRESS = re.compile(r"hf://((?:datasets/)?\w[\w.-]*/\w[\w.-]*)(?:@(refs/\w+/[\w.-]+|[\w.-]+))?(?:/(.+))?")
 
 
-def _in_hub_terms(repo: str) -> dict[str, Any]:
+def _in_hub_terms(repo: str) -> dict:
     """Returns the arguments by which `huggingface_hub` knows a repository of models or of data."""
     return {"repo_id": repo.removeprefix(_DATASETS), "repo_type": "dataset" if repo.startswith(_DATASETS) else "model"}
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from wc_jax import formats
 from wc_jax.arrays import Params
 from wc_jax.errors import InputError
 from wc_jax.models.state.spec import StateSpec
-from wc_jax.system.files import atomic_write
+from wc_jax.system.files import Record, atomic_write
 from wc_jax.weights import tensors
 from wc_jax.weights.bundle import Bundle, locate
 from wc_jax.world.floor import Floor
@@ -24,7 +23,7 @@ _FLOORS = "floors.safetensors"
 class _Manifest:
     model: StateSpec
     autoencoder_hash: str
-    provenance: dict[str, Any]
+    provenance: Record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +33,7 @@ class StateBundle:
     spec: StateSpec
     params: Params
     autoencoder_hash: str
-    provenance: dict[str, Any]
+    provenance: Record
     floors: Floor | None = None  # Of all maps, if the training set's players have covered them.
 
 

@@ -12,16 +12,17 @@ import mmap
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import PyTree
+from numpy.typing import DTypeLike
 from tqdm import tqdm
 
-from wc_jax.arrays import Params
+from wc_jax.arrays import Array, Params
 from wc_jax.errors import InputError
 from wc_jax.system.files import require_content, sha256
 from wc_jax.weights import release
@@ -38,20 +39,24 @@ class Lazy:
     dtype: np.dtype
     make: Callable[[], np.ndarray]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.make(), dtype or self.dtype).reshape(self.shape)
 
-    def __getitem__(self, index: Any) -> np.ndarray:
+    def __getitem__(self, index: tuple | slice | int) -> np.ndarray:
         """Returns a part, and reads no more of a mapped file than that."""
         return np.asarray(self.make().reshape(self.shape)[index], self.dtype)
 
 
-def cast(tensor: Any, dtype: Any) -> Lazy:
+Tensor = Array | Lazy
+"""A weight that may be on a device, in a mapped file, or not made yet."""
+
+
+def cast(tensor: Tensor, dtype: DTypeLike) -> Lazy:
     """Returns a `Lazy` copy of `tensor` in another `dtype`."""
     return Lazy(tuple(tensor.shape), np.dtype(dtype), lambda: np.asarray(tensor))
 
 
-def mismatch(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:
+def mismatch(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> str | None:
     """Describes the first way in which `found` differs from the `expected` names and shapes, or returns None."""
     for name in sorted(found.keys() | expected.keys()):
         if name not in found or name not in expected:
@@ -61,26 +66,26 @@ def mismatch(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | Non
     return None
 
 
-def flat(params: Params) -> dict[str, Any]:
+def flat(params: Params) -> dict[str, Tensor]:
     """Returns the leaves of `params` by their paths, which are joined with slashes."""
     return flatten_dict(params, sep="/")
 
 
-def _bytes(tensor: Any) -> int:
+def _bytes(tensor: Tensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
-def in_file_order(tensors: Mapping[str, Any]) -> dict[str, Any]:
+def in_file_order(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns `tensors` in the order in which they are written, which keeps each as aligned as its size allows."""
     return dict(sorted(tensors.items(), key=lambda item: (-math.gcd(_bytes(item[1]), _ALIGNMENT), item[0])))
 
 
-def write(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> None:
+def write(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
     """Writes a safetensors file one tensor at a time. The library's own writer holds all of them in memory, twice."""
     codes = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
     tensors = in_file_order(tensors)
     end = 0
-    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    header: dict = {"__metadata__": metadata} if metadata else {}
     for name, tensor in tensors.items():
         start = end
         end = end + _bytes(tensor)
@@ -139,7 +144,7 @@ def read(path: Path) -> dict[str, Lazy]:
     return found
 
 
-def digest(weights: Any, *, settings: Any = None) -> str:
+def digest(weights: PyTree, *, settings: object = None) -> str:
     """Returns the SHA-256 of all arrays in the pytree `weights`, and of the text of any `settings`."""
     found = hashlib.sha256(b"" if settings is None else repr(settings).encode())
     for leaf in jax.tree.leaves(weights):

@@ -11,9 +11,9 @@ from flax.traverse_util import unflatten_dict
 from wc_jax.arrays import Params
 from wc_jax.errors import InputError
 from wc_jax.weights import tensors
-from wc_jax.weights.tensors import Lazy
+from wc_jax.weights.tensors import Lazy, Tensor
 
-Tensors = Mapping[str, Any]
+Tensors = Mapping[str, Tensor]
 Renames = tuple[tuple[str, Any], ...]
 """Patterns and their replacements, applied in order."""
 
@@ -79,7 +79,7 @@ def _layout(path: str, shape: tuple[int, ...], patch: int) -> tuple[tuple[int, .
 def export(params: Params, patch: int = 1, renames: Renames = GENERATOR) -> dict[str, Lazy]:
     """Returns a parameter tree, or a tree of its shapes, as `Lazy` tensors with PyTorch's names and axis orders."""
 
-    def theirs(leaf: Any, layer: Any, shape: tuple[int, ...], order: tuple[int, ...]) -> np.ndarray:
+    def theirs(leaf: Tensor, layer: Any, shape: tuple[int, ...], order: tuple[int, ...]) -> np.ndarray:
         return np.asarray(leaf)[layer].reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
     found = {}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import flax.struct
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float, Int
 
 from wc_jax.arrays import Array
 from wc_jax.game import Game
@@ -30,8 +31,8 @@ class Entry(flax.struct.PyTreeNode):
     """What a bank knows of one block: its number, and the camera and depth of each of its latent frames."""
 
     block: Array
-    cameras: Array  # [K, 4, 4]
-    depth: Array  # [K, rows, columns]
+    cameras: Float[Array, "K 4 4"]
+    depth: Float[Array, "K rows columns"]
 
 
 def _empty(places: tuple[int, ...], shape: DepthShape) -> Entry:
@@ -67,7 +68,7 @@ class LocalBank(flax.struct.PyTreeNode):
     """A client's own entries. It has one place more than its bound, to hold the newest entry until one is evicted."""
 
     entries: Entry  # [E, ...]
-    buffers: jax.Array  # [E, E, K, rows, columns]: at [i, j], the z-buffers of entry i in entry j's cameras
+    buffers: Float[jax.Array, "E E K rows columns"]  # At [i, j], the z-buffers of entry i in entry j's cameras.
 
     @classmethod
     def empty(cls, bound: int, shape: DepthShape) -> "LocalBank":
@@ -119,7 +120,7 @@ class Retrieval(NamedTuple):
 
     owner: jax.Array  # The owner's index in the bank, or NOTHING if no entry was chosen.
     block: jax.Array
-    scores: jax.Array  # [owners, E]: the number of holes that each entry fills
+    scores: Int[jax.Array, "owners E"]  # The number of holes that each entry fills.
     missing: jax.Array  # The number of holes.
 
 
@@ -127,8 +128,8 @@ class MemoryBank(flax.struct.PyTreeNode):
     """A client's copy of every owner's entries, its own among them."""
 
     entries: Entry  # [owners, E, ...], with a depth of NaN where there is no surface
-    order: jax.Array  # [owners, E]: of equally good entries for one block, the highest wins
-    boxes: jax.Array  # [owners, E, K, 2, 3]: the bounding box of each frame's points
+    order: Int[jax.Array, "owners E"]  # Of equally good entries for one block, the highest wins.
+    boxes: Float[jax.Array, "owners E K 2 3"]  # The bounding box of each frame's points.
 
     @classmethod
     def empty(cls, owners: int, places: int, shape: DepthShape) -> "MemoryBank":

@@ -2,6 +2,7 @@
 
 import flax.struct
 import numpy as np
+from jaxtyping import Float, Int
 
 from wc_jax.arrays import Array
 
@@ -28,12 +29,12 @@ class ObserverSignals(flax.struct.PyTreeNode):
 class Controls(flax.struct.PyTreeNode):
     """A player's input during F latent frames. Latent frame 0 repeats its one video frame V times."""
 
-    buttons: Array  # [F, V, buttons]
-    turns: Array  # [F, V, 2]: pitch and yaw, from `encode_turn`
-    weapon: Array  # [F, V]
+    buttons: Float[Array, "F V buttons"]
+    turns: Float[Array, "F V 2"]  # Pitch and yaw, from `encode_turn`.
+    weapon: Int[Array, "F V"]
     signals: ObserverSignals  # [F]
-    tan_half_fov: Array  # [F, 2], which a scope narrows
-    state_input: Array = None  # [F, VQ, n]: the `TickInput.columns` of `Game.state_model_buttons`
+    tan_half_fov: Float[Array, "F 2"]  # A scope narrows it.
+    state_input: Float[Array, "F VQ n"] = None  # The `TickInput.columns` of `Game.state_model_buttons`.
 
 
 def encode_turn(degrees: np.ndarray) -> np.ndarray:

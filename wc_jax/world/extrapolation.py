@@ -6,6 +6,7 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
 from wc_jax.game import TURN_UNIT, Game
 from wc_jax.game.movement import Gaits, Thrust
@@ -24,11 +25,11 @@ MAX_HASTE = 0.25
 class Kinematics(NamedTuple):
     """The state of one player's movement, which is integrated tick by tick."""
 
-    position: jax.Array  # [3]
-    velocity: jax.Array  # [3], u/s
+    position: Float[jax.Array, "3"]
+    velocity: Float[jax.Array, "3"]  # In u/s.
     held: jax.Array  # Ticks for which movement keys have been down.
     flight: jax.Array  # Ticks left of a jump.
-    correction: jax.Array | None = None  # [3]: how far it is still to be moved, a little with each of its own steps
+    correction: Float[jax.Array, "3"] | None = None  # How far it is still to be moved, a little with each step.
 
 
 def _part_of_correction(correction: jax.Array, step: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from wc_jax.game import FIELD_BUTTONS, Game
 from wc_jax.world import geometry
@@ -54,8 +55,8 @@ class Splats(NamedTuple):
     merged: jax.Array  # `living`, with only each token's two strongest players.
     strongest: jax.Array  # Each token's strongest player, one-hot.
     corpses: jax.Array
-    depth: jax.Array  # [F, P]: logarithmic, between 0 and 1
-    yaw: jax.Array  # [F, P]
+    depth: Float[jax.Array, "F P"]  # Logarithmic, between 0 and 1.
+    yaw: Float[jax.Array, "F P"]
 
     def paint(self, values: jax.Array) -> jax.Array:
         """Draws the players' `values` [F, P, n] where those players are, as channels [F, h, w, n]."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.scipy.ndimage import map_coordinates
+from jaxtyping import Float
 
 from wc_jax.arrays import Array
 
@@ -17,8 +18,8 @@ _SLACK = 0.25  # How far beyond the edge a body may end a step, in cells.
 class Floor(NamedTuple):
     """A table of the signed distance to the floor's edge. A state bundle has one for each map, along a first axis."""
 
-    clearance: Array  # [cells, cells], in u, and negative off the floor
-    corner: Array  # [2]: the lowest x and y of the table
+    clearance: Float[Array, "cells cells"]  # In u, and negative off the floor.
+    corner: Float[Array, "2"]  # The lowest x and y of the table.
     cell: Array  # The side of a cell, in u.
 
     def at(self, point: jax.Array) -> jax.Array:

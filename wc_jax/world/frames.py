@@ -7,6 +7,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from wc_jax.arrays import Array
 from wc_jax.world.controls import Controls
@@ -18,18 +19,18 @@ Tree = TypeVar("Tree")
 class Frames(flax.struct.PyTreeNode):
     """F latent frames of one player's view. Every array starts with F."""
 
-    latents: Array  # [F, H, W, C]
+    latents: Float[Array, "F H W C"]
     controls: Controls
-    cameras: Array  # [F, 4, 4]
+    cameras: Float[Array, "F 4 4"]
     players: PlayerTable
-    visible: Array  # [F, P]: seen in any of the frame's video frames
+    visible: Bool[Array, "F P"]  # Seen in any of the frame's video frames.
 
 
 class PlayerInfo(flax.struct.PyTreeNode):
     """What stays fixed for a player through a round."""
 
     slot: Array  # The player's index along P.
-    teams: Array  # [P]: every player's team
+    teams: Int[Array, " P"]  # Every player's team.
     map_id: Array
 
 

@@ -6,6 +6,7 @@ import chex
 import flax.struct
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from wc_jax.arrays import Array
 from wc_jax.game import Game
@@ -15,7 +16,7 @@ from wc_jax.world import geometry
 class PlayerState(flax.struct.PyTreeNode):
     """Where players are and where they look. All fields have the same leading axes, and an index applies to those."""
 
-    position: Array  # [..., 3], of the feet
+    position: Float[Array, "... 3"]  # Of the feet.
     yaw: Array
     pitch: Array
     alive: Array  # bool
@@ -53,8 +54,8 @@ class PlayerState(flax.struct.PyTreeNode):
 class TickInput(flax.struct.PyTreeNode):
     """What players did in each tick. A tick that is not `valid` was not recorded, and has zeros."""
 
-    buttons: Array  # [..., buttons], as 0 and 1
-    turn: Array  # [..., 2]: pitch and yaw, in TURN_UNITs
+    buttons: Float[Array, "... buttons"]  # As 0 and 1.
+    turn: Float[Array, "... 2"]  # Pitch and yaw, in TURN_UNITs.
     valid: Array  # bool
 
     @classmethod

@@ -6,6 +6,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
 from wc_jax.arrays import Array
 from wc_jax.game import TURN_UNIT, Game
@@ -26,7 +27,7 @@ class History(flax.struct.PyTreeNode):
     pitch: Array
     corpse: Array  # Whether the player has died in this round and is still dead.
     frames_dead: Array
-    last_alive_at: Array  # [F, P, 3]
+    last_alive_at: Float[Array, "F P 3"]
 
 
 class PlayerTable(flax.struct.PyTreeNode):
@@ -34,10 +35,10 @@ class PlayerTable(flax.struct.PyTreeNode):
 
     states: PlayerState  # [F, P], at the last video frame of each latent frame
     ticks: TickInput  # [F, P, VQ]
-    weapons: Array  # [F, P]
+    weapons: Int[Array, "F P"]
     history: History | None = None
-    path: Array = None  # [F, P, V, 3]: the position in each video frame. It is None in training.
-    path_alive: Array = None  # [F, P, V]: whether the player is alive in each of them
+    path: Float[Array, "F P V 3"] = None  # The position in each video frame. It is None in training.
+    path_alive: Bool[Array, "F P V"] = None  # Whether the player is alive in each of them.
 
     def without_path(self) -> "PlayerTable":
         """Returns the table as training has it."""
@@ -64,7 +65,7 @@ class PlayerTable(flax.struct.PyTreeNode):
         return game.body_height - (game.body_height - game.crouch_height) * crouched
 
 
-def by_latent_frame(rows: np.ndarray, video_per_latent: int) -> np.ndarray:
+def by_latent_frame(rows: Array, video_per_latent: int) -> Array:
     """Groups the rows [T, ...] of video frames as [F, V, ...]. Latent frame 0 repeats its one row."""
     index = np.maximum(np.arange(1 - video_per_latent, len(rows)), 0)
     return rows[index.reshape(-1, video_per_latent)]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.ndimage import map_coordinates
+from jaxtyping import Float
 
 from wc_jax.game import Game
 from wc_jax.world import geometry
@@ -26,7 +27,7 @@ _AROUND = np.stack([f(np.pi / 4 * np.arange(8)) for f in (np.cos, np.sin)], -1).
 class Walls(NamedTuple):
     """A floor plan of truncated signed distances to walls, with the weight of the evidence for each cell."""
 
-    clearance: jax.Array  # [cells, cells]: the distance to the surface behind, in -1..1, and negative inside a wall
+    clearance: Float[jax.Array, "cells cells"]  # To the surface behind, in -1..1. It is negative inside a wall.
     weight: jax.Array
 
     @classmethod

@@ -1,11 +1,11 @@
 """One interface to every autoencoder. All are causal, and give F latent frames for 1 + V (F - 1) video frames."""
 
 import hashlib
-from typing import Any
 
 import flax.struct
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from wc_jax.arrays import Params
 from wc_jax.models.autoencoders.patches import PatchAutoencoder
@@ -50,7 +50,7 @@ class Autoencoder(flax.struct.PyTreeNode):
         return latents.reshape(*video.shape[:-4], *latents.shape[1:])
 
     @jax.jit
-    def decode(self, latents: jax.Array, state: Any = None) -> tuple[jax.Array, Any]:
+    def decode(self, latents: jax.Array, state: PyTree = None) -> tuple[jax.Array, PyTree]:
         """Decodes latents [B, F, H, W, C] as uint8 frames [B, T, height, width, 3].
 
         It also returns the `state` with which to decode the latents that follow. Without `state` the latents start a

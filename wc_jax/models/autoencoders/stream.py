@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from wc_jax.arrays import Params
 
@@ -48,15 +49,15 @@ def with_past(module: nn.Module, x: jax.Array, frames: int) -> jax.Array:
 
 
 def run_in_chunks(
-    module: nn.Module, params: Params, x: jax.Array, state: Any, first: int, size: int
-) -> tuple[jax.Array, Any]:
+    module: nn.Module, params: Params, x: jax.Array, state: PyTree, first: int, size: int
+) -> tuple[jax.Array, PyTree]:
     """Runs `module(chunk, is_first)` over `x` [B, T, ...], and returns the joined outputs and the new state.
 
     Chunks have `size` frames. Without `state`, `x` starts a video, and its first chunk has `first` frames.
     """
     apply: Callable = module.apply
 
-    def step(state: Any, chunk: jax.Array) -> tuple[Any, jax.Array]:
+    def step(state: PyTree, chunk: jax.Array) -> tuple[PyTree, jax.Array]:
         y, state = apply({"params": params, **(state or {})}, chunk, state is None, mutable=_STREAM)
         return state, y.astype(jnp.float32)
 

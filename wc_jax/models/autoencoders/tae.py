@@ -1,11 +1,12 @@
 """taew2_2, Ollin Boer Bohan's tiny autoencoder for Wan2.2's latents. Modules have the names of its tensors."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from wc_jax.arrays import Params
 from wc_jax.models.autoencoders import stream
@@ -28,7 +29,7 @@ class TinyVae(stream.WanLatents):
         latents, _ = stream.run_in_chunks(Encoder(self.dtype), params["encoder"], pixels, None, first=chunk, size=chunk)
         return latents
 
-    def decode(self, params: Params, latents: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+    def decode(self, params: Params, latents: jax.Array, state: PyTree) -> tuple[jax.Array, PyTree]:
         """Returns the pixels of `latents`, and the state for the latents that follow."""
         return stream.run_in_chunks(Decoder(self.dtype), params["decoder"], latents, state, 1, 1)
 

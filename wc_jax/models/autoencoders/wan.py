@@ -1,12 +1,13 @@
 """The Wan2.2 VAE, without its unused variance. Modules have the names of the original tensors."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from wc_jax.arrays import Params
 from wc_jax.models.autoencoders import stream
@@ -46,7 +47,7 @@ class WanVae(stream.WanLatents):
         )
         return (means - _MEAN) / _STD
 
-    def decode(self, params: Params, latents: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+    def decode(self, params: Params, latents: jax.Array, state: PyTree) -> tuple[jax.Array, PyTree]:
         """Returns the pixels of `latents`, and the state for the latents that follow."""
         pixels, state = stream.run_in_chunks(Decoder(self), params["decoder"], latents * _STD + _MEAN, state, 1, 1)
         return pixels / 2 + 0.5, state

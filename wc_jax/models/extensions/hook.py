@@ -24,14 +24,14 @@ class WindowView(NamedTuple):
     config: ConditioningConfig
     clock: Clock
     grid: tuple[int, int]  # Of tokens.
-    extent: jax.Array  # [2, 3]: the lowest and the highest position at which players have stood on this map
-    centre: jax.Array  # [3]: the middle of the map, at eye level
+    extent: Float[jax.Array, "2 3"]  # The lowest and the highest position at which players have stood on this map.
+    centre: Float[jax.Array, "3"]  # The middle of the map, at eye level.
     ray_unit: jax.Array | float  # The length that rays are measured in.
     causal_block: int | None  # The frames in a block, or None if the model is bidirectional.
     info: PlayerInfo
     frames: Frames  # Without their latents, which in training include the answer.
     context: Float[jax.Array, "G H W C"]  # The latents of the first G frames. A frame may read those of earlier blocks.
-    anchor: jax.Array | None  # [4, 4]: the camera to which rays are relative, if there are rays.
+    anchor: Float[jax.Array, "4 4"] | None  # The camera to which rays are relative, if there are rays.
     shows_players: bool  # It is false while the field is turned off.
 
     @property

@@ -8,12 +8,13 @@ A wall that a player can see over, or a second floor, is beyond one plan, and is
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int, PyTree
 
 from wc_jax.models.extensions.config import GeneratorConfig
 from wc_jax.models.extensions.hook import WindowView
@@ -41,13 +42,13 @@ _STRIP_HEIGHTS = 64
 class MapRays(NamedTuple):
     """The rays of each frame of a window, in units in which the map's extent runs from -1 to 1 on every axis."""
 
-    maps: jax.Array  # [F, maps]: one-hot
-    unit: jax.Array  # [F, 2]: the length of 1 on the horizontal axes, in body widths
-    eye: jax.Array  # [F, 3]
-    stops: jax.Array  # [F, stops]: horizontal distances, in u
-    heading: jax.Array  # [F, columns, 2]: the way that a column goes for each u
-    column: jax.Array  # [F, rows, columns]: the column in whose vertical plane each pixel's ray lies
-    climb: jax.Array  # [F, rows, columns]: the height that the ray gains for each horizontal u
+    maps: Float[jax.Array, "F maps"]  # One-hot.
+    unit: Float[jax.Array, "F 2"]  # The length of 1 on the horizontal axes, in body widths.
+    eye: Float[jax.Array, "F 3"]
+    stops: Float[jax.Array, "F stops"]  # Horizontal distances, in u.
+    heading: Float[jax.Array, "F columns 2"]  # The way that a column goes for each u.
+    column: Int[jax.Array, "F rows columns"]  # The column in whose vertical plane each pixel's ray lies.
+    climb: Float[jax.Array, "F rows columns"]  # The height that the ray gains for each horizontal u.
 
     @classmethod
     def blank(cls, maps: int, size: tuple[int, ...]) -> "MapRays":
@@ -191,7 +192,7 @@ class MapImage(nn.Module):
 
     @nn.compact
     def __call__(
-        self, rays: MapRays, seen: jax.Array | None = None, pick: Callable[[Any], Any] = lambda x: x
+        self, rays: MapRays, seen: jax.Array | None = None, pick: Callable[[PyTree], PyTree] = lambda x: x
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the features [F, rows, c, columns], and each pixel's horizontal distance to its wall.
 

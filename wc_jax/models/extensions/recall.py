@@ -11,6 +11,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
 from wc_jax.models.layers import FAN_IN, ZEROS, Mlp
 
@@ -25,10 +26,10 @@ _NOTHING = -2.0  # The logit of having seen nothing at a place.
 class Columns(NamedTuple):
     """Where the columns of a batch's frames meet their walls."""
 
-    codes: jax.Array  # [B, F, columns, n]: the map's features there
-    place: jax.Array  # [B, F, columns, 2], in body widths
-    column: jax.Array  # [B, F, h, x]: the column that each of x samples along a row of tokens lies in
-    height: jax.Array  # [B, F, h, x]: the height in that column's strip, from -1 to 1
+    codes: Float[jax.Array, "B F columns n"]  # The map's features there.
+    place: Float[jax.Array, "B F columns 2"]  # In body widths.
+    column: Int[jax.Array, "B F h x"]  # The column that each of x samples along a row of tokens lies in.
+    height: Float[jax.Array, "B F h x"]  # The height in that column's strip, from -1 to 1.
 
 
 def sample_grid(pixels: tuple[int, ...], grid: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:

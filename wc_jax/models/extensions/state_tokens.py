@@ -9,6 +9,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
 from wc_jax.game import MAX_PLAYERS, Game
 from wc_jax.models.extensions.config import GeneratorConfig
@@ -49,8 +50,8 @@ class StateCrossAttention(NamedTuple):
     Only one layer uses its query and output matrices, so they are not among the layers' stacked weights.
     """
 
-    query: jax.Array  # [D, heads, d]
-    out: jax.Array  # [heads, d, D]
+    query: Float[jax.Array, "D heads d"]
+    out: Float[jax.Array, "heads d D"]
 
     def __call__(self, x: jax.Array, tokens: jax.Array) -> jax.Array:
         """Returns what `x` [B, F, S, D] reads from each frame's keys and values, `tokens` [B, F, P, 2, heads, d]."""

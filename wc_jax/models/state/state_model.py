@@ -9,6 +9,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float
 
 from wc_jax.models.layers import ZEROS, Mlp, conv3, group_norm
 from wc_jax.models.state.cells import CellTable
@@ -42,11 +43,11 @@ class StateModelConfig:
 class Estimate(NamedTuple):
     """The state model's outputs for each of F latent frames."""
 
-    move: jax.Array  # [F, 3]: the displacement since the frame before, in u and world axes
-    place: jax.Array  # [F, 3]: the position on the map
-    cell_logits: jax.Array  # [F, cells]
-    sub_cell_logits: jax.Array  # [F, sub-cells]
-    offset: jax.Array  # [F, 3]: from the sub-cell's centre
+    move: Float[jax.Array, "F 3"]  # The displacement since the frame before, in u and world axes.
+    place: Float[jax.Array, "F 3"]  # The position on the map.
+    cell_logits: Float[jax.Array, "F cells"]
+    sub_cell_logits: Float[jax.Array, "F sub_cells"]
+    offset: Float[jax.Array, "F 3"]  # From the sub-cell's centre.
 
 
 KVCaches = tuple[jax.Array, jax.Array]

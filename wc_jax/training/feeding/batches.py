@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
+from wc_jax.arrays import Array
 from wc_jax.models.spec import ModelConfig
 from wc_jax.parallel.pod import Pod
 from wc_jax.world.frames import Window
 
-Metrics = dict[str, Any]
+Metrics = dict[str, Array]
 
-BatchSource = Callable[[int], Iterator[Any]]
+BatchSource = Callable[[int], Iterator[PyTree]]
 """Takes the number of a batch, and returns an iterator over this host's rows of that batch and of the later ones."""
 
 
@@ -38,10 +39,10 @@ class Batches:
         self._source = source
         self._size = size
         self._every = every
-        self._rows: Iterator[Any] = iter(())
+        self._rows: Iterator[PyTree] = iter(())
         self._next = -1
 
-    def __getitem__(self, step: int) -> Any:
+    def __getitem__(self, step: int) -> PyTree:
         number = step // self._every
         clock = time.perf_counter()
         if number != self._next:
@@ -57,12 +58,12 @@ def validation_key(number: jax.Array) -> jax.Array:
     return jax.random.fold_in(jax.random.key(0), number)
 
 
-def _in_parts(batches: Any, parts: int) -> Any:
+def _in_parts(batches: PyTree, parts: int) -> PyTree:
     """Reshapes [B, ...] to [parts, B / parts, ...] in such a way that no sample leaves its device."""
     return jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1), batches)
 
 
-def map_microbatches(function: Callable, parts: int, *batches: Any) -> jax.Array:
+def map_microbatches(function: Callable, parts: int, *batches: PyTree) -> jax.Array:
     """Returns `function(*batches)`, computed on `parts` equal microbatches, one after another."""
     if parts <= 1:
         return function(*batches)
@@ -70,7 +71,7 @@ def map_microbatches(function: Callable, parts: int, *batches: Any) -> jax.Array
     return jax.lax.collapse(results.swapaxes(0, 1), 0, 2)
 
 
-def mean_over_microbatches(function: Callable, parts: int, *batches: Any) -> Any:
+def mean_over_microbatches(function: Callable, parts: int, *batches: PyTree) -> PyTree:
     """Returns the mean of `function` over `parts` equal microbatches of `batches`, computed one after another."""
     if parts <= 1:
         return function(*batches)
@@ -78,7 +79,7 @@ def mean_over_microbatches(function: Callable, parts: int, *batches: Any) -> Any
     function = jax.jit(function)  # So that it is traced once.
     zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *jax.tree.map(lambda x: x[0], split)))
 
-    def add(total: Any, part: tuple) -> tuple[Any, None]:
+    def add(total: PyTree, part: tuple) -> tuple[PyTree, None]:
         return jax.tree.map(lambda a, b: a + b / parts, total, function(*part)), None
 
     return jax.lax.scan(add, zero, split)[0]

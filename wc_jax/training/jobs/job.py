@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import jax
+from jaxtyping import PyTree
 
 from wc_jax.arrays import Array, Params
 from wc_jax.data.dataset import HELD_OUT, TRAIN, Split, TrainingSet
@@ -47,7 +48,7 @@ class Job(Generic[Config, Spec]):
     prompt: Array | None = None
     base: Params = dataclasses.field(default_factory=dict)  # The model's frozen weights, already on the devices.
     stored_base: Params = dataclasses.field(default_factory=dict)  # The same on the host, unless they are made up.
-    initial_state: Callable[[], Any]  # Returns the newest checkpoint that can be read, or else the state at step 0.
+    initial_state: Callable[[], PyTree]  # Returns the newest checkpoint that can be read, or else the state at step 0.
     save_bundle: Callable[[Path, Params], None]
     write_samples: Callable[[int, Params], None] | None = None  # Writes the sample video of a step.
 

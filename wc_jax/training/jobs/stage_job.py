@@ -182,7 +182,7 @@ def open_job(
 
         run.step_flops = cost.step_flops(config, spec)
         run.model_bytes = 4 * optax.tree.size((shapes, data.autoencoder.params))
-        common: dict[str, Any] = {
+        common: dict = {
             "config": config,
             "spec": spec,
             "pod": pod,

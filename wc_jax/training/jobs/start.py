@@ -119,7 +119,8 @@ def _inherited(config: Config, open_keys: Sequence[str], init: Bundle | None) ->
 def _fitted(config: Config, open_keys: Sequence[str], init: Bundle | None, data: TrainingSet) -> Config:
     if isinstance(config, StateRunConfig):
         return config
-    return inheritance.from_data(config, open_keys, init and init.spec, data.manifest.game, data.split(TRAIN).index)
+    parent = init.spec if init else None
+    return inheritance.from_data(config, open_keys, parent, data.manifest.game, data.split(TRAIN).index)
 
 
 def _open_job(

@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float
 
 from wc_jax.diffusion.samplers import WindowFlow
 from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, Schedule, broadcast_like
@@ -16,7 +17,7 @@ class Noised(NamedTuple):
     """A window of noisy latents, with the timestep of each frame."""
 
     latents: jax.Array
-    timestep: jax.Array  # [B, F]
+    timestep: Float[jax.Array, "B F"]
 
 
 def draw_indices(key: jax.Array, shape: tuple[int, int]) -> jax.Array:

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from wc_jax.arrays import Params
 from wc_jax.parallel.mesh import BATCH, constrain
@@ -18,18 +19,18 @@ from wc_jax.training.parameters.adapters import joined
 class Objective(NamedTuple):
     """A loss and the function that draws its noise, from which come a run's gradients and its validation loss."""
 
-    draw: Callable[[jax.Array, Any], Any]  # Maps a key and a batch to the random draws, each [B, ...].
-    loss: Callable[[Params, Any, Any], tuple[jax.Array, Metrics]]  # Takes the weights, a batch and its draws.
+    draw: Callable[[jax.Array, PyTree], PyTree]  # Maps a key and a batch to the random draws, each [B, ...].
+    loss: Callable[[Params, PyTree, PyTree], tuple[jax.Array, Metrics]]  # Takes the weights, a batch and its draws.
 
     def gradients(
-        self, config: RunConfig, params: Params, batch: Any, step: jax.Array, base: Params | None = None
+        self, config: RunConfig, params: Params, batch: PyTree, step: jax.Array, base: Params | None = None
     ) -> tuple[Metrics, Params]:
         """Returns the loss of `batch` with its parts, and its gradient. The noise depends on the seed and `step`.
 
         `base` has the frozen weights that `params` lacks.
         """
 
-        def loss_of(params: Params, *inputs: Any) -> tuple[jax.Array, Metrics]:
+        def loss_of(params: Params, *inputs: PyTree) -> tuple[jax.Array, Metrics]:
             return self.loss(joined(base or {}, params), *inputs)
 
         sampled = constrain(self.draw(jax.random.fold_in(jax.random.key(config.seed), step), batch), BATCH)
@@ -41,7 +42,7 @@ class Objective(NamedTuple):
         """Returns a function from weights to `val_loss`, which is this loss on the `held_out` batches."""
 
         @pod.jit
-        def validation_loss(params: Params, batch: Any, number: jax.Array) -> jax.Array:
+        def validation_loss(params: Params, batch: PyTree, number: jax.Array) -> jax.Array:
             sampled = constrain(self.draw(validation_key(number), batch), BATCH)
             return mean_over_microbatches(functools.partial(self.loss, params), config.accumulate, batch, sampled)[0]
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Float, Int
 
 from wc_jax.arrays import Latents
 from wc_jax.client import rollout, window
@@ -21,13 +22,13 @@ from wc_jax.training.feeding.batches import as_trained
 class Noise(NamedTuple):
     """All the random draws of one update of the student or the critic."""
 
-    exit_step: jax.Array  # [B], all equal: with sharded weights, every device must make the same calls.
-    score_noise: jax.Array  # [B, F, ...]: for the sample that the teacher and the critic see.
-    score_draw: jax.Array  # [B]: integers that choose the teacher's and the critic's timestep.
-    keys: jax.Array  # [B, 2]: from which each window draws as a client does. `GrowingCache` uses the rest instead.
-    step_noise: jax.Array  # [B, steps, F - 1, ...]: for each denoising step of the rollout.
-    write_noise: jax.Array  # [B, F - 1, ...]: for the blocks that the rollout writes to the KV cache.
-    context_noise: jax.Array  # [B, F, ...]: for the context of the teacher-forced pass.
+    exit_step: Int[jax.Array, " B"]  # All equal: with sharded weights, every device must make the same calls.
+    score_noise: Float[jax.Array, "B F ..."]  # For the sample that the teacher and the critic see.
+    score_draw: Int[jax.Array, " B"]  # Integers that choose the teacher's and the critic's timestep.
+    keys: Int[jax.Array, "B 2"]  # Each window draws from its own as a client does. `GrowingCache` uses the rest.
+    step_noise: Float[jax.Array, "B steps F-1 ..."]  # For each denoising step of the rollout.
+    write_noise: Float[jax.Array, "B F-1 ..."]  # For the blocks that the rollout writes to the KV cache.
+    context_noise: Float[jax.Array, "B F ..."]  # For the context of the teacher-forced pass.
 
 
 def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_exit: bool = True) -> Noise:

@@ -1,17 +1,16 @@
 """Merging a run's adapters into its frozen weights on the host, which gives an ordinary bundle."""
 
 import functools
-from typing import Any
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from wc_jax.arrays import Params
 from wc_jax.training.parameters.adapters import FACTORS
-from wc_jax.weights.tensors import Lazy, cast
+from wc_jax.weights.tensors import Lazy, Tensor, cast
 
 
-def _sum(kernel: Any, down: Any, up: Any) -> np.ndarray:
+def _sum(kernel: Tensor, down: Tensor, up: Tensor) -> np.ndarray:
     total = np.asarray(down) @ np.asarray(up)
     total += np.asarray(kernel)
     return total

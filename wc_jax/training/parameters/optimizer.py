@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import flax.struct
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import PyTree
 
 from wc_jax.arrays import Params
 from wc_jax.parallel.products import mixed_product, types
@@ -34,13 +34,13 @@ def _orthogonalised(x: jax.Array, coefficients: jax.Array) -> jax.Array:
 def _muon(dtype: str) -> optax.GradientTransformation:
     """Returns optax's Muon for matrices or stacks of them. Where a CPU multiplies in bfloat16, its iteration does."""
 
-    def last_axes(params: Params) -> Any:
+    def last_axes(params: Params) -> PyTree:
         return jax.tree.map(lambda x: optax.contrib.MuonDimensionNumbers(x.ndim - 2, x.ndim - 1), params)
 
     with_steps = functools.partial(optax.contrib.scale_by_muon, beta=0.9, weight_dimension_numbers=last_axes)
     muon = with_steps(ns_steps=_NEWTON_SCHULZ_STEPS)
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         if not types(dtype).is_mixed:
             return muon.update(grads, state, params)
         momentum, after = with_steps(ns_steps=0).update(grads, state, params)
@@ -68,7 +68,7 @@ def make_optimizer(config: OptimizerConfig, updates: int, dtype: str = "float32"
     def descend(direction: optax.GradientTransformation, lr: float) -> optax.GradientTransformation:
         ramp = max(config.warmup_steps, 1)
         warmup = optax.linear_schedule(lr / ramp, lr, ramp - 1) if ramp > 1 else optax.constant_schedule(lr)
-        decay_steps: Any = config.decay_share * updates
+        decay_steps = config.decay_share * updates
         cooldown = optax.linear_schedule(lr, 0.0, decay_steps, transition_begin=updates - decay_steps)
 
         def rate(count: jax.Array) -> jax.Array:

@@ -4,11 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
+from wc_jax.arrays import tree_bytes
 from wc_jax.errors import InputError
 from wc_jax.models.gathering import cast_matrices
 from wc_jax.models.spec import ModelSpec
@@ -25,23 +27,19 @@ _GATHERING: tuple[Literal["on", "off"], ...] = "on", "off"
 _MARGIN = 1.15  # The estimate is good to this factor, so a layout is chosen only if it leaves as much room.
 
 
-def _bytes(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def _bytes_per_device(tree: Any, shape: MeshShape) -> int:
+def _bytes_per_device(tree: PyTree, shape: MeshShape) -> int:
     layouts = shardings(tree, shape.abstract_mesh)
     sizes = jax.tree.map(lambda x, s: math.prod(s.shard_shape(x.shape)) * x.dtype.itemsize, tree, layouts)
     return sum(jax.tree.leaves(sizes))
 
 
-def _state_shapes(config: StageConfig, spec: ModelSpec) -> dict[str, Any]:
+def _state_shapes(config: StageConfig, spec: ModelSpec) -> dict[str, PyTree]:
     """Returns all that stays on the devices between steps. Teacher and critic count as having the student's size."""
     shapes = spec.param_shapes()
     part = Partition.of(config, shapes, {})
     params = jax.eval_shape(functools.partial(part.trained, seed=0), shapes)
     narrow = jax.eval_shape(functools.partial(cast_matrices, dtype=spec.generator.dtype), shapes)
-    others: dict[str, Any] = {"frozen weights": part.base(narrow)} if part.frozen else {}
+    others: dict[str, PyTree] = {"frozen weights": part.base(narrow)} if part.frozen else {}
     if isinstance(config, DistillConfig):
         both = jax.eval_shape(lambda s, c: distill.initial_state(config, s, c), params, params)
         state = both.student
@@ -77,7 +75,7 @@ class Plan:
     spec: ModelSpec
     devices: int
     room: float
-    _state: dict[str, Any]
+    _state: dict[str, PyTree]
 
     @classmethod
     def of(cls, config: StageConfig, spec: ModelSpec, devices: int, room: float) -> "Plan":
@@ -118,9 +116,9 @@ class Plan:
         shape = self.shape
         whole_model = joined(self._state.get("frozen weights", {}), self._state["weights"])
         weights = jax.eval_shape(lambda p: cast_matrices(p, spec.generator.dtype), whole_model)
-        layers = _bytes(weights["blocks"])
+        layers = tree_bytes(weights["blocks"])
         # A device gathers the weights outside the layers and those of two layers, and holds their gradients too.
-        gathered = 2 * (_bytes(weights) - layers + 2 * layers / spec.generator.layers)
+        gathered = 2 * (tree_bytes(weights) - layers + 2 * layers / spec.generator.layers)
         rows = config.batch_size * shape.sequence // self.devices
         samples = rows // config.accumulate / shape.sequence
         windows = rows * config.frames * math.prod(spec.latent_shape) * 4
@@ -132,7 +130,7 @@ class Plan:
         passes = [(1.0, cost.gradient_pass(config))] if isinstance(config, DistillConfig) else cost.flow_passes(config)
         phases = [self._activations(work, samples) for _, work in passes]
         if self.gathers_student:
-            whole: dict[str, float] = {"the whole student": _bytes(weights)}
+            whole: dict[str, float] = {"the whole student": tree_bytes(weights)}
             # XLA does not reuse the cache's memory, and the gathered student is kept for any further microbatch.
             common["the rollout's KV cache"] = self._keys_and_values(config.frames, samples)
             phases = [*(phase | (whole if config.accumulate > 1 else {}) for phase in phases), whole]

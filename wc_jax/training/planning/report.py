@@ -3,9 +3,9 @@
 import collections
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 from wc_jax.errors import InputError
 from wc_jax.parallel.absent import AbsentPod, ProgramCost
@@ -64,7 +64,7 @@ def plan_lines(plan: Plan, kind: str, utilisation: float = UTILISATION) -> Itera
     yield from time_lines(plan, kind, utilisation)
 
 
-def _weight_sizes(weights: Any) -> set[int]:
+def _weight_sizes(weights: PyTree) -> set[int]:
     """Returns the number of values in each weight, and in one layer of it."""
     return {math.prod(x.shape[start:]) for x in jax.tree.leaves(weights) for start in (0, 1)}
 
@@ -87,7 +87,7 @@ def _row(built: ProgramCost, weight_sizes: set[int], pod: AbsentPod) -> list[str
     ]
 
 
-def rehearsal_lines(pod: AbsentPod, weights: Any, plan: Plan | None) -> Iterator[str]:
+def rehearsal_lines(pod: AbsentPod, weights: PyTree, plan: Plan | None) -> Iterator[str]:
     """Yields a table of the programs that were built. `weights` has the shapes of the model's weights."""
     kind = pod.topology.kind
     if extra := pod.topology.missing_compiler:

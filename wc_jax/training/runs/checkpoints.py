@@ -8,18 +8,18 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from flax.traverse_util import unflatten_dict
+from jaxtyping import PyTree
 
 from wc_jax.arrays import Params
 from wc_jax.errors import InputError
 from wc_jax.parallel import hosts
-from wc_jax.system.files import atomic_folder, read_json, write_json
+from wc_jax.system.files import Record, atomic_folder, read_json, write_json
 from wc_jax.system.paths import is_bucket, local_path
 from wc_jax.training.parameters import adapters
 from wc_jax.training.parameters.merging import merged
@@ -72,7 +72,7 @@ class Checkpoints:
         self._keep = keep
         self._manager: ocp.CheckpointManager | None = None
 
-    def restore(self, shapes: Any, shardings: Any) -> tuple[int, Any]:
+    def restore(self, shapes: PyTree, shardings: PyTree) -> tuple[int, PyTree]:
         """Returns the step and the state of the newest checkpoint that can be read, or 0 and None if there is none.
 
         Newer ones are moved aside, so that the run can save those steps again.
@@ -119,7 +119,7 @@ class Checkpoints:
         earlier = len(list((run / DAMAGED).glob(f"{step}-*")))
         return (run / FOLDER / str(step)).rename(run / DAMAGED / f"{step}-{earlier + 1}")
 
-    def save(self, step: int, state: Any, *, wait: bool) -> None:
+    def save(self, step: int, state: PyTree, *, wait: bool) -> None:
         """Starts to save `state` as the checkpoint of `step`. With `wait`, it returns only once that is written."""
         assert self._manager, "restore comes first"
         try:
@@ -162,7 +162,7 @@ def stored_weights(run: str, step: int, *, live: bool) -> Params:
     tree = trained[part]
     path = [part] if trained is state else ["student", part]
 
-    def read(name: str) -> Any:
+    def read(name: str) -> PyTree:
         key = (*path, *name.split("/"))
         wanted = unflatten_dict({key: ocp.RestoreArgs(np.ndarray)})
         args = ocp.args.PyTreeRestore(unflatten_dict({key: 0}), wanted, partial_restore=True)
@@ -185,7 +185,7 @@ def _with_base(run: Path, trained: Params) -> Params:
     return merged(*adapters.separated(adapters.joined(parent.params, trained)))
 
 
-def _write_bundle(run: Path, draft: Path, params: Params, provenance: dict[str, Any]) -> None:
+def _write_bundle(run: Path, draft: Path, params: Params, provenance: Record) -> None:
     """Writes the run's template into `draft`, with `params` as its weights."""
     if bundle.is_bundle(run / TEMPLATE):
         model = bundle.load(run / TEMPLATE, params=_with_base(run, params))

@@ -4,14 +4,13 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from wc_jax import formats
 from wc_jax.errors import InputError
 from wc_jax.parallel import hosts
-from wc_jax.system.files import differences, lock_workdir, parse, read_json, write_json
+from wc_jax.system.files import Record, differences, lock_workdir, parse, read_json, write_json
 from wc_jax.system.paths import local_path
 from wc_jax.training.config import INPUTS, MAY_CHANGE, SYNTHETIC, RunConfig
 from wc_jax.training.inheritance import Request
@@ -24,7 +23,7 @@ def _is_folder(name: str) -> bool:
     return name not in ("", SYNTHETIC) and ":" not in name.partition("/")[0]
 
 
-def read(folder: Path) -> dict[str, Any]:
+def read(folder: Path) -> Record:
     """Returns a run's record. A relative path in it is looked for from here, and from each folder above the run."""
     record = formats.read_record(folder / FILE, "run")
     for key in INPUTS:
@@ -34,7 +33,7 @@ def read(folder: Path) -> dict[str, Any]:
     return record
 
 
-def _settings(record: dict[str, Any], like: RunConfig, folder: Path) -> dict[str, Any]:
+def _settings(record: Record, like: RunConfig, folder: Path) -> Record:
     """Returns a record's settings. A missing one gets its default, which is how that run was trained."""
     settings = {key: value for key, value in record.items() if key != "inputs"}
     return dataclasses.asdict(parse(settings, type(like), folder / FILE))
@@ -69,7 +68,7 @@ def lock(folder: Path, config: RunConfig, inputs: dict[str, str]) -> Iterator[No
     paths = {key: str(local_path(name).resolve()) for key, name in names.items() if _is_folder(name)}
     job = formats.numbered(config) | paths | {"inputs": inputs}
 
-    def comparable(path: Path) -> dict[str, Any]:
+    def comparable(path: Path) -> Record:
         """Returns the record as this release would have written it. An earlier one kept fewer hashes."""
         record = formats.read_record(path, "run")
         if record.get("stage") != config.stage:

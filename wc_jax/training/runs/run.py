@@ -8,18 +8,18 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jaxtyping import PyTree
 
 from wc_jax.arrays import Params
 from wc_jax.errors import InputError, Preempted
 from wc_jax.parallel import hosts, launchers
 from wc_jax.parallel.devices import peak_flops
 from wc_jax.parallel.pod import Pod
-from wc_jax.system.files import read_json, require_space
+from wc_jax.system.files import Record, read_json, require_space
 from wc_jax.system.paths import local_path
 from wc_jax.training.config import RunConfig
 from wc_jax.training.feeding.batches import Batches, BatchSource, Metrics
@@ -64,7 +64,7 @@ class Run:
         self._streams: list[Batches] = []
 
     @property
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> Record:
         """What a bundle says about the run that made it."""
         config = self.config
         return {"steps": config.steps, "batch_size": config.batch_size, "seed": config.seed, **self.inputs}
@@ -74,7 +74,7 @@ class Run:
         self._streams.append(Batches(self.pod, source, self.config.batch_size, every=every, new_shapes=new_shapes))
         return self._streams[-1]
 
-    def state(self, create: Callable[..., Any], *arguments: Any) -> Any:
+    def state(self, create: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         """Returns the sharded state to train from. At the start of a run that is `create(*arguments)`."""
         return self.pod.jit(create, layout=None)(*self.pod.place(arguments))
 
@@ -92,7 +92,7 @@ class Run:
     def log_validation(self, step: int, scores: Metrics) -> None:
         """Adds `scores` to the line of `step`."""
 
-    def save_if_due(self, step: int, state: Any) -> None:
+    def save_if_due(self, step: int, state: PyTree) -> None:
         """Saves a checkpoint if one is due after `step` steps. After a SIGTERM it saves one and raises `Preempted`."""
 
     def keep_template(self, save: Callable[[Path, Params], None]) -> None:
@@ -108,7 +108,7 @@ class Run:
             save(self.folder_to_write / MODEL, whole)
         else:
             for tensor in tensors.in_file_order(tensors.flat(whole)).values():
-                tensor.make()
+                np.asarray(tensor)
         hosts.broadcast(True)
 
 
@@ -144,7 +144,7 @@ class SavedRun(Run):
         """Until a step is done there is nothing to save, so SIGTERM ends the process as usual."""
         return self._stack.enter_context(_watch_for_sigterm())
 
-    def _require_space(self, shapes: Any) -> None:
+    def _require_space(self, shapes: PyTree) -> None:
         """Raises an error unless the disk can hold the checkpoints that will exist at one time, and the model."""
         config = self.config
         saves = math.ceil(config.steps / (config.checkpoint_every or config.log_every))
@@ -152,7 +152,7 @@ class SavedRun(Run):
         each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
         require_space({self._folder: max(count, 1) * each + self.model_bytes})
 
-    def state(self, create: Callable[..., Any], *arguments: Any) -> Any:
+    def state(self, create: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         shapes = jax.eval_shape(create, *arguments)
         hosts.on_first(functools.partial(self._require_space, shapes))
         self.start, state = self._checkpoints.restore(shapes, self.pod.shardings(shapes))
@@ -220,7 +220,7 @@ class SavedRun(Run):
         if self._log:
             self._log.write(step, {key: float(value) for key, value in scores.items() if np.isfinite(value)})
 
-    def save_if_due(self, step: int, state: Any) -> None:
+    def save_if_due(self, step: int, state: PyTree) -> None:
         if not self._save_is_due(step):
             return
         if not self.start and (key := self._meter.never_finite()):
