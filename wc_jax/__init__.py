@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from wc_jax.api.model import WorldModel, load
     from wc_jax.api.session import Session, Snapshot, Step
     from wc_jax.api.starts import Start
+    from wc_jax.api.windows import read_windows
 
-__all__ = ["Action", "InputError", "Session", "Snapshot", "Start", "Step", "WorldModel", "env", "load"]
+__all__ = ["Action", "InputError", "Session", "Snapshot", "Start", "Step", "WorldModel", "env", "load", "read_windows"]
 
 _MODULES = {
     "Action": "actions",
@@ -32,6 +33,7 @@ _MODULES = {
     "Step": "session",
     "WorldModel": "model",
     "load": "model",
+    "read_windows": "windows",
 }
 
 

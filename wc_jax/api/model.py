@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from wc_jax.api.memory import Needs
 from wc_jax.api.session import Session
 from wc_jax.api.starts import Start, first_frame, recorded_starts
+from wc_jax.arrays import Params
 from wc_jax.client.client import Client, Weights
 from wc_jax.client.decoding import Decoder
 from wc_jax.client.mesh_driver import MeshDriver
@@ -29,7 +31,8 @@ from wc_jax.game.clock import Clock
 from wc_jax.models import serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.wan import WanVae
-from wc_jax.models.conditions import FieldMode
+from wc_jax.models.conditions import FieldMode, bind
+from wc_jax.models.generator import Generator
 from wc_jax.models.inputs import without_padding
 from wc_jax.models.spec import ModelSpec
 from wc_jax.models.state.spec import TrackingMode
@@ -38,6 +41,7 @@ from wc_jax.parallel.mesh import client_mesh
 from wc_jax.weights import bundle, hub, release, shipped, sources, state_bundle
 from wc_jax.weights.bundle import Bundle
 from wc_jax.weights.state_bundle import StateBundle
+from wc_jax.world.frames import Window
 
 States = Literal["predicted", "recorded"]
 """Whether clients find their own positions, which is the closed loop, or are given the recorded ones."""
@@ -150,6 +154,18 @@ class WorldModel:
         """The generator's weights and its prompt, in the form in which clients take them."""
         prompt = without_padding(self.bundle.prompt)
         return Weights(serving.for_clients(self.spec.generator, self.bundle.params, prompt, fp8=self.fp8), prompt)
+
+    def dit(self, batch: Window, params: Params | None = None) -> Generator:
+        """Returns the DiT alone, given the controls, cameras and players of a batch from `wc_jax.read_windows`.
+
+        Its methods, such as `bidirectional`, return the flow of noisy latents. Of the batch's own latents it has read
+        only frame 0. `params` replace the bundle's weights, so that you can take gradients.
+        """
+        latents = batch.frames.latents
+        if latents.shape[2:] != self.spec.latent_shape:
+            raise InputError(f"batch: has other latents than {self.name}; prepare it with `--autoencoder {self.name}`")
+        weights = jax.tree.map(jnp.asarray, params or self.bundle.params)
+        return bind(self.spec, weights, without_padding(self.bundle.prompt), batch, latents[:, :1])
 
     def session(
         self,

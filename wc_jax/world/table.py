@@ -65,10 +65,10 @@ class PlayerTable(flax.struct.PyTreeNode):
         return game.body_height - (game.body_height - game.crouch_height) * crouched
 
 
-def by_latent_frame(rows: Array, video_per_latent: int) -> Array:
+def by_latent_frame(rows: Array, video_per_latent: int) -> np.ndarray:
     """Groups the rows [T, ...] of video frames as [F, V, ...]. Latent frame 0 repeats its one row."""
     index = np.maximum(np.arange(1 - video_per_latent, len(rows)), 0)
-    return rows[index.reshape(-1, video_per_latent)]
+    return np.take(rows, index.reshape(-1, video_per_latent), 0)
 
 
 def from_video_frames(states: PlayerState, ticks: TickInput, weapons: np.ndarray, video_per_latent: int) -> PlayerTable:
