@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -24,10 +25,16 @@ def test_links_and_paths_lead_somewhere(page):
 
 
 @pytest.mark.slow
-def test_the_api_pages_examples_run(tmp_path, monkeypatch):
+def test_the_api_pages_examples_run(tmp_path, monkeypatch, training_set):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "data").symlink_to(training_set)
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.S)), names)
     assert (tmp_path / "views.gif").stat().st_size > 10_000
     assert (names["left"].poses[0, -1, 3] - names["right"].poses[0, -1, 3]) % 360 == pytest.approx(60, abs=0.1)
     assert all(names["truncations"].values())
+    assert names["clean"].shape == (2, 5, 6, 8, 96)
+    assert names["video"].shape == (2, 5, 120, 160, 3)
+    error, noise = (np.square(names[name] - names["clean"]).mean() for name in ("denoised", "noisy"))
+    assert error < noise / 4

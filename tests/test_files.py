@@ -49,7 +49,7 @@ def test_a_game_survives_json(tmp_path, game, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 3}, "format is 3"),
+        ({"format": 4}, "format is 4"),
         ({"format": True}, "format: .* valid integer"),
         ({"eye_hieght": 41}, "eye_hieght: unknown key"),
         ({"teams": [{"id": "red"}]}, "teams.0.id: .*integer"),
@@ -77,7 +77,9 @@ def test_an_output_folder_has_one_writer_and_outlives_a_killed_one(tmp_path, exi
     if exists:
         out.mkdir()
     code = f"with files.atomic_folder(Path({str(out)!r})) as draft: (draft / 'old').touch(); os._exit(0)"
-    subprocess.run([sys.executable, "-c", f"import os; from pathlib import Path; from wc_jax import files\n{code}"])
+    subprocess.run(
+        [sys.executable, "-c", f"import os; from pathlib import Path; from wc_jax.system import files\n{code}"]
+    )
     assert list(tmp_path.rglob("old"))
     require_new(out)
     with atomic_folder(out) as draft:

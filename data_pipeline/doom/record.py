@@ -26,7 +26,6 @@ from wc_jax.system.files import atomic_write, lock_workdir
 from wc_jax.system.machine import usable_cores
 
 _ATTEMPTS = 6
-_CORES_FOR_MATCH = 2
 
 
 class _MatchError(Exception):
@@ -106,7 +105,7 @@ def record_matches(out: Path, *, matches: int, seconds: float, allow_open_port: 
                 arena.mesh(arena.make_layout(index)).export(draft)
         missing = {match: folder for match, folder in folders.items() if not folder.exists()}
         stop = threading.Event()
-        threads = ThreadPoolExecutor(max(usable_cores() // _CORES_FOR_MATCH, 1))
+        threads = ThreadPoolExecutor(usable_cores())
         try:
             jobs = [threads.submit(_record_match, missing[match], match, settings, private, stop) for match in missing]
             for job in tqdm(as_completed(jobs), "Recording", matches, unit="match", initial=matches - len(jobs)):

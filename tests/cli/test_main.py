@@ -20,7 +20,7 @@ from wc_jax.cli.main import app, main
         ("prepare here --out x --size 72", "--size"),
         ("prepare here --out x --fit-autoencoder 0", "--fit-autoencoder"),
         ("rollout --out gs://nowhere/x", "not mounted"),
-        ("bench --parts everything", "invalid choice"),
+        ("bench --parts everything", "Choose from: .block"),
     ],
 )
 def test_a_mistake_gets_one_line(capsys, arguments, message):

@@ -35,9 +35,10 @@ def test_adapters_change_nothing_at_first_and_merge_without_a_change():
     part = partition(lora=LoraConfig(rank=2))
     fresh = part.trained(PARAMS, seed=0)
     assert_close(flow(adapters.joined(part.base(PARAMS), fresh)), flow(PARAMS), 1e-6)
-    adapted = adapters.joined(part.base(PARAMS), jax.tree.map(lambda x: 0.1 * normal(*x.shape), fresh))
+    parts = part.base(PARAMS), jax.tree.map(lambda x: 0.1 * normal(*x.shape), fresh)
+    adapted = adapters.joined(*parts)
     assert np.abs(flow(adapted) - flow(PARAMS)).mean() > 0.01
-    assert_close(flow(jax.tree.map(np.asarray, merged(*adapters.separated(adapted)))), flow(adapted))
+    assert_close(flow(jax.tree.map(np.asarray, merged(*adapters.separated(adapters.union(*parts))))), flow(adapted))
 
 
 def test_what_a_stage_adds_always_trains_and_what_is_frozen_gets_no_adapter():

@@ -35,7 +35,7 @@ def test_a_run_validates_samples_logs_and_keeps_its_steps(train, training_set, t
     assert sorted(path.name for path in (run / "samples").iterdir()) == ["step_000000.mp4", "step_000005.mp4"]
     assert video.describe(run / "samples" / "step_000005.mp4").frames == 5
 
-    runpy.run_path(str(CONFIGS.parent / "plot_runs.py"))["main"]([run], tmp_path / "curves.png")
+    runpy.run_path(str(CONFIGS.parent / "plot_runs.py"))["main"](run, out=tmp_path / "curves.png")
     assert Image.open(tmp_path / "curves.png").height > 200
 
     shutil.rmtree(run / "model")

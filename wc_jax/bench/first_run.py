@@ -13,8 +13,8 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import optax
 
+from wc_jax.arrays import tree_bytes
 from wc_jax.bench import scripts
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.random_weights import random_params
@@ -34,7 +34,7 @@ def _write_parents(folder: Path, config: StageConfig) -> None:
     spec = stand_ins.assumed_spec(config)
     sizes = spec.generator
     shapes = spec.param_shapes()
-    require_space({folder: 10 * optax.tree.size(shapes)})
+    require_space({folder: 5 * tree_bytes(shapes) // 2})
     codec = stand_ins.GAMES[config.synthetic_game][1]
     autoencoder = Autoencoder(codec, random_params(codec.param_shapes()))
     params = random_params(shapes, sizes.dtype)

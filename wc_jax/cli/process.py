@@ -62,9 +62,10 @@ def new_app(name: str, text: str | None) -> cyclopts.App:
 
 def run(app: cyclopts.App, argv: list[str] | None = None, *, without_jax: tuple[Callable, ...] = ()) -> None:
     """Runs the command in `argv`, which by default is the process's own. A mistake is reported in one line."""
+    tokens = sys.argv[1:] if argv is None else argv
     with one_line_errors():
         try:
-            command, arguments, _ = app.parse_args(argv, print_error=False, exit_on_error=False)
+            command, arguments, _ = app.parse_args(tokens, print_error=False, exit_on_error=False)
         except cyclopts.CycloptsError as error:
             help_command = " ".join([*app.name, *(error.command_chain or ()), "--help"])
             print(f"error: {' '.join(str(error).split())} See `{help_command}`.", file=sys.stderr)

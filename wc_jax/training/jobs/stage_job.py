@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import optax
 
-from wc_jax.arrays import Params
+from wc_jax.arrays import Params, tree_bytes
 from wc_jax.data import loader
 from wc_jax.data.dataset import TRAIN, TrainingSet
 from wc_jax.errors import InputError
@@ -181,7 +180,7 @@ def open_job(
             bundle.save(folder, Bundle(spec, params, data.autoencoder, init.prompt, provenance, state))
 
         run.step_flops = cost.step_flops(config, spec)
-        run.model_bytes = 4 * optax.tree.size((shapes, data.autoencoder.params))
+        run.model_bytes = tree_bytes((shapes, data.autoencoder.config.param_shapes()))
         common: dict = {
             "config": config,
             "spec": spec,

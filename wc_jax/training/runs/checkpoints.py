@@ -182,7 +182,7 @@ def _with_base(run: Path, trained: Params) -> Params:
     parent = load_init(name, settings["stage"], has_scene=settings["model"]["generator"]["ray_hidden"] > 0)
     if parent.digest != settings["inputs"]["init"]:
         raise InputError(f"{name}: has changed since {run} began from it; restore it, or name it in {record.FILE}")
-    return merged(*adapters.separated(adapters.joined(parent.params, trained)))
+    return merged(*adapters.separated(adapters.union(parent.params, trained)))
 
 
 def _write_bundle(run: Path, draft: Path, params: Params, provenance: Record) -> None:
