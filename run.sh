@@ -4,6 +4,7 @@
 # ./run.sh test [pytest arguments]
 # ./run.sh train [mini|mini_gpu|doom|tiny] [--data RECORDINGS | --allow-open-port]
 #                                  record, prepare, train all stages and evaluate, in runs/PRESET; resumes
+# WC_JAX_BUILD=cpu|cuda12|cuda13|tpu chooses the build of JAX, and WC_JAX_RUNS another folder than runs.
 set -eo pipefail
 caller="$PWD"
 cd "$(dirname "$0")"
@@ -140,6 +141,6 @@ case "$command" in
   setup) setup ;;
   test) run_tests "$@" ;;
   train) train "$@" ;;
-  -h | --help) sed -n '2,6s/^# //p' run.sh ;;
+  -h | --help) sed -n '2,7s/^# //p' run.sh ;;
   *) fail "there is no command $command; see ./run.sh --help" ;;
 esac

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from wc_jax.api.memory import Needs
 from wc_jax.api.session import Session
 from wc_jax.api.starts import Start, first_frame, recorded_starts
-from wc_jax.arrays import Params
+from wc_jax.arrays import Params, tree_bytes
 from wc_jax.client.client import Client, Weights
 from wc_jax.client.decoding import Decoder
 from wc_jax.client.mesh_driver import MeshDriver
@@ -286,8 +286,7 @@ class WorldModel:
     def most_clients(self, wanted: int, *, states: States = "predicted", scene: SceneMode = "on") -> int:
         """Returns how many of the clients that are `wanted` fit the devices, by an estimate, and at least one."""
         weights = self.client(states=states, scene=scene)[1]
-        other_bytes = sum(x.nbytes for x in jax.tree.leaves(weights.state))
-        needs = Needs(self.spec, weights.generator, self.bundle.autoencoder, other_bytes)
+        needs = Needs(self.spec, weights.generator, self.bundle.autoencoder, tree_bytes(weights.state))
         return needs.most_clients(wanted, self.chips) or min(wanted, jax.process_count())
 
     def require_causal(self) -> None:

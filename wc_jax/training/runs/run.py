@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
-from wc_jax.arrays import Params
+from wc_jax.arrays import Params, tree_bytes
 from wc_jax.errors import InputError, Preempted
 from wc_jax.parallel import hosts, launchers
 from wc_jax.parallel.devices import peak_flops
@@ -149,8 +149,7 @@ class SavedRun(Run):
         config = self.config
         saves = math.ceil(config.steps / (config.checkpoint_every or config.log_every))
         count = min(saves, LATEST_KEPT + 1) + len(config.keep_steps) - len(finished_steps(str(self._folder)))
-        each = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes))
-        require_space({self._folder: max(count, 1) * each + self.model_bytes})
+        require_space({self._folder: max(count, 1) * tree_bytes(shapes) + self.model_bytes})
 
     def state(self, create: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         shapes = jax.eval_shape(create, *arguments)
