@@ -39,12 +39,6 @@ def generate(model: wc_jax.WorldModel, examples: Iterable[held_out.EvalExample])
     return np.concatenate(videos)
 
 
-def paired_distance(features: np.ndarray, others: np.ndarray) -> float:
-    """Returns the mean squared distance between the normalised features [n, width] of the same places."""
-    first, second = (x / (np.linalg.norm(x, axis=-1, keepdims=True) + 1e-6) for x in (features, others))
-    return float(np.square(first - second).sum(-1).mean())
-
-
 def main(
     name: str,
     /,
@@ -90,7 +84,7 @@ def main(
             "psnr": float(pictures.psnr(pictures.frame_error(views[:, 1:], videos["recording"][:, 1:])).mean()),
             "frechet_autoencoded": pictures.frechet(features["autoencoded"], features[row]),
             "frechet_recording": pictures.frechet(features["recording"], features[row]),
-            "paired": paired_distance(features["recording"], features[row]),
+            "paired": pictures.paired_distance(features["recording"], features[row]),
         }
         for row, views in videos.items()
         if row != "recording"

@@ -35,7 +35,7 @@ def main(*runs: Local, out: Local) -> None:
         for run, rows in logs.items():
             having = [row for row in rows if key in row]
             axes.plot([row["step"] for row in having], [row[key] for row in having], ".-", label=run.name)
-        axes.set_yscale("linear" if key == "val_psnr" else "log")
+        axes.set_yscale("linear" if key in ("val_psnr", "val_f1") else "log")
         axes.grid(alpha=0.3)
     figure.axes[0].legend()
     with atomic_write(out) as draft:

@@ -60,6 +60,7 @@ def train(job: DistillJob) -> None:
         run.save_if_due(step + 1, distill.DistillState(student, critic))
         job.validate_if_due(step + 1, job.score_rollouts, student.eval_params)
     job.export(student.eval_params)
+    job.give_verdict(student.eval_params)
 
 
 if __name__ == "__main__":

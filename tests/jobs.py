@@ -63,6 +63,7 @@ def distil(distillation, student, teacher, batch_at, devices=1, critic=None):
         frozen=distill.Frozen(run.pod.place(teacher)),
         generator_batches=common["batches"],
         score_rollouts=None,
+        compare=lambda _: None,
     )
     script(4)["train"](job)
     return run

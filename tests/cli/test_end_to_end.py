@@ -40,6 +40,8 @@ def test_train_tiny_goes_through_every_stage_to_a_video(tmp_path):
     assert log(out / "stage1")[-1]["val_loss"] < 0.8 * log(out / "stage1")[0]["val_loss"]
     assert all(list((out / f"stage{stage}" / "samples").glob("*.mp4")) for stage in (2, 4))
     assert all(list((out / f"stage{stage}" / "tensorboard").iterdir()) for stage in range(1, 5))
+    assert {"val_frechet", "val_paired", "val_f1", "val_drift"} <= log(out / "stage4")[-1].keys()
+    assert "than its parent" in (out / "stage4" / "verdict.txt").read_text("utf-8")
     metrics = json.loads((out / "evaluate" / "metrics.json").read_text())
     assert metrics["psnr"]["value"] > metrics["baselines"]["first_frame"]["psnr"]["value"]
     assert log(out / "state")[-1]["depth_accuracy"] > log(out / "state")[1]["depth_accuracy"]

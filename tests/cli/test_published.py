@@ -25,7 +25,7 @@ from wc_jax.models.autoencoders.tae import TinyVae
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.state.spec import Tracking
 from wc_jax.parallel import devices, pod
-from wc_jax.training.jobs import stage_job
+from wc_jax.training.jobs.parents import load_parent
 from wc_jax.weights import bundle, convert, hub, release, sources, state_bundle, tensors
 
 SIZE = (384, 672)
@@ -181,7 +181,7 @@ def test_a_download_and_its_bundle_must_fit_the_disk_together(downloads, tmp_pat
 
 
 def test_stage_4_takes_stage_3_from_a_repository(downloads):
-    assert stage_job.load_parent(dataclasses.replace(load_config(4), init=MODEL), "init").spec.stage == 3
+    assert load_parent(dataclasses.replace(load_config(4), init=MODEL), "init").spec.stage == 3
 
 
 @pytest.fixture
@@ -252,7 +252,7 @@ def test_the_authors_evaluation_data_is_held_out_whatever_its_matches(site, down
 def test_a_stage_starts_from_the_published_parents_by_default(downloads, stage, preset, parents):
     config = load_config(stage, preset)
     for role, parent in zip(("init", "teacher"), parents, strict=False):
-        found = stage_job.load_parent(config, role)
+        found = load_parent(config, role)
         assert release.GENERATORS[parent] in found.provenance["converted_from"][0]
         assert (found.spec.stage, found.spec.generator.ray_hidden > 0) == (int(parent[0]), parent != "2")
 

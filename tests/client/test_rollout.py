@@ -32,7 +32,7 @@ from wc_jax.models import presets, serving
 from wc_jax.models.conditions import bind
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.training.objectives import self_forcing
-from wc_jax.training.runs.validation import sample_windows
+from wc_jax.training.runs.samples import sample_windows
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.frames import stack, take
 
@@ -120,6 +120,16 @@ def test_validation_and_both_passes_of_self_forcing_give_what_clients_do():
         return sample_windows(spec, params, None, batch, keys), done.latents, forcing.sample(student, done)
 
     assert_close(in_training(without_the_answer(batch)), (batch.frames.latents,) * 3, 1e-3)
+
+    @jax.jit
+    def after_two_blocks(batch):
+        student = functools.partial(bind, spec, params, None)
+        shorter = draws._replace(keys=keys, score_noise=draws.score_noise[:, :5], lead_blocks=jnp.full(4, 2))
+        forcing = self_forcing.LongSelfForcing(spec, batch, shorter)
+        return forcing.sample(student, forcing.roll_out(student)), forcing.scored.frames.cameras
+
+    window = take(batch.frames, np.s_[:, [0, 9, 10, 11, 12]])
+    assert_close(after_two_blocks(without_the_answer(batch)), (window.latents, window.cameras), 1e-3)
 
 
 def test_the_gradient_of_self_forcing_reaches_the_memory_block():

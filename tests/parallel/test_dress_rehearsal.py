@@ -86,6 +86,8 @@ def test_two_processes_distil_the_published_model_through_sigterm_to_a_bundle_th
         ]
         assert [row["step"] for row in runs.logged(run) if "val_frechet" in row] == [0, 50, STEPS]
         assert len(list(run.glob("samples/*.mp4"))) == 2
+        assert "than its parent" in said
+        assert (run / "verdict.png").exists()
         assert len(downloads) == len(set(downloads))
         assert {release.GENERATORS["3"], release.GENERATORS["2"]} <= set(downloads)
         assert any((run / "compiled").iterdir())

@@ -105,20 +105,44 @@ class Counting(Gaussian):
         return self.towards(before + self.params["mean"], x, t).at[:, 0].set(0)
 
 
-@in_both_windows
-def test_the_student_learns_from_its_own_blocks_as_context_and_not_from_the_recorded_ones(growing_cache):
-    seen = []
+def counting_and_watched(config, seen):
+    """The student counts. Each window that the teacher or the critic is shown adds its frames' means to `seen`."""
 
     class Watching(Gaussian):
         def bidirectional(self, x, t):
             jax.debug.callback(lambda x, t: seen.append(x.mean((0, 2, 3, 4)) / (1 - t.mean(0) / 1000)), x, t)
             return super().bidirectional(x, t)
 
+    return distill.Distillation(config, *map(unconditioned, (Counting, Watching, Watching)))
+
+
+@in_both_windows
+def test_the_student_learns_from_its_own_blocks_as_context_and_not_from_the_recorded_ones(growing_cache):
+    seen = []
     config = DistillConfig(
         stage=4, data="", steps=1, batch_size=256, frames=9, model=MODEL, growing_cache=growing_cache
     )
     recorded = np.full((256, 9, 8, 8, 4), -50, np.float32)
     recorded[:, 0] = 3
-    dmd = distill.Distillation(config, *map(unconditioned, (Counting, Watching, Watching)))
+    dmd = counting_and_watched(config, seen)
     dmd.critic_gradients(gaussian(0, 1), gaussian(1, 1), distill.Frozen({}), only_latents(recorded), 0)
     np.testing.assert_allclose(seen[0], [3, 4, 4, 4, 4, 5, 5, 5, 5], atol=0.05)
+
+
+def test_a_long_rollout_is_scored_on_a_window_that_may_lie_anywhere_in_it():
+    seen = []
+    settings = {"frames": 9, "lead_frames": 12, "growing_cache": False}
+    config = DistillConfig(stage=4, data="", steps=1, batch_size=256, model=MODEL, **settings)
+    recorded = np.full((256, 21, 8, 8, 4), -50, np.float32)
+    recorded[:, 0] = 3
+    dmd = counting_and_watched(config, seen)
+    for gradients in (dmd.critic_gradients, dmd.generator_gradients):
+        seen.clear()
+        at_step = jax.jit(gradients)
+        for step in range(16):
+            at_step(gaussian(1, 1), gaussian(1, 1), distill.Frozen(gaussian(0, 1)), only_latents(recorded), step)
+        jax.effects_barrier()
+        leads = [round(float(window[1]) - 4) for window in seen]
+        assert set(leads) == {0, 1, 2, 3}
+        for lead, window in zip(leads, seen, strict=True):
+            np.testing.assert_allclose(window, [3, *[4 + lead] * 4, *[5 + lead] * 4], atol=0.3)

@@ -24,6 +24,13 @@ Draw = Callable[[SlidingWindow, jax.Array], Noise]
 """Takes a block's rule and its number, and returns its noise, with B in front."""
 
 
+class Blocks(NamedTuple):
+    """Some consecutive blocks of a window. Gradients need a number of them that is not traced."""
+
+    first: jax.Array | int
+    length: jax.Array | int
+
+
 class Rollout(NamedTuple):
     """Whole windows, which begin with the given frame 0."""
 
@@ -61,6 +68,7 @@ def roll_out(
     memory: Callable[[jax.Array], Memory] | None = None,
     opening_blocks: int | None = None,
     keeps_cache: bool = True,
+    blocks: Blocks | None = None,
 ) -> Rollout:
     """Generates all frames of `batch` but frame 0, whose latents are the only ones that are read.
 
@@ -70,11 +78,13 @@ def roll_out(
         memory: Takes a block's number. Returns each window's memory block, and whether all of them count.
         opening_blocks: Replaces the model's own number of them.
         keeps_cache: Whether opening blocks add to one KV cache. That is quicker, but has no gradient.
+        blocks: Generates only these, none as an opening block, and reads all latents before them.
     """
     block = model.block
     first = batch.frames.latents[:, :1]
-    numbers = jnp.arange((batch.frames.latents.shape[1] - 1) // block)
-    opening = min(model.sampling.opening_blocks if opening_blocks is None else opening_blocks, len(numbers))
+    count = (batch.frames.latents.shape[1] - 1) // block
+    opening = model.sampling.opening_blocks if opening_blocks is None else opening_blocks
+    opening = 0 if blocks else min(opening, count)
 
     def prepare(rule: SlidingWindow, latents: Latents, number: jax.Array) -> tuple[Generator, Shown, Noise]:
         noise = draw(rule, number)
@@ -82,23 +92,25 @@ def roll_out(
         shown = _shown(rule, so_far, number, noise, memory(number) if memory else None)
         return bind(shown.window, denoising.context_of(shown), anchor=shown.anchor), shown, noise
 
-    def advance(rule: SlidingWindow, carry: tuple[Rollout, KVCache | None], number: jax.Array) -> tuple[tuple, None]:
+    def advance(rule: SlidingWindow, carry: tuple[Rollout, KVCache | None], number: jax.Array) -> tuple:
         done, earlier = carry
         generator, shown, noise = prepare(rule, done.latents, number)
         cache = denoising.prefill(generator, shown, earlier)
         *results, cache = denoising.denoise(generator, cache, solve, noise.steps)
         write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=1 + block * number, axis=1)
-        return (Rollout._make(map(write, done, results)), None if earlier is None else cache), None
+        return Rollout._make(map(write, done, results)), None if earlier is None else cache
 
-    done = Rollout._make([jnp.broadcast_to(first, batch.frames.latents.shape)] * 2)
+    is_given = jnp.arange(batch.frames.latents.shape[1]) <= (block * blocks.first if blocks else 0)
+    done = Rollout._make([jnp.where(is_given[:, None, None, None], batch.frames.latents, first)] * 2)
     if opening:
         growing = GrowingWindow(model, block * (opening - 1))
         cache = None
         if keeps_cache and opening > 1:
-            generator, shown, _ = prepare(growing, done.latents, numbers[0])
+            generator, shown, _ = prepare(growing, done.latents, jnp.array(0))
             cache = generator.prefill(denoising.context_of(shown)[:, :1], shown.timesteps[:, :1], spare=growing.room)
-        (done, _), _ = jax.lax.scan(functools.partial(advance, growing), (done, cache), numbers[:opening])
-    if opening < len(numbers):
+        done, _ = jax.lax.fori_loop(0, opening, lambda n, carry: advance(growing, carry, n), (done, cache))
+    if opening < count:
         sliding = SlidingWindow(model, model.sampling.recent)
-        (done, _), _ = jax.lax.scan(functools.partial(advance, sliding), (done, None), numbers[opening:])
+        start, length = blocks or (opening, count - opening)
+        done, _ = jax.lax.fori_loop(0, length, lambda n, carry: advance(sliding, carry, start + n), (done, None))
     return done

@@ -1,4 +1,4 @@
-"""The similarity of a video to its recording: PSNR and SSIM by frame, and the Fréchet distance of features.
+"""The similarity of a video to its recording: PSNR and SSIM by frame, and distances between features.
 
 Pixel values run from 0 to `top`.
 """
@@ -41,3 +41,9 @@ def frechet(real: np.ndarray, fake: np.ndarray) -> float:
     # The trace of the root of the covariances' product is the nuclear norm of this, even if they are singular.
     root = linalg.svdvals(np.inner(linalg.qr(a, mode="economic")[1], linalg.qr(b, mode="economic")[1])).sum()
     return max(float(gap @ gap + np.square(a).sum() + np.square(b).sum() - 2 * root), 0.0)
+
+
+def paired_distance(features: np.ndarray, others: np.ndarray) -> float:
+    """Returns the mean squared distance between the normalised features [n, width] of the same places."""
+    first, second = (x / (np.linalg.norm(x, axis=-1, keepdims=True) + 1e-6) for x in (features, others))
+    return float(np.square(first - second).sum(-1).mean())

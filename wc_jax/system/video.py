@@ -1,6 +1,7 @@
 """Reading video by its timestamps, and writing H.264, a few frames at a time."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -43,6 +44,7 @@ def video_writer(
         container.mux(stream.encode())
 
 
+@functools.lru_cache
 def _caption(text: str, width: int) -> np.ndarray:
     """Returns a bar of white `text` on black, in a size at which it fits."""
     bar = Image.new("RGB", (width, _CAPTION_HEIGHT))
@@ -51,20 +53,25 @@ def _caption(text: str, width: int) -> np.ndarray:
     return np.asarray(bar)
 
 
+def captioned(rows: Mapping[str, Sequence[np.ndarray]]) -> np.ndarray:
+    """Returns one picture of rows of frames [height, width, 3], each under its caption. Small frames are enlarged."""
+    parts = []
+    for text, frames in rows.items():
+        zoom = max(1, _VIEW_HEIGHT // len(frames[0]))
+        row = np.concatenate(frames, 1).repeat(zoom, 0).repeat(zoom, 1)
+        parts += [_caption(text, row.shape[1]), row]
+    return np.concatenate(parts)
+
+
 def write_rows(path: Path, fps: float, rows: Mapping[str, Sequence[np.ndarray] | np.ndarray]) -> None:
-    """Writes rows of videos [T, height, width, 3] as one, each row under its caption. Small frames are enlarged."""
-    first = next(iter(rows.values()))
-    frames, height, width, _ = first[0].shape
-    zoom = max(1, _VIEW_HEIGHT // height)
-    size = len(rows) * (zoom * height + _CAPTION_HEIGHT), zoom * len(first) * width
-    captions = [_caption(text, size[1]) for text in rows]
-    with video_writer(path, fps, size) as append:
-        for time in range(frames):
-            parts = []
-            for caption, videos in zip(captions, rows.values(), strict=True):
-                row = np.concatenate([video[time] for video in videos], 1)
-                parts += [caption, row.repeat(zoom, 0).repeat(zoom, 1)]
-            append(np.concatenate(parts)[None])
+    """Writes rows of videos [T, height, width, 3] as one video, whose frames are `captioned`."""
+
+    def picture(time: int) -> np.ndarray:
+        return captioned({text: [video[time] for video in videos] for text, videos in rows.items()})
+
+    with video_writer(path, fps, picture(0).shape[:2]) as append:
+        for time in range(len(next(iter(rows.values()))[0])):
+            append(picture(time)[None])
 
 
 @contextlib.contextmanager

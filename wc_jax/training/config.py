@@ -230,6 +230,11 @@ class StageConfig(RunConfig):
         )
 
     @property
+    def loaded_frames(self) -> int:
+        """The number of latent frames that are loaded for a window of full length."""
+        return self.frames
+
+    @property
     def last_frames(self) -> int:
         """The number of latent frames in the windows on which the run ends."""
         return 1 + self.model.block if self.short_share == 1 else self.frames
@@ -254,6 +259,7 @@ class DistillConfig(StageConfig):
     random_exit: bool = True  # A rollout stops at a random denoising step, not the last. Only that step learns.
     # Rollouts attend to all of their frames, as the release's did. Otherwise they slide their window as clients do.
     growing_cache: bool = True
+    lead_frames: int = 0  # The most latent frames that a sliding rollout generates before the window of its loss.
     # Whether each device rolls out with a whole copy of the student, as a client does. `auto` does so if it fits.
     gather_student: Literal["auto", "on", "off"] = "auto"
 
@@ -263,6 +269,14 @@ class DistillConfig(StageConfig):
             raise ValueError("generator_every must be at least 1, and score_shift must not be negative")
         if self.growing_cache and self.memory.share:
             raise ValueError("a growing cache has no memory, so memory.share needs growing_cache=False")
+        if self.lead_frames < 0 or self.lead_frames % self.model.block:
+            raise ValueError(f"lead_frames must be whole blocks of {self.model.block}, not {self.lead_frames}")
+        if self.lead_frames and (self.growing_cache or not self.model.conditioning.history_in_training):
+            raise ValueError("lead_frames needs growing_cache=False and model.conditioning.history_in_training")
+
+    @property
+    def loaded_frames(self) -> int:
+        return self.frames + self.lead_frames
 
     @property
     def rollout_steps(self) -> float:

@@ -42,6 +42,10 @@ class Batches:
         self._rows: Iterator[PyTree] = iter(())
         self._next = -1
 
+    def changed(self, change: Callable[[PyTree], PyTree]) -> "Batches":
+        """Returns these batches with a `change`, which is made to this host's rows."""
+        return Batches(self._pod, lambda start: map(change, self._source(start)), self._size, every=self._every)
+
     def __getitem__(self, step: int) -> PyTree:
         number = step // self._every
         clock = time.perf_counter()

@@ -11,6 +11,7 @@ from wc_jax.data.index import balanced_weights
 from wc_jax.errors import InputError
 from wc_jax.training.config import StageConfig
 from wc_jax.training.feeding.batches import BatchSource
+from wc_jax.world.frames import Window, take
 
 
 def is_memory_step(seed: int, step: int, share: float) -> bool:
@@ -63,9 +64,10 @@ def stage_batches(
     Each `stream`, 0 or 1, has a seed of its own, so that stage 4's student and critic see different windows.
     """
     loader.require_frames("config.frames", config.frames)
+    loader.require_frames("config.frames plus config.lead_frames", config.loaded_frames)
     split = data.split(dataset.TRAIN)
     weights = balanced_weights(split.index) if config.weighted_clips else np.ones(len(split.clips))
-    lengths = 1 + config.model.block, config.frames
+    lengths = 1 + config.model.block, config.loaded_frames
     ordinary = [_ordinary(config, split, weights, frames, config.detach_first) for frames in lengths]
     with_memory = []
     if config.memory.share:
@@ -85,9 +87,22 @@ def stage_batches(
 
 
 def held_out_batches(config: StageConfig, split: Split, rows: list[int]) -> BatchSource:
-    """Returns the source of these `rows` of the batches for validation and sample videos. It ignores the seed."""
-    sampler = _ordinary(config, split, np.ones(len(split.clips)), config.last_frames, 0)
+    """Returns the source of these `rows` of the batches for validation and sample videos. It ignores the seed.
+
+    Stage 4 gets as much of each clip as fills whole blocks, because a student drifts only after a while.
+    """
+    whole_clip = clips.CLIP_FRAMES - (clips.CLIP_FRAMES - 1) % config.model.block
+    frames = whole_clip if config.stage == 4 else config.last_frames
+    sampler = _ordinary(config, split, np.ones(len(split.clips)), frames, 0)
     samples = config.batch_size // config.model.generator.views
     return functools.partial(
         loader.batches, lambda _: sampler, seed=0, rows=rows, stop=config.val_batches, samples=samples
     )
+
+
+def standing_still(batch: Window, frames: int) -> Window:
+    """Returns windows of so many latent `frames`, in which all players stay as they are in frame 0 of the `batch`."""
+    held = take(batch.frames, np.s_[:, [0] * frames])
+    for inputs in (held.controls.buttons, held.controls.turns, held.players.ticks.buttons, held.players.ticks.turn):
+        inputs[:] = 0
+    return batch.replace(frames=held)

@@ -79,3 +79,9 @@ class DistillJob(Job[DistillConfig, ModelSpec]):
     frozen: Frozen  # Already sharded over the mesh.
     generator_batches: Batches
     score_rollouts: Validate
+    compare: Callable[[Params], None]  # Sets a whole student beside its parent and its teacher.
+
+    def give_verdict(self, params: Params) -> None:
+        """Says and shows whether the student is better than its parent, unless the run is without validation."""
+        if self.config.validate_every:
+            self.compare(adapters.joined(self.base, params))

@@ -28,6 +28,7 @@ from wc_jax.training.feeding.synthetic import SyntheticSet
 from wc_jax.training.inheritance import Request
 from wc_jax.training.jobs import stage_job, state_job
 from wc_jax.training.jobs.job import Job
+from wc_jax.training.jobs.parents import load_parent
 from wc_jax.training.planning import report
 from wc_jax.training.planning.plan import Plan
 from wc_jax.training.runs.run import MODEL
@@ -139,7 +140,7 @@ def _require_fit(config: StageConfig, pod: Pod, stored: int) -> None:
 
 def _local_parent(config: Config) -> Bundle | None:
     is_local = isinstance(config, StageConfig) and bundle.is_bundle(config.init)
-    return stage_job.load_parent(config, "init") if is_local else None  # type: ignore[arg-type]
+    return load_parent(config, "init") if is_local else None  # type: ignore[arg-type]
 
 
 def settings(request: Request, *, prepare: Prepare) -> Config:
@@ -163,7 +164,7 @@ def run(train: Train, request: Request, workdir: str, *, prepare: Prepare) -> No
     pod = Pod.of_devices(jax.devices(), config.mesh_shape(jax.device_count()), deterministic=config.deterministic)
     init = None
     if isinstance(config, StageConfig) and config.init:
-        init = stage_job.load_parent(config, "init", before_download=functools.partial(_require_fit, config, pod))
+        init = load_parent(config, "init", before_download=functools.partial(_require_fit, config, pod))
     config = _inherited(config, request.open, init)
     with (
         _open_data(config, init, prepare) as data,

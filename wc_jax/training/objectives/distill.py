@@ -25,7 +25,7 @@ from wc_jax.parallel.mesh import BATCH, constrain
 from wc_jax.training.config import DistillConfig
 from wc_jax.training.feeding.batches import as_trained, mean_over_microbatches
 from wc_jax.training.objectives import losses, self_forcing
-from wc_jax.training.objectives.self_forcing import GrowingCache, Noise, SelfForcing
+from wc_jax.training.objectives.self_forcing import GrowingCache, LongSelfForcing, Noise, SelfForcing
 from wc_jax.training.parameters.adapters import joined
 from wc_jax.training.parameters.optimizer import TrainState, make_optimizer
 from wc_jax.world.frames import Window
@@ -120,8 +120,8 @@ class Distillation:
 
         def loss(params: Params, forcing: SelfForcing, done: Rollout) -> jax.Array:
             sample = forcing.sample(self.student(frozen.whole_student(params)), done)
-            real = self._score(self.teacher(frozen.teacher), forcing.batch)
-            fake = self._score(self.critic(frozen.whole_critic(critic)), forcing.batch)
+            real = self._score(self.teacher(frozen.teacher), forcing.scored)
+            fake = self._score(self.critic(frozen.whole_critic(critic)), forcing.scored)
             return losses.dmd_loss(self.config.model.schedule, real, fake, sample, *self._score_noise(forcing.sampled))
 
         return self._gradients(loss, student, frozen.whole_student(student), batch, step, stream=0)
@@ -134,7 +134,7 @@ class Distillation:
 
         def loss(params: Params, forcing: SelfForcing, done: Rollout) -> jax.Array:
             sample = forcing.fixed_sample(self.student(student), done)
-            fake = self._score(self.critic(frozen.whole_critic(params)), forcing.batch)
+            fake = self._score(self.critic(frozen.whole_critic(params)), forcing.scored)
             return losses.critic_loss(self.config.model.schedule, fake, sample, *self._score_noise(forcing.sampled))
 
         return self._gradients(loss, critic, student, batch, step, stream=1)
@@ -165,12 +165,17 @@ class Distillation:
         """Rolls the whole `student` out without gradient, and returns the `loss` of that with its gradient."""
         config = self.config
         fixed = self.student(self.for_rollouts(student))
+        size, frames, *latent_shape = (batch.window if isinstance(batch, MemoryWindow) else batch).frames.latents.shape
+        most_lead = 0 if isinstance(batch, MemoryWindow) else max(frames - config.frames, 0) // config.model.block
+        kind = GrowingCache if config.growing_cache else LongSelfForcing if most_lead else SelfForcing
 
         def gradient(batch: Batch, sampled: Noise) -> tuple[jax.Array, Params]:
-            forcing = (GrowingCache if config.growing_cache else SelfForcing)(config.model, batch, sampled)
+            forcing = kind(config.model, batch, sampled)
             return jax.value_and_grad(loss)(params, forcing, forcing.roll_out(fixed))
 
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(config.seed), step), stream)
-        shape = (batch.window if isinstance(batch, MemoryWindow) else batch).frames.latents.shape
-        sampled = self_forcing.draw(key, config.model.schedule, shape, random_exit=config.random_exit)
+        shape = size, frames - config.model.block * most_lead, *latent_shape
+        sampled = self_forcing.draw(
+            key, config.model.schedule, shape, random_exit=config.random_exit, most_lead=most_lead
+        )
         return mean_over_microbatches(gradient, config.accumulate, batch, constrain(sampled, BATCH))

@@ -10,13 +10,14 @@ from jaxtyping import Float, Int
 
 from wc_jax.arrays import Latents
 from wc_jax.client import rollout, window
-from wc_jax.client.rollout import Bind, Rollout
+from wc_jax.client.rollout import Bind, Blocks, Rollout
 from wc_jax.data.examples import Batch, MemoryWindow
 from wc_jax.diffusion import samplers
 from wc_jax.diffusion.schedule import NUM_TRAIN_TIMESTEPS, Schedule
 from wc_jax.diffusion.unipc import Flow
 from wc_jax.models.spec import ModelConfig
 from wc_jax.training.feeding.batches import as_trained
+from wc_jax.world.frames import Tree, Window, take
 
 
 class Noise(NamedTuple):
@@ -29,10 +30,16 @@ class Noise(NamedTuple):
     step_noise: Float[jax.Array, "B steps F-1 ..."]  # For each denoising step of the rollout.
     write_noise: Float[jax.Array, "B F-1 ..."]  # For the blocks that the rollout writes to the KV cache.
     context_noise: Float[jax.Array, "B F ..."]  # For the context of the teacher-forced pass.
+    lead_blocks: Int[jax.Array, " B"] | None = None  # All equal. `LongSelfForcing` generates so many before the window.
 
 
-def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_exit: bool = True) -> Noise:
-    """Returns the draws for latents of `shape` [B, F, H, W, C]. Without `random_exit`, the exit step is the last."""
+def draw(
+    key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_exit: bool = True, most_lead: int = 0
+) -> Noise:
+    """Returns the draws for windows of `shape` [B, F, H, W, C], which follow up to `most_lead` other blocks.
+
+    Without `random_exit`, the exit step is the last.
+    """
     keys = jax.random.split(key, 7)
     steps = len(schedule.steps)
     generated = (shape[0], shape[1] - 1, *shape[2:])
@@ -44,6 +51,7 @@ def draw(key: jax.Array, schedule: Schedule, shape: tuple[int, ...], *, random_e
         score_noise=jax.random.normal(keys[4], shape),
         score_draw=jax.random.randint(keys[5], shape[:1], 0, NUM_TRAIN_TIMESTEPS),
         keys=jax.random.key_data(jax.random.split(keys[6], shape[0])),
+        lead_blocks=jnp.full(shape[0], jax.random.randint(jax.random.fold_in(keys[0], 0), (), 0, most_lead + 1)),
     )
 
 
@@ -54,11 +62,17 @@ class SelfForcing:
     model: ModelConfig
     batch: Batch
     sampled: Noise
+    blocks: Blocks | None = None  # The only ones to generate.
+
+    @property
+    def scored(self) -> Batch:
+        """The windows to which the samples belong."""
+        return self.batch
 
     def _roll_out(self, student: Bind, solve: samplers.BlockSolver, draw: rollout.Draw, **options: bool) -> Rollout:
         batch = self.batch
         if not isinstance(batch, MemoryWindow):
-            return rollout.roll_out(self.model, student, solve, batch, draw, **options)  # type: ignore[arg-type]
+            return rollout.roll_out(self.model, student, solve, batch, draw, blocks=self.blocks, **options)  # type: ignore[arg-type]
         # Such a window lies after any opening blocks. Its memory was chosen for its last block, and is shown to all.
         return rollout.roll_out(
             self.model, student, solve, batch.window, draw, memory=lambda _: (batch.memory, True), opening_blocks=0
@@ -99,6 +113,45 @@ class SelfForcing:
     def fixed_sample(self, student: Bind, done: Rollout) -> Latents:
         """Returns `sample` where no gradient is needed."""
         return done.latents
+
+
+class LongSelfForcing(SelfForcing):
+    """Self forcing past the teacher's window, as in Self-Forcing++, so that the loss sees how a rollout drifts.
+
+    The student first generates a random number of blocks in all its steps. The samples are frame 0 and the next blocks.
+    """
+
+    batch: Window
+
+    @property
+    def _window(self) -> Blocks:
+        assert self.sampled.lead_blocks is not None
+        return Blocks(self.sampled.lead_blocks[0], (self.sampled.score_noise.shape[1] - 1) // self.model.block)
+
+    def _cut(self, frames: Tree) -> Tree:
+        """Returns frame 0 and the window, of arrays that begin with [B, F]."""
+        index = jnp.arange(self.sampled.score_noise.shape[1]).at[1:].add(self.model.block * self._window.first)
+        return take(frames, (slice(None), index))
+
+    def _after(self, done: Rollout) -> SelfForcing:
+        batch = self.batch.replace(frames=self.batch.frames.replace(latents=done.latents))
+        return SelfForcing(self.model, batch, self.sampled, self._window)
+
+    @property
+    def scored(self) -> Batch:
+        return self.batch.replace(frames=self._cut(self.batch.frames))
+
+    def roll_out(self, student: Bind) -> Rollout:
+        solve = functools.partial(samplers.sample_distilled, self.model.schedule)
+        lead = Blocks(0, self._window.first)
+        done = rollout.roll_out(self.model, student, solve, self.batch, self._draw, blocks=lead)
+        return self._after(done).roll_out(student)
+
+    def sample(self, student: Bind, done: Rollout) -> Latents:
+        return self._cut(self._after(done).sample(student, done))
+
+    def fixed_sample(self, student: Bind, done: Rollout) -> Latents:
+        return self._cut(done.latents)
 
 
 class GrowingCache(SelfForcing):

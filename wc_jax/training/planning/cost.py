@@ -123,6 +123,7 @@ def step_flops(config: StageConfig, spec: ModelSpec) -> float:
     if not config.growing_cache:
         blocks, prefill, step = _sliding(config)
         rollout = blocks * (forward_flops(spec, prefill) + config.rollout_steps * forward_flops(spec, step))
+        rollout += config.lead_frames / spec.block / 2 * block_flops(spec, int(prefill.frames) + spec.block)
     student = rollout + backward * exit_step + 2 * score
     critic = rollout + exit_step * config.growing_cache + backward * score
     return config.batch_size * (student / config.generator_every + critic)

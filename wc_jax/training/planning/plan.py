@@ -121,7 +121,7 @@ class Plan:
         gathered = 2 * (tree_bytes(weights) - layers + 2 * layers / spec.generator.layers)
         rows = config.batch_size * shape.sequence // self.devices
         samples = rows // config.accumulate / shape.sequence
-        windows = rows * config.frames * math.prod(spec.latent_shape) * 4
+        windows = rows * config.loaded_frames * math.prod(spec.latent_shape) * 4
         common = {
             "gradients": self.state["weights"] * (2 if config.accumulate > 1 else 1),
             "gathered weights": gathered if shape.data < shape.size else 0,
