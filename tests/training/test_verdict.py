@@ -13,9 +13,9 @@ PARENT = {"val_frechet": 20.0, "val_paired": 0.6, "val_f1": 0.9, "val_drift": 3.
     [
         ({}, "neither better nor worse"),
         ({"val_frechet": 12.0, "val_psnr": 23.0}, "is better"),
-        ({"val_frechet": 25.0, "val_psnr": 27.0}, "WORSE than its parent, by its Fréchet distance."),
-        ({"val_frechet": 12.0, "val_f1": 0.8}, "WORSE than its parent, by its F1."),
-        ({"val_frechet": 12.0, "val_paired": 0.7, "val_drift": 9.0}, "by its paired distance and its drift."),
+        ({"val_frechet": 25.0, "val_psnr": 27.0}, "WORSE than its parent. See: Fréchet distance."),
+        ({"val_frechet": 12.0, "val_f1": 0.8}, "WORSE than its parent. See: F1."),
+        ({"val_frechet": 12.0, "val_paired": 0.7, "val_drift": 9.0}, "See: Paired distance, Drift."),
         ({"val_frechet": np.nan}, "WORSE"),
     ],
 )

@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 from wc_jax.arrays import Params
 from wc_jax.data.dataset import TrainingSet
+from wc_jax.parallel import hosts
 from wc_jax.training.feeding import sampling
+from wc_jax.training.feeding.batches import Metrics
 from wc_jax.training.jobs.job import DistillJob, Job
 from wc_jax.training.jobs.parents import on_devices
 from wc_jax.training.objectives import distill
 from wc_jax.training.parameters import warm_start
 from wc_jax.training.parameters.adapters import Partition, joined
-from wc_jax.training.runs import samples, verdict
+from wc_jax.training.runs import samples
 from wc_jax.training.runs.validation import STILL_SECONDS, Validation
+from wc_jax.training.runs.verdict import Contender, pronounce
 from wc_jax.weights.bundle import Bundle
 
 
@@ -22,7 +25,7 @@ class Student(NamedTuple):
     """How the student begins, and how it generates."""
 
     inherited: Params  # The parent's weights that will train, on the host.
-    at_start: Callable[[Params], Params]  # Makes all the weights that train of those.
+    initial_weights: Callable[[Params], Params]  # Makes all the weights that train of those.
     generator: Callable[[Params], samples.Generate]
     is_gathered: bool  # Whether each device rolls out with a whole copy.
 
@@ -44,23 +47,31 @@ def distill_job(
 
     def initial_states(of_student: Params, of_critic: Params) -> distill.DistillState:
         filled = warm_start.fill(critic.spec, config.seed, of_critic)
-        return distill.initial_state(config, student.at_start(of_student), critic_part.trained(filled, config.seed + 1))
+        return distill.initial_state(
+            config, student.initial_weights(of_student), critic_part.trained(filled, config.seed + 1)
+        )
 
     still_frames = 1 + spec.block * spec.clock.blocks(STILL_SECONDS)
     still = job.held_out.changed(functools.partial(sampling.standing_still, frames=still_frames))
     validation = Validation(spec, pod, viewer, batches=config.val_batches, still=still)
+    scored: list[Metrics] = []  # Since this process began.
+
+    def score_rollouts(params: Params) -> Metrics:
+        scored.append(validation.scores(student.generator(params)))
+        return scored[-1]
 
     def compare(params: Params) -> None:
+        hosts.say("Comparing the student with its parent and its teacher ...")
         frames = teacher.provenance.get("frames", 0)
-        many_steps = samples.generator(config, teacher.spec, pod, job.prompt, most_frames=frames)
-        parent = joined(job.base, pod.jit(student.at_start, layout=None)(pod.place(student.inherited)))
-        verdict.pronounce(
+        many_steps = samples.generator(config, teacher.spec, pod, job.prompt, most_frames=frames)(frozen.teacher)
+        first_weights = pod.jit(student.initial_weights, layout=None)(pod.place(student.inherited))
+        parent = student.generator(joined(job.base, first_weights))
+        pronounce(
             job.run,
             viewer,
-            validation,
-            teacher=verdict.Contender(many_steps(frozen.teacher), teacher.spec.denoising_steps),
-            parent=verdict.Contender(student.generator(parent), spec.denoising_steps),
-            student=verdict.Contender(student.generator(params), spec.denoising_steps),
+            teacher=Contender(many_steps, teacher.spec.denoising_steps, validation.likeness(many_steps)),
+            parent=Contender(parent, spec.denoising_steps, validation.scores(parent) if job.run.start else scored[0]),
+            student=Contender(student.generator(params), spec.denoising_steps, scored[-1]),
         )
 
     updates = config.generator_updates
@@ -76,6 +87,6 @@ def distill_job(
             every=config.generator_every,
             new_shapes=sampling.first_of_each_kind(config, updates),
         ),
-        score_rollouts=lambda params: validation.scores(student.generator(params)),
+        score_rollouts=score_rollouts,
         compare=compare,
     )

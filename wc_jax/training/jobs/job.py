@@ -79,7 +79,7 @@ class DistillJob(Job[DistillConfig, ModelSpec]):
     frozen: Frozen  # Already sharded over the mesh.
     generator_batches: Batches
     score_rollouts: Validate
-    compare: Callable[[Params], None]  # Sets a whole student beside its parent and its teacher.
+    compare: Callable[[Params], None]  # Sets the student that was scored last beside its parent and its teacher.
 
     def give_verdict(self, params: Params) -> None:
         """Says and shows whether the student is better than its parent, unless the run is without validation."""

@@ -90,11 +90,11 @@ def open_job(
         run.step_flops = cost.step_flops(config, spec)
         run.model_bytes = tree_bytes((shapes, data.autoencoder.config.param_shapes()))
 
-        def at_start(inherited: Params) -> Params:
+        def initial_weights(inherited: Params) -> Params:
             return part.trained(warm_start.fill(spec, config.seed, inherited), config.seed)
 
         def initial_state(inherited: Params) -> optimizer.TrainState:
-            return optimizer.initial_state(config, at_start(inherited))
+            return optimizer.initial_state(config, initial_weights(inherited))
 
         job = Job(
             config=config,
@@ -110,5 +110,5 @@ def open_job(
             save_bundle=save_bundle,
             write_samples=lambda step, params: viewer.write_video(run, spec, step, generator(params)),
         )
-        student = Student(part.rest(init.params), at_start, generator, is_gathered=plan.gathers_student)
+        student = Student(part.rest(init.params), initial_weights, generator, is_gathered=plan.gathers_student)
         yield distill_job(job, student, parents, data, viewer) if spec.distilled else job

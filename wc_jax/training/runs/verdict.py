@@ -5,19 +5,17 @@ from typing import NamedTuple
 from PIL import Image
 
 from wc_jax.evaluation.report import as_text
-from wc_jax.parallel import hosts
 from wc_jax.system.files import atomic_write
 from wc_jax.system.video import captioned
 from wc_jax.training.feeding.batches import Metrics
 from wc_jax.training.runs.run import Run
 from wc_jax.training.runs.samples import Generate, Viewer
-from wc_jax.training.runs.validation import Validation
 
 _TITLES = {
     "val_frechet": "Fréchet distance",
-    "val_paired": "paired distance",
+    "val_paired": "Paired distance",
     "val_f1": "F1",
-    "val_drift": "drift",
+    "val_drift": "Drift",
     "val_psnr": "PSNR",
 }
 
@@ -28,10 +26,11 @@ _DRIFT_LEVELS = 2.0
 
 
 class Contender(NamedTuple):
-    """A model in the verdict, and the denoising steps that it takes."""
+    """A model in the verdict, with the denoising steps that it takes and its scores."""
 
     generate: Generate
     steps: int
+    scores: Metrics
 
 
 def conclusion(student: Metrics, parent: Metrics) -> str:
@@ -46,31 +45,24 @@ def conclusion(student: Metrics, parent: Metrics) -> str:
         "val_drift": student["val_drift"] > parent["val_drift"] + _DRIFT_LEVELS,
     }
     if failed := [_TITLES[key] for key, is_worse in has_failed.items() if is_worse]:
-        return f"The student is WORSE than its parent, by its {' and its '.join(failed)}."
+        return f"The student is WORSE than its parent. See: {', '.join(failed)}."
     if _DISTANCE_FACTOR * student["val_frechet"] < parent["val_frechet"]:
         return "The student is better than its parent."
     return "The student is neither better nor worse than its parent."
 
 
-def pronounce(
-    run: Run, viewer: Viewer, validation: Validation, *, teacher: Contender, parent: Contender, student: Contender
-) -> None:
+def pronounce(run: Run, viewer: Viewer, *, teacher: Contender, parent: Contender, student: Contender) -> None:
     """Prints the verdict, and writes it into the run's folder with frames of each model."""
-    hosts.say("Comparing the student with its parent and its teacher ...")
-    scores = []
+    keys = [key for key in _TITLES if key in student.scores]
+    table = [["", *(_TITLES[key] for key in keys)]]
     videos = {"Recorded, and autoencoded": viewer.first_few()}
-    for name, model in {"Teacher": teacher, "Parent": parent, "Student": student}.items():
-        # The teacher denoises whole windows, so it cannot drift.
-        scores.append((validation.likeness if model is teacher else validation.scores)(model.generate))
-        videos[f"{name}, in {model.steps} step(s)"] = viewer.first_few(model.generate)
+    for role, model in {"Teacher": teacher, "Parent": parent, "Student": student}.items():
+        name = f"{role}, in {model.steps} step(s)"
+        table.append([name, *(f"{model.scores[key]:.3f}" if key in model.scores else "-" for key in keys)])
+        videos[name] = viewer.first_few(model.generate)
     if not run.folder_to_write:
         return
-    keys = [key for key in _TITLES if key in scores[-1]]
-    table = [["", *(_TITLES[key] for key in keys)]]
-    for name, own in zip(list(videos)[1:], scores, strict=True):
-        table.append([name, *(f"{own[key]:.3f}" if key in own else "-" for key in keys)])
-    text = f"{as_text(table)}\n{conclusion(student=scores[2], parent=scores[1])}\n"
-
+    text = f"{as_text(table)}\n{conclusion(student.scores, parent.scores)}\n"
     frames = {name: [x for video in some for x in video[[len(video) // 2, -1]]] for name, some in videos.items()}
     with atomic_write(run.folder_to_write / "verdict.png") as draft:
         Image.fromarray(captioned(frames)).save(draft, "PNG")
