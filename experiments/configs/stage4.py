@@ -2,7 +2,7 @@
 
     python experiments/stage4_distill.py --config=experiments/configs/stage4.py:doom --workdir=runs/stage4
 
-That takes about four minutes of one Arm core, and `val_frechet` falls from 1.6 to about 1.4.
+That takes about eight minutes of one Arm core, and `val_frechet` falls from 24 to about 22.
 `wc-jax plan` gives the hours of `paper`.
 """
 

@@ -47,9 +47,8 @@ def distill_job(
 
     def initial_states(of_student: Params, of_critic: Params) -> distill.DistillState:
         filled = warm_start.fill(critic.spec, config.seed, of_critic)
-        return distill.initial_state(
-            config, student.initial_weights(of_student), critic_part.trained(filled, config.seed + 1)
-        )
+        trained = critic_part.trained(filled, config.seed + 1)
+        return distill.initial_state(config, student.initial_weights(of_student), trained)
 
     still_frames = 1 + spec.block * spec.clock.blocks(STILL_SECONDS)
     still = job.held_out.changed(functools.partial(sampling.standing_still, frames=still_frames))

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from wc_jax.evaluation.report import as_text
@@ -51,6 +52,11 @@ def conclusion(student: Metrics, parent: Metrics) -> str:
     return "The student is neither better nor worse than its parent."
 
 
+def _shown(video: np.ndarray) -> np.ndarray:
+    """Returns a video's middle frame and its last, each with a black line on its right."""
+    return np.pad(video[[len(video) // 2, -1]], [(0, 0), (0, 0), (0, 2), (0, 0)])
+
+
 def pronounce(run: Run, viewer: Viewer, *, teacher: Contender, parent: Contender, student: Contender) -> None:
     """Prints the verdict, and writes it into the run's folder with frames of each model."""
     keys = [key for key in _TITLES if key in student.scores]
@@ -63,7 +69,7 @@ def pronounce(run: Run, viewer: Viewer, *, teacher: Contender, parent: Contender
     if not run.folder_to_write:
         return
     text = f"{as_text(table)}\n{conclusion(student.scores, parent.scores)}\n"
-    frames = {name: [x for video in some for x in video[[len(video) // 2, -1]]] for name, some in videos.items()}
+    frames = {name: [frame for video in some for frame in _shown(video)] for name, some in videos.items()}
     with atomic_write(run.folder_to_write / "verdict.png") as draft:
         Image.fromarray(captioned(frames)).save(draft, "PNG")
     with atomic_write(run.folder_to_write / "verdict.txt") as draft:
