@@ -1,8 +1,11 @@
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+
+import wc_jax
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -34,7 +37,10 @@ def test_the_api_pages_examples_run(tmp_path, monkeypatch, training_set):
     assert (tmp_path / "views.gif").stat().st_size > 10_000
     assert (names["left"].poses[0, -1, 3] - names["right"].poses[0, -1, 3]) % 360 == pytest.approx(60, abs=0.1)
     assert all(names["truncations"].values())
-    assert names["clean"].shape == (2, 5, 6, 8, 96)
-    assert names["video"].shape == (2, 5, 120, 160, 3)
-    error, noise = (np.square(names[name] - names["clean"]).mean() for name in ("denoised", "noisy"))
-    assert error < noise / 4
+    assert names["clean"].shape == (2, 9, 6, 8, 96)
+    assert names["video"].shape == (2, 9, 120, 160, 3)
+    assert names["value"] == pytest.approx(0.2, abs=0.1)
+    assert all(np.abs(x).max() > 0 for x in jax.tree.leaves(names["gradients"]["blocks"]))
+    causal = wc_jax.load("shipped:stage3").dit(names["batch"])
+    flow = jax.jit(causal.teacher_forced)(names["clean"], 0, names["noisy"], names["t"])
+    assert np.square(flow - (names["noise"] - names["clean"]))[:, 1:].mean() < 0.3

@@ -104,6 +104,6 @@ def test_a_baseline_its_control_and_their_parent_train_once(training_set, tmp_pa
         assert gap != 0
 
     unedited = ablation.read
-    monkeypatch.setattr(ablation, "read", lambda *arguments: dataclasses.replace(unedited(*arguments), seed=7))
+    monkeypatch.setattr(ablation, "read", lambda *given: unedited(*given[:-1], [*given[-1], "seed=7"]))
     with pytest.raises(SystemExit, match=r"holds another run \(seed is 0, not 7"):
         main(command)

@@ -43,7 +43,8 @@ def init_params(
 class Generator:
     """The DiT with its weights and a batch's embedded conditions.
 
-    Its methods take noisy latents `x` and their timesteps `t`. The flow that they predict is noise minus clean latents.
+    Its methods take noisy latents `x` and their timesteps `t`, or one for all frames.
+    The flow that they predict is noise minus clean latents.
     """
 
     config: GeneratorConfig
@@ -73,6 +74,7 @@ class Generator:
     ) -> tuple[Latents, KeysValues]:
         cond = self.embeddings.frames(start, x.shape[1])
         apply: Callable = DiT(self.config, hook_for(self.config)).apply
+        t = jnp.broadcast_to(t, x.shape[:2])
         return apply({"params": self.params}, x, t, cond, frame_mask(allowed), start=start, **options)
 
     def bidirectional(self, x: Latents, t: Timesteps) -> Latents:
@@ -89,6 +91,7 @@ class Generator:
         earlier = blocks[blocks < blocks[-1]]  # Nothing reads the last context block.
         residual = self.embeddings.field_residual if self.field_on_context else None
         writer = dataclasses.replace(self, embeddings=self.embeddings.replace(signal=None, field_residual=residual))
+        context_t = jnp.broadcast_to(context_t, context.shape[:2])
         _, past = writer._run(context[:, : len(earlier)], context_t[:, : len(earlier)], earlier <= earlier[:, None])
         allowed = np.concatenate([own == own[:, None], earlier < own[:, None]], 1)
         return self._run(x, t, allowed, start=len(blocks) - len(own), past=past)[0]
