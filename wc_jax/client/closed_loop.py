@@ -23,7 +23,7 @@ from wc_jax.world import extrapolation
 from wc_jax.world.extrapolation import Kinematics
 from wc_jax.world.floor import Floor
 from wc_jax.world.frames import Frames, concatenate, take
-from wc_jax.world.players import PlayerState
+from wc_jax.world.players import PlayerState, TickInput
 from wc_jax.world.table import PlayerTable, video_angles
 from wc_jax.world.walls import Walls, observe
 
@@ -57,6 +57,11 @@ def _block_angles(game: Game, angles: tuple[jax.Array, jax.Array], turns: jax.Ar
     return yaw.reshape(len(turns), -1), pitch.reshape(len(turns), -1)
 
 
+def _as_pushed(ticks: TickInput, turns_at_once: bool) -> TickInput:
+    """Returns `ticks` for the movement rule, which spreads their turns over its steps unless they come at once."""
+    return ticks.replace(turn=jnp.zeros_like(ticks.turn)) if turns_at_once else ticks
+
+
 def start(spec: StateSpec, params: Params, context: Context, *, recent: int, floors: Floor | None) -> ClosedLoopState:
     """Returns the state of a client at frame 0, whose pose is known. It has room for `recent` latent frames.
 
@@ -68,7 +73,7 @@ def start(spec: StateSpec, params: Params, context: Context, *, recent: int, flo
     yaw = jnp.full((1, spec.video_per_latent), own.states.yaw)
     pitch = jnp.full((1, spec.video_per_latent), own.states.pitch)
     view = view_geometry.from_table(spec.game, context.info.slot, first.players, yaw, pitch)
-    body = extrapolation.initial_kinematics(spec.game, own.states, own.ticks)
+    body = extrapolation.initial_kinematics(spec.game, own.states, _as_pushed(own.ticks, spec.tracking.turns_at_once))
     unseen = Walls.unseen(spec.tracking.wall_cells) if spec.tracking.wall_cells else None
     return ClosedLoopState(
         tracker=tracker.start(spec, params, first.latents, first.controls.state_input, context.info.map_id, position),
@@ -119,9 +124,7 @@ def extrapolate_block(
     Of `own`, only the ticks and whether the player is alive are read.
     """
     yaw, pitch = _block_angles(game, angles, own.turns(game))
-    ticks = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), own.ticks)
-    if turns_at_once:
-        ticks = ticks.replace(turn=jnp.zeros_like(ticks.turn))
+    ticks = _as_pushed(jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), own.ticks), turns_at_once)
     body, path = extrapolation.extrapolate(game, body, ticks, yaw.ravel(), walls=walls, others=others)
     path = path.reshape(*yaw.shape, 3)
     return body, own.replace(states=PlayerState(path[:, -1], yaw[:, -1], pitch[:, -1], own.states.alive), path=path)
