@@ -10,14 +10,9 @@ import numpy as np
 
 from data_pipeline.doom import sprites, wads
 from wc_jax.game import DEATHMATCH, Team
+from wc_jax.game.combat import DOOM, NOBODY
 
-HEALTH = 100
-DAMAGE = 5
-FRAMES_DEAD = 40
-"""The frames from a death to the respawn: a fall of six, and then two seconds as a corpse."""
-
-NOBODY = -1
-"""The victim of a shot that hurts no one."""
+RULE = DOOM
 
 _ROUNDS = 1_000_000  # More than a match can use. Their count tells whether the engine has fired.
 
@@ -90,8 +85,8 @@ def lumps(freedoom: Path) -> dict[str, bytes]:
             falling=sprites.FALLING_SPRITE,
             fall=sprites.FALL[:-1],
             corpse=sprites.FALL[-1],
-            health=HEALTH,
-            damage=DAMAGE,
+            health=RULE.health,
+            damage=RULE.damage,
             rounds=_ROUNDS,
         )
         for team in DEATHMATCH.teams
@@ -124,7 +119,7 @@ def victims(poses: np.ndarray, teams: np.ndarray, landed: np.ndarray, lost: np.n
         ahead, beside = line_of_fire(poses, shooter)
         gaps = np.hypot(beside, np.minimum(ahead, 0))
         pairs += [(gaps[other], shooter, other) for other in np.flatnonzero(teams != teams[shooter])]
-    wounds = lost // DAMAGE
+    wounds = lost // RULE.damage
     found = np.full(len(poses), NOBODY)
     for _, shooter, other in sorted(pairs):
         if found[shooter] == NOBODY and wounds[other] > 0:

@@ -37,7 +37,7 @@ class Fight:
         self.span_left = rng.integers(_SHORT_SPAN[0], _SPAN[1], len(bots))
         self.frames_dead = np.zeros(len(bots), int)
         self.burst_left = np.zeros(len(bots), int)
-        self.health = np.full(len(bots), combat.HEALTH)
+        self.health = np.full(len(bots), combat.RULE.health)
 
     def act(self, now: Snapshot) -> list[Action]:
         """Returns every player's action for the frame after the next."""
@@ -50,7 +50,7 @@ class Fight:
                 self._plan(bot, now)
                 keys, turn = bot.act(now.poses, np.hypot(*now.velocities[slot]) / DEATHMATCH.fps)
                 actions.append(Action(keys | {"attack"} if self._fires(slot, now) else keys, turn))
-            elif self.frames_dead[slot] == combat.FRAMES_DEAD - 1:
+            elif self.frames_dead[slot] == combat.RULE.frames_dead - 1:
                 taken.append(arena.lonely_point(self.rng, self.layout, taken, _SPAWN_GAP))
                 self.span_left[slot] = self.rng.integers(*(_SHORT_SPAN if self.rng.random() < _SHORT_SHARE else _SPAN))
                 self.burst_left[slot] = 0

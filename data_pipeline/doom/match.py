@@ -50,7 +50,7 @@ def _row(settings: Settings, before: engine.Snapshot, actions: list[engine.Actio
         raise RuntimeError("an engine has not fired in the frame of the attack")
     if (now.alive & ~before.alive).tolist() != [action.respawn is not None for action in actions]:
         raise RuntimeError("an engine has not respawned a player in the right frame")
-    lost = np.where(before.alive, before.health, combat.HEALTH * now.alive) - now.health
+    lost = np.where(before.alive, before.health, combat.RULE.health * now.alive) - now.health
     victims = combat.victims(now.poses, settings.teams, now.damage_dealt > before.damage_dealt, lost)
     turns = wrap_degrees(now.poses[:, 3] - before.poses[:, 3])  # The engine rounds each turn that it is given.
     return _Row(now.poses, np.asarray(turns), now.velocities, now.pixels, keys, now.health, shots, victims)

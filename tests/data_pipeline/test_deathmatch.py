@@ -18,6 +18,7 @@ from wc_jax.data import dataset, raycast
 from wc_jax.data.clips import CLIP_FRAMES
 from wc_jax.data.recordings import Recordings
 from wc_jax.evaluation import held_out
+from wc_jax.evaluation.combat import summarise
 from wc_jax.evaluation.detector import Counts, body_boxes, count_players
 from wc_jax.evaluation.mosaic import FloorPlan, Mosaic
 from wc_jax.game import DEATHMATCH
@@ -77,6 +78,14 @@ def test_the_tables_account_for_every_wound_and_death(match):
         assert respawn - death == 40
         assert not np.ptp(states.position[death:respawn, slot], axis=0).any()
         assert health[respawn, slot] == 100
+
+
+@needs_engine
+def test_the_combat_rule_hits_whom_the_engine_does(match):
+    scores = summarise([match[0]], shipped_model().state_model.floors)
+    assert scores["hit_precision"]["value"] >= 0.95
+    assert scores["hit_recall"]["value"] >= 0.95
+    assert scores["right_deaths"]["value"] > 0.5
 
 
 @needs_engine

@@ -4,17 +4,21 @@ import asyncio
 import time
 
 import aiohttp
+import jax
 import numpy as np
 import pytest
 
-from tests.small import states_of
+from data_pipeline.doom import arena
+from tests.small import SHIPPED_CLOCK, shipped_model, shipped_round, states_of
 from wc_jax.api import actions
-from wc_jax.game import COUNTER_STRIKE, DOOM
+from wc_jax.game import COUNTER_STRIKE, DEATHMATCH, DOOM
+from wc_jax.play import opening
 from wc_jax.play import server as page
 from wc_jax.play.bot import BlockPlan, Bot
 from wc_jax.play.hands import Hands, key_map
 from wc_jax.play.server import Server
 from wc_jax.world.controls import Controls, encode_turn
+from wc_jax.world.frames import take
 
 
 class Seat:
@@ -90,6 +94,30 @@ def test_a_seat_has_one_person_and_is_kept_a_while_for_a_tab_that_has_gone(monke
     serve(test)
 
 
+def test_a_seat_outlasts_watching_a_duplicate_and_closing_but_not_being_left(monkeypatch):
+    async def test(link, client, seats, server):
+        first, duplicate, reopened = [await client.ws_connect(link + "socket") for _ in range(3)]
+        await first.send_json({"place": {"name": "mine", "seat": 1}})
+        hands = (await heard(first, "seating", own=1))["hands"]
+        await first.send_json({"place": {"name": "mine", "seat": 1, "spectate": True}})
+        await heard(first, "seating", own=1, hands=hands, spectating=True)
+        await duplicate.send_json({"place": {"name": "mine", "seat": 1}})
+        await heard(duplicate, "seating", own=None, yours=[1])
+        assert seats[1].hands.name == hands
+        await first.close()
+        await heard(duplicate, "seating", own=1)
+        monkeypatch.setattr(page, "_KEPT_SECONDS", 0)
+        await duplicate.close()
+        await heard(reopened, "seating", taken=[1])
+        await heard(reopened, "seating", taken=[])
+        await reopened.send_json({"place": {"name": "mine"}})
+        await heard(reopened, "seating", own=1)
+        await reopened.send_json({"place": {"name": "mine", "seat": -1}})
+        await heard(reopened, "seating", own=None, taken=[])
+
+    serve(test)
+
+
 def test_a_refreshed_frame_replaces_one_that_is_waiting_or_on_screen_but_no_older_one():
     async def test(link, client, seats, server):
         tab = await client.ws_connect(link + "socket")
@@ -156,6 +184,28 @@ def test_a_plan_holds_keys_for_their_frames_and_turns_no_faster_than_allowed():
 
 def test_a_bot_turns_to_the_only_player_who_is_there():
     states = states_of([[0, 0, 0, 0, 0, 1], [200, 200, 0, 0, 0, 1], [0, -9, -1e5, 0, 0, 1], [0, -9, 0, 0, 0, 0]])
-    plan = Bot(DOOM, 0).act(states, 16)
+    plan = Bot(DOOM, 0, np.array([2, 2, 3, 3])).act(states, 16)
     assert plan.yaw == pytest.approx(45)
     assert plan.frames_down["forward"]
+
+
+def test_a_bot_fires_in_bursts_at_an_enemy_but_not_at_a_teammate_or_through_a_pillar():
+    floor = jax.device_put(take(shipped_model().state_model.floors, 0))
+    x, y = next(iter(arena.PILLARS))
+
+    def firing(teams, x, y):
+        bot = Bot(DEATHMATCH, 0, np.array(teams), floor)
+        states = states_of([[x - 90, y, 0, 0, 0, 1], [x + 90, y, 0, 0, 0, 1]])
+        return np.mean([bot.act(states, 4).frames_down.get("attack", 0) > 0 for _ in range(50)])
+
+    assert 0.3 < firing([2, 3], 0, 0) < 0.7
+    assert firing([2, 2], 0, 0) == firing([2, 3], x, y) == 0
+
+
+def test_the_first_two_seats_are_opponents_who_see_each_other():
+    game_round = shipped_round()
+    first, second, *_ = opening.seat_order(game_round)
+    segment = game_round.segment(opening.best_moment(game_round, SHIPPED_CLOCK), 1, SHIPPED_CLOCK)
+    assert game_round.ticks[first].team != game_round.ticks[second].team
+    assert game_round.visible(first, segment)[0, second]
+    assert game_round.visible(second, segment)[0, first]

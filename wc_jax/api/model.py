@@ -234,7 +234,8 @@ class WorldModel:
     def for_game(self, game: Game) -> "WorldModel":
         """Returns the model with the settings of `game` that its weights do not depend on, such as a movement rule.
 
-        If `game` has no such rule, the model keeps the one that was fitted to its training set.
+        If `game` has no such rule, the model keeps the one that was fitted to its training set. With a `combat` rule
+        players fight in the closed loop, and without one they do not.
         """
         game = dataclasses.replace(game, movement=game.movement or self.game.movement)
         if game == self.game:
@@ -324,6 +325,8 @@ class WorldModel:
                 f"blocks of {self.spec.block}; train a state model with such a window, or use recorded states"
             )
         tracking = self.state_model.spec.tracking.in_mode(self.tracking)
+        if client.fights and not tracking.wall_cells:
+            raise InputError(f"tracking: {self.tracking} knows of no walls to stop a shot; choose steady")
         state_spec = dataclasses.replace(self.state_model.spec, game=game, tracking=tracking)
         floors = self.state_model.floors if tracking.steady else None
         weights = self.generator_weights._replace(state=self.state_model.params, floors=floors)

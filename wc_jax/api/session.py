@@ -38,6 +38,11 @@ class Step:
         field: The player state field that each client drew, [N, F, h, w, channels]. `wc_jax.world.field.CHANNELS` names
             the channels. Only `Session.step` gives it.
         depth: The depth that each client predicted, [N, T, rows, columns]. Only `Session.step` gives it.
+        health: Each client's player's health during the block, [N]. It is 0 while that is dead. Like the next two, it
+            is None unless the game has a combat rule.
+        hits: The slot of the player whom each client hit in each video frame, or -1, [N, T]. The victim loses its
+            health in the next block.
+        deaths: How often each client's player has been killed by each of the P players in this round, [N, P].
     """
 
     frames: np.ndarray
@@ -48,6 +53,9 @@ class Step:
     restarts: np.ndarray
     field: np.ndarray | None = None
     depth: np.ndarray | None = None
+    health: np.ndarray | None = None
+    hits: np.ndarray | None = None
+    deaths: np.ndarray | None = None
 
     @property
     def poses(self) -> np.ndarray:
@@ -76,6 +84,7 @@ class Step:
             slots=self.slots,
             memory=output.retrieved,
             restarts=np.asarray(output.restarts),
+            **(output.outcome._asdict() if output.outcome else {}),
         )
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 For each block, a driver calls these in order:
 
+    hear       with the others' tallies, if the players fight
     publish    and then exchanges the players' states
     retrieve   and then fetches that block from its owner
     generate   and then exchanges the bank updates
@@ -21,7 +22,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from wc_jax.arrays import Array, Params
-from wc_jax.client import block, closed_loop, idle, scene, view_geometry
+from wc_jax.client import block, closed_loop, fighting, idle, scene, view_geometry
 from wc_jax.client.block import Context, NextBlock, PlayerInputs, Prefill
 from wc_jax.client.depths import DepthCache
 from wc_jax.client.scene import BankUpdate, SceneState
@@ -51,6 +52,7 @@ class ClientState(NamedTuple):
     depths: DepthCache | None = None
     loop: closed_loop.ClosedLoopState | None = None
     scene: SceneState | None = None
+    fight: fighting.Fight | None = None
 
 
 class Draft(NamedTuple):
@@ -58,6 +60,7 @@ class Draft(NamedTuple):
 
     context: Context  # With the block as its `latest`.
     ahead: view_geometry.ViewGeometry | None  # The block's geometry, in the closed loop.
+    victims: Array = None  # Whom it hits in each video frame, if the players fight.
 
 
 def _is_finite(tree: PyTree) -> jax.Array:
@@ -89,6 +92,11 @@ class Client:
         return self.shares_scene
 
     @property
+    def fights(self) -> bool:
+        """Whether the game's combat rule says who is alive. Given states say that themselves."""
+        return self.predicts_states and self.spec.game.combat is not None
+
+    @property
     def window(self) -> SlidingWindow:
         """The rule that says what its generator is shown."""
         return SlidingWindow(self.spec, self.spec.sampling.recent)
@@ -110,12 +118,13 @@ class Client:
         if self.state_spec is None:
             return state
         depth_of = functools.partial(self.state_spec.depth, weights.state)
-        state = state._replace(depths=DepthCache.start(depth_of, latent, recent=sampling.recent, block=self.spec.block))
+        depths = DepthCache.start(depth_of, latent, recent=sampling.recent, block=self.spec.block)
+        state = state._replace(depths=depths)
         if self.predicts_states:
             loop = closed_loop.start(
                 self.state_spec, weights.state, state.context, recent=sampling.recent, floors=weights.floors
             )
-            state = state._replace(loop=loop)
+            state = state._replace(loop=loop, fight=fighting.start(self.spec, depths, loop) if self.fights else None)
         if self.shares_scene:
             empty = scene.start(state.context, owners=owners, bound=sampling.bank, grid=self.state_spec.depth_grid)
             state = state._replace(scene=empty)
@@ -127,9 +136,15 @@ class Client:
     def _reviewed(self, recent: Frames, loop: closed_loop.ClosedLoopState, depths: DepthCache) -> Frames:
         return closed_loop.reviewed(self.spec.game, recent, loop, self._seen_depth(depths)[1])
 
+    def hear(self, state: ClientState, heard: fighting.Heard) -> ClientState:
+        """Returns the state after the hits that the others claim. The player may have died, or respawned."""
+        assert state.fight and state.depths and state.loop
+        fight = fighting.hear(self.spec, state.context, state.fight, heard)
+        return ClientState(*fighting.after_hearing(fight, state.context, state.depths, state.loop), state.scene, fight)
+
     def review(self, state: ClientState) -> ClientState:
         """Returns the state with what the closed loop has learnt from the last block's depth."""
-        context, depths, loop, _ = state
+        context, depths, loop, *_ = state
         if depths is None or loop is None:
             return state
         game = self.spec.game
@@ -145,6 +160,8 @@ class Client:
         """
         if self.state_spec is None or state.loop is None:
             return state, own
+        if state.fight:
+            own = fighting.as_played(state.fight, state.context, own)
         loop, own = closed_loop.publish(self.state_spec, state.context, state.loop, own)
         return state._replace(loop=loop), own
 
@@ -168,6 +185,8 @@ class Client:
             _, depth = self._seen_depth(state.depths)
             ahead, visible = closed_loop.look_ahead(self.spec.game, state.context, state.loop, depth, table)
             inputs = inputs.replace(visible=visible)
+        if state.fight:
+            inputs = inputs.replace(controls=fighting.as_controlled(state.fight, inputs.controls))
         bound = functools.partial(bind, self.spec, weights.generator, weights.prompt, field=self.field)
         return NextBlock.of(self.spec, bound, self.window, state.context, inputs, table, memory), ahead
 
@@ -193,7 +212,10 @@ class Client:
             assert self.state_spec and ahead
             return view_geometry.visible(self.spec.game, ahead, self.state_spec.depth(weights.state, latents))
 
-        return Draft(next_block.draft(prefill, retest if ahead else None), ahead)
+        context = next_block.draft(prefill, retest if ahead else None)
+        if state.fight and state.loop and ahead:
+            return Draft(context, ahead, fighting.victims(self.spec, state.fight, context, state.loop, ahead))
+        return Draft(context, ahead)
 
     def _is_idle(self, before: Context, after: Context) -> jax.Array:
         return idle.is_idle(self.spec, before, after)
@@ -205,8 +227,8 @@ class Client:
 
         A block that is idle or not finite is neither stored nor published. `recorded` is as in `PlayerInputs`.
         """
-        context, ahead = draft
-        _, depths, loop, _ = state
+        context, ahead, victims = draft
+        _, depths, loop, _, fight = state
         is_idle = jnp.array(False)
         if self.state_spec and loop and ahead:
             loop = closed_loop.correct(self.state_spec, weights.state, context, loop, ahead)
@@ -218,8 +240,9 @@ class Client:
 
         # Latents travel as float16, so they must fit that too.
         finite = _is_finite((context.latest.latents.astype(jnp.float16), loop and (loop.corrected, loop.body)))
-        restarted = state._replace(context=_restarted(state.context, context), scene=None)
+        restarted = ClientState(_restarted(state.context, context), state.depths, state.loop)
         new = jax.tree.map(lambda a, b: jax.lax.select(finite, a, b), ClientState(context, depths, loop), restarted)
+        new = new._replace(fight=fight and fighting.with_hits(fight, victims))
         if state.scene is None:
             return new, None
         stored = new.context

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Float, Int
 
 from wc_jax.arrays import Array
-from wc_jax.client import scene
+from wc_jax.client import fighting, scene
 from wc_jax.client.block import PlayerInputs
 from wc_jax.client.client import Client, ClientState, Weights
 from wc_jax.client.opening import client_at
@@ -47,6 +47,7 @@ class BlockOutput(NamedTuple):
     players: PlayerTable  # [N, K, P], as published
     retrieved: Retrieved  # [N]
     restarts: Int[Array, " N"]  # The number of blocks so far that were dropped because they were not finite.
+    outcome: fighting.Outcome | None = None  # [N], if the players fight.
 
 
 class ClientFunctions(NamedTuple):
@@ -94,10 +95,19 @@ def _start(
     return jax.vmap(start)(infos, latents, first.inputs)
 
 
+def _heard(fights: fighting.Fight, slots: jax.Array) -> fighting.Heard:
+    """Returns the tallies of the clients in `slots`. A player who runs no client has none, and cannot be hurt."""
+    nothing = jax.tree.map(lambda x: jnp.zeros_like(x[0]), fights.heard)
+    sent = fighting.Heard(_from_all(fights.own), jnp.ones(len(slots), bool))
+    return jax.tree.map(lambda rows, own: rows.at[slots].set(own), nothing, sent)
+
+
 def _step(client: Client, weights: Weights, state: ClientState, block: BlockInputs) -> tuple[ClientState, BlockOutput]:
+    slots = _from_all(state.context.info.slot)
+    if state.fight:
+        state = jax.vmap(client.hear, (0, None))(state, _heard(state.fight, slots))
     state, own = jax.vmap(client.publish)(state, block.own)
     table = _exchange(state.context.info, own, block.bystanders)
-    slots = _from_all(state.context.info.slot)
 
     memory = None
     nothing = jnp.full(len(own.weapons), NOTHING)
@@ -114,7 +124,8 @@ def _step(client: Client, weights: Weights, state: ClientState, block: BlockInpu
     if update is not None:
         state = jax.vmap(client.receive, (0, None, None))(state, slots, _from_all(update))
     latest = state.context.latest
-    return state, BlockOutput(latest.latents, latest.players, retrieved, state.context.restarts)
+    outcome = state.fight and fighting.outcome(client.spec, state.fight)
+    return state, BlockOutput(latest.latents, latest.players, retrieved, state.context.restarts, outcome)
 
 
 def with_weights(function: Callable, mesh: Mesh | AbstractMesh, inputs: tuple, outputs: object) -> Callable:

@@ -347,6 +347,8 @@ class Round:
         infos, inputs = stack(map(client, slots))
         return Replay(infos, np.asarray(first_latents), inputs, segment.table, segment.clock)
 
-    def first_latents(self, slots: list[int], autoencoder: Autoencoder) -> np.ndarray:
-        """Returns latent frame 0 of the players in `slots`, [N, 1, H, W, C]."""
+    def first_latents(self, slots: list[int], autoencoder: Autoencoder, start: int = 0) -> np.ndarray:
+        """Returns latent frame 0 of the players in `slots` [N, 1, H, W, C], if they begin at source frame `start`."""
+        if start:
+            return np.stack([autoencoder.encode(self.video(n, autoencoder.config.size, 1, start=start)) for n in slots])
         return np.stack([self.views[slot].first_latent(autoencoder) for slot in slots])

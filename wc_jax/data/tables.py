@@ -173,7 +173,7 @@ def read_table(path: Path, game: Game) -> Table:
         else:
             table.numbers[name] = values
 
-    for name in (*_REQUIRED, *_DEFAULTS, *_DERIVED, "active", "input_weapon", *buttons):
+    for name in (*_REQUIRED, *_DEFAULTS, *_DERIVED, "active", "input_weapon", *buttons, *["hit"] * bool(game.combat)):
         if names.count(name.lower()) > 1:
             table.problems.append(f"has more than one column {name}; keep one")
         elif name.lower() in columns:

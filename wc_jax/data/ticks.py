@@ -32,6 +32,7 @@ class Ticks:
     weapons: np.ndarray  # [rows]: indices of `Game.weapons`; a blank name repeats the one before
     weapon_named: np.ndarray  # [rows]: whether the row names a weapon
     held: dict[str, np.ndarray]  # Button name to [rows].
+    hits: np.ndarray | None = None  # [rows]: whom the engine says that the player has hit, or -1
 
     def buttons(self, names: tuple[str, ...]) -> np.ndarray:
         """Returns 1 where each of the buttons `names` is held and 0 elsewhere, [rows, names]."""
@@ -79,7 +80,8 @@ def read_ticks(path: Path, game: Game) -> Ticks:
     turns = np.stack([numbers["delta_pitch"], numbers["delta_yaw"]], -1).astype(np.float32)
     tick = numbers["tick"].astype(np.int64)
     team = int(numbers["team_num"][0])
-    return Ticks(path, int(tick[0]), team, tick - tick[0], states, turns, *_weapon_ids(table.weapons, game), table.held)
+    weapons = _weapon_ids(table.weapons, game)
+    return Ticks(path, int(tick[0]), team, tick - tick[0], states, turns, *weapons, table.held, numbers.get("hit"))
 
 
 def with_recalled_jumps(ticks: Ticks, game: Game) -> Ticks:

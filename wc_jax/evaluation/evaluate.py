@@ -15,7 +15,7 @@ from wc_jax.api.model import SceneMode, States, WorldModel
 from wc_jax.client.replay import Replay
 from wc_jax.data.recordings import Recordings
 from wc_jax.errors import InputError
-from wc_jax.evaluation import held_out, intervals, matching, pictures, pretrained, report, scores
+from wc_jax.evaluation import combat, held_out, intervals, matching, pictures, pretrained, report, scores
 from wc_jax.evaluation.bidirectional import generate_windows
 from wc_jax.evaluation.held_out import EvalExample
 from wc_jax.evaluation.scoring import MetricModels, Scorer, Video, ten_second_clips
@@ -55,6 +55,7 @@ def _decoded(autoencoder: Autoencoder, latents: np.ndarray) -> Video:
 
 def _by_clients(model: WorldModel, *, states: States, scene: SceneMode, field: FieldMode) -> VideoMaker:
     """Returns a video maker that runs a client for each view, for a block-causal model."""
+    model = model.for_game(dataclasses.replace(model.game, combat=None))  # Players die when they did in the recording.
     model.client(states=states, scene=scene, field=field)  # Any error comes before the work.
 
     def generate(example: EvalExample, replay: Replay, seed: int) -> Video:
@@ -275,6 +276,8 @@ def evaluate(
         }
         if tracked:
             metrics |= scores.summarise_tracking(list(tracked.values()), _by_match(tracked), game.fps)
+        if model.has_state_model and model.state_model.floors:
+            metrics |= combat.summarise(list(map(recordings.round, scored_rounds)), model.state_model.floors)
         metrics |= {"baselines": summaries, "stretches": names, "by_stretch": scores.by_segment(scored["model"])}
         metrics |= {"matches": by_match.matches, "rounds": rounds, "weights": weights_hash(model)}
         if against:

@@ -41,16 +41,26 @@ MEASURES = {
     "matched_pixels": Measure("Matched pixels", "higher", "The share of a view whose features another view has too."),
     "inliers": Measure("Inliers", "higher", "The matches between two views that fit one pair of cameras."),
     "rotation_error": Measure("Rotation error (°)", "lower", "How far those cameras' rotation is from the true one."),
-    "position_error": Measure("Position error (u)", "lower", "The median distance from the recorded position."),
+    "position_error": Measure(
+        "Position error (u)", "lower", "The median distance from the recorded position. A body is about 32 u wide."
+    ),
     "right_paint": Measure("Right paint", "higher", "How often a wall that only a peer had seen has its true colour."),
     "right_colour": Measure("Right colour", "higher", "The same without white walls, which are right by default."),
+    "hit_precision": Measure("Hit precision", "higher", "The share of the combat rule's hits that the engine had too."),
+    "hit_recall": Measure("Hit recall", "higher", "The share of the engine's hits that the combat rule has too."),
+    "right_deaths": Measure("Right deaths", "higher", "The share of deaths that the rule has within four frames."),
 }
 _VIDEOS = {
     "model": "What the model generated from each view's first frame and its controls.",
-    "recording": "The recording itself. It shows how good the measures can get.",
-    "autoencoded": "The recording, encoded and decoded. No generator with this autoencoder does better.",
+    "recording": "The recording itself. The measures are not perfect, so it does not score 1, and a model may pass it.",
+    "autoencoded": "The recording, encoded and decoded. It shows what the autoencoder alone loses.",
     "first_frame": "The first frame, held still. A model must beat this.",
 }
+_LEVELS = (
+    (0.6, "well"),
+    (0.3, "in part"),
+    (0.1, "poorly"),
+)  # By the share of the way from the worst baseline to the best.
 _SETTINGS = {
     "model": "Model",
     "data": "Recordings",
@@ -158,6 +168,24 @@ def details(metrics: Record) -> Table:
     return [["Measure", "Model"]] + [[name.replace("_", " "), cell(metrics[name])] for name in names]
 
 
+def verdict(metrics: Record) -> str:
+    """Returns a sentence that says what the model has learnt, by where its scores lie between their baselines."""
+    videos = videos_of(metrics)
+
+    def level(value: Interval, worst: Interval, best: Interval) -> str:
+        if not (value and worst and best) or best["value"] <= worst["value"]:
+            return ""
+        share = (value["value"] - worst["value"]) / (best["value"] - worst["value"])
+        return next((word for least, word in _LEVELS if share >= least), "not at all")
+
+    skills = {
+        "follows its controls": level(metrics["psnr"], videos["first_frame"]["psnr"], videos["autoencoded"]["psnr"]),
+        "draws the other players": level(metrics["f1"], metrics["f1_by_chance"], videos["recording"]["f1"]),
+    }
+    found = [f"{skill} {how}" for skill, how in skills.items() if how]
+    return f"The model {', and '.join(found)}." if found else "These segments cannot tell what the model has learnt."
+
+
 def summary(metrics: Record) -> list[str]:
     """Returns the main results as sentences."""
 
@@ -166,7 +194,10 @@ def summary(metrics: Record) -> list[str]:
         return cell(interval and {"value": interval["value"]})
 
     matches = len(set(metrics["matches"]))
-    lines = [f"{len(metrics['stretches'])} segment(s) of {metrics['seconds']:g} s from {matches} match(es) are scored."]
+    lines = [
+        verdict(metrics),
+        f"{len(metrics['stretches'])} segment(s) of {metrics['seconds']:g} s from {matches} match(es) are scored.",
+    ]
     if metrics["f1"]:
         lines.append(
             f"The model draws players with an F1 of {value('f1')}, where chance gives {value('f1_by_chance')} and the "

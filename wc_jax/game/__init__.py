@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Literal
 
+from wc_jax.game import combat as fights
 from wc_jax.game import movement as rules
 
 FIELD_BUTTONS = 9
@@ -22,7 +23,7 @@ _WALK_KEYS = ("forward", "back", "move_left", "move_right")
 _USUAL_WIDTH = 32.0  # Of a body. The networks' outputs and several margins are made for it.
 _LENGTHS = "scale", "eye_height", "body_height", "crouch_height", "body_width", "far"
 _NOT_LEARNT = (
-    *("movement", "held_out", "unassigned_teams", "ignored_buttons", "ticks_after_round"),
+    *("movement", "combat", "held_out", "unassigned_teams", "ignored_buttons", "ticks_after_round"),
     *("max_yaw_per_frame", "max_pitch_per_frame", "respawns"),
 )
 _MAY_BE_ZERO = ("ticks_after_round", "max_yaw_per_frame", "max_pitch_per_frame")
@@ -69,6 +70,7 @@ class Game:
     scale: float = 1.0  # The u in one unit of the recordings' own positions, depths and meshes.
     far: float  # Depths are scaled by this distance, and clipped to it.
     movement: rules.Thrust | rules.Gaits | None = None  # Only the closed loop needs it.
+    combat: fights.Hitscan | None = None  # With it, players in the closed loop can hurt each other.
 
     buttons: tuple[str, ...]  # What the generator is given, in order.
     walk_buttons: tuple[str, ...] = ()  # Forward, back, left and right. By default the first four buttons.
@@ -100,7 +102,7 @@ class Game:
             if type(value) in (int, float) and (value < 0 or (value == 0 and key not in _MAY_BE_ZERO)):
                 raise ValueError(f"{key} must be positive, not {value}")
         named = {*self.walk_buttons, *self.field_buttons, self.crouch_button, self.recalled_jump, self.zoom_button}
-        if unknown := named - {None, *self.buttons}:
+        if unknown := (named | {self.combat and self.combat.button}) - {None, *self.buttons}:
             raise ValueError(f"buttons must list {', '.join(sorted(map(str, unknown)))}")
         if unknown := {team.weapon for team in self.teams} - {None, *self.weapons}:
             raise ValueError(f"weapons must list {', '.join(sorted(map(str, unknown)))}")
@@ -185,6 +187,7 @@ DEATHMATCH = dataclasses.replace(
     buttons=(*_WALK_KEYS, "attack"),
     field_buttons=(*_WALK_KEYS, "attack"),
     weapons=(*DOOM.weapons, "steel", "brass"),
+    combat=fights.DOOM,
     respawns=True,
 )
 

@@ -67,7 +67,7 @@ def joined_up(
     """Returns `table` so that the other players go on from where the client drew them in the block `before`.
 
     What it drew may have been a guess, or a plan that has since changed. Only if the blocks follow each other in time
-    is it true that a player `glides`.
+    is it true that a player `glides`, and one who respawns never does.
     """
     assert before.history is not None
     table = with_missed_turns(game, table, before.history, jnp.asarray(slot))
@@ -77,6 +77,6 @@ def joined_up(
     paths = jax.vmap(functools.partial(_glide, game, floor), (0, 1), 1)(
         before.states.position[-1], jax.lax.collapse(by_frame, 0, 2)
     )
-    is_other = glides & (jnp.arange(game.players) != slot)
+    is_other = glides & (jnp.arange(game.players) != slot) & before.states.alive[-1]
     path = jnp.where(is_other[:, None, None], paths.reshape(by_frame.shape).swapaxes(1, 2), table.path)
     return table.replace(states=table.states.replace(position=path[:, :, -1]), path=path)

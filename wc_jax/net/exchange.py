@@ -1,4 +1,4 @@
-"""What a peer tells the others and learns from them in each block: player states, bank updates and memory blocks."""
+"""What a peer tells the others and learns from them in each block: states, tallies, bank updates and memory."""
 
 import itertools
 import math
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wc_jax.client.client import Client
+from wc_jax.client.fighting import Heard
 from wc_jax.client.scene import BankUpdate
 from wc_jax.client.window import MemoryBlock
 from wc_jax.net import dead_reckoning, messages
@@ -17,7 +18,9 @@ from wc_jax.net.messages import Kind, MessageCodec, Payload
 from wc_jax.net.session_config import Keys, SessionConfig
 from wc_jax.world.bank import NOTHING, Entry
 from wc_jax.world.floor import Floor
+from wc_jax.world.frames import stack
 from wc_jax.world.table import PlayerTable, absent
+from wc_jax.world.tally import Tally
 
 _HOLDING = 8  # The video frames for which a silent player is taken to hold its keys.
 _FETCHES_AHEAD = 2  # The most entries that are fetched ahead in a block, whatever the number of peers.
@@ -54,6 +57,19 @@ class Exchange:
     def publish(self, number: int, own: PlayerTable) -> None:
         """Broadcasts the player's `own` states for block `number`."""
         self.links.broadcast(Kind.PLAYER_STATE, number, messages.player_payload(own))
+
+    def publish_tally(self, tally: Tally) -> None:
+        """Broadcasts the player's tally after a block."""
+        self.links.broadcast(Kind.TALLY, int(tally.block), messages.tally_payload(tally))
+
+    def tallies(self, number: int) -> Heard:
+        """Returns the other peers' newest tallies as block `number` begins."""
+        players = self.codec.game.players
+        blank = Tally.blank(players)
+        if self.lockstep:
+            self.inbox.wait_for_all(lambda _, peer: (peer.tally or blank).block >= number - 1)
+        sent = {slot: peer.tally or blank for slot, peer in self._peers().items() if peer.tally or self.lockstep}
+        return Heard(stack(sent.get(slot, blank) for slot in range(players)), np.isin(np.arange(players), list(sent)))
 
     def bank_updates(self, owners: Sequence[int], before: int) -> list[BankUpdate]:
         """Takes the updates of the blocks `before` a number, in rounds with a row for each of the `owners`.

@@ -14,6 +14,7 @@ from wc_jax.errors import InputError
 from wc_jax.net.messages import MAX_BLOCK, Kind, Message, MessageCodec, Payload, Refused
 from wc_jax.net.session_config import SessionConfig
 from wc_jax.world.bank import NOTHING
+from wc_jax.world.tally import Tally
 
 # These spans are in video frames, so that a model with short blocks is no less patient.
 _SILENCE = 64  # A peer that is silent for this long counts as gone. Its messages of that span are kept.
@@ -40,6 +41,7 @@ class PeerState:
     last_update: int = NOTHING  # The block of its newest bank update.
     held: np.ndarray | None = None  # The blocks in its local bank, by that update.
     fetched: dict[int, Payload | None] = dataclasses.field(default_factory=dict)  # None until it has come.
+    tally: Tally | None = None  # Its newest.
     gone: int = NOTHING  # The last block that it could not serve.
     asked: dict[int, float] = dataclasses.field(default_factory=dict)  # When each of `fetched` was last asked for.
 
@@ -101,6 +103,9 @@ class Inbox:
                 if block > peer.last_update:
                     peer.last_update = block
                     peer.held = payload["held"]
+            elif kind == Kind.TALLY:
+                if peer.tally is None or block > peer.tally.block:
+                    peer.tally = Tally(np.int32(block), **payload)
             elif kind == Kind.GONE:
                 peer.gone = block
             elif block in peer.fetched:
@@ -113,13 +118,21 @@ class Inbox:
         if len(newest) > self.silent_blocks:
             del newest[min(newest)]
 
+    def _may_have_respawned(self, peer: PeerState, block: int) -> bool:
+        """Returns whether a peer was dead when it last sent its states, or a round has begun by `block`."""
+        last = max(peer.states)
+        if not (rule := self._codec.game.combat):
+            return False
+        length = self._clock.blocks(rule.round_seconds)
+        return not peer.states[last]["path_alive"].all() or last // length != block // length
+
     def _take_state(self, peer: PeerState, block: int, payload: Payload, now: float) -> None:
         """Stores a peer's states for a block, unless it has jumped too far, and follows its clock if that leads."""
         game = self._codec.game
         lead = self.zero + block * self._clock.block_seconds - now
         if self._config.mode == "latest" and _MAX_LEAD < lead < math.inf:
             raise Refused("too_early", "is over an hour ahead of this peer's clock; start this peer again to follow it")
-        if self._config.mode == "latest" and peer.states:
+        if self._config.mode == "latest" and peer.states and not self._may_have_respawned(peer, block):
             last = max(peer.states)
             jump = np.linalg.norm((payload["path"][0, 0] - peer.states[last]["path"][0, 0]) / (1, 1, _FALLING))
             if jump > (_CORRECTION + abs(block - last) * self._clock.block_frames) / game.fps * game.speed_limit:

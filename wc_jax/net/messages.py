@@ -16,8 +16,9 @@ from wc_jax.world.bank import NOTHING
 from wc_jax.world.controls import Controls, ObserverSignals
 from wc_jax.world.players import PlayerState, TickInput
 from wc_jax.world.table import PlayerTable
+from wc_jax.world.tally import Tally
 
-VERSION = 2
+VERSION = 3
 MAX_BLOCK = (1 << 22) - 1  # Weeks of play. The bank keeps 8 bits beside a block's number.
 _HEADER = struct.Struct("<2sBBB8sQQI")  # Mark, version, kind, slot, world, epoch, sequence, block.
 _MARK = b"wc"
@@ -37,6 +38,7 @@ class Kind(enum.IntEnum):
     FETCH = 3  # Asks for the block of a bank entry.
     BLOCK = 4  # The answer: latents, and what their player did.
     GONE = 5  # The answer if that entry is no longer held.
+    TALLY = 6  # A player's hits, wounds and deaths up to the end of a block.
 
 
 class Message(NamedTuple):
@@ -98,6 +100,9 @@ def _layouts(client: Client) -> dict[Kind, dict[str, _Field]]:
     hello |= {"name": _Field("u1", (_NAME_BYTES,), 0, 255), "times": _Field("<f8", (2,), 0, 1e12)}
     hello |= {"clock": _Field("u1", (2,), 0, 255)}
     layouts = {Kind.HELLO: hello, Kind.PLAYER_STATE: player}
+    if client.fights:
+        shapes = {name: np.shape(value) for name, value in tally_payload(Tally.blank(game.players)).items()}
+        layouts[Kind.TALLY] = {name: _Field("<i4", shape, 0, MAX_BLOCK) for name, shape in shapes.items()}
     if client.state_spec is None or not client.shares_scene:
         return layouts
     half = float(np.finfo(np.float16).max)
@@ -228,6 +233,11 @@ def player_table(payload: Payload) -> PlayerTable:
     states = PlayerState.from_columns(payload["states"])
     table = PlayerTable(states, ticks, payload["weapons"].astype(np.int32))
     return table.replace(path=payload["path"], path_alive=payload["path_alive"] > 0)
+
+
+def tally_payload(tally: Tally) -> Payload:
+    """Returns a tally as a payload. Its block is in the message's header."""
+    return {name: value for name, value in vars(tally).items() if name != "block"}
 
 
 def block_payload(block: MemoryBlock) -> Payload:

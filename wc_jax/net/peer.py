@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from wc_jax.client.client import Client, Draft, Weights
+from wc_jax.client.fighting import Heard
 from wc_jax.client.mesh_driver import BlockInputs
 from wc_jax.client.opening import client_at
 from wc_jax.client.replay import Replay
@@ -52,6 +53,7 @@ class PeerOutput(NamedTuple):
     memory: np.ndarray | None  # Its latents.
     restarts: int  # How many of its blocks so far were not finite.
     draft: Draft  # The same block on the devices.
+    heard: Heard | None  # All players' tallies as it began, if they fight.
 
 
 def _with_rows(table: PlayerTable, players: dict[int, PlayerTable]) -> PlayerTable:
@@ -152,7 +154,8 @@ class OpenBlock:
         self._run = programs.of(client, peer.mesh)
         for updates in exchange.bank_updates(peer.owners, turn.number) if peer.scene else ():
             peer.scene = programs.receive(peer.client, peer.state, peer.scene, np.array(peer.owners), updates)
-        self._reviewed = self._run.review(peer.state, turn.number)
+        heard = exchange.tallies(turn.number) if client.fights else None
+        self._reviewed = self._run.review(peer.state, turn.number, heard)
         own = self._plan(inputs)
         rank = functools.partial(self._ranked, own) if client.retrieves else None
         self._fetched = exchange.wait_for_peers(turn.number, turn.began, rank)
@@ -195,7 +198,8 @@ class OpenBlock:
     def _output(self, latents: np.ndarray, restarts: np.ndarray, draft: Draft) -> PeerOutput:
         owner, block, payload = self._fetched
         memory = payload["latents"] if payload else None
-        return PeerOutput(self._number, latents, self._table, (owner, block), memory, int(restarts), draft)
+        heard = jax.device_get(self._planned.fight and self._planned.fight.heard)
+        return PeerOutput(self._number, latents, self._table, (owner, block), memory, int(restarts), draft, heard)
 
     def draft(self, inputs: BlockInputs | None = None) -> PeerOutput:
         """Generates a version of the block, with new `inputs` if any are given."""
@@ -215,6 +219,8 @@ class OpenBlock:
         peer.last = self._number
         peer.committed += 1
         latents, restarts, update, stored = jax.device_get(results)
+        if peer.state.fight:
+            peer.exchange.publish_tally(jax.device_get(peer.state.fight.own))
         if update:
             peer.exchange.share(self._number, update, stored)
         return self._output(latents, restarts, draft)

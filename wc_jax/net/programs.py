@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from wc_jax.arrays import Array
 from wc_jax.client.block import Prefill
 from wc_jax.client.client import Client, ClientState, Draft, Weights
+from wc_jax.client.fighting import Heard
 from wc_jax.client.mesh_driver import with_weights
 from wc_jax.client.scene import BankUpdate, SceneState, latest_block
 from wc_jax.models.kv_cache import ClientCache
@@ -56,9 +57,9 @@ def receive(
 def of(client: Client, mesh: Mesh) -> Programs:
     """Returns the programs of `client` on `mesh`."""
 
-    def review(state: ClientState, number: int) -> ClientState:
-        context = state.context.replace(blocks=jnp.full_like(state.context.blocks, number))
-        return client.review(state._replace(context=context))
+    def review(state: ClientState, number: int, heard: Heard | None) -> ClientState:
+        state = state._replace(context=state.context.replace(blocks=jnp.full_like(state.context.blocks, number)))
+        return client.review(client.hear(state, heard) if heard else state)
 
     def retrieve(state: ClientState, scene: SceneState, own: PlayerTable, lead: float) -> tuple[Retrieval, Array]:
         """Retrieves for where the player is heading, `lead` blocks later. Also returns the bank's block numbers."""

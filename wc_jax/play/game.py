@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import secrets
 import signal
 import socket
 import threading
@@ -25,15 +26,15 @@ from wc_jax.net.peer import Peer
 from wc_jax.net.session_config import Invitation, Keys, Member, SessionConfig
 from wc_jax.parallel.mesh import peer_mesh
 from wc_jax.play.hands import key_map
+from wc_jax.play.opening import opening, seat_order
 from wc_jax.play.runner import PlayerRunner
 from wc_jax.play.server import Server
 from wc_jax.rollout import outputs
-from wc_jax.rollout.inputs import replay_for_peers
 from wc_jax.system.files import read_json
 
 _PLAYERS = 4
 _BUSY = 0.8  # The fraction of a device's time that its clients' blocks may take.
-_PORT = 8600
+_PORTS = range(8600, 8610)
 _PEER_PORT = 8610
 
 
@@ -60,6 +61,7 @@ class Hosting:
 
     def session(self, slots: list[int], **settings: Any) -> tuple[SessionConfig, dict[int, Keys]]:
         """Returns a session of `slots`, of which the guests get the last, and each slot's keys."""
+        slots = sorted(slots)
         own = len(slots) - len(self.guests)
         places = _in_a_row("--address", self.address, own) or session_config.free_addresses(own)
         try:
@@ -91,13 +93,6 @@ def _turn_limits(model: WorldModel, replay: Replay) -> np.ndarray:
     game = model.game
     looks_up = replay.players.turns(game)[..., 0].any()
     return np.array([game.max_pitch_per_frame * looks_up, game.max_yaw_per_frame / model.bundle.yaw_gain])
-
-
-def _at_rest(replay: Replay) -> Replay:
-    """Returns a round whose players hold nothing in frame 0, and so do not coast away from their starts."""
-    ticks = replay.players.ticks
-    buttons = np.concatenate([0 * ticks.buttons[:1], ticks.buttons[1:]])
-    return dataclasses.replace(replay, players=replay.players.replace(ticks=ticks.replace(buttons=buttons)))
 
 
 def _runners(
@@ -134,6 +129,9 @@ def _world(model: WorldModel, game_round: Round, replay: Replay, *, slots: list[
     plan = outputs.floor_plan(game_round, replay)
     centre, extent = plan.square(game)
     return {
+        "game": secrets.token_hex(4),  # By which a page sees that the game has started again.
+        "host": slots[0],
+        "combat": game.combat and dataclasses.asdict(game.combat),
         "fps": game.fps,
         "walk": game.walk_buttons,
         "turnRates": (game.fps * _turn_limits(model, replay)).tolist(),
@@ -150,10 +148,8 @@ def _world(model: WorldModel, game_round: Round, replay: Replay, *, slots: list[
     }
 
 
-async def _serve(server: Server, runners: list[PlayerRunner], port: int, note: str) -> None:
-    stop = threading.Event()
+async def _serve(server: Server, runners: list[PlayerRunner], port: int, note: str, stop: threading.Event) -> None:
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, stop.set)
     async with server.listening(port) as link:
         print(f"Play at {link}{note}", flush=True)
         with ThreadPoolExecutor(len(runners)) as threads:
@@ -165,10 +161,20 @@ async def _serve(server: Server, runners: list[PlayerRunner], port: int, note: s
 
 
 def _usual_port(host: str) -> int:
-    """Returns port 8600 if it is free, and else 0, so that the system picks one."""
-    with contextlib.suppress(OSError), socket.create_server((host, _PORT)):
-        return _PORT
+    """Returns the first free port from 8600 on, so that a game that starts again has the same. With 0, any will do."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server((host, port)):
+            return port
     return 0
+
+
+def _stop_on_signals() -> threading.Event:
+    """Returns an event that is set when the process is told to end or loses its terminal, so that it can tidy up."""
+    stop = threading.Event()
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under `nohup`.
+            signal.signal(number, lambda *_: stop.set())
+    return stop
 
 
 def play(
@@ -195,13 +201,13 @@ def play(
         slots = invitation.session.slots
     else:
         model, game_round = load(round=round, clients=max((players or 1) - len(guests), 1))
-        slots = list(game_round.views)[: players or _PLAYERS]
+        slots = seat_order(game_round)[: players or _PLAYERS]
         if players and players > len(slots):  # The added ones start where the recorded ones do.
             slots = list(range(players))
         if len(slots) <= len(guests):
             raise InputError(f"--invite: {len(slots)} seats leave none for this machine; raise --players")
     config, keys = (invitation.session, {invitation.slot: invitation.keys}) if invitation else hosting.session(slots)
-    replay = _at_rest(replay_for_peers(game_round, model, dataclasses.replace(config, states="predicted"))[0])
+    replay = opening(game_round, model, config)
     print("Compiling; the first time, this takes a minute ...", flush=True)
     if not invitation:
         seats = players or len(guests) + _seats_in_real_time(model, replay, slots)
@@ -213,6 +219,7 @@ def play(
     runners = _runners(live, own, model, replay, slots)
     server = Server(runners, _world(model, game_round, replay, slots=config.slots, local=own), host)
     listening = hosting.listening(list(own))
+    stop = _stop_on_signals()
     with contextlib.ExitStack() as stack:
         for runner in runners:
             stack.enter_context(runner.peer.exchange.links.open(listening.get(runner.slot), nearby=listening))
@@ -223,4 +230,4 @@ def play(
         for runner in runners:
             runner.warm_up()
         note = "\nGuests must be on this machine; --address lets others in." if guests and not hosting.address else ""
-        asyncio.run(_serve(server, runners, _usual_port(host) if port is None else port, note))
+        asyncio.run(_serve(server, runners, _usual_port(host) if port is None else port, note, stop))

@@ -23,6 +23,7 @@ _USUAL_KEYS = {
     "attack": "Mouse0",
     "attack2": "Mouse2",
 }
+_FIRE_KEYS = "Mouse0", "Space", "KeyF"
 
 
 def key_map(game: Game) -> dict[str, str]:
@@ -30,6 +31,8 @@ def key_map(game: Game) -> dict[str, str]:
     forward, back, left, right = game.walk_buttons
     keys = {"KeyW": forward, "KeyS": back, "KeyA": left, "KeyD": right, "ArrowUp": forward, "ArrowDown": back}
     keys |= {code: name for name, code in _USUAL_KEYS.items() if name in game.buttons}
+    if game.combat:
+        keys |= {code: game.combat.button for code in _FIRE_KEYS if code not in keys}
     rest = [name for name in game.buttons if name not in keys.values()]
     return keys | {f"Digit{digit}": name for digit, name in zip(range(1, 10), rest, strict=False)}
 

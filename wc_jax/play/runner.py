@@ -16,7 +16,7 @@ from wc_jax.client.mesh_driver import BlockInputs
 from wc_jax.client.replay import Replay
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.net.peer import OpenBlock, Peer, PeerOutput, Turn
-from wc_jax.play import overlays
+from wc_jax.play import overlays, status
 from wc_jax.play.bot import Bot
 from wc_jax.play.hands import Hands
 from wc_jax.system.files import Record
@@ -71,7 +71,7 @@ class PlayerRunner:
         self._first_latents = start.first_latents
         self._limits = turn_limits
         self._encoder = ActionEncoder(self.game, start, yaw_gain=yaw_gain)
-        self._bot = Bot(self.game, self.slot)
+        self._bot = Bot(self.game, self.slot, start.teams, peer.floor)
         self._states = start.players.states[0]
         # For each view, before each latent frame of its block and after all.
         self._decoder_states: dict[int, list] = {}
@@ -87,6 +87,7 @@ class PlayerRunner:
     def warm_up(self) -> float:
         """Compiles all that a block needs, and returns the seconds that one then takes."""
         seconds, output = self.peer.warm_up()
+        self._bot.act(self._states, self._clock.block_frames)
         jax.block_until_ready(_field_and_depth(self.peer.client, self.peer.weights, output.draft))
         self._decoder_states[self.slot] = [self._autoencoder.decode(self._first_latents)[1]]
         self._autoencoder.decode(self._first_latents, self._decoder_states[self.slot][0])
@@ -140,19 +141,6 @@ class PlayerRunner:
         self._refresh_seconds *= 0.99  # So that one slow refresh does not rule out all later ones.
         return None
 
-    def _peer_rows(self, number: int) -> list[dict]:
-        """Returns how each other peer is doing in block `number`, for the page's table."""
-        inbox = self.peer.exchange.inbox
-        present = inbox.present()
-        rows = []
-        for slot, peer in inbox.peers.items():
-            state = "refused" if slot in inbox.refusals else "away"
-            if slot in present:
-                state = "in time" if max(list(peer.states)) >= number else "late"
-            ping = round(1e3 * peer.round_trip) if slot in present and math.isfinite(peer.round_trip) else None
-            rows.append({"slot": slot, "state": state, "ping": ping})
-        return rows
-
     def _overlays(self, output: PeerOutput, wanted: set[str]) -> list[Record]:
         """Returns the `wanted` overlays of each video frame."""
         frames: list[Record] = [{} for _ in range(self._clock.block_frames)]
@@ -179,7 +167,11 @@ class PlayerRunner:
         on_map = np.dstack([states.position[..., :2], states.yaw, in_play(self.game, states, self.slot)])
         frames = self._overlays(output, wanted)
         first = replaced or 0
-        frames[first] |= {"stamp": stamp, "peers": self._peer_rows(output.number)}
+        frames[first] |= {"stamp": stamp, "peers": status.of_peers(self.peer.exchange.inbox, output.number)}
+        if output.heard:
+            frames[first]["fight"] = status.of_fight(self.peer.client.spec, output.heard, self.slot)
+            for frame, victim in zip(frames, np.asarray(output.draft.victims).tolist(), strict=True):
+                frame["hit"] = victim
         blank = ((index, None) for index in range(first, count))
         for index, pixels in self._decoded(self.slot, output.latents, replaced) if "view" in wanted else blank:
             now = time.monotonic()

@@ -26,15 +26,16 @@ _MAX_BYTES = 1024  # The size of a message from a tab.
 _RATE = 250  # The messages that a tab may send in a second.
 _MAX_TABS = 32
 _BACKLOG = 32  # The messages that may wait to be sent to a tab.
-_KEPT_SECONDS = 8.0  # How long a seat waits for a tab that has lost its connection.
+_KEPT_SECONDS = 30.0  # How long a seat waits for a tab that has gone, before a bot or anyone else may have it.
+_HEARTBEAT_SECONDS = 6
 
 
 @dataclasses.dataclass(frozen=True)
 class _Place:
-    """Where a tab asks to be: in a seat, watching everyone, or neither."""
+    """The seat that a tab asks for, and whether it watches everyone."""
 
-    name: str  # Its own choice, by which it gets its seat back.
-    seat: int | None = None
+    name: str  # Its browser's own choice, which all tabs of that browser share.
+    seat: int | None = None  # With None it is the seat that this name last had, and with -1 it is none.
     spectate: bool = False
 
 
@@ -60,8 +61,7 @@ class _Tab:
     """A connected browser tab, with a queue that drops its oldest message when it is full."""
 
     seat: PlayerRunner | None = None
-    spectating: bool = False
-    name: str = ""
+    place: _Place = _Place("", -1)
     overlays: tuple[str, ...] = ()
     outbox: asyncio.Queue[str] = dataclasses.field(default_factory=lambda: asyncio.Queue(_BACKLOG))
 
@@ -83,7 +83,7 @@ class Server:
         self._host = host
         self._token = secrets.token_urlsafe(16)
         self._tabs: set[_Tab] = set()
-        self._kept: dict[int, str] = {}  # The name of the tab for which each seat is kept.
+        self._holders: dict[int, str] = {}  # The name of the browser that has each seat, or last had it.
         self._waiting: dict[tuple[int, int], Record] = {}  # Frames that are not due yet, by slot and number.
         self._on_screen: dict[int, int] = {}  # The number of each slot's newest frame.
 
@@ -107,10 +107,10 @@ class Server:
         self._on_screen[slot] = number
         text = json.dumps({"frame": frame})
         for tab in self._tabs:
-            if tab.spectating or (tab.seat and tab.seat.slot == slot):
+            if tab.place.spectate or (tab.seat and tab.seat.slot == slot):
                 tab.send(text)
             elif not tab.seat and slot == min(self._seats):
-                tab.send(json.dumps({"players": frame["players"]}))
+                tab.send(json.dumps({"players": frame["players"], "peers": frame.get("peers")}))
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Callable[[web.Request], Awaitable]) -> web.StreamResponse:
@@ -138,56 +138,63 @@ class Server:
     async def _file(self, request: web.Request) -> web.StreamResponse:
         return web.FileResponse(_STATIC / _FILES[request.path], headers={"Cache-Control": "no-cache"})
 
+    def _is_open(self, slot: int, name: str) -> bool:
+        """Returns whether no tab is in a seat, and it is not kept for another `name`."""
+        seat = self._seats[slot]
+        return all(tab.seat is not seat for tab in self._tabs) and (not seat.hands or self._holders[slot] == name)
+
     def _place(self, tab: _Tab, place: _Place) -> None:
-        """Gives a tab the seat that it asks for, if that is free or was its own before a reload."""
-        if tab.seat:
-            tab.seat.hands = None
-        seat = self._seats.get(place.seat) if place.seat is not None else None
-        holders = [other for other in self._tabs if seat and other.seat is seat and other is not tab]
-        names = {other.name for other in holders} | {self._kept.get(seat.slot if seat else -1, place.name)}
-        tab.seat = seat if names == {place.name} else None
-        tab.name = place.name
-        tab.spectating = place.spectate
-        if tab.seat:
-            for earlier in holders:  # Its old connection may not have been found dead yet.
-                earlier.seat = None
-            self._kept.pop(tab.seat.slot, None)
-            tab.seat.new_hands()
+        """Gives a tab the seat that it asks for, if that is open. Otherwise the tab keeps the one that it has."""
+        tab.place = place
+        wanted = place.seat
+        if wanted is None and not tab.seat:
+            own = (slot for slot, name in self._holders.items() if name == place.name)
+            wanted = next((slot for slot in own if self._is_open(slot, place.name)), None)
+        if wanted is not None and (wanted not in self._seats or self._is_open(wanted, place.name)):
+            if tab.seat:
+                tab.seat.hands = None
+                del self._holders[tab.seat.slot]
+            tab.seat = self._seats.get(wanted)
+            if tab.seat:
+                self._holders[wanted] = place.name
+                tab.seat.new_hands()
         self._announce()
 
     def _leave(self, tab: _Tab) -> None:
-        """Removes a tab. Its player stands still for a while, in case the tab comes back."""
+        """Removes a tab. Its player stands still for a while, unless another tab of its browser waits for the seat."""
         self._tabs.remove(tab)
         if seat := tab.seat:
-            self._kept[seat.slot] = tab.name
             hands = seat.new_hands()
 
             def release() -> None:
                 if seat.hands is hands:
-                    del self._kept[seat.slot]
                     seat.hands = None
                     self._announce()
 
             self._loop.call_later(_KEPT_SECONDS, release)
+            for other in self._tabs:
+                if not other.seat and other.place.name == tab.place.name:
+                    self._place(other, other.place)
         self._announce()
 
     def _note_wishes(self) -> None:
         """Tells each seat what the tabs show of it."""
         lead = self._seats[min(self._seats)]
         for seat in self._seats.values():
-            tabs = [tab for tab in self._tabs if tab.spectating or tab.seat is seat]
+            tabs = [tab for tab in self._tabs if tab.place.spectate or tab.seat is seat]
             wanted = {name for tab in tabs for name in ("view", *tab.overlays)}
             seat.wanted = wanted | {"map"} if seat is lead and self._tabs else wanted
-        spectators = any(tab.spectating for tab in self._tabs)
+        spectators = any(tab.place.spectate for tab in self._tabs)
         lead.relayed = [row["slot"] for row in self._world["seats"] if spectators and not row["local"]]
 
     def _announce(self) -> None:
-        """Tells all tabs which seats are taken, and which is their own."""
+        """Tells all tabs which seats are taken, which of those their browser has, and which is their own."""
         self._note_wishes()
         taken = [seat.slot for seat in self._seats.values() if seat.hands]
         for tab in self._tabs:
             own = {"own": tab.seat and tab.seat.slot, "hands": tab.seat and tab.seat.hands and tab.seat.hands.name}
-            tab.send(json.dumps({"seating": {"taken": taken, "spectating": tab.spectating, **own}}))
+            yours = [slot for slot in taken if self._holders[slot] == tab.place.name]
+            tab.send(json.dumps({"seating": {"taken": taken, "yours": yours, "spectating": tab.place.spectate, **own}}))
 
     def _hear(self, tab: _Tab, said: _Request) -> None:
         if said.place:
@@ -202,7 +209,7 @@ class Server:
         """Serves one tab's WebSocket, until the tab leaves or sends too much or anything invalid."""
         if len(self._tabs) >= _MAX_TABS:
             raise web.HTTPServiceUnavailable(text=f"{_MAX_TABS} tabs are open; close one.")
-        socket = web.WebSocketResponse(max_msg_size=_MAX_BYTES, heartbeat=10, compress=False)
+        socket = web.WebSocketResponse(max_msg_size=_MAX_BYTES, heartbeat=_HEARTBEAT_SECONDS, compress=False)
         tab = _Tab()
         allowance = TokenBucket(_RATE)
         await socket.prepare(request)

@@ -35,6 +35,10 @@ class Walls(NamedTuple):
         """Returns a plan of open floor, with `cells` cells along each side."""
         return cls(jnp.ones((cells, cells)), jnp.full((cells, cells), _UNSEEN_WEIGHT, float))
 
+    def at(self, points: jax.Array) -> jax.Array:
+        """Returns the clearance at `points` [n, 2], which are in body widths."""
+        return map_coordinates(self.clearance, list(points.T / _CELL), order=1, mode="wrap")
+
 
 def observe(game: Game, walls: Walls, cameras: jax.Array, depth: jax.Array) -> Walls:
     """Returns `walls` updated with what frames with `cameras` [F, 4, 4] and `depth` [F, rows, columns] show.
@@ -66,7 +70,6 @@ def contact(game: Game, walls: Walls, position: jax.Array) -> tuple[jax.Array, j
 
     Both are zero if it touches none.
     """
-    probes = (position / game.body_width + _REACH * _AROUND) / _CELL
-    inside = jnp.maximum(-map_coordinates(walls.clearance, list(probes.T), order=1, mode="wrap"), 0)
+    inside = jnp.maximum(-walls.at(position / game.body_width + _REACH * _AROUND), 0)
     normal = -(inside[:, None] * _AROUND).sum(0)
     return normal / (jnp.linalg.norm(normal) + 1e-6), game.body_width * inside.max()

@@ -1,5 +1,7 @@
 // A person's hands: keyboard, mouse, touch and gamepad, as held buttons and a total turn. Turns are [pitch, yaw], in degrees.
 
+import { element } from "./view.js";
+
 const DEGREES_PER_PIXEL = 0.1;
 const DEGREES_PER_TOUCHED_PIXEL = 0.35;
 const KEY_RATES = [20, 120]; // Degrees a second. A tap aims finely, and a held arrow speeds up.
@@ -19,27 +21,28 @@ export class Input {
   #pad = { codes: [], move: [0, 0], look: [0, 0] };
   #last = performance.now();
 
-  // `changed` is called as soon as a key changes.
-  constructor(world, changed) {
-    this.world = world;
-    const press = (event, code, down) => {
-      if (!this.active || !(code in world.keys || code in ARROWS) || (down && (event.ctrlKey || event.metaKey))) return;
-      event.preventDefault();
-      if (this.#down.has(code) === down) return;
-      down ? this.#down.set(code, performance.now()) : this.#down.delete(code);
-      this.advance();
-      changed();
-    };
-    onkeydown = (event) => press(event, event.code, true);
-    onkeyup = (event) => press(event, event.code, false);
-    onmousedown = (event) => document.pointerLockElement && press(event, `Mouse${event.button}`, true);
-    onmouseup = (event) => press(event, `Mouse${event.button}`, false);
-    onmousemove = ({ movementX, movementY }) => document.pointerLockElement && this.#look(movementX, movementY, DEGREES_PER_PIXEL);
+  // `changed` is called as soon as a key changes. `sensitivity` returns the factor on the mouse's turns.
+  constructor(world, changed, sensitivity) {
+    Object.assign(this, { world, changed });
+    onkeydown = (event) => this.#press(event, event.code, true);
+    onkeyup = (event) => this.#press(event, event.code, false);
+    onmousedown = (event) => document.pointerLockElement && this.#press(event, `Mouse${event.button}`, true);
+    onmouseup = (event) => this.#press(event, `Mouse${event.button}`, false);
+    onmousemove = ({ movementX, movementY }) => document.pointerLockElement && this.#look(movementX, movementY, DEGREES_PER_PIXEL * sensitivity());
     onblur = () => {
       this.#down.clear();
       this.#touches.clear();
       changed();
     };
+  }
+
+  #press(event, code, down) {
+    if (!this.active || !(code in this.world.keys || code in ARROWS) || (down && (event.ctrlKey || event.metaKey))) return;
+    event.preventDefault();
+    if (this.#down.has(code) === down) return;
+    down ? this.#down.set(code, performance.now()) : this.#down.delete(code);
+    this.advance();
+    this.changed();
   }
 
   // Starts the total anew, for a new seat.
@@ -51,6 +54,10 @@ export class Input {
 
   // Lets a view take the mouse and touches. A finger on its left half is a stick, and one on its right half turns.
   attach(view) {
+    if (this.world.combat) {
+      const trigger = element("button", view, { className: "trigger for-touch", textContent: "Fire" });
+      trigger.onpointerdown = trigger.onpointerup = trigger.onpointercancel = (event) => this.#press(event, "Mouse0", event.type === "pointerdown");
+    }
     view.onpointerdown = (event) => {
       if (event.pointerType === "mouse") return document.pointerLockElement || view.requestPointerLock()?.catch(() => {});
       const box = view.getBoundingClientRect(), at = [event.clientX, event.clientY];

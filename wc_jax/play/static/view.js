@@ -40,17 +40,25 @@ export class View {
   #received = 0;
   #decoded = 0;
 
-  constructor(parent, world, slot, caption) {
+  constructor(parent, world, slot) {
     const [height, width] = world.size;
-    this.world = world;
+    Object.assign(this, { world, slot });
     this.figure = element("figure", parent);
     this.pen = element("canvas", this.figure, { width, height, ariaLabel: `View ${slot}` }).getContext("2d", { alpha: false, willReadFrequently: true });
     this.scratch = new OffscreenCanvas(width, height).getContext("2d", { willReadFrequently: true });
     this.turned = new ImageData(width, height);
-    element("figcaption", this.figure, { textContent: caption }).style.background = world.colours[slot];
+    this.caption = element("figcaption", this.figure);
+    this.caption.style.background = world.colours[slot];
+    this.label("");
     this.inset = element("div", this.figure, { className: "memory-inset", hidden: true });
     this.memory = element("canvas", this.inset, { width, height }).getContext("2d");
     this.source = element("span", this.inset);
+  }
+
+  // Says why the picture is not live, if it is not.
+  label(trouble) {
+    this.caption.textContent = trouble ? `Seat ${this.slot}: ${trouble}` : `Seat ${this.slot}`;
+    this.figure.classList.toggle("stale", Boolean(trouble));
   }
 
   async receive(frame, overlays) {
