@@ -30,7 +30,9 @@ ROUND = SHIPPED_CLOCK.blocks(RULE.round_seconds)
 @functools.partial(jax.jit, static_argnums=0)
 def hear(rule, fight, slot, block, heard):
     spec = SimpleNamespace(game=dataclasses.replace(DOOM, combat=rule), clock=SHIPPED_CLOCK)
-    return fighting.hear(spec, SimpleNamespace(info=PlayerInfo(slot, jax.numpy.array(TEAMS), 0), blocks=block), fight, heard)
+    return fighting.hear(
+        spec, SimpleNamespace(info=PlayerInfo(slot, jax.numpy.array(TEAMS), 0), blocks=block), fight, heard
+    )
 
 
 with_hits = jax.jit(fighting.with_hits)

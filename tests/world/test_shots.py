@@ -64,7 +64,6 @@ def test_no_shot_passes_through_a_pillar_and_few_are_stopped_beside_one():
     floor = jax.device_put(take(shipped_model().state_model.floors, 0))
     hits = np.asarray(jax.vmap(functools.partial(victim, floor))(states_of(columns))) == 2
     room = clearance(np.linspace(places[:, 0], places[:, 1], 500)).min(0)
-    print(hits.mean(), np.sort(room[hits])[:20], np.sort(room[~hits])[-20:], hits.sum())
     assert 0.3 < hits.mean() < 0.9
     assert room[hits].min() > 0
     assert room[~hits].max() < 8

@@ -45,7 +45,7 @@ def hits_of(game_round: Round, floors: Floor) -> Hits | None:
         masks = {"others": standing & (slots != slots[index]), "targets": fires[1:, index] & enemies}
         found = _victims(game, floor, index, states[1:, index].camera(game), states.position, **masks)
         judged.append(np.append(slots, NOBODY)[found])
-    return Hits(slots, np.stack(judged, 1), true[1:].astype(int), states.alive[1:])
+    return Hits(slots, np.stack(judged, 1), np.asarray(true, int)[1:], np.asarray(states.alive)[1:])
 
 
 def _right_deaths(rule: Hitscan, hits: Hits) -> tuple[int, int]:

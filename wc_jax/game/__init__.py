@@ -102,7 +102,8 @@ class Game:
             if type(value) in (int, float) and (value < 0 or (value == 0 and key not in _MAY_BE_ZERO)):
                 raise ValueError(f"{key} must be positive, not {value}")
         named = {*self.walk_buttons, *self.field_buttons, self.crouch_button, self.recalled_jump, self.zoom_button}
-        if unknown := (named | {self.combat and self.combat.button}) - {None, *self.buttons}:
+        named |= {self.combat.button} if self.combat else set()
+        if unknown := named - {None, *self.buttons}:
             raise ValueError(f"buttons must list {', '.join(sorted(map(str, unknown)))}")
         if unknown := {team.weapon for team in self.teams} - {None, *self.weapons}:
             raise ValueError(f"weapons must list {', '.join(sorted(map(str, unknown)))}")

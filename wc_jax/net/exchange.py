@@ -67,7 +67,7 @@ class Exchange:
         players = self.codec.game.players
         blank = Tally.blank(players)
         if self.lockstep:
-            self.inbox.wait_for_all(lambda _, peer: (peer.tally or blank).block >= number - 1)
+            self.inbox.wait_for_all(lambda _, peer: int((peer.tally or blank).block) >= number - 1)
         sent = {slot: peer.tally or blank for slot, peer in self._peers().items() if peer.tally or self.lockstep}
         return Heard(stack(sent.get(slot, blank) for slot in range(players)), np.isin(np.arange(players), list(sent)))
 

@@ -74,7 +74,7 @@ class Bot:
 
     def _search(self, own: PlayerState, rivals: np.ndarray, frames: int) -> BlockPlan:
         if self._goal is None or self._towards(own, self._goal)[1] < 1.5 or self._rng.random() < frames * _GIVING_UP:
-            self._goal = self._lookout(own.position[:2], rivals)
+            self._goal = self._lookout(np.asarray(own.position[:2]), rivals)
         bearing, _ = self._towards(own, self._goal)
         return BlockPlan({self._game.walk_buttons[0]: frames * (abs(bearing) < 40) // 2}, yaw=bearing)
 
@@ -98,7 +98,7 @@ class Bot:
         fastest = frames * _FASTEST_TURN
         others = in_play(self._game, states, self._slot) & (np.arange(len(states.alive)) != self._slot)
         rivals = np.flatnonzero(others & self._enemies if (others & self._enemies).any() else others)
-        places = states.position[:, :2]
+        places = np.asarray(states.position[:, :2])
         if seen := [rival for rival in rivals if self._sees(places[self._slot], places[rival])]:
             if self._rival not in seen or self._rng.random() < 0.15 * frames / _BOT_FRAMES:
                 self._rival = self._rng.choice(seen)

@@ -14,13 +14,14 @@ from wc_jax.world.floor import Floor
 from wc_jax.world.walls import Walls
 
 _PROBES = 256  # The points along a line at which it is tested for a wall.
+_GRAZE = 1 / 32  # The room that a line needs, in body widths, because a floor's table rounds the walls' corners.
 
 
 def is_clear(game: Game, walls: Walls | Floor, start: Float[Array, "2"], end: Float[Array, "2"]) -> jax.Array:
     """Returns whether no wall lies between two points of the floor plan."""
     points = start + jnp.linspace(0, 1, _PROBES)[:, None] * (end - start)
     if isinstance(walls, Floor):  # Its edge is half a body away from the walls.
-        return jax.vmap(walls.at)(points).min() > -game.body_width / 2
+        return jax.vmap(walls.at)(points).min() > (_GRAZE - 0.5) * game.body_width
     return walls.at(points / game.body_width).min() > 0
 
 
