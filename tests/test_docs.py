@@ -27,13 +27,25 @@ def test_links_and_paths_lead_somewhere(page):
         assert (ROOT / path).exists() or path.endswith("distance_channel.py"), path  # The reader writes that one.
 
 
+def run_examples(page):
+    """Returns the names that they define."""
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)), names)
+    return names
+
+
+@pytest.mark.slow
+def test_the_combat_pages_example_prints_what_it_says(capsys):
+    run_examples("combat.md")
+    assert f"# {capsys.readouterr().out.strip()}\n" in (ROOT / "docs" / "combat.md").read_text()
+
+
 @pytest.mark.slow
 def test_the_api_pages_examples_run(tmp_path, monkeypatch, training_set):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     (tmp_path / "runs" / "data").symlink_to(training_set)
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.S)), names)
+    names = run_examples("api.md")
     assert (tmp_path / "views.gif").stat().st_size > 10_000
     assert (names["left"].poses[0, -1, 3] - names["right"].poses[0, -1, 3]) % 360 == pytest.approx(60, abs=0.1)
     assert all(names["truncations"].values())

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -19,9 +20,11 @@ from tests.network import eventually
 from wc_jax.cli.main import main
 from wc_jax.data import layout
 from wc_jax.net.session_config import free_addresses
+from wc_jax.weights import bundle
 
 pytestmark = pytest.mark.slow
 CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH, or its path in CHROMIUM")
 QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
 PIXELS = "c => [...c.getContext('2d').getImageData(0, 50, c.width, 1).data]"
 TURN_BY_MOUSE = f"""async () => {{
@@ -33,14 +36,14 @@ TURN_BY_MOUSE = f"""async () => {{
 
 
 @contextlib.contextmanager
-def play(folder, *options):
+def play(folder, *options, ending=signal.SIGTERM):
     """Yields the page's link."""
     command = [sys.executable, "-m", "wc_jax.cli.main", "play", "--port", "0", *map(str, options)]
     folder.mkdir(exist_ok=True)
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield next(match[0] for line in process.stdout if (match := re.search(r"http://\S+", line)))
-            process.terminate()
+            process.send_signal(ending)
             assert process.wait(60) == 0
         finally:
             process.kill()
@@ -122,7 +125,7 @@ def picture(tab, index=0):
     return np.array(tab.locator("#views figure > canvas").nth(index).evaluate(PIXELS), float)
 
 
-@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH, or its path in CHROMIUM")
+@needs_chromium
 def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_path):
     guest_address, inside = free_addresses(2)
     hosting = (
@@ -135,7 +138,8 @@ def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_pat
         "--listen",
         inside,
     )
-    with play(tmp_path / "host", *hosting) as link, browser() as sit:
+    with browser() as sit, contextlib.ExitStack() as host:
+        link = host.enter_context(play(tmp_path / "host", *hosting, ending=signal.SIGHUP))
         with forwarded(link) as outside:
             first = sit(link, "#seat-0")
             second = sit(outside, "#seat-1")
@@ -154,7 +158,7 @@ def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_pat
             second.evaluate("document.exitPointerLock()")
             second.check("#depth")
             eventually(lambda: np.diff(picture(second).reshape(-1, 4)[:, :2]).mean() < -8)  # Its colours are warm.
-            expect(second.locator("#peer-2")).to_contain_text("away")
+            expect(second.locator("#peer-2")).to_contain_text("not here yet")
             second.close()
             check_a_race_a_reload_and_touch(link, sit)
         with play(tmp_path / "guest", "--join", tmp_path / "host" / "guest.json") as other:
@@ -163,10 +167,31 @@ def test_a_key_in_one_tab_moves_that_player_in_another_and_a_guest_joins(tmp_pat
                 expect(tab.locator(peer)).to_contain_text("in time", timeout=120_000)
             first.click("#spectate")
             eventually(lambda: picture(first, 2).reshape(-1, 4)[:, :3].mean() > 10)
+            expect(first.locator("#seat-0")).to_contain_text("you")
+            host.close()
+            expect(first.locator("#notice")).to_contain_text("The game has stopped")
+            expect(guest.locator("#notice")).to_contain_text("The host has left", timeout=60_000)
     assert not (tmp_path / "host" / "guest.json").exists()
 
 
-@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH, or its path in CHROMIUM")
+@needs_chromium
+def test_a_bot_kills_a_player_who_respawns_and_kills_it(tmp_path):
+    """The shipped model has no button to fire, so its players shoot by walking forward."""
+    rounds = shutil.copytree(bundle.locate("shipped:rounds"), tmp_path / "rounds")
+    rule = {"button": "forward", "health": 100, "damage": 50, "frames_dead": 40}
+    (rounds / "game.json").write_text(json.dumps(json.loads((rounds / "game.json").read_text()) | {"combat": rule}))
+    with play(tmp_path, "--data", rounds, "--players", 2) as link, browser() as sit:
+        tab = sit(link, "#seat-0")
+        expect(tab.locator(".banner")).to_contain_text("You are dead", timeout=120_000)
+        expect(tab.locator(".score")).to_contain_text(re.compile(r"Seat \d: [1-9]"))
+        expect(tab.locator(".health")).to_have_text("100", timeout=60_000)
+        for key in "KeyW", "ArrowLeft":
+            tab.keyboard.down(key)
+        expect(tab.locator(".notes")).to_contain_text("You killed seat", timeout=120_000)
+        expect(tab.locator(".score")).to_contain_text(re.compile("You: [1-9]"))
+
+
+@needs_chromium
 def test_the_page_plays_a_model_of_counter_strike(tmp_path):
     cs.write_release(tmp_path / "release", tmp_path / "model", cs.FRAME, dtype="float32", opening_blocks=0)
     cs.write_published_round(tmp_path, "dust2_r09", layout.RoundId(2392774, "de_dust2", 9), [5, 6], (8, 10, 48))

@@ -56,11 +56,7 @@ _VIDEOS = {
     "autoencoded": "The recording, encoded and decoded. It shows what the autoencoder alone loses.",
     "first_frame": "The first frame, held still. A model must beat this.",
 }
-_LEVELS = (
-    (0.6, "well"),
-    (0.3, "in part"),
-    (0.1, "poorly"),
-)  # By the share of the way from the worst baseline to the best.
+_LEVELS = (0.6, "well"), (0.3, "in part"), (0.1, "poorly")  # By the share of the way from the worst score to the best.
 _SETTINGS = {
     "model": "Model",
     "data": "Recordings",
