@@ -23,6 +23,7 @@ def play(source, seed=0, model=None):
     return np.concatenate([s.latents for s in steps], 1), np.concatenate([s.states.columns() for s in steps])
 
 
+@pytest.mark.slow
 def test_nothing_recorded_after_frame_0_matters_but_the_controls():
     source = replay(13)
     players = jax.tree.map(np.copy, source.players)
@@ -49,6 +50,7 @@ def test_clients_follow_their_controls():
     assert missed.mean() < 0.5 * moved.mean()
 
 
+@pytest.mark.slow
 def test_idle_players_stay_where_they_are_and_their_views_do_not_drift():
     session = shipped_model().session()
     steps = [session.step([wc_jax.Action()] * 3 + [wc_jax.Action(yaw=20)]) for _ in range(60)]
@@ -66,6 +68,7 @@ def test_a_view_that_hardly_moves_does_not_feed_on_itself():
     assert likeness.min() > 30
 
 
+@pytest.mark.slow
 def test_random_keys_lead_nobody_through_a_wall():
     rng = np.random.default_rng(0)
     session = shipped_model().session()

@@ -126,6 +126,7 @@ def face_to_face(x=70):
 DUEL = [[Action(["forward"]), Action(["move_left"] * (5 <= block < 8), yaw=10)] for block in range(10)]
 
 
+@pytest.mark.slow
 def test_a_player_is_shot_lies_still_and_respawns_as_it_began():
     session = fighters().session(starts=face_to_face())
     steps = [session.step(actions) for actions in DUEL]
@@ -141,6 +142,7 @@ def test_a_player_is_shot_lies_still_and_respawns_as_it_began():
     assert session._state.context.kept.tolist() == [10, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x", [28, 100, 160])
 def test_players_who_run_at_each_other_stop_a_body_apart(x):
     session = fighters().session(starts=[dataclasses.replace(start, team=2) for start in face_to_face(x)])
@@ -150,6 +152,7 @@ def test_players_who_run_at_each_other_stop_a_body_apart(x):
     assert gaps[-1] < 34
 
 
+@pytest.mark.slow
 def test_peers_fight_as_a_session_does_and_only_a_blocks_last_version_hits():
     model = fighters()
     session = model.session(starts=face_to_face())

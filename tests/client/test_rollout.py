@@ -105,6 +105,7 @@ def test_a_rollout_equals_a_clients_past_its_window_and_with_memory(model, block
         assert_close(trained(*own, memory, retrieved.owner[:, slot] != NOTHING)[0], batch.frames.latents[slot], 1e-3)
 
 
+@pytest.mark.slow
 def test_validation_and_both_passes_of_self_forcing_give_what_clients_do():
     client, weights, params, first = small(small_spec(4, OTHER_CLOCKS[0], generator=PRIORS))
     spec = client.spec

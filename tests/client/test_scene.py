@@ -66,6 +66,7 @@ def test_only_a_retrieved_block_changes_what_a_client_draws():
     np.testing.assert_array_equal(changed, second.retrieved.owner != NOTHING)
 
 
+@pytest.mark.slow
 def test_a_long_session_wraps_every_buffer_without_compiling_or_growing():
     blocks = play(driver(), replay(41), blocks=30)
     _, state = next(blocks)

@@ -141,6 +141,7 @@ def test_the_detector_finds_the_living_and_ignores_weapons_and_the_dead(recordin
     assert total.unmatched < 0.2 * total.blobs
 
 
+@pytest.mark.slow
 @needs_engine
 def test_clips_lie_within_a_life_and_remember_earlier_deaths(recordings, match, tmp_path, monkeypatch):
     _, segment, _ = match

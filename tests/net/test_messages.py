@@ -9,12 +9,15 @@ from tests.network import CLIENT, LATENT_SPACE
 from tests.small import normal, replay
 from wc_jax.client.window import MemoryBlock
 from wc_jax.game import DOOM
+from wc_jax.game.combat import Hitscan
 from wc_jax.net import dead_reckoning, messages
 from wc_jax.net.messages import Kind, Message, MessageCodec, Refused
 from wc_jax.world.frames import take
 from wc_jax.world.table import with_history
 
-CODEC = MessageCodec(CLIENT, LATENT_SPACE)
+GAME = dataclasses.replace(DOOM, combat=Hitscan(button="forward", health=100, damage=5, frames_dead=12))
+FIGHTER = dataclasses.replace(CLIENT, spec=dataclasses.replace(CLIENT.spec, game=GAME))
+CODEC = MessageCodec(FIGHTER, LATENT_SPACE)
 
 
 def column(block=1, slot=2):
@@ -79,8 +82,9 @@ def test_another_game_or_autoencoder_is_refused_by_name():
     spec = dataclasses.replace(CLIENT.spec, game=dataclasses.replace(DOOM, name="heretic"))
     others = {
         "game 'heretic', which is not this 'doom'": MessageCodec(dataclasses.replace(CLIENT, spec=spec), LATENT_SPACE),
-        "autoencoder cdcdcdcdcdcdcdcd, not abababababababab": MessageCodec(CLIENT, "cd" * 32),
-        "other model sizes or session settings": MessageCodec(CLIENT, LATENT_SPACE, "lockstep"),
+        "autoencoder cdcdcdcdcdcdcdcd, not abababababababab": MessageCodec(FIGHTER, "cd" * 32),
+        "other model sizes or session settings": MessageCodec(FIGHTER, LATENT_SPACE, "lockstep"),
+        "'doom' with other settings": MessageCodec(CLIENT, LATENT_SPACE),
     }
     for words, other in others.items():
         with pytest.raises(Refused) as refusal:

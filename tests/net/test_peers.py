@@ -6,6 +6,7 @@ import threading
 
 import jax
 import numpy as np
+import pytest
 
 from tests.network import CLIENT, LATENT_SPACE, eventually, session
 from tests.small import LATENT_SHAPE, assert_close, client_weights, normal, replay
@@ -44,6 +45,7 @@ def sees(made, slot):
     return bool(made) and made[-1].players.states.position[0, slot, 2] > -1000
 
 
+@pytest.mark.slow
 def test_a_peer_dies_and_comes_back_on_the_others_clock_through_delay_and_loss():
     config, keys = session(3, simulate=NetworkSimulation(0.03, 0.02, 0.1))
     with playing(config, keys, 0) as (first, made), playing(config, keys, 2) as (_, beside):
@@ -66,6 +68,7 @@ def test_a_peer_dies_and_comes_back_on_the_others_clock_through_delay_and_loss()
         np.testing.assert_array_equal(block.memory, latents[block.retrieved].astype(np.float16))
 
 
+@pytest.mark.slow
 def test_under_delay_a_peers_memory_is_fetched_ahead():
     config, keys = session(2, simulate=NetworkSimulation(0.3))  # No answer comes within a block's patience.
     with playing(config, keys, 0) as (peer, made), playing(config, keys, 1):

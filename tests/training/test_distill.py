@@ -70,6 +70,7 @@ def moments(params):
     return float(sample.mean()), float(sample.std())
 
 
+@pytest.mark.slow
 @in_both_windows
 def test_distillation_moves_a_student_to_the_teachers_distribution(growing_cache):
     assert moments(gaussian(0, 1.5)) == pytest.approx((0, 1.5), abs=0.1)
@@ -129,6 +130,7 @@ def test_the_student_learns_from_its_own_blocks_as_context_and_not_from_the_reco
     np.testing.assert_allclose(seen[0], [3, 4, 4, 4, 4, 5, 5, 5, 5], atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_long_rollout_is_scored_on_a_window_that_may_lie_anywhere_in_it():
     seen = []
     settings = {"frames": 9, "lead_frames": 12, "growing_cache": False}

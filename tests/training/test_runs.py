@@ -24,6 +24,7 @@ SMALL = runs.SMALL | {"frames": 5, "optimizer.warmup_steps": 0}
 UNSEEN = {"validate_every": 0, "sample_every": 0}
 
 
+@pytest.mark.slow
 def test_a_run_validates_samples_logs_and_keeps_its_steps(train, training_set, tmp_path, capsys):
     run = tmp_path / "run"
     settings = SMALL | {"data": training_set, "steps": 5, "checkpoint_every": 1, "validate_every": 2, "sample_every": 5}
@@ -61,6 +62,7 @@ def test_a_run_validates_samples_logs_and_keeps_its_steps(train, training_set, t
     chex.assert_trees_all_equal(bundle.load(tmp_path / "before").params, runs.checkpoint(run, 4)["params"])
 
 
+@pytest.mark.slow
 def test_a_run_on_synthetic_data_saves_by_the_clock_and_stops_at_once_without_room_for_that(
     train, tmp_path, monkeypatch
 ):

@@ -206,6 +206,8 @@ class MessageCodec:
         """Explains how the world of the peer who sent `hello` differs from this one."""
         name = hello["name"].tobytes().decode(errors="replace").strip()
         if hello["game"].tobytes() != self._names["game"]:
+            if name == self.game.name:
+                return f"plays {name!r} with other settings; use the same model and game.json"
             return f"plays the game {name!r}, which is not this {self.game.name!r}; use a model of the same game"
         if (theirs := hello["autoencoder"].tobytes()) != (ours := self._names["autoencoder"]):
             return f"has the autoencoder {theirs.hex()}, not {ours.hex()}; use a model with the same one"
