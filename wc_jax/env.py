@@ -1,5 +1,7 @@
 """A PettingZoo environment over a session, in which one step is one block of video."""
 
+import inspect
+import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -15,6 +17,8 @@ from wc_jax.errors import InputError
 
 Reward = Callable[[Step], Sequence[float] | np.ndarray]
 """Takes a step, and returns each player's reward."""
+
+_SESSION_OPTIONS = inspect.signature(WorldModel.session).parameters.keys() - {"self", "players"}
 
 
 class WorldEnv(ParallelEnv):
@@ -50,6 +54,8 @@ class WorldEnv(ParallelEnv):
             render_mode: With "rgb_array", `render` returns the players' views side by side.
             **options: Further arguments of `WorldModel.session`, such as `starts` or `round`.
         """
+        if unknown := options.keys() - _SESSION_OPTIONS:
+            raise InputError(f"{min(unknown)}: is no option of the environment; see help(wc_jax.env.WorldEnv)")
         if players is None:
             players = len(options["starts"]) if options.get("starts") else 2
         self.model = model if isinstance(model, WorldModel) else load(model)
@@ -89,12 +95,21 @@ class WorldEnv(ParallelEnv):
         return self.action_spaces[agent]
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[dict, dict]:
-        """Starts an episode. `options` may have other `starts` for it. Without a `seed`, it gets new noise."""
+        """Starts an episode. Without a `seed`, it gets new noise.
+
+        `options` replace arguments of `WorldModel.session` for this episode, such as `starts` or `round`. Any other key
+        is left alone, as PettingZoo requires.
+        """
         if seed is not None:
+            if not isinstance(seed, numbers.Integral) or seed < 0:
+                raise InputError(f"seed: is {seed!r:.60}; choose a whole number from 0 on")
             self._rng = np.random.default_rng(seed)
-        arguments = dict(self._options)
-        if options and "starts" in options:
-            arguments |= {"starts": options["starts"], "data": None, "round": None}
+        changes = {key: value for key, value in (options or {}).items() if key in _SESSION_OPTIONS - {"seed"}}
+        arguments = self._options | changes
+        if changes.keys() & {"data", "round"}:
+            arguments["starts"] = changes.get("starts")
+        elif "starts" in changes:
+            arguments |= {"data": None, "round": None}
         noise = int(self._rng.integers(2**31)) if seed is None else seed % 2**31
         self.session = self.model.session(len(self.possible_agents), seed=noise, **arguments)
         return self._observations(self.session.first), self._by_agent([{} for _ in self.agents])
@@ -150,6 +165,8 @@ class WorldEnv(ParallelEnv):
             raise InputError(
                 f"actions: {action!r:.60} is not in the action space; give {len(names)} buttons and 2 turns"
             )
+        if not np.isin(action["buttons"], (0, 1)).all():
+            raise InputError(f"buttons: are {action['buttons']!r:.60}; give 0 or 1 for each, such as by sampling them")
         yaw, pitch = map(float, action["turn"])
         return Action([name for name, down in zip(names, action["buttons"], strict=True) if down], yaw=yaw, pitch=pitch)
 

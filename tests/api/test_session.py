@@ -91,7 +91,6 @@ def test_a_restored_snapshot_repeats_bit_for_bit_any_number_of_times():
     ("actions", "message"),
     [
         ([Action(["jump"]), Action()], "doom has no 'jump'; choose from forward, back, move_left, move_right"),
-        ([Action("forward"), Action()], r"write buttons=\['forward'\]"),
         ([Action(yaw=200), Action()], "cannot turn 200 degrees in a block; keep it between -40 and 40"),
         ([[Action(yaw=11)] * 4, Action()], "in a video frame; keep it between -10 and 10"),
         ([Action(yaw=float("nan")), Action()], "cannot turn nan"),
@@ -111,6 +110,16 @@ def test_an_impossible_action_says_what_is_allowed_and_changes_nothing(actions, 
     assert session.blocks == 0
 
 
+@pytest.mark.parametrize("buttons", ["forward", {"forward": False}, None])
+def test_buttons_that_are_no_list_are_refused_at_once(buttons):
+    with pytest.raises(InputError, match=r"write buttons=\['forward'\]"):
+        Action(buttons)
+
+
+def test_buttons_may_come_from_a_generator():
+    assert Action(name for name in ["forward"]) == Action(("forward",))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -118,6 +127,8 @@ def test_an_impossible_action_says_what_is_allowed_and_changes_nothing(actions, 
         ({"frame": np.zeros((90, 160, 3), np.uint8)}, "160 x 90, which is not the shape of the model's 160 x 120"),
         ({"frame": "nowhere.png"}, "nowhere.png: cannot be read"),
         ({"frame": __file__}, "no picture"),
+        ({"frame": Image.new("F", (160, 120), 0.5)}, "mode F"),
+        ({"latent": np.full((6, 8, 96), np.nan)}, "not finite"),
         ({"pose": (0, 0, 90)}, "five numbers"),
         ({"pose": (0, 0, 0, 0, 30)}, "pitch of 30"),
         ({"team": "red"}, "no team 'red'; choose from 2, 3"),
@@ -153,6 +164,14 @@ def test_a_frame_may_be_a_file_or_an_image_of_any_size(tmp_path):
     np.testing.assert_array_equal(shipped_model().session(starts=starts).first.latents, want)
 
 
+def test_a_grey_frame_of_16_bits_is_its_picture(tmp_path):
+    start = shipped_model().starts(1)[0]
+    grey = start.frame[..., 1]
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "frame.png")
+    starts = [Start(frame, start.pose) for frame in (tmp_path / "frame.png", Image.fromarray(grey))]
+    np.testing.assert_array_equal(*shipped_model().session(starts=starts).first.latents)
+
+
 def test_players_beyond_the_rounds_start_at_other_places():
     starts = shipped_model().starts(16)
     assert len({tuple(start.pose) for start in starts}) == 16
@@ -183,3 +202,31 @@ def test_the_environment_is_a_session_with_rewards():
     env.session.restore(start)
     np.testing.assert_array_equal(env.render(), picture)
     chex.assert_trees_all_equal(env.step({"player_0": left, "player_1": Action()})[0], observations)
+
+
+def test_an_episode_may_begin_in_another_round():
+    env = wc_jax.env.parallel_env(shipped_model(), starts=face_to_face())
+    observations, _ = env.reset(options={"round": "2-arena-r01"})
+    want = shipped_model().starts(2, round="2-arena-r01")[1].pose
+    np.testing.assert_allclose(observations["player_1"]["pose"], want)
+
+
+def holding(buttons):
+    return lambda env: env.step({agent: {"buttons": buttons, "turn": [0, 0]} for agent in env.agents})
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (holding([0.99, 0.01, 0.01, 0.01]), "0 or 1"),
+        (holding([np.nan] * 4), "0 or 1"),
+        (lambda env: env.reset(seed=-1), "seed: is -1"),
+        (lambda env: env.session.restore(None), "snapshot: is None"),
+        (lambda env: wc_jax.env.parallel_env(env.model, max_steps=3), "max_steps: is no option"),
+    ],
+)
+def test_a_mistake_with_the_environment_is_refused_at_once(mistake, message):
+    env = wc_jax.env.parallel_env(shipped_model(), starts=face_to_face())
+    env.reset()
+    with pytest.raises(InputError, match=message):
+        mistake(env)

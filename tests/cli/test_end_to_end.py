@@ -66,6 +66,8 @@ def test_the_notebook_goes_from_loading_to_a_distilled_model(tmp_path, monkeypat
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = nbformat.read(ROOT / "docs" / "tour.ipynb", 4)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace('"--config.sample_every=0",', '"--config.val_batches=1",')
     nbclient.execute(notebook, cwd=str(tmp_path / "docs"), timeout=900)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) >= 4

@@ -128,7 +128,7 @@ def test_the_recording_has_the_right_paint_and_another_matchs_paint_is_wrong():
     right, wrong = (
         np.sum(
             [
-                paint.right_terms(paint.first_sights(DOOM, mesh, some, states[t:], dict(enumerate(videos[:, t:]))))
+                paint.right_terms(paint.sights(DOOM, mesh, some, states[t:], dict(enumerate(videos[:, t:]))))
                 for t in range(0, 300, 60)
             ],
             0,
@@ -137,3 +137,13 @@ def test_the_recording_has_the_right_paint_and_another_matchs_paint_is_wrong():
     )
     assert right[0] == right[1] >= 3
     assert wrong[0] == 0
+
+    def agreement(videos):
+        seen = paint.sights(DOOM, mesh, panels, states, dict(enumerate(videos)))
+        return np.sum([paint.agreement_terms(seen, name) for name in paint.COLOURS], 0)
+
+    both, either = agreement(videos)
+    assert both == either >= 3
+    videos[1:] = videos[1:].max(-1, keepdims=True)  # Now only one client draws any colour.
+    both, either = agreement(videos)
+    assert both == 0 < either

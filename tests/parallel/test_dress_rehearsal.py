@@ -20,7 +20,7 @@ from wc_jax.weights import release
 
 OPEN_FILES = 256
 PARTS = 2000
-STEPS = 80  # In these, each process reads from more parts than it may have open.
+STEPS = 240  # In these, each process reads from more parts than it may have open.
 SMALL_RELEASE = """
 from wc_jax.weights import convert, release
 
@@ -57,7 +57,7 @@ def test_two_processes_distil_the_published_model_through_sigterm_to_a_bundle_th
     (tmp_path / "sitecustomize.py").write_text(SMALL_RELEASE.format(size=cs.FRAME))
     run = tmp_path / "run"
     settings = {"data": with_many_parts(opencs2 / "set", tmp_path / "set"), "steps": STEPS, "frames": 5}
-    settings |= {"batch_size": 6, "log_every": 1, "keep_steps": "(1,)"}
+    settings |= {"batch_size": 2, "log_every": 1, "keep_steps": "(1,)", "validate_every": STEPS, "sample_every": STEPS}
     command = [sys.executable, CONFIGS.parent / "stage4_distill.py", *runs.stage(4, "paper", run, **settings)[1:]]
 
     with mock.serving(tmp_path / "site", tmp_path / "cache", monkeypatch) as downloads:
@@ -84,7 +84,7 @@ def test_two_processes_distil_the_published_model_through_sigterm_to_a_bundle_th
         assert [row.get("critic_loss") for row in runs.logged(run)[: len(before)]] == [
             row.get("critic_loss") for row in before
         ]
-        assert [row["step"] for row in runs.logged(run) if "val_frechet" in row] == [0, 50, STEPS]
+        assert [row["step"] for row in runs.logged(run) if "val_frechet" in row] == [0, STEPS]
         assert len(list(run.glob("samples/*.mp4"))) == 2
         assert "than its parent" in said
         assert (run / "verdict.png").exists()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -34,6 +34,13 @@ class Action:
     pitch: float = 0.0
     weapon: str | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.buttons, Iterator):  # It could be read only once.
+            object.__setattr__(self, "buttons", tuple(self.buttons))
+        if isinstance(self.buttons, str | Mapping) or not isinstance(self.buttons, Iterable):
+            example = self.buttons if isinstance(self.buttons, str) else "forward"
+            raise InputError(f"buttons: {self.buttons!r:.60} is not a list of names; write buttons=[{example!r}]")
+
 
 BlockAction = Action | Sequence[Action]
 """One action for a whole block, or one for each of its video frames."""
@@ -48,8 +55,6 @@ def weapon_id(game: Game, name: str) -> int:
 
 def _require_possible(game: Game, action: Action, frames: int) -> None:
     """Raises an error that says what is allowed, unless the model can do `action` in that many video frames."""
-    if isinstance(action.buttons, str):
-        raise InputError(f"buttons: {action.buttons!r} is not a list of names; write buttons=[{action.buttons!r}]")
     for name in action.buttons:
         if name not in game.buttons + game.other_buttons:
             raise InputError(f"buttons: {game.name} has no {name!r}; choose from {', '.join(game.buttons)}")

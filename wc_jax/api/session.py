@@ -175,6 +175,8 @@ class Session:
 
     def restore(self, snapshot: Snapshot) -> None:
         """Goes back to a snapshot. The same actions then give the same steps, bit for bit."""
+        if not isinstance(snapshot, Snapshot):
+            raise InputError(f"snapshot: is {snapshot!r:.60}; pass what `snapshot()` has returned")
         is_alike = snapshot.client == self.client and (
             snapshot.params is self._params or tensors.digest(snapshot.params) == tensors.digest(self._params)
         )

@@ -45,16 +45,24 @@ class Start:
     latent: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
 
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):  # Pillow would clip its values to 255.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise InputError(f"frame: has Pillow's mode {image.mode}, whose range is not known; convert it to 8 bits")
+    return image.convert("RGB")
+
+
 def _image(frame: Any) -> Image.Image:
     if isinstance(frame, str | os.PathLike):
         try:
             with Image.open(os.path.expanduser(frame)) as file:
-                return ImageOps.exif_transpose(file).convert("RGB")
+                return _rgb(ImageOps.exif_transpose(file))
         except (OSError, Image.DecompressionBombError) as error:
             cause = getattr(error, "strerror", None) or "it is damaged, too large, or no picture"
             raise InputError(f"{frame}: cannot be read as a frame ({cause}); name a PNG or JPEG file") from None
     if isinstance(frame, Image.Image):
-        return frame.convert("RGB")
+        return _rgb(frame)
     pixels = np.asarray(frame)
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4) or not pixels.size:
         raise InputError(f"frame: is {pixels.dtype} {list(pixels.shape)}; pass uint8 [height, width, 3], from 0 to 255")
@@ -66,6 +74,8 @@ def _latent(autoencoder: Autoencoder, start: Start) -> np.ndarray:
     if start.latent is not None:
         if np.shape(start.latent) != autoencoder.config.latent_shape:
             raise InputError(f"latent: is {np.shape(start.latent)}; pass one of {autoencoder.config.latent_shape}")
+        if not np.isfinite(start.latent).all():
+            raise InputError("latent: has values that are not finite; leave it out, and the frame is encoded")
         return np.asarray(start.latent, np.float32)[None]
     image = _image(start.frame)
     height, width = autoencoder.config.size

@@ -28,7 +28,7 @@ from wc_jax.world.table import PlayerTable, video_angles
 from wc_jax.world.walls import Walls, observe
 
 _COASTING = 0.9  # The fraction of its speed that another player is taken to keep in each video frame.
-_SPURT = 0.15  # How much faster than before it may move in a block, as a fraction of the game's speed limit.
+_SPURT = 0.75  # How much farther than at its last speed it may get in a block, in body widths.
 _GATE = 12.0  # In body widths. A larger disagreement with the state model counts only if it comes twice in a row.
 
 
@@ -131,20 +131,22 @@ def extrapolate_block(
     return body, own.replace(states=PlayerState(path[:, -1], yaw[:, -1], pitch[:, -1], own.states.alive), path=path)
 
 
-def _expected_paths(game: Game, recent: ViewGeometry, slot: jax.Array, frames: int) -> jax.Array:
+def _expected_paths(spec: StateSpec, recent: ViewGeometry, slot: jax.Array, frames: int) -> jax.Array:
     """Returns where a client takes the others to be [frames, P, 3] in the next block, whose plans it does not know.
 
     They slow down. But two players who may meet share the gap between them by their speeds, and each takes the other
-    to be at the end of its share already. Both reckon alike, so they never overlap, whatever they press.
+    to be at the end of its share already. Both reckon alike, so they do not overlap. Only steady tracking leaves room
+    for a player who speeds up.
     """
+    game = spec.game
     before, feet = jax.lax.collapse(recent.feet, 0, 2)[jnp.array([-2, -1])]
     velocity = feet - before
     away = feet - feet[slot]
     normal = jnp.sign(away) * (jnp.abs(away[:, :2]).argmax(-1)[:, None] == jnp.arange(3))  # Bodies are boxes.
     gap = jax.nn.relu((away * normal).sum(-1) - game.body_width)
-    spurt = _SPURT * game.speed_limit / game.fps
-    theirs, ours = (frames * (jax.nn.relu((v * normal).sum(-1)) + spurt) for v in (-velocity, velocity[slot]))
-    share = theirs * jnp.minimum(gap / (theirs + ours), 1)
+    spurt = _SPURT * game.body_width * spec.tracking.steady
+    theirs, ours = (frames * jax.nn.relu((v * normal).sum(-1)) + spurt for v in (-velocity, velocity[slot]))
+    share = theirs * jnp.minimum(gap / (theirs + ours + 1e-6), 1)
     coasted = jnp.cumsum(_COASTING ** jnp.arange(frames))[:, None, None] * velocity
     approach = jax.nn.relu(-(coasted * normal).sum(-1))
     return jnp.where(recent.others[-1, -1, :, None], feet + coasted + (approach - share)[..., None] * normal, jnp.inf)
@@ -155,7 +157,7 @@ def publish(
 ) -> tuple[ClosedLoopState, PlayerTable]:
     """Returns the new state, and the client's rows of the player table with the path that it expects to take next."""
     frames = len(own.weapons) * spec.video_per_latent
-    others = _expected_paths(spec.game, loop.recent, context.info.slot, frames) if spec.tracking.solid_players else None
+    others = _expected_paths(spec, loop.recent, context.info.slot, frames) if spec.tracking.solid_players else None
     body, own = extrapolate_block(
         spec.game,
         loop.body,

@@ -1,6 +1,7 @@
-"""A test of scene state: whether a client draws the right paint on a wall panel that only a peer has seen."""
+"""Tests of scene state: whether clients agree on a panel's paint, and draw the one that only a peer has seen."""
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -43,19 +44,27 @@ class Sight(NamedTuple):
     drawn: str
 
 
+class Sights(NamedTuple):
+    """What the views of one video show of the panels."""
+
+    first: Sequence[Sight] = ()
+    joint: Sequence[tuple[str, str]] = ()  # The paints that two clients drew on one panel at the same time.
+
+
+class _Look(NamedTuple):
+    """What one view shows of a panel in each of T frames."""
+
+    glimpsed: np.ndarray  # Whether any of it is in view.
+    plain: np.ndarray  # Whether its middle is in plain view.
+    colours: np.ndarray  # [T, 3]: that middle's summed colour, where it is.
+
+
 def read_panels(folder: Path) -> list[Panel]:
     """Returns the panels of the round in `folder`. Only Doom's rounds have any."""
     return read_json(folder / "paint.json", list[Panel]) if (folder / "paint.json").exists() else []
 
 
-def _look(
-    game: Game, mesh: raycast.Mesh, panel: Panel, states: PlayerState, slot: int, video: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns what the view of `slot` shows of a panel in each frame.
-
-    That is whether any of it is in view [T], whether its middle is in plain view [T], and that middle's summed colour
-    [T, 3].
-    """
+def _look(game: Game, mesh: raycast.Mesh, panel: Panel, states: PlayerState, slot: int, video: np.ndarray) -> _Look:
     start = np.array(panel.start)
     end = np.array(panel.end)
     points = np.column_stack([start + _GRID[:, :1] * (end - start), _GRID[:, 1] * PANEL_HEIGHT])
@@ -72,7 +81,8 @@ def _look(
     wide = np.ptp(pixels[..., 0], axis=1) >= _MIN_WIDTH
     column, row = np.moveaxis(pixels[:, _INNER].clip(0, size - 1).astype(int), -1, 0)
     colours = (video[np.arange(len(video))[:, None], row, column] * usable[..., None]).sum(1)
-    return np.any(in_view, 1), wide & (usable.mean(1) > 0.5), colours
+    plain = wide & (usable.mean(1) > 0.5)
+    return _Look(np.any(in_view, 1), plain, colours * plain[:, None])
 
 
 def _name(colour: np.ndarray) -> str:
@@ -80,27 +90,50 @@ def _name(colour: np.ndarray) -> str:
     return max(PAINTS, key=lambda name: colour @ PAINTS[name] / np.linalg.norm(PAINTS[name]))
 
 
-def first_sights(
-    game: Game, mesh: raycast.Mesh, panels: list[Panel], states: PlayerState, videos: Mapping[int, np.ndarray]
-) -> list[Sight]:
-    """Returns the first sights of a panel in `videos`, which are given by slot.
+def _first_sights(panel: Panel, looks: list[_Look]) -> list[Sight]:
+    """Returns the first sights of a panel that a peer's recorded first frame shows.
 
-    A sight counts if a peer's recorded first frame shows the panel, and none of it was in the client's own view until
-    after the first 16 frames. Its paint is the mean of the first 16 frames that show it plainly.
+    One counts if none of the panel was in the client's own view until after the first 16 frames. Its paint is the mean
+    of the first 16 frames that show it plainly.
     """
-    sights = []
+    if not any(look.plain[0] for look in looks):
+        return []
+    return [
+        Sight(panel.paint, _name(colours[plain][:_SIGHT_FRAMES].sum(0)))
+        for glimpsed, plain, colours in looks
+        if plain.any() and glimpsed.argmax() > _SIGHT_FRAMES
+    ]
+
+
+def _joint_sights(looks: list[_Look]) -> list[tuple[str, str]]:
+    """Returns the paints of each pair of views that show a panel plainly within the same 16 frames."""
+    pairs: list[tuple[str, str]] = []
+    for start in range(1, len(looks[0].plain), _SIGHT_FRAMES):
+        span = slice(start, start + _SIGHT_FRAMES)
+        paints = [_name(look.colours[span].sum(0)) for look in looks if look.plain[span].any()]
+        pairs += itertools.combinations(paints, 2)
+    return pairs
+
+
+def sights(
+    game: Game, mesh: raycast.Mesh, panels: list[Panel], states: PlayerState, videos: Mapping[int, np.ndarray]
+) -> Sights:
+    """Returns the sights of the `panels` in `videos`, which are given by slot."""
+    first = []
+    joint = []
     for panel in panels:
         looks = [_look(game, mesh, panel, states, slot, video) for slot, video in videos.items()]
-        if any(plain[0] for _, plain, _ in looks):
-            sights += [
-                Sight(panel.paint, _name(colours[plain][:_SIGHT_FRAMES].sum(0)))
-                for glimpsed, plain, colours in looks
-                if plain.any() and glimpsed.argmax() > _SIGHT_FRAMES
-            ]
-    return sights
+        first += _first_sights(panel, looks)
+        joint += _joint_sights(looks)
+    return Sights(first, joint)
 
 
-def right_terms(sights: Sequence[Sight], paints: Collection[str] = PAINTS) -> tuple[int, int]:
-    """Returns how many of the sights of a panel with one of these `paints` show it, and how many there are."""
-    chosen = [sight for sight in sights if sight.true in paints]
+def right_terms(seen: Sights, paints: Collection[str] = PAINTS) -> tuple[int, int]:
+    """Returns how many of the first sights of a panel with one of these `paints` show it, and how many there are."""
+    chosen = [sight for sight in seen.first if sight.true in paints]
     return sum(sight.drawn == sight.true for sight in chosen), len(chosen)
+
+
+def agreement_terms(seen: Sights, paint: str) -> tuple[int, int]:
+    """Returns the number of joint sights in which both clients drew `paint`, and that in which either did."""
+    return seen.joint.count((paint, paint)), sum(paint in pair for pair in seen.joint)

@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from wc_jax.evaluation.intervals import MIN_MATCHES, Interval
+from wc_jax.evaluation.paint import PAINTS
 from wc_jax.system.files import Record
 
 
@@ -46,6 +47,10 @@ MEASURES = {
     ),
     "right_paint": Measure("Right paint", "higher", "How often a wall that only a peer had seen has its true colour."),
     "right_colour": Measure("Right colour", "higher", "The same without white walls, which are right by default."),
+    **{
+        f"agree_on_{name}": Measure(f"Agree on {name}", "higher", f"If one of two views has a wall {name}, both have.")
+        for name in PAINTS
+    },
     "hit_precision": Measure("Hit precision", "higher", "The share of the combat rule's hits that the engine had too."),
     "hit_recall": Measure("Hit recall", "higher", "The share of the engine's hits that the combat rule has too."),
     "right_deaths": Measure("Right deaths", "higher", "The share of deaths that the rule has within four frames."),

@@ -23,7 +23,7 @@ class SegmentMeasures(NamedTuple):
     players: Counts  # With a leading axis N.
     depth: np.ndarray  # [kinds, latent frames, 2], from `agreement.by_frame`
     position_errors: np.ndarray  # [N, latent frames]
-    sights: Sequence[paint.Sight] = ()  # The first sights of repainted panels.
+    sights: paint.Sights = paint.Sights()
     features: np.ndarray | None = None  # [clips, width]
     f1_by_chance: tuple[int, int] = (0, 0)  # `f1_terms` of frames that are scored against the states of another time.
     pairs: np.ndarray = np.zeros((0, 3))  # The `matching.PairScore` of each pair of views that was matched.
@@ -81,6 +81,8 @@ def by_segment(segments: Sequence[SegmentMeasures], frames: np.ndarray | None = 
     whole: dict = {"f1_by_chance": [s.f1_by_chance for s in segments]}
     for key, paints in {"right_paint": tuple(paint.PAINTS), "right_colour": paint.COLOURS}.items():
         whole[key] = [paint.right_terms(s.sights, paints) for s in segments]
+    for name in paint.PAINTS:
+        whole[f"agree_on_{name}"] = [paint.agreement_terms(s.sights, name) for s in segments]
     whole |= {key: [mean_terms(s.pairs[:, n]) for s in segments] for n, key in enumerate(("matched_pixels", "inliers"))}
     return {name: [row[name] for row in rows] for name in rows[0]} | (whole if frames is None else {})
 

@@ -205,7 +205,7 @@ class Scorer:
                 likeness[2, view, ::_PERCEPTUAL_EVERY] = models.perceptual(*(x[::_PERCEPTUAL_EVERY] for x in pair))
         players, by_chance = stack(self._players(view, video) for view in range(len(recorded)))
         by_slot = dict(zip(self._example.slots, video.pictures, strict=True))
-        sights = paint.first_sights(game, mesh, self._panels, self._given(video), by_slot) if mesh else []
+        sights = paint.sights(game, mesh, self._panels, self._given(video), by_slot) if mesh else paint.Sights()
         clips = (clip for view in video.pictures for clip in ten_second_clips(game, view))
         features = np.stack(list(map(models.fvd, clips))) if models.fvd else None
         return scores.SegmentMeasures(

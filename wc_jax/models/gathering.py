@@ -18,12 +18,12 @@ MATRIX_MODULES = "self_attn", "cross_attn", "ffn"
 """The modules of a layer whose matrices are nearly all of a large model's weights."""
 
 
-def cast_matrices(params: Params, dtype: DTypeLike) -> Params:
-    """Casts the attention and feed-forward matrices to `dtype`, as the layers would. It changes no result."""
+def cast_matrices(params: Params, dtype: DTypeLike, modules: tuple[str, ...] = MATRIX_MODULES) -> Params:
+    """Casts the matrices of those `modules` to `dtype`, as their products would. It changes no result."""
 
     def cast(path: tuple, leaf: Array) -> Array:
         keys = [getattr(part, "key", None) for part in path]
-        is_matrix = keys[-1] == "kernel" and any(key in MATRIX_MODULES for key in keys)
+        is_matrix = keys[-1] == "kernel" and any(key in modules for key in keys)
         return leaf.astype(dtype) if is_matrix and leaf.dtype == jnp.float32 else leaf
 
     return jax.tree.map_with_path(cast, params)

@@ -25,6 +25,7 @@ from wc_jax.world.frames import take
 
 _IN_FP8 = {"self_attn": ("q", "k", "v", "o"), "cross_attn": ("q",), "ffn": ("hidden", "out")}
 _IN_FLOAT32 = "time_embedding", "time_projection", "control_adaln", "head"
+_IN_EACH_BLOCK = "controls", "ray_embedding"  # The embeddings with large matrices.
 _SPLIT_BY_INPUT = "o", "out"  # The other matrices are split by their outputs, so a layer sums only these products.
 
 
@@ -62,7 +63,8 @@ def for_clients(config: DiTConfig, params: Params, prompt: Array | None = None, 
             for weights in (layer[module][name] for name in _IN_FP8[module]):
                 weights["kernel"] = in_fp8(weights["kernel"])
         layers.append(cast_matrices(_widened(layer), config.types.operand))
-    return _widened(params) | {"blocks": Unstacked(tuple(layers))}
+    params = cast_matrices(_widened(params), config.types.operand, _IN_EACH_BLOCK)
+    return params | {"blocks": Unstacked(tuple(layers))}
 
 
 def require_chips(config: DiTConfig, chips: int) -> None:
