@@ -7,6 +7,7 @@ import flax.linen as nn
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from wc_jax.arrays import Params, Tokens
 from wc_jax.models.gathering import gathered
@@ -46,7 +47,7 @@ def run_layers(
     Stacked layers also return their keys and values, stacked. `Unstacked` ones write them into their `past`.
     """
     config = block.config
-    index = jnp.arange(config.layers)
+    index = np.arange(config.layers)  # A constant, so that the compiler drops the field from all other layers.
     injects = index == config.injector_block
     if dit.is_initializing():
         keys = jax.random.split(dit.make_rng("params"), config.layers)
