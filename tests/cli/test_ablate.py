@@ -62,6 +62,7 @@ def test_every_row_traces(preset):
         assert jax.eval_shape(objective.loss, spec.param_shapes(), batch, draws)[0].shape == ()
 
 
+@pytest.mark.slow
 def test_joint_views_show_the_same_moment_at_the_same_noise_level(training_set):
     config = read("joint_attention", "tiny")
     batch = next(sampling.stage_batches(config, TrainingSet.open(training_set), range(4), 1)(0))

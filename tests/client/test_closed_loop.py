@@ -36,6 +36,7 @@ def test_nothing_recorded_after_frame_0_matters_but_the_controls():
     assert np.abs(play(blind)[1] - want[1]).max() > 20
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_latents():
     first, again, other = (play(replay(9), seed)[0] for seed in (1, 1, 2))
     np.testing.assert_array_equal(first, again)

@@ -87,6 +87,7 @@ def test_a_long_session_wraps_every_buffer_without_compiling_or_growing():
     assert sum(x.nbytes for x in jax.live_arrays()) < 1.01 * size
 
 
+@pytest.mark.slow
 def test_a_block_that_is_not_finite_is_dropped_and_its_client_goes_on():
     source = replay(17)
     buttons = source.inputs.controls.buttons.copy()

@@ -47,7 +47,7 @@ main("bench --compile_for=h100 --json".split())
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     done = subprocess.run([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, check=True)
     figures = json.loads(done.stdout)
-    assert figures["weight_and_cache_copies_gb"] < 0.2  # One copy of the three layers' caches would be 0.39.
+    assert figures["weight_and_cache_copies_gb"] < 0.12  # One copy of the three layers' caches would be 0.39.
     assert figures["products_ms"] + figures["attention_ms"] > 0.8 * figures["roofline_ms"]
     assert figures["peak_with_decoder_gb"] - figures["peak_gb"] < 4.5  # In float32 and channels first, it would be 8.
 
