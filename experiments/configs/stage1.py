@@ -20,6 +20,7 @@ PRESETS = {
     "mini": "the paper's run in miniature",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`",
+    "doom_deathmatch": "the same model for deathmatches, trained for longer",
     "tiny": "a shrunken run that checks an installation",
 }
 
@@ -43,6 +44,8 @@ def get_config(preset: str = "paper") -> ConfigDict:
         )
         config.loss.timestep_weight = False
         config.optimizer.module_lrs.priors = 5e-3
+        if preset == "doom_deathmatch":
+            config.update(data="", synthetic_game="deathmatch")
         if preset == "tiny":
             config.update(steps=100, batch_size=4, sample_every=0)
     config.model.generator.update(injector_hidden=0, body_image=False, spread_hidden=0)

@@ -19,6 +19,7 @@ PRESETS = {
     "mini": "the paper's run in miniature",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`",
+    "doom_deathmatch": "the same model for deathmatches, trained for longer",
     "tiny": "a shrunken run that checks an installation",
 }
 
@@ -49,6 +50,8 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.ema.update(decay=0.99, start=100)
     config.loss.update(timestep_weight=False, foreground_gain=3.0)
     config.model.generator.spread_hidden = 0  # Stage 2s adds it, once the guess has settled.
+    if preset == "doom_deathmatch":
+        config.update(data="", init="", synthetic_game="deathmatch", steps=30_000, checkpoint_every=250)
     if preset == "tiny":
         config.update(init="", steps=400, batch_size=4, short_share=1.0)
     return config

@@ -23,6 +23,7 @@ PRESETS = {
     "mini": "the paper's run in miniature",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`",
+    "doom_deathmatch": "the same model for deathmatches, trained for longer",
     "tiny": "a shrunken run that checks an installation",
 }
 

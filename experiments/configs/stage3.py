@@ -24,6 +24,7 @@ PRESETS = {
     "mini_noscene": "the same without scene state",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`",
+    "doom_deathmatch": "the same model for deathmatches, trained for longer",
     "doom_noscene": "the same without scene state",
     "tiny": "a shrunken run that checks an installation",
 }

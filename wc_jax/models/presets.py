@@ -125,6 +125,14 @@ DOOM_AUTOENCODER = PatchAutoencoder(size=(120, 160), video_per_latent=1, patch=2
 
 DOOM_NOSCENE = dataclasses.replace(DOOM, sampling=dataclasses.replace(DOOM.sampling, bank=0))
 
+DOOM_DEATHMATCH = dataclasses.replace(
+    DOOM,
+    generator=dataclasses.replace(
+        DOOM.generator, dim=128, ffn_dim=320, layers=3, injector_hidden=0, body_poses=True, dtype="bfloat16"
+    ),
+)
+"""`DOOM` for deathmatches. Its DiT is larger, as it draws the weapon. It has no field, which the priors make idle."""
+
 TINY = dataclasses.replace(
     DOOM,
     generator=dataclasses.replace(
@@ -148,6 +156,7 @@ MODELS = {
     "mini_gpu": MINI_GPU,
     "doom": DOOM,
     "doom_noscene": DOOM_NOSCENE,
+    "doom_deathmatch": DOOM_DEATHMATCH,
     "tiny": TINY,
 }
 

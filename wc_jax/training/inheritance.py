@@ -30,7 +30,7 @@ MODULES = {
     "ray_hidden": ("ray_features", "ray_feature_std", "ray_details", "ray_plan"),
     "body_hidden": (),
     "map_cells": ("image_cells", "image_channels", "recall_hidden"),
-    "body_image": (),
+    "body_image": ("body_poses",),
     "spread_hidden": (),
     "prior_grain": (),
 }

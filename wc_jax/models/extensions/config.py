@@ -19,6 +19,7 @@ class GeneratorConfig(DiTConfig):
     image_channels: int = 5
     recall_hidden: int = 0  # The width of an MLP with which it reads what earlier frames showed at the same place.
     body_image: bool = False  # Whether the players are drawn in it.
+    body_poses: bool = False  # Whether they also fire, fall and lie dead there.
     prior_skip: bool = False  # Whether the DiT denoises around the image's guess of the latents.
     spread_hidden: int = 0  # The width of an MLP that says how sure each token's guess is. Without it, all are alike.
 

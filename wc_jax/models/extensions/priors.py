@@ -58,7 +58,7 @@ class ImageEmbedding(nn.Module):
 
         image, wall_distance = MapImage(config, name="map")(rays, inputs.seen, pick)
         if config.body_image:
-            image = BodyImage(name="bodies")(image, wall_distance, pick(bodies))
+            image = BodyImage(config.body_poses, name="bodies")(image, wall_distance, pick(bodies))
         # On a CPU, drawing it in the patches' order is three times as slow.
         image = jax.lax.optimization_barrier(image)
         cells = config.image_cells
@@ -96,7 +96,8 @@ class Priors(Hook):
             patch = self.config.patch
             seen = view.context.reshape(len(view.context), view.grid[0], patch, view.grid[1], -1).swapaxes(2, 3)
             seen = jax.lax.collapse(seen, 3)
-        return PriorInputs(map_rays(view, (rows, columns)), bodies_in_view(view), seen, view.context.shape[-1])
+        bodies = bodies_in_view(view, poses=self.config.body_poses)
+        return PriorInputs(map_rays(view, (rows, columns)), bodies, seen, view.context.shape[-1])
 
     def inputs(self, conditions: Conditions, view: WindowView) -> Conditions:
         return conditions.replace(extra=conditions.extra | {"priors": self._inputs(view)})
