@@ -42,12 +42,13 @@ from wc_jax.weights import bundle, hub, release, shipped, sources, state_bundle
 from wc_jax.weights.bundle import Bundle
 from wc_jax.weights.state_bundle import StateBundle
 from wc_jax.world.frames import Window
+from wc_jax.world.retrieval import Rule
 
 States = Literal["predicted", "recorded"]
 """Whether clients find their own positions, which is the closed loop, or are given the recorded ones."""
 
 SceneMode = MemoryRule | Literal["off"]
-"""Whether clients retrieve each other's blocks. The other values of `MemoryRule` are ablations."""
+"""Whether clients retrieve each other's blocks, and by which rule."""
 
 _MAX_CHIPS = 64
 
@@ -176,7 +177,7 @@ class WorldModel:
         round: str | None = None,
         map: str | None = None,
         seed: int = 0,
-        scene: SceneMode = "on",
+        scene: SceneMode | Rule = "on",
         field: FieldMode = "on",
     ) -> Session:
         """Starts a world that is stepped with actions. The first step of a new number of players compiles.
@@ -188,7 +189,8 @@ class WorldModel:
             round: The round's name. By default it is the first that is held out.
             map: The map on which `starts` are. A game with one map needs none.
             seed: The seed of the noise.
-            scene: With "off", clients retrieve nothing from each other.
+            scene: With "off", clients retrieve nothing from each other. "first", "holes" or a function of your own
+                replaces the model's rule of retrieval, as `wc_jax.world.retrieval` describes.
             field: With "off", clients are not told where the other players are.
         """
         self.require_causal()
@@ -256,7 +258,7 @@ class WorldModel:
         *,
         seed: int = 0,
         states: States = "predicted",
-        scene: SceneMode = "on",
+        scene: SceneMode | Rule = "on",
         field: FieldMode = "on",
         local: bool = False,
     ) -> Session:
@@ -302,13 +304,14 @@ class WorldModel:
         *,
         players: int | None = None,
         states: States = "predicted",
-        scene: SceneMode = "on",
+        scene: SceneMode | Rule = "on",
         field: FieldMode = "on",
     ) -> tuple[Client, Weights]:
         """Returns a client's pure functions and their weights, for a round of `players` slots."""
         self.require_causal()
         _require_choice("states", states, typing.get_args(States))
-        _require_choice("scene", scene, (*typing.get_args(MemoryRule), "off"))
+        if not callable(scene):
+            _require_choice("scene", scene, (*typing.get_args(MemoryRule), "off"))
         _require_choice("field", field, typing.get_args(FieldMode))
         game = dataclasses.replace(self.game, players=players or self.game.players)
         if states == "predicted" and game.movement is None:

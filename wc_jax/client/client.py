@@ -4,7 +4,7 @@ For each block, a driver calls these in order:
 
     hear       with the others' tallies, if the players fight
     publish    and then exchanges the players' states
-    retrieve   and then fetches that block from its owner
+    retrieve   and then fetches those frames from their owners
     generate   and then exchanges the bank updates
     receive
 
@@ -30,7 +30,8 @@ from wc_jax.client.window import Memory, SlidingWindow
 from wc_jax.models.conditions import FieldMode, bind, window_conditions
 from wc_jax.models.spec import ModelSpec
 from wc_jax.models.state.spec import StateSpec
-from wc_jax.world.bank import NOTHING, Retrieval
+from wc_jax.world import retrieval
+from wc_jax.world.bank import NOTHING
 from wc_jax.world.floor import Floor
 from wc_jax.world.frames import Frames, PlayerInfo, Window, concatenate
 from wc_jax.world.table import PlayerTable
@@ -84,7 +85,12 @@ class Client:
     predicts_states: bool = False  # Whether it runs the closed loop, or publishes the states that it is given.
     shares_scene: bool = False
     field: FieldMode = "on"
-    memory: scene.MemoryRule = "on"
+    memory: scene.MemoryRule | retrieval.Rule = "on"
+
+    @property
+    def _rule_name(self) -> str:
+        """The rule of retrieval that it has been given by name, or else its model's."""
+        return str(self.memory) if self.memory in retrieval.RULES else self.spec.sampling.retrieval
 
     @property
     def retrieves(self) -> bool:
@@ -169,12 +175,12 @@ class Client:
         """Returns the `plan` that follows a `review`."""
         return self.plan(self.review(state), own)
 
-    def retrieve(self, state: ClientState, own: PlayerTable) -> Retrieval:
-        """Picks the memory block for the next block, given the rows `own` that `publish` has returned."""
+    def retrieve(self, state: ClientState, own: PlayerTable) -> retrieval.Choice:
+        """Picks the memory for the next block, given the rows `own` that `publish` has returned."""
         assert state.scene is not None and state.depths is not None
         game = self.spec.game
-        cameras = own.states.camera(game)
-        return scene.retrieve(game, state.scene, state.context, state.depths, cameras, least=self.memory == "least")
+        rule = self.memory if callable(self.memory) else retrieval.RULES[self._rule_name]
+        return rule(game, state.scene.bank, scene.query(game, state.context, state.depths, own.states.camera(game)))
 
     def _next_block(
         self, weights: Weights, state: ClientState, inputs: PlayerInputs, table: PlayerTable, memory: Memory | None
@@ -248,7 +254,14 @@ class Client:
         stored = new.context
         if self.memory == "recorded":
             stored = stored.replace(latest=stored.latest.replace(latents=recorded))
-        scene_state, update = scene.store(self.spec.game, state.scene, stored, new.depths, keep=finite & ~is_idle)
+        scene_state, update = scene.store(
+            self.spec.game,
+            state.scene,
+            stored,
+            new.depths,
+            keep=finite & ~is_idle,
+            keeps_first=self._rule_name == "first",
+        )
         return new._replace(scene=scene_state), update
 
     def generate(

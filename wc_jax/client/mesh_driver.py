@@ -22,6 +22,7 @@ from wc_jax.parallel import compiler
 from wc_jax.parallel.mesh import CLIENT
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.frames import PlayerInfo, take
+from wc_jax.world.retrieval import Choice
 from wc_jax.world.table import PlayerTable
 
 
@@ -34,7 +35,7 @@ class BlockInputs(flax.struct.PyTreeNode):
 
 
 class Retrieved(NamedTuple):
-    """Which memory block each client was shown. Both are -1 if it was shown none."""
+    """The block from which each client's memory, or the first frame of it, came. Both are -1 if it had none."""
 
     owner: Array  # The slot of the player who generated it.
     block: Array  # Its number, counting from 0.
@@ -68,20 +69,20 @@ def _exchange(infos: PlayerInfo, own: PlayerTable, bystanders: PlayerTable) -> P
     return jax.tree.map(lambda table, rows: table.at[:, slots].set(rows.swapaxes(0, 1)), bystanders, messages)
 
 
-def _fetch(scenes: scene.SceneState, owners: jax.Array, blocks: jax.Array) -> MemoryBlock:
-    """Returns the memory blocks that this device's clients ask for.
+def _fetch(scenes: scene.SceneState, choices: Choice) -> MemoryBlock:
+    """Returns the memories [N, K] that this device's clients have chosen.
 
     Every device answers every request, with zeros unless it holds the owner, and the answers are summed.
     """
-    clients_here = len(owners)
-    owners, blocks = _from_all((owners, blocks))
+    clients_here = len(choices.owner)
+    owners, blocks, frames = _from_all(choices)
     device, row = jnp.divmod(owners, clients_here)
 
-    def answer(is_here: jax.Array, row: jax.Array, block: jax.Array) -> MemoryBlock:
-        stored = take(scenes.blocks, (row, scene.place_of(scenes.local.entries.block[row], block)))
+    def answer(is_here: jax.Array, row: jax.Array, block: jax.Array, frame: jax.Array) -> MemoryBlock:
+        stored = take(scenes.blocks, (row, scene.place_of(scenes.local.entries.block[row], block), frame))
         return jax.tree.map(lambda x: jnp.where(is_here, x, 0), stored)
 
-    answers = jax.vmap(answer)(device == jax.lax.axis_index(CLIENT), row, blocks)
+    answers = jax.vmap(jax.vmap(answer))(device == jax.lax.axis_index(CLIENT), row, blocks, frames)
     summed = jax.lax.psum_scatter(answers, CLIENT, tiled=True)
     return jax.tree.map(lambda x, like: x.astype(like.dtype), summed, scenes.blocks)  # Flags were summed as integers.
 
@@ -115,9 +116,9 @@ def _step(client: Client, weights: Weights, state: ClientState, block: BlockInpu
     if state.scene is not None and client.retrieves:
         # Clients retrieve one by one, because culling leaves each a different amount of work.
         choice = jax.lax.map(lambda row: client.retrieve(*row), (state, own))
-        has_memory = choice.owner != NOTHING
-        memory = _fetch(state.scene, choice.owner, choice.block), has_memory
-        retrieved = Retrieved(jnp.where(has_memory, slots[choice.owner], NOTHING), choice.block)
+        owner, number, _ = take(choice, jnp.s_[:, 0])
+        memory = _fetch(state.scene, choice), owner != NOTHING
+        retrieved = Retrieved(jnp.where(owner != NOTHING, slots[owner], NOTHING), number)
 
     generate = jax.vmap(functools.partial(client.generate, weights), (0, 0, None, 0))
     state, update = generate(state, block.inputs, table, memory)

@@ -15,12 +15,13 @@ from wc_jax.game import Game
 from wc_jax.world import bank
 from wc_jax.world.bank import NOTHING, Entry, LocalBank, MemoryBank
 from wc_jax.world.geometry import round_float16
+from wc_jax.world.retrieval import Query
 
-MemoryRule = Literal["on", "own", "least", "recorded"]
-"""How memory blocks are stored and retrieved. All rules but `on` are ablations.
+MemoryRule = Literal["on", "first", "holes", "own", "least", "recorded"]
+"""How memory is stored and retrieved. `on` is the model's own rule, which is `first` or the paper's `holes`.
 
-`own` uses only the client's own entries, `least` retrieves the entry that fills the fewest holes, and `recorded` stores
-the recording's latents in place of the generated ones.
+The others are ablations. `own` uses only the client's own entries, `least` retrieves the entry that fills the fewest
+holes, and `recorded` stores the recording's latents in place of the generated ones.
 """
 
 
@@ -58,13 +59,10 @@ def _stored_depth(game: Game, depth: jax.Array) -> jax.Array:
     return jnp.where(bank.has_surface(game, depth), depth, 0)
 
 
-def retrieve(
-    game: Game, scene: SceneState, context: Context, depths: DepthCache, cameras: jax.Array, *, least: bool
-) -> bank.Retrieval:
-    """Picks the memory block to fetch, given the next block's `cameras` [K, 4, 4]."""
+def query(game: Game, context: Context, depths: DepthCache, cameras: jax.Array) -> Query:
+    """Returns what a rule of retrieval is told, given the next block's `cameras` [K, 4, 4]."""
     frames = len(depths.recent)
-    depth = _stored_depth(game, depths.alone(frames))
-    return scene.bank.retrieve(game, context.recent.cameras[-frames:], depth, cameras, least=least)
+    return Query(context.recent.cameras[-frames:], _stored_depth(game, depths.alone(frames)), cameras)
 
 
 def place_of(held: jax.Array, block: jax.Array) -> jax.Array:
@@ -73,7 +71,7 @@ def place_of(held: jax.Array, block: jax.Array) -> jax.Array:
 
 
 def store(
-    game: Game, scene: SceneState, context: Context, depths: DepthCache, *, keep: jax.Array
+    game: Game, scene: SceneState, context: Context, depths: DepthCache, *, keep: jax.Array, keeps_first: bool
 ) -> tuple[SceneState, BankUpdate]:
     """Stores the client's latest block if it is to `keep` it. Returns the new scene state and the bank update."""
     number = jnp.where(keep, context.blocks - 1, NOTHING)
@@ -81,7 +79,7 @@ def store(
     entry = Entry(number, cameras, _stored_depth(game, depths.alone(len(cameras))))
     place = scene.local.free_place
     blocks = jax.tree.map(lambda rows, row: rows.at[place].set(row), scene.blocks, latest_block(context))
-    local = scene.local.store(game, entry)
+    local = scene.local.store(game, entry, keeps_first=keeps_first)
     return SceneState(local, blocks, scene.bank), BankUpdate(entry, local.entries.block)
 
 

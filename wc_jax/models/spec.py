@@ -32,6 +32,7 @@ class SamplingConfig:
     recent: int = 12  # Latent frames of context, besides frame 0.
     opening_blocks: int = 6  # These see the whole round so far, with rays anchored at frame 0.
     bank: int = 64  # Entries in a client's local bank. A model without scene state has 0.
+    retrieval: Literal["holes", "first"] = "holes"  # The paper's rule, or first sights. See `wc_jax.world.retrieval`.
     context_level: float = 16.0  # The timestep to which context is noised.
     solver_steps: int = 20  # UniPC's steps, which are used until the model is distilled.
 

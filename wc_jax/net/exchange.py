@@ -25,12 +25,21 @@ from wc_jax.world.tally import Tally
 _HOLDING = 8  # The video frames for which a silent player is taken to hold its keys.
 _FETCHES_AHEAD = 2  # The most entries that are fetched ahead in a block, whatever the number of peers.
 
-Rank = Callable[[float], list[tuple[int, int]]]
-"""Returns the owner and the number of each entry that would help some blocks from now, the best first."""
+
+class Source(NamedTuple):
+    """Where a frame of a memory comes from."""
+
+    slot: int
+    block: int
+    frame: int
+
+
+Choose = Callable[[float, bool], list[Source]]
+"""Returns the memory for some blocks from now, from all entries or only those at hand. It may be empty."""
 
 
 class Fetched(NamedTuple):
-    """The memory block that a peer has at hand for its next block, if any."""
+    """The memory that a peer has at hand for its next block, if any, with the source of its first frame."""
 
     owner: int = NOTHING
     block: int = NOTHING
@@ -118,42 +127,53 @@ class Exchange:
         if self.inbox.want(slot, block):
             self.links.send(slot, Kind.FETCH, block, {})
 
-    def _fetch_ahead(self, rank: Rank, slow: dict[int, float], ranked: list[tuple[int, int]]) -> None:
+    def _fetch_ahead(self, choose: Choose, slow: dict[int, float], wanted: list[Source]) -> None:
         """Asks peers that are `slow`, by their round trips, for the entries that will help when the answers arrive.
 
-        The player may not go on as expected, so the entries that are `ranked` for the present block come next.
+        The player may not go on as expected, so the entries that are `wanted` for the present block come next.
         """
         lead = math.ceil(min(max(slow.values()), 1) / self.codec.clock.block_seconds)
-        useful = dict.fromkeys(rank(float(lead)) + ranked)
+        useful = dict.fromkeys(source[:2] for source in choose(float(lead), False) + wanted)
         lacking = ((slot, block) for slot, block in useful if slot in slow and self.inbox.lacks(slot, block))
         for slot, block in itertools.islice(lacking, _FETCHES_AHEAD):
             self.fetch(slot, block)
 
-    def wait_for_peers(self, number: int, began: float, rank: Rank | None) -> Fetched:
-        """Asks for the best memory block, and waits for it and for the peers' states of block `number`.
+    def _put_together(self, sources: list[Source]) -> Fetched:
+        """Returns the memory whose frames have these `sources`, unless one of them is not at hand."""
+        frames = [
+            {name: rows[frame] for name, rows in payload.items()}
+            for slot, block, frame in sources
+            if (payload := self.inbox.at_hand(slot, block))
+        ]
+        return Fetched(*sources[0][:2], stack(frames)) if len(frames) == self.codec.clock.block else Fetched()
 
-        If that entry does not come in time, the result is the best of those that are at hand.
+    def wait_for_peers(self, number: int, began: float, choose: Choose | None) -> Fetched:
+        """Asks for the entries of the best memory, and waits for them and for the peers' states of block `number`.
+
+        If one does not come in time, the result is the best memory from the entries that are at hand.
         """
-        ranked = rank(0.0) if rank else []
-        owner, block = ranked[0] if ranked else (NOTHING, NOTHING)
+        wanted = choose(0.0, False) if choose else []
         present = {} if self.lockstep else self.inbox.present()
         slow = {slot: peer.round_trip for slot, peer in present.items() if peer.round_trip > self.patience}
-        if slow and rank:
-            self._fetch_ahead(rank, slow, ranked)
-        if owner in self.inbox.peers.keys() - slow.keys():
-            self.fetch(owner, block)
+        if slow and choose:
+            self._fetch_ahead(choose, slow, wanted)
+        awaited = {(slot, block) for slot, block, _ in wanted if slot in self.inbox.peers and slot not in slow}
+        for entry in awaited:
+            self.fetch(*entry)
 
         def has(slot: int, peer: PeerState) -> bool:
-            answered = slot != owner or slot in slow or peer.gone == block or peer.fetched.get(block) is not None
+            answered = all(block in peer.gone or peer.fetched.get(block) for owner, block in awaited if owner == slot)
             return answered and (max(peer.states, default=NOTHING) >= number or slow.get(slot, 0) > 2 * self.patience)
 
         if self.lockstep:
             self.inbox.wait_for_all(has)
         else:
             self.inbox.wait_until(began + self.patience, has)
-        if ranked and not self.inbox.at_hand(owner, block):
+        fetched = self._put_together(wanted)
+        if choose and wanted and not fetched.payload:
             self.inbox.counts["missed_fetches"] += 1
-        return next((Fetched(*entry, found) for entry in ranked if (found := self.inbox.at_hand(*entry))), Fetched())
+            return self._put_together(choose(0.0, True))
+        return fetched
 
     def share(self, number: int, update: BankUpdate, block: MemoryBlock) -> None:
         """Keeps a generated block to serve, and broadcasts its bank update."""

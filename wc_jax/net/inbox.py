@@ -42,7 +42,7 @@ class PeerState:
     held: np.ndarray | None = None  # The blocks in its local bank, by that update.
     fetched: dict[int, Payload | None] = dataclasses.field(default_factory=dict)  # None until it has come.
     tally: Tally | None = None  # Its newest.
-    gone: int = NOTHING  # The last block that it could not serve.
+    gone: tuple[int, ...] = ()  # The last few blocks that it could not serve.
     asked: dict[int, float] = dataclasses.field(default_factory=dict)  # When each of `fetched` was last asked for.
 
     @property
@@ -107,7 +107,7 @@ class Inbox:
                 if peer.tally is None or block > peer.tally.block:
                     peer.tally = Tally(np.int32(block), **payload)
             elif kind == Kind.GONE:
-                peer.gone = block
+                peer.gone = (*peer.gone, block)[-self._clock.block :]
             elif block in peer.fetched:
                 peer.fetched[block] = payload
         return None

@@ -26,7 +26,7 @@ from wc_jax.client.opening import client_at
 from wc_jax.client.replay import Replay
 from wc_jax.models import serving
 from wc_jax.net import dead_reckoning, messages, programs
-from wc_jax.net.exchange import Exchange
+from wc_jax.net.exchange import Exchange, Source
 from wc_jax.net.messages import Kind
 from wc_jax.net.session_config import Keys, Member, SessionConfig
 from wc_jax.parallel.mesh import peer_mesh
@@ -49,7 +49,7 @@ class PeerOutput(NamedTuple):
     number: int  # On the session's clock.
     latents: np.ndarray  # [K, H, W, C]
     players: PlayerTable  # [K, P, ...], as this client drew them
-    retrieved: tuple[int, int]  # The slot of the memory's owner and its block number, or NOTHING.
+    retrieved: tuple[int, int]  # The owner's slot and the block's number of the memory's first frame, or NOTHING.
     memory: np.ndarray | None  # Its latents.
     restarts: int  # How many of its blocks so far were not finite.
     draft: Draft  # The same block on the devices.
@@ -157,8 +157,8 @@ class OpenBlock:
         heard = exchange.tallies(turn.number) if client.fights else None
         self._reviewed = self._run.review(peer.state, turn.number, heard)
         own = self._plan(inputs)
-        rank = functools.partial(self._ranked, own) if client.retrieves else None
-        self._fetched = exchange.wait_for_peers(turn.number, turn.began, rank)
+        choose = functools.partial(self._chosen, own) if client.retrieves else None
+        self._fetched = exchange.wait_for_peers(turn.number, turn.began, choose)
         time.sleep(max(turn.began + lag * client.spec.clock.block_seconds - time.monotonic(), 0))
 
         self._table = _with_rows(inputs.bystanders, exchange.states(turn.number, own, peer.floor) | {peer.slot: own})
@@ -183,14 +183,16 @@ class OpenBlock:
         self._peer.exchange.publish(self._number, own)
         return own
 
-    def _ranked(self, own: PlayerTable, lead: float) -> list[tuple[int, int]]:
-        choice, blocks = jax.device_get(self._run.retrieve(self._planned, self._peer.scene, own, lead))
-        if choice.owner == NOTHING:
-            return []
-        rows, places = np.nonzero(choice.scores)
-        order = np.lexsort((-blocks[rows, places], -choice.scores[rows, places]))
-        others = zip(rows[order], blocks[rows, places][order], strict=True)
-        return [(self._peer.owners[row], int(block)) for row, block in [(choice.owner, choice.block), *others]]
+    def _chosen(self, own: PlayerTable, lead: float, at_hand: bool) -> list[Source]:
+        peer = self._peer
+        assert peer.scene is not None
+        usable = np.array(peer.scene.bank.entries.block)
+        if at_hand:
+            for slot, blocks in zip(peer.owners, usable, strict=True):
+                blocks[[not peer.exchange.inbox.at_hand(slot, block) for block in blocks]] = NOTHING
+        choice = jax.device_get(self._run.retrieve(self._planned, peer.scene, own, lead, usable))
+        rows = np.transpose(choice).tolist()
+        return [Source(peer.owners[row], block, frame) for row, block, frame in rows if row != NOTHING]
 
     def _arguments(self) -> tuple:
         return self._peer.weights, self._planned, self._inputs, self._table, self._memory

@@ -18,7 +18,7 @@ from wc_jax.client.scene import BankUpdate, SceneState, latest_block
 from wc_jax.models.kv_cache import ClientCache
 from wc_jax.parallel import compiler
 from wc_jax.parallel.mesh import TENSOR
-from wc_jax.world.bank import Retrieval
+from wc_jax.world.retrieval import Choice
 from wc_jax.world.table import PlayerTable
 
 _PREFILL_LAYOUT = Prefill(ClientCache(P(None, TENSOR), P()), P())  # type: ignore[arg-type]
@@ -61,14 +61,15 @@ def of(client: Client, mesh: Mesh) -> Programs:
         state = state._replace(context=state.context.replace(blocks=jnp.full_like(state.context.blocks, number)))
         return client.review(client.hear(state, heard) if heard else state)
 
-    def retrieve(state: ClientState, scene: SceneState, own: PlayerTable, lead: float) -> tuple[Retrieval, Array]:
-        """Retrieves for where the player is heading, `lead` blocks later. Also returns the bank's block numbers."""
+    def retrieve(state: ClientState, scene: SceneState, own: PlayerTable, lead: float, usable: Array) -> Choice:
+        """Retrieves from the `usable` blocks [owners, n], for where the player will be `lead` blocks later."""
         before = state.context.latest.players.states.position[-1, state.context.info.slot]
         states = own.states.replace(
             position=own.states.position + lead * (own.states.position[-1] - before),
             yaw=own.states.yaw + lead * own.turns(client.spec.game)[..., 1].sum(),
         )
-        return client.retrieve(state._replace(scene=scene), own.replace(states=states)), scene.bank.entries.block
+        scene = scene.replace(bank=scene.bank.keep_only(usable))
+        return client.retrieve(state._replace(scene=scene), own.replace(states=states))
 
     def commit(weights: Weights, state: ClientState, scene: SceneState | None, draft: Draft) -> tuple:
         state, update = client.commit(weights, state._replace(scene=scene), draft)

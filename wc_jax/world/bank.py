@@ -80,11 +80,15 @@ class LocalBank(flax.struct.PyTreeNode):
         """The index of an empty place. There is always one."""
         return self.entries.block.argmin()
 
-    def covered_fractions(self, game: Game) -> jax.Array:
-        """Returns the fraction [E] of each entry's surface that the other entries cover, or 0 for an empty place."""
-        held = self.entries.block != NOTHING
+    def covered_fractions(self, game: Game, *, by_older: bool = False) -> jax.Array:
+        """Returns the fraction [E] of each entry's surface that the other entries cover, or only the older ones.
+
+        It is 0 for an empty place.
+        """
+        blocks = self.entries.block
+        held = blocks != NOTHING
         depth = self.entries.depth
-        others = held[:, None] & ~jnp.eye(len(held), dtype=bool)
+        others = held[:, None] & (blocks[:, None] < blocks if by_older else ~jnp.eye(len(held), dtype=bool))
 
         def nearer(union: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
             return jnp.minimum(union, jnp.where(row[0][:, None, None, None], row[1], jnp.inf)), None
@@ -94,10 +98,11 @@ class LocalBank(flax.struct.PyTreeNode):
         surface = jnp.maximum(has_surface(game, depth).sum((1, 2, 3)), 1)
         return held * covered(game, depth, union).sum((1, 2, 3)) / surface
 
-    def store(self, game: Game, new: Entry) -> "LocalBank":
+    def store(self, game: Game, new: Entry, *, keeps_first: bool = False) -> "LocalBank":
         """Returns the bank with `new` in its free place, unless `new` shows no surface.
 
-        If that exceeds the bound, it evicts the entry that the others cover best, and of equal ones the oldest.
+        If that exceeds the bound, it evicts the entry that the others cover best, and of equal ones the oldest. With
+        `keeps_first`, only older entries count and the newest of equal ones goes, so a surface's first sight stays.
         """
         place = self.free_place
         new = _if_surface(game, new)
@@ -105,7 +110,8 @@ class LocalBank(flax.struct.PyTreeNode):
         in_theirs = jax.vmap(lambda entry: reproject(game, new.cameras, new.depth, entry.cameras))(entries)
         in_its_own = jax.vmap(lambda entry: reproject(game, entry.cameras, entry.depth, new.cameras))(entries)
         local = LocalBank(entries, self.buffers.at[place].set(in_theirs).at[:, place].set(in_its_own))
-        evicted = jnp.lexsort((entries.block, -local.covered_fractions(game)))[0]
+        fractions = local.covered_fractions(game, by_older=keeps_first)
+        evicted = jnp.lexsort((-entries.block if keeps_first else entries.block, -fractions))[0]
         blocks = jnp.where((entries.block != NOTHING).all(), entries.block.at[evicted].set(NOTHING), entries.block)
         return local.replace(entries=entries.replace(block=blocks))
 

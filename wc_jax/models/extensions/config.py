@@ -18,6 +18,7 @@ class GeneratorConfig(DiTConfig):
     image_cells: int = 10  # Pixels of that image along a side of a token.
     image_channels: int = 5
     recall_hidden: int = 0  # The width of an MLP with which it reads what earlier frames showed at the same place.
+    recall_in_order: bool = False  # Whether frame 0 and the memory then overrule the recent frames.
     body_image: bool = False  # Whether the players are drawn in it.
     body_poses: bool = False  # Whether they also fire, fall and lie dead there.
     prior_skip: bool = False  # Whether the DiT denoises around the image's guess of the latents.

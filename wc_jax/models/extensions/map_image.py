@@ -187,7 +187,9 @@ class MapImage(nn.Module):
         height = rays.eye[:, 2, None, None] + rays.climb[at] * jnp.take_along_axis(distance[:, None], column, 2)
         place = (rays.eye[:, None, :2] + distance[..., None] * rays.heading) * rays.unit[:, None]
         columns = Columns._make(x.reshape(len(seen), -1, *x.shape[1:]) for x in (codes, place, column, height))
-        recall = Recall(self.config.recall_hidden, self.config.frames_per_block, name="recall")
+        recall = Recall(
+            self.config.recall_hidden, self.config.frames_per_block, self.config.recall_in_order, name="recall"
+        )
         return jax.lax.collapse(recall(columns, seen), 0, 2)
 
     @nn.compact

@@ -5,6 +5,7 @@ the memory block and the recent frames. A large DiT learns to find it there by a
 because it must first learn which tokens show the same wall. The floor plan already says so.
 """
 
+import functools
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -44,6 +45,7 @@ class Recall(nn.Module):
 
     hidden: int
     block: int  # Latent frames in a block.
+    in_order: bool = False  # Whether the first frame that shows a place hides the later ones, or all are averaged.
 
     @nn.compact
     def __call__(self, columns: Columns, seen: jax.Array) -> jax.Array:
@@ -67,5 +69,8 @@ class Recall(nn.Module):
         blocks = -(-np.arange(frames) // self.block)
         allowed = (blocks[: seen.shape[1]] < blocks[:, None]).repeat(column.shape[2], 1)
         weights = jnp.where(allowed[:, None] & (logits > -30), jnp.exp(logits - _NOTHING), 0)
-        sums = jnp.einsum("bfxs,bsc->bfxc", weights, jnp.concatenate([values, jnp.ones_like(values[..., :1])], -1))
-        return sums / (1 + sums[..., -1:])
+        values = jnp.concatenate([values, jnp.ones_like(values[..., :1])], -1)
+        groups = seen.shape[1] if self.in_order else 1
+        weights = weights.reshape(*weights.shape[:-1], groups, -1)
+        sums = jnp.einsum("bfxgs,bgsc->gbfxc", weights, values.reshape(len(values), groups, -1, values.shape[-1]))
+        return functools.reduce(lambda front, back: front + (1 - front[..., -1:]) * back, sums / (1 + sums[..., -1:]))

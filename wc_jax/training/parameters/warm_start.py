@@ -15,7 +15,16 @@ from wc_jax.training.inheritance import MODULES
 from wc_jax.weights import bundle, sources
 from wc_jax.weights.bundle import Bundle
 
-_FREE = ("frames_per_block", "from_scratch", "dtype", "remat", "remat_keeps", "unroll", "splash_block")
+_FREE = (
+    "frames_per_block",
+    "recall_in_order",
+    "from_scratch",
+    "dtype",
+    "remat",
+    "remat_keeps",
+    "unroll",
+    "splash_block",
+)
 _FIELD_STEM = ("state_injector", "stem", "kernel")  # [3, 3, the field's channels, hidden]
 
 
