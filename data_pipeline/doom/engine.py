@@ -13,13 +13,16 @@ from typing import NamedTuple
 import numpy as np
 import vizdoom
 
-from data_pipeline.doom import combat
+from data_pipeline.doom import arena, combat, wads
 from data_pipeline.doom.settings import Settings
 from wc_jax.evaluation.detector import SUITS
 from wc_jax.game import DOOM
 
 # Named explicitly, because the engine prefers a commercial doom2.wad if it finds one.
 FREEDOOM = Path(vizdoom.__file__).with_name("freedoom2.wad")
+
+WARM_UP = 40
+"""The frames at the start of a match in which the spawn fog clears."""
 
 _TICS = 2  # The engine's tics in one frame.
 _HEAD_START = 0.25  # The most seconds by which the host plays a tic before the others.
@@ -41,7 +44,7 @@ class Action(NamedTuple):
 
     keys: Set[str] = frozenset()
     turn: float = 0.0  # Degrees to the left.
-    respawn: np.ndarray | None = None  # The x and y at which a dead player comes back.
+    respawn: np.ndarray | None = None  # The x and y at which the player comes back, with all its health.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +63,10 @@ class Snapshot:
     def alive(self) -> np.ndarray:
         """Which players are alive, [P]."""
         return self.health > 0
+
+
+Step = Callable[[Sequence[Action], Sequence[Action]], Snapshot]
+"""Plays a frame, given every player's action in it and in the next."""
 
 
 def _configure(settings: Settings, slot: int, wad: Path, port: int) -> vizdoom.DoomGame:
@@ -83,8 +90,9 @@ def _configure(settings: Settings, slot: int, wad: Path, port: int) -> vizdoom.D
     team = DOOM.teams[settings.teams[slot]]
     colours = _COLOUR_SETS[str(team.suit)]
     engine.add_game_args(f"{role} +cl_noprediction 1 +movebob 0 +viz_connect_timeout 30 +colorset {colours}")
-    if settings.deathmatch:  # To the engine, all players are one team, and a respawn is two cheats.
-        engine.add_game_args(f"+playerclass {combat.player_class(team)} +teamdamage 1 +sv_cheats 1")
+    engine.add_game_args("+sv_cheats 1")  # A respawn is three of them.
+    if settings.deathmatch:  # To the engine, all players are one team.
+        engine.add_game_args(f"+playerclass {combat.player_class(team)} +teamdamage 1")
         engine.add_game_args("+sb_cooperative_enable 0")  # Otherwise the dead see a table of scores.
     return engine
 
@@ -122,17 +130,26 @@ def _observe(settings: Settings, engines: Sequence[vizdoom.DoomGame]) -> Snapsho
 def _act(engine: vizdoom.DoomGame, action: Action, tic: int) -> None:
     """Gives an engine its input for one tic of a frame. A shot comes in the last tic, so that its flash is drawn."""
     if action.respawn is not None and tic == 0:
-        engine.send_game_command(f"resurrect; warp {action.respawn[0]:.0f} {action.respawn[1]:.0f}")
+        engine.send_game_command(f"resurrect; give health; warp {action.respawn[0]:.0f} {action.respawn[1]:.0f}")
     keys = action.keys if tic == _TICS - 1 else action.keys - {"attack"}
     engine.make_action([*(key in keys for key in _KEYS), -action.turn / _TICS])
 
 
+def write_wad(settings: Settings, layout: arena.Layout, paints: dict[str, str], rng: np.random.Generator) -> Path:
+    """Writes a match's map, with random starts, into the working directory, and returns its path."""
+    starts = arena.sample_starts(rng, layout, settings.players)
+    lumps = arena.lumps(layout, starts, paints, retextured=settings.retextured)
+    wad = Path("arena.wad").resolve()
+    wad.write_bytes(wads.pack(lumps | (combat.lumps(FREEDOOM) if settings.deathmatch else {})))
+    return wad
+
+
 @contextlib.contextmanager
-def running_match(settings: Settings, wad: Path) -> Iterator[Callable[[Sequence[Action]], Snapshot]]:
+def running_match(settings: Settings, wad: Path) -> Iterator[Step]:
     """Starts the engines, and yields a function that advances all of them by one frame.
 
     An engine that has joined applies its input a tic later than the host, and so must send it a tic sooner. The
-    function is therefore given the actions of the frame after the one that it plays. The first frame has none.
+    function therefore needs the actions of the frame after the one that it plays. The first frame has none.
     """
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.bind(("127.0.0.1", 0))
@@ -144,10 +161,7 @@ def running_match(settings: Settings, wad: Path) -> Iterator[Callable[[Sequence[
         time.sleep(0.2 * slot)  # Engines that start at the same instant race, and the loser hangs.
         engines[slot].init()
 
-    playing: Sequence[Action] = [Action()] * settings.players
-
-    def step(upcoming: Sequence[Action]) -> Snapshot:
-        nonlocal playing
+    def step(playing: Sequence[Action], upcoming: Sequence[Action]) -> Snapshot:
         # An engine blocks until its peers have moved, hence the threads. Waiting for all after every tic keeps them
         # together. Otherwise the delay of their input would vary. The host goes first, since an engine that gets ahead
         # of it four times in a row drops a tic of input.
@@ -157,7 +171,6 @@ def running_match(settings: Settings, wad: Path) -> Iterator[Callable[[Sequence[
             wait([host], _HEAD_START)
             list(threads.map(_act, engines[1:], (playing if later else upcoming)[1:], itertools.repeat(later)))
             host.result()
-        playing = upcoming
         return _observe(settings, engines)
 
     with ThreadPoolExecutor(len(engines)) as threads:

@@ -13,19 +13,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data_pipeline.doom import arena, combat, engine, wads
+from data_pipeline.doom import arena, combat, engine
 from data_pipeline.doom.bots import Bot
 from data_pipeline.doom.fight import Fight
+from data_pipeline.doom.process import PATIENCE
 from data_pipeline.doom.settings import Settings
 from wc_jax.game import DOOM, Team
 from wc_jax.system.files import parse, write_json
 from wc_jax.system.video import video_writer
 from wc_jax.world.geometry import wrap_degrees
 
-_WARM_UP = 40  # Frames dropped at the start, while the spawn fog clears.
 _QUALITY = 25  # x264's CRF.
 _FIGHT_QUALITY = 18  # Flashes cost many bits, which would be taken from the colour of far players.
-_PATIENCE = 40  # Seconds without a frame, after which an alarm ends the process: one stuck engine blocks the rest.
 
 
 class _Row(NamedTuple):
@@ -104,11 +103,11 @@ def _frames(
     """Lets the bots play, and yields the screens and the row of each frame. Nobody fights during the warm-up."""
     bots = [Bot(slot, settings.players, layout, rng) for slot in range(settings.players)]
     fight = Fight(bots, settings.teams, layout, rng) if settings.deathmatch else None
-    signal.alarm(_PATIENCE)
+    signal.alarm(PATIENCE)
     with engine.running_match(settings, wad) as step:
         upcoming = [engine.Action()] * settings.players
-        now = step(upcoming)
-        for frame in range(-_WARM_UP, settings.frames):
+        now = step(upcoming, upcoming)
+        for frame in range(-engine.WARM_UP, settings.frames):
             before = now
             actions = upcoming
             if fight and frame >= 0:
@@ -116,8 +115,8 @@ def _frames(
             else:
                 speeds = np.hypot(*now.velocities.T) / DOOM.fps
                 upcoming = [engine.Action(*bot.act(now.poses, speeds[bot.slot])) for bot in bots]
-            now = step(upcoming)
-            signal.alarm(_PATIENCE)
+            now = step(actions, upcoming)
+            signal.alarm(PATIENCE)
             if frame >= 0:
                 yield now.screens, _row(settings, before, actions, now)
 
@@ -127,11 +126,7 @@ def play(folder: Path, match: int, settings: Settings) -> None:
     rng = np.random.default_rng([settings.seed, match])
     layout = arena.make_layout(settings.layout_of(match))
     paints = arena.sample_paints(rng)
-    lumps = arena.lumps(
-        layout, arena.sample_starts(rng, layout, settings.players), paints, retextured=settings.retextured
-    )
-    wad = Path("arena.wad").resolve()
-    wad.write_bytes(wads.pack(lumps | (combat.lumps(engine.FREEDOOM) if settings.deathmatch else {})))
+    wad = engine.write_wad(settings, layout, paints, rng)
     players = [folder / f"player={slot:02d}" for slot in range(settings.players)]
     for player in players:
         player.mkdir(parents=True)

@@ -4,11 +4,14 @@ import dataclasses
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from wc_jax.arrays import Array
 from wc_jax.client.block import PlayerInputs
-from wc_jax.client.mesh_driver import BlockInputs
 from wc_jax.client.replay import Replay
+from wc_jax.client.world import BlockInputs
 from wc_jax.errors import InputError
 from wc_jax.game import TURN_UNIT, Game
 from wc_jax.world.controls import Controls, encode_turn
@@ -85,6 +88,33 @@ def by_video_frame(game: Game, action: BlockAction, frames: int) -> list[Action]
     return list(action)
 
 
+def _encode_arrays(
+    game: Game, held: Array, degrees: Array, weapons: Array, usual: Controls, video_per_latent: int, yaw_gain: float
+) -> tuple[Controls, TickInput]:
+    """Returns `encode` of NumPy's or JAX's arrays, which have a row for each video frame.
+
+    `held` has a column for each of `Game.state_model_buttons`, and `degrees` has pitch and yaw.
+    """
+    frames = len(held) // video_per_latent
+
+    def by_latent_frame(rows: Array) -> Array:
+        return rows.reshape(frames, -1, *rows.shape[1:])
+
+    def ticks(buttons: Array) -> TickInput:
+        rows = buttons, degrees / game.substeps / TURN_UNIT, np.ones(len(held), bool)
+        return TickInput(*(by_latent_frame(x.repeat(game.substeps, 0)) for x in rows))
+
+    held = held.astype(np.float32)
+    buttons = held[:, [game.state_model_buttons.index(name) for name in game.buttons]]
+    controls = jax.tree.map(lambda x: x[None].repeat(frames, 0), usual).replace(
+        buttons=by_latent_frame(buttons),
+        turns=by_latent_frame(encode_turn(degrees * np.array([1, yaw_gain]))),
+        weapon=by_latent_frame(weapons),
+        state_input=ticks(held).columns(),
+    )
+    return controls, ticks(buttons)
+
+
 def encode(
     game: Game, actions: Sequence[Action], usual: Controls, video_per_latent: int, *, yaw_gain: float = 1.0
 ) -> tuple[Controls, TickInput]:
@@ -93,27 +123,10 @@ def encode(
     The signals and the field of view are those of `usual`, a single latent frame. So is the weapon, by default. Only
     the generator's code for a turn has the `yaw_gain`.
     """
-    frames = len(actions) // video_per_latent
+    held = np.array([[name in action.buttons for name in game.state_model_buttons] for action in actions])
     degrees = np.array([(action.pitch, action.yaw) for action in actions], np.float32)
-    weapons = [usual.weapon[-1] if a.weapon is None else weapon_id(game, a.weapon) for a in actions]
-
-    def by_latent_frame(rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(frames, -1, *rows.shape[1:])
-
-    def held(names: tuple[str, ...]) -> np.ndarray:
-        return np.array([[name in action.buttons for name in names] for action in actions], np.float32)
-
-    def ticks(names: tuple[str, ...]) -> TickInput:
-        rows = held(names), degrees / game.substeps / TURN_UNIT, np.ones(len(actions), bool)
-        return TickInput(*(by_latent_frame(x.repeat(game.substeps, 0)) for x in rows))
-
-    controls = stack([usual] * frames).replace(
-        buttons=by_latent_frame(held(game.buttons)),
-        turns=by_latent_frame(encode_turn(degrees * (1, yaw_gain))),
-        weapon=by_latent_frame(np.array(weapons, np.int32)),
-        state_input=ticks(game.state_model_buttons).columns(),
-    )
-    return controls, ticks(game.buttons)
+    weapons = np.array([usual.weapon[-1] if a.weapon is None else weapon_id(game, a.weapon) for a in actions], np.int32)
+    return _encode_arrays(game, held, degrees, weapons, usual, video_per_latent, yaw_gain)
 
 
 class ActionEncoder:
@@ -137,17 +150,27 @@ class ActionEncoder:
         game = self._game
         clock = self._clock
         pairs = zip(actions, self._usual, strict=True)
-        controls, ticks = stack(
-            encode(
-                game,
-                by_video_frame(game, action, clock.block_frames),
-                usual,
-                clock.video_per_latent,
-                yaw_gain=self._yaw_gain,
-            )
-            for action, usual in pairs
+        by_frame = ((by_video_frame(game, action, clock.block_frames), usual) for action, usual in pairs)
+        return self._inputs(
+            *stack(encode(game, *player, clock.video_per_latent, yaw_gain=self._yaw_gain) for player in by_frame)
         )
+
+    def of_arrays(self, buttons: jax.Array, turn: jax.Array) -> BlockInputs:
+        """Returns the inputs of a block from `buttons` [N, buttons] and its yaw and pitch [N, 2], which are clipped."""
+        game = self._game
+        frames = self._clock.block_frames
+        limits = np.array([game.max_pitch_per_frame, game.max_yaw_per_frame])
+        columns = np.array(game.buttons)[:, None] == np.array(game.state_model_buttons)
+
+        def player(buttons: jax.Array, turn: jax.Array, usual: Controls) -> tuple[Controls, TickInput]:
+            held = (buttons[:, None] & columns).any(0)
+            degrees = jnp.clip(turn[::-1] / frames, -limits, limits)
+            held, degrees, weapons = (x[None].repeat(frames, 0) for x in (held, degrees, usual.weapon[-1]))
+            return _encode_arrays(game, held, degrees, weapons, usual, self._clock.video_per_latent, self._yaw_gain)
+
+        return self._inputs(*jax.vmap(player)(buttons, turn, stack(self._usual)))
+
+    def _inputs(self, controls: Controls, ticks: TickInput) -> BlockInputs:
         own: PlayerTable = self._own.replace(ticks=ticks, weapons=controls.weapon[..., -1])
-        return BlockInputs(
-            PlayerInputs(controls, np.zeros((count, clock.block, game.players), bool)), own, self._bystanders
-        )
+        unseen = np.zeros((len(self._usual), self._clock.block, self._game.players), bool)
+        return BlockInputs(PlayerInputs(controls, unseen), own, self._bystanders)

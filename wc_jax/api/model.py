@@ -10,11 +10,12 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from wc_jax.api.memory import Needs
 from wc_jax.api.session import Session
-from wc_jax.api.starts import Start, first_frame, recorded_starts
+from wc_jax.api.starts import Start, first_frame, random_starts, recorded_starts, require_on_map
 from wc_jax.arrays import Params, tree_bytes
 from wc_jax.client.client import Client, Weights
 from wc_jax.client.decoding import Decoder
@@ -36,7 +37,7 @@ from wc_jax.models.generator import Generator
 from wc_jax.models.inputs import without_padding
 from wc_jax.models.spec import ModelSpec
 from wc_jax.models.state.spec import TrackingMode
-from wc_jax.parallel import devices, hosts
+from wc_jax.parallel import compiler, devices, hosts
 from wc_jax.parallel.mesh import client_mesh
 from wc_jax.weights import bundle, hub, release, shipped, sources, state_bundle
 from wc_jax.weights.bundle import Bundle
@@ -53,12 +54,24 @@ SceneMode = MemoryRule | Literal["off"]
 _MAX_CHIPS = 64
 
 
+@functools.cache
+def _first_process() -> int:
+    """Returns the id of the process that first used a model. A fork inherits it."""
+    return os.getpid()
+
+
+def _require_no_fork() -> None:
+    if _first_process() != os.getpid():
+        raise InputError("this process is a fork of one that uses JAX, and would hang; start workers with 'spawn'")
+
+
 def _require_choice(name: str, value: object, choices: tuple) -> None:
     if value not in choices:
         raise InputError(f"{name}: is {value!r}; choose from {', '.join(map(repr, choices))}")
 
 
-def _require_integer(name: str, value: int, low: int, high: int) -> None:
+def require_integer(name: str, value: int, low: int, high: int) -> None:
+    """Raises an error unless the option `name` is a whole number in that range."""
     if not hasattr(value, "__index__") or not low <= value <= high:
         raise InputError(f"{name}: is {value!r}; choose a whole number from {low} to {high}")
 
@@ -88,6 +101,10 @@ class WorldModel:
     chips: int = 1
     tracking: TrackingMode = "auto"
     _on_mesh: dict = dataclasses.field(default_factory=dict, init=False)
+
+    def __getstate__(self) -> dict:
+        """Leaves out the copies of the weights that are on the devices."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)} | {"_on_mesh": {}}
 
     def __repr__(self) -> str:
         height, width = self.frame_size
@@ -194,26 +211,66 @@ class WorldModel:
             field: With "off", clients are not told where the other players are.
         """
         self.require_causal()
+        if scene == "recorded":
+            raise InputError("scene: 'recorded' needs recorded frames, which a live session has not; choose another")
+        start = self.first_frame(players, starts=starts, data=data, round=round, map=map)
+        return self.replay(start, seed=seed, scene=scene, field=field)
+
+    def first_frame(
+        self,
+        players: int | None = None,
+        *,
+        starts: Sequence[Start] | None = None,
+        data: str | os.PathLike | None = None,
+        round: str | None = None,
+        map: str | None = None,
+    ) -> Replay:
+        """Checks these arguments of `session`, and returns the frame 0 that they describe."""
+        _require_no_fork()
         maps = [m.name for m in self.game.maps]
         if starts is None:
             game_round = self.open_round(data, round)
             if map not in (None, game_round.id.map):
                 raise InputError(f"map: round {game_round.id} is not on {map!r}; name another round, or pass starts")
-            map = game_round.id.map
             starts = self._starts_of(game_round, players)
-        elif data is not None or round is not None:
+            return first_frame(self.game, self.clock, self.autoencoder, starts, map_name=game_round.id.map)
+        if data is not None or round is not None:
             raise InputError("starts: replace a recorded round; leave out data and round")
-        elif not isinstance(starts, Sequence) or not all(isinstance(start, Start) for start in starts):
+        if not isinstance(starts, Sequence) or not all(isinstance(start, Start) for start in starts):
             raise InputError("starts: must be a list with a wc_jax.Start for each player")
-        elif players not in (None, len(starts)):
+        if players not in (None, len(starts)):
             raise InputError(f"players: is {players}, but there are {len(starts)} starts; leave it out")
-        elif map is None and len(maps) > 1:
+        require_integer("players", len(starts), 1, MAX_CLIENTS)
+        map = self._named_map(map)
+        for start in starts if self.spec.extents else ():
+            require_on_map(self.game, self.spec.map_extents[maps.index(map)], start)
+        return first_frame(self.game, self.clock, self.autoencoder, starts, map_name=map)
+
+    def _named_map(self, map: str | None) -> str:
+        """Returns `map`, which a game with only one need not name."""
+        maps = [m.name for m in self.game.maps]
+        if map is None and len(maps) > 1:
             raise InputError(f"map: {self.game.name} has several; name one of {', '.join(maps)}")
-        _require_integer("players", len(starts), 1, MAX_CLIENTS)
-        if scene == "recorded":
-            raise InputError("scene: 'recorded' needs recorded frames, which a live session has not; choose another")
-        start = first_frame(self.game, self.clock, self.autoencoder, starts, map_name=map or maps[0])
-        return self.replay(start, seed=seed, scene=scene, field=field)
+        if map not in (None, *maps):
+            raise InputError(f"map: {self.game.name} has no map {map!r}; choose from {', '.join(maps)}")
+        return map or maps[0]
+
+    def random_starts(
+        self, players: int, *, seed: int, data: str | os.PathLike | None = None, map: str | None = None
+    ) -> list[Start]:
+        """Returns starts from random moments of a random recorded round, for players who join the teams in turn.
+
+        `data` and `map` are as in `session`.
+        """
+        _require_no_fork()
+        require_integer("players", players, 1, MAX_CLIENTS)
+        require_integer("seed", seed, 0, 2**31 - 1)
+        map = self._named_map(map)
+        recordings = self.open_recordings(data)
+        if not (ids := [round_id for round_id in recordings.ids if round_id.map == map]):
+            raise InputError(f"{recordings.root}: has no round on {map}; name another map, or other data")
+        rng = np.random.default_rng(seed)
+        return random_starts(recordings.round(ids[rng.integers(len(ids))]), self.clock, self.autoencoder, players, rng)
 
     def starts(
         self, players: int | None = None, *, data: str | os.PathLike | None = None, round: str | None = None
@@ -223,7 +280,7 @@ class WorldModel:
 
     def _starts_of(self, game_round: Round, players: int | None) -> list[Start]:
         count = min(max(len(game_round.views), 1), MAX_CLIENTS) if players is None else players
-        _require_integer("players", count, 1, MAX_CLIENTS)
+        require_integer("players", count, 1, MAX_CLIENTS)
         return recorded_starts(game_round, self.clock, self.autoencoder, count)
 
     def open_recordings(self, data: str | os.PathLike | None = None, *, round: str | None = None) -> Recordings:
@@ -266,7 +323,7 @@ class WorldModel:
 
         With `local`, it uses only this host's devices.
         """
-        _require_integer("seed", seed, 0, 2**31 - 1)
+        require_integer("seed", seed, 0, 2**31 - 1)
         client, weights = self.client(players=len(replay.teams), states=states, scene=scene, field=field)
         mesh = client_mesh(len(replay.first_latents), chips=self.chips, local=local)
         driver = MeshDriver(client, self.on_mesh(weights, mesh), mesh)
@@ -338,7 +395,7 @@ class WorldModel:
 
 def _with_steps(spec: ModelSpec, steps: int) -> ModelSpec:
     """Returns `spec` set to denoise in that many steps: evenly spaced ones if it is distilled, or else UniPC's."""
-    _require_integer("steps", steps, 1, NUM_TRAIN_TIMESTEPS)
+    require_integer("steps", steps, 1, NUM_TRAIN_TIMESTEPS)
     if steps == spec.denoising_steps:
         return spec
     if spec.distilled or (steps == 1 and spec.block_causal):  # One step is the same in both samplers.
@@ -379,8 +436,10 @@ def load(
         InputError: If a file is missing or does not suit the others. The message says what to do.
     """
     name = os.fspath(name)
+    _require_no_fork()
     devices.use_most_of_gpus()
-    _require_integer("chips", chips, 1, _MAX_CHIPS)
+    compiler.keep_programs()
+    require_integer("chips", chips, 1, _MAX_CHIPS)
     if chips > (count := jax.local_device_count()):
         raise InputError(f"chips: is {chips}, but this host has {count} device(s); lower it")
     _require_choice("tracking", tracking, typing.get_args(TrackingMode))

@@ -1,7 +1,9 @@
 """A session: several players' clients in one world, advanced a block at a time."""
 
+import contextlib
 import dataclasses
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -11,8 +13,9 @@ from wc_jax.api.actions import ActionEncoder, BlockAction
 from wc_jax.arrays import Array, Params
 from wc_jax.client.client import Client, ClientState
 from wc_jax.client.decoding import Decoder
-from wc_jax.client.mesh_driver import BlockInputs, BlockOutput, MeshDriver, Retrieved
+from wc_jax.client.mesh_driver import MeshDriver
 from wc_jax.client.replay import Replay
+from wc_jax.client.world import BlockInputs, BlockOutput, Retrieved
 from wc_jax.errors import InputError
 from wc_jax.game import Game
 from wc_jax.parallel import hosts
@@ -127,6 +130,8 @@ class Session:
         self._decoder = decoder
         self._params = model.params
         self._replay = start
+        self._busy = threading.Lock()
+        self._is_whole = True
         self._encoder = ActionEncoder(self.client.spec.game, start, yaw_gain=model.yaw_gain)
         self._state = driver.start(start.infos, start.first_latents, start.at(slice(1)), seed=seed)
         self.first = self.latest = Step.at_frame_0(start, decoder.fetch(decoder.dispatch(start.first_latents)))
@@ -135,6 +140,19 @@ class Session:
     def players(self) -> int:
         """The number of clients."""
         return len(self.first.slots)
+
+    @property
+    def teams(self) -> np.ndarray:
+        """The team of each client's player."""
+        return self._replay.teams[self.first.slots]
+
+    @contextlib.contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """Lets one thread at a time use the state, and only if no step has been cut short."""
+        with self._busy:
+            if not self._is_whole:
+                raise InputError("session: its last step was interrupted; restore a snapshot, or start another")
+            yield
 
     def step(self, actions: Sequence[BlockAction]) -> Step:
         """Generates the next block of every player's view.
@@ -148,12 +166,15 @@ class Session:
         if not self.client.predicts_states:
             raise InputError("actions: this session is given recorded states; make one that predicts them")
         inputs = self._encoder(actions)
-        if not self.blocks:
-            self._driver.compile_ahead(self._state, inputs)
-        output, frames = self._dispatch(inputs)
-        field, depth = hosts.gather(self._driver.inspect(self._state))
-        self.latest = dataclasses.replace(self._fetch(output, frames), field=field, depth=depth)
-        return self.latest
+        with self._in_turn():
+            if not self.blocks:
+                self._driver.compile_ahead(self._state, inputs)
+            self._is_whole = False  # The step reuses the state's buffers.
+            output, frames = self._dispatch(inputs)
+            field, depth = hosts.gather(self._driver.inspect(self._state))
+            self.latest = dataclasses.replace(self._fetch(output, frames), field=field, depth=depth)
+            self._is_whole = True
+            return self.latest
 
     def play_back(self, blocks: int | None = None) -> Iterator[Step]:
         """Yields frame 0 and then each block of the recorded round that the session was made from.
@@ -170,8 +191,9 @@ class Session:
 
     def snapshot(self) -> Snapshot:
         """Returns the session's present state, to which `restore` can go back any number of times."""
-        state, decoder_states = _copy((self._state, self._decoder.states))
-        return Snapshot(self.blocks, self.client, self._params, state, decoder_states, self._encoder, self.latest)
+        with self._in_turn():
+            state, decoder_states = _copy((self._state, self._decoder.states))
+            return Snapshot(self.blocks, self.client, self._params, state, decoder_states, self._encoder, self.latest)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Goes back to a snapshot. The same actions then give the same steps, bit for bit."""
@@ -182,10 +204,12 @@ class Session:
         )
         if not is_alike:
             raise InputError("snapshot: is of another model or number of players; restore it in a session like its own")
-        self.blocks = snapshot.blocks
-        self.latest = snapshot.latest
-        self._state, self._decoder.states = _copy((snapshot.state, snapshot.decoder_states))
-        self._encoder = snapshot.encoder
+        with self._busy:
+            self.blocks = snapshot.blocks
+            self.latest = snapshot.latest
+            self._state, self._decoder.states = _copy((snapshot.state, snapshot.decoder_states))
+            self._encoder = snapshot.encoder
+            self._is_whole = True
 
     def _dispatch(self, inputs: BlockInputs) -> tuple[BlockOutput, list[jax.Array]]:
         """Has the devices generate and decode a block, without waiting for them."""

@@ -1,6 +1,7 @@
 """Where players begin: a picture and a pose each, made by hand or taken from a recorded round."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,9 @@ from wc_jax.world.players import PlayerState
 from wc_jax.world.table import PlayerTable
 
 _ASPECT_TOLERANCE = 0.05
+_MAP_MARGIN = 0.25  # Players may not have been everywhere, so a start may lie this share of the extent beyond it.
+_START_GAP = 2.0  # The least distance between random starts, in body widths.
+_DRAWS = 20  # The most draws for each of them.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -115,8 +119,6 @@ def first_frame(
 ) -> Replay:
     """Returns frame 0 of a round in which each of `starts` is a client."""
     maps = [m.name for m in game.maps]
-    if map_name not in maps:
-        raise InputError(f"map: {game.name} has no map {map_name!r}; choose from {', '.join(maps)}")
     count = len(starts)
     slots = np.arange(count, dtype=np.int32)
     teams = np.array([_team(game, start, slot) for slot, start in enumerate(starts)], np.int32)
@@ -140,9 +142,39 @@ def first_frame(
     return Replay(infos, latents, inputs, table, clock)
 
 
+def require_on_map(game: Game, extent: np.ndarray, start: Start) -> None:
+    """Raises an error if a start is far outside the `extent` [2, 3] of the map that a model has learnt."""
+    margin = _MAP_MARGIN * np.ptp(extent, axis=0) + (game.body_width, game.body_width, game.body_height)
+    for axis, value, low, high, room in zip("xyz", _state(game, start).position, *extent, margin, strict=True):
+        if not low - room <= value <= high + room:
+            raise InputError(f"pose: its {axis} of {value:g} is off the map; keep it from {low:.0f} to {high:.0f}")
+
+
+def _lived(game_round: Round, slot: int, clock: Clock) -> list[int]:
+    """Returns the source frames, one for each latent frame, in which a player is alive and has a picture."""
+    if not game_round.file(slot, "video.mp4").exists():
+        return [0]
+    step = game_round.game.frame_stride * clock.video_per_latent
+    return [step * frame for life in game_round.lives(slot, clock) for frame in life] or [0]
+
+
+def _start_at(game_round: Round, slot: int, time: int, clock: Clock, autoencoder: Autoencoder) -> Start:
+    """Returns where a player was in the source frame `time`."""
+    game = game_round.game
+    own = game_round.segment(time, 1, clock, gap=None).players[slot]
+    if game_round.file(slot, "video.mp4").exists():
+        latent = None
+        frame = game_round.video(slot, autoencoder.config.size, 1, start=time)[0]
+    else:
+        latent = game_round.views[slot].first_latent(autoencoder)[0]
+        frame = np.asarray(autoencoder.decode(latent[None, None])[0][0, 0])
+    team = game_round.ticks[slot].team
+    known_team = team if team in (t.id for t in game.teams) else None
+    return Start(frame, own.states[0].pose(), known_team, weapon=game.weapons[own.weapons[0]], latent=latent)
+
+
 def recorded_starts(game_round: Round, clock: Clock, autoencoder: Autoencoder, count: int) -> list[Start]:
     """Returns where `count` players of a round began. Any beyond those that it has begin where one was later on."""
-    game = game_round.game
     slots = list(game_round.views)
     laps = -(-count // max(len(slots), 1))
     if laps > 1:
@@ -152,19 +184,24 @@ def recorded_starts(game_round: Round, clock: Clock, autoencoder: Autoencoder, c
     starts = []
     for index in range(count):
         lap, place = divmod(index, len(slots))
-        slot = slots[place]
-        lived = [frame for life in game_round.lives(slot, clock) for frame in life] or [0]
-        time = game.frame_stride * clock.video_per_latent * lived[len(lived) * lap // (laps + 1)]
-        own = game_round.segment(time, 1, clock, gap=None).players[slot]
-        if game_round.file(slot, "video.mp4").exists():
-            latent = None
-            frame = game_round.video(slot, autoencoder.config.size, 1, start=time)[0]
-        else:
-            latent = game_round.views[slot].first_latent(autoencoder)[0]
-            frame = np.asarray(autoencoder.decode(latent[None, None])[0][0, 0])
-        team = game_round.ticks[slot].team
-        known_team = team if team in (t.id for t in game.teams) else None
-        starts.append(
-            Start(frame, own.states[0].pose(), known_team, weapon=game.weapons[own.weapons[0]], latent=latent)
-        )
+        lived = _lived(game_round, slots[place], clock)
+        starts.append(_start_at(game_round, slots[place], lived[len(lived) * lap // (laps + 1)], clock, autoencoder))
     return starts
+
+
+def random_starts(
+    game_round: Round, clock: Clock, autoencoder: Autoencoder, count: int, rng: np.random.Generator
+) -> list[Start]:
+    """Returns starts for `count` players who join the teams in turn, each where one of that team was at some time."""
+    game = game_round.game
+    starts: list[Start] = []
+    for _ in range(_DRAWS * count):
+        team = game.teams[len(starts) % len(game.teams)].id
+        slots = [slot for slot in game_round.views if game_round.ticks[slot].team == team] or list(game_round.views)
+        slot = int(rng.choice(slots))
+        start = _start_at(game_round, slot, int(rng.choice(_lived(game_round, slot, clock))), clock, autoencoder)
+        if all(math.dist(start.pose[:3], other.pose[:3]) > _START_GAP * game.body_width for other in starts):
+            starts.append(dataclasses.replace(start, team=team, weapon=None))
+        if len(starts) == count:
+            return starts
+    raise InputError(f"players: round {game_round.id} has no room for {count}; ask for fewer, or pass starts")

@@ -43,15 +43,11 @@ def start_quickly() -> None:
     allow_more_open_files()
     if not shutil.which("nvidia-smi"):  # The GPU compiler of a rehearsal would report that CUDA is missing.
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
-    import jax
-
+    from wc_jax.parallel.compiler import keep_programs
     from wc_jax.parallel.devices import use_most_of_gpus
-    from wc_jax.system.files import cache_folder
 
     use_most_of_gpus()
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)  # Many small ones add up to seconds.
+    keep_programs()
 
 
 def new_app(name: str, text: str | None) -> cyclopts.App:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from wc_jax.client.block import PlayerInputs
-from wc_jax.client.mesh_driver import BlockInputs
+from wc_jax.client.world import BlockInputs
 from wc_jax.game.clock import Clock
 from wc_jax.world.frames import PlayerInfo, take
 from wc_jax.world.table import PlayerTable

@@ -21,9 +21,9 @@ from jax.sharding import PartitionSpec as P
 
 from wc_jax.client.client import Client, Draft, Weights
 from wc_jax.client.fighting import Heard
-from wc_jax.client.mesh_driver import BlockInputs
 from wc_jax.client.opening import client_at
 from wc_jax.client.replay import Replay
+from wc_jax.client.world import BlockInputs
 from wc_jax.models import serving
 from wc_jax.net import dead_reckoning, messages, programs
 from wc_jax.net.exchange import Exchange, Source

@@ -5,9 +5,11 @@ import os
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AbstractMesh, Mesh
 
 from wc_jax.parallel.devices import DEVICES
+from wc_jax.system.paths import cache_folder
 
 Options = dict
 
@@ -68,3 +70,11 @@ def tuned_options(platform: str, kind: str, *, deterministic: bool = False) -> O
     elif platform == "tpu":
         options = _TPU if kind == DEVICES["v4"].kind else _TPU | _TPU_AFTER_V4
     return _without_users(options)
+
+
+def keep_programs() -> None:
+    """Has JAX keep compiled programs in the user's cache, unless it has been told where to keep them."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)  # Many small ones add up to seconds.
+        compilation_cache.reset_cache()  # Anything that has been compiled so far has found none.

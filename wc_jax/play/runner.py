@@ -12,8 +12,8 @@ import numpy as np
 
 from wc_jax.api.actions import ActionEncoder
 from wc_jax.client.client import Client, ClientState, Draft, Weights
-from wc_jax.client.mesh_driver import BlockInputs
 from wc_jax.client.replay import Replay
+from wc_jax.client.world import BlockInputs
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.net.peer import OpenBlock, Peer, PeerOutput, Turn
 from wc_jax.play import overlays, status

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from wc_jax.api.model import WorldModel
 from wc_jax.api.session import Step
-from wc_jax.client.mesh_driver import Retrieved
 from wc_jax.client.replay import Replay
+from wc_jax.client.world import Retrieved
 from wc_jax.data.rounds import Round
 from wc_jax.errors import InputError
 from wc_jax.evaluation.mosaic import FloorPlan, Mosaic, MosaicWithReference

@@ -10,8 +10,8 @@ import numpy as np
 
 from wc_jax.api.model import WorldModel
 from wc_jax.api.session import Step
-from wc_jax.client.mesh_driver import BlockOutput, Retrieved
 from wc_jax.client.replay import Replay
+from wc_jax.client.world import BlockOutput, Retrieved
 from wc_jax.data.rounds import Round
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.net.peer import Peer, PeerOutput

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import itertools
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -67,11 +66,6 @@ def _locked(path: Path, folder: Path, *, wait: bool = False) -> contextlib.Abstr
         return filelock.FileLock(path).acquire(blocking=wait)
     except filelock.Timeout:
         raise InputError(f"{folder}: another process is writing here; wait for it, or choose a new folder") from None
-
-
-def cache_folder() -> Path:
-    """Returns this package's folder in the user's cache."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wc_jax"
 
 
 def numbered_folder(name: str) -> Path:

@@ -1,5 +1,6 @@
 """Resolves the paths that users give, `~` and Cloud Storage URLs included, to local ones."""
 
+import os
 import re
 from pathlib import Path
 
@@ -9,6 +10,11 @@ _MOUNTS = Path("/proc/mounts")
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 """The training scripts and their configs, which only a clone has."""
+
+
+def cache_folder() -> Path:
+    """Returns this package's folder in the user's cache."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wc_jax"
 
 
 def script_path(stage: int | str) -> Path:

@@ -20,8 +20,8 @@ from wc_jax.game import Game
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.extensions import field_channels
 from wc_jax.models.spec import ModelSpec
-from wc_jax.system.files import Record, atomic_write, cache_folder, differences
-from wc_jax.system.paths import local_path
+from wc_jax.system.files import Record, atomic_write, differences
+from wc_jax.system.paths import cache_folder, local_path
 from wc_jax.weights import release, tensors
 
 SHIPPED = Path(__file__).parents[1] / "shipped"

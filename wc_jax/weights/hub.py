@@ -15,8 +15,8 @@ from huggingface_hub import constants
 from tqdm import tqdm
 
 from wc_jax.errors import InputError
-from wc_jax.system.files import cache_folder, read_json, require_space, sha256, write_json
-from wc_jax.system.paths import local_path
+from wc_jax.system.files import read_json, require_space, sha256, write_json
+from wc_jax.system.paths import cache_folder, local_path
 from wc_jax.weights import release
 
 SCHEME = "hf://"

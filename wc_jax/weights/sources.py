@@ -9,7 +9,7 @@ import numpy as np
 
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.wan import WanVae
-from wc_jax.system.files import cache_folder
+from wc_jax.system.paths import cache_folder
 from wc_jax.weights import bundle, convert, hub, infer_config, shipped, tensors
 
 

@@ -37,7 +37,8 @@ class Controls(flax.struct.PyTreeNode):
     state_input: Float[Array, "F VQ n"] = None  # The `TickInput.columns` of `Game.state_model_buttons`.
 
 
-def encode_turn(degrees: np.ndarray) -> np.ndarray:
+def encode_turn(degrees: Array) -> Array:
     """Returns the mu-law code of a video frame's turn. It has steps of 1/40, and reaches 1 at 20 degrees."""
-    magnitude = np.log1p(2.7 * np.abs(degrees.astype(np.float64)) / 20) / np.log(3.7)
-    return (np.round(40 * np.sign(degrees) * magnitude) / 40).astype(np.float32)
+    xp = degrees.__array_namespace__()
+    magnitude = xp.log1p(2.7 * xp.abs(degrees.astype(float)) / 20) / np.log(3.7)
+    return (xp.round(40 * xp.sign(degrees) * magnitude) / 40).astype(np.float32)

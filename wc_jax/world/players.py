@@ -5,7 +5,6 @@ from typing import Any
 import chex
 import flax.struct
 import jax
-import numpy as np
 from jaxtyping import Float
 
 from wc_jax.arrays import Array
@@ -35,7 +34,7 @@ class PlayerState(flax.struct.PyTreeNode):
         """Returns each player's camera, [..., 4, 4]."""
         return geometry.camera(self.position, self.yaw, self.pitch, game.eye_height)
 
-    def pose(self) -> np.ndarray:
+    def pose(self) -> Array:
         """Returns x, y, z, yaw and pitch as [..., 5]."""
         return self.columns()[..., :-1]
 
@@ -45,10 +44,10 @@ class PlayerState(flax.struct.PyTreeNode):
         chex.assert_shape([columns], (..., 6))
         return cls(columns[..., :3], columns[..., 3], columns[..., 4], columns[..., 5] > 0.5)
 
-    def columns(self) -> np.ndarray:
+    def columns(self) -> Array:
         """Packs the states into the float32 array that `from_columns` reads."""
-        scalars = np.stack([self.yaw, self.pitch, self.alive], -1)
-        return np.concatenate([self.position, scalars], -1, dtype=np.float32)
+        xp = self.position.__array_namespace__()
+        return xp.concatenate([self.position, xp.stack([self.yaw, self.pitch, self.alive], -1)], -1, dtype="float32")
 
 
 class TickInput(flax.struct.PyTreeNode):
@@ -63,6 +62,7 @@ class TickInput(flax.struct.PyTreeNode):
         """Unpacks the array in which training sets hold ticks: [..., buttons + 3] of buttons, turn and valid."""
         return cls(columns[..., :-3], columns[..., -3:-1], columns[..., -1] > 0.5)
 
-    def columns(self) -> np.ndarray:
+    def columns(self) -> Array:
         """Packs the ticks into the float32 array that `from_columns` reads."""
-        return np.concatenate([self.buttons, self.turn, self.valid[..., None]], -1, dtype=np.float32)
+        xp = self.turn.__array_namespace__()
+        return xp.concatenate([self.buttons, self.turn, self.valid[..., None]], -1, dtype="float32")

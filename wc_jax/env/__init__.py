@@ -1,0 +1,13 @@
+"""Environments for agents, in which one step is one block of video.
+
+`make` gives pure functions on arrays, and `parallel_env` a PettingZoo environment.
+"""
+
+from wc_jax.env.model_env import WorldEnv
+from wc_jax.env.pure import PureEnv, State, make
+from wc_jax.env.tasks import Situation
+
+parallel_env = WorldEnv
+"""PettingZoo's usual name for what makes an environment."""
+
+__all__ = ["PureEnv", "Situation", "State", "WorldEnv", "make", "parallel_env"]
