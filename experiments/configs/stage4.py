@@ -16,7 +16,10 @@ PRESETS = {
     "paper": "the released model's run",
     "paper_noscene": "the same without scene state",
     "paper_lora": "adapters for the student and the critic, for one GPU",
+    "paper_fast": "the released model to one step, with a carried KV cache; it has not been run",
+    "paper_fast_lora": "the same with adapters, for one GPU",
     "mini": "the paper's run in miniature, at rates that are not tuned",
+    "mini_fast": "the recipe of `paper_fast` in miniature",
     "mini_noscene": "the same without scene state",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`, to one step",
@@ -43,7 +46,12 @@ def get_config(preset: str = "paper") -> ConfigDict:
         )
         if model == "paper":
             config.init = config_files.published("3")
-        if preset == "paper_lora":
+        if preset.startswith("paper_fast"):
+            config.model = config_files.model_of("paper_fast")
+            config.update(init=config_files.published("4"), teacher=config_files.published("2s"))
+            config.update(frames=17, lead_frames=24, growing_cache=False)  # The loss is on one prefill's four blocks.
+            config.memory.share = 0.5
+        if preset.endswith("_lora"):
             config = recipes.with_lora(config, steps=600)
             config.optimizer.update(lr=2e-5, b1=0.0)
             config.critic_optimizer.lr = 2e-5
@@ -53,6 +61,9 @@ def get_config(preset: str = "paper") -> ConfigDict:
             config.critic_optimizer.update(lr=1e-4, b1=0.9, b2=0.99)
             config.update(log_every=10, validate_every=100, checkpoint_every=100, sample_every=200, teacher="")
             config.growing_cache = False
+            if preset == "mini_fast":
+                config.update(frames=17, lead_frames=24)
+                config.memory.share = 0.5
             if preset != "mini_gpu":
                 config.update(batch_size=4, accumulate=1, val_batches=8)
         return config

@@ -41,7 +41,7 @@ def test_the_report_turns_known_times_into_the_right_shares(monkeypatch):
     monkeypatch.setattr(blocks, "generator_parts", lambda *_: {"generator": 0.2})
     monkeypatch.setattr(timing, "matmul_ceiling", lambda _: 1000e12)
     work = workload.Workload(Client(spec, shares_scene=True), None, None)
-    found = measure.measure(lambda _: work, ["block", "generator"], clients=2, fp8=False)
+    found = measure.measure(lambda _: work, ["block", "generator"], clients=2)
     figures = {key: value for row in found for key, value in row.items()}
     assert (figures["realtime_factor"], figures["block_share_of_matmul"]) == pytest.approx((4, 0.8578), abs=1e-4)
 
@@ -74,11 +74,11 @@ def test_the_first_hour_passes_and_ends_in_a_report(tmp_path):
 
 @pytest.mark.slow
 def test_the_benchmark_times_a_block_and_the_real_training_steps(tmp_path):
-    options = "--preset=mini", "--json", "--fp8", "--parts", "generator", "diffusers", "training"
+    options = "--preset=mini", "--json", "--quantize=fp8", "--parts", "generator", "diffusers", "training"
     said = with_small_presets(tmp_path, "wc_jax.cli.main", "bench", *options)
     figures = json.loads(said)
     assert figures["generator_ms"] > figures["steps_ms"] > 0
-    assert 0 < figures["fp8_error"] < 0.1
+    assert 0 < figures["quantize_error"] < 0.1
     assert min(figures["stage2_step_ms"], figures["stage4_step_ms"], figures["stage4_tflops"]) > 0
     assert figures["forward_vs_diffusers"] is None
 

@@ -159,8 +159,8 @@ def test_a_card_of_24_gb_passes_the_guard_and_runs_two_of_the_three_clients(down
     on_a_card(monkeypatch, 24)
     model, _ = load_with_round(MODEL, data=None, round="mirage_r16", clients=None)
     assert model.bundle.yaw_gain == 1.45
-    assert Needs.of_release(WanVae(), fp8=False).most_clients(3, chips=1) == 2
-    assert Needs.of_release(TinyVae(), fp8=True).most_clients(10, chips=1) == 5
+    assert Needs.of_release(WanVae(), eight_bits=None).most_clients(3, chips=1) == 2
+    assert Needs.of_release(TinyVae(), eight_bits="fp8").most_clients(10, chips=1) == 5
     on_a_card(monkeypatch, 1)  # An estimate does not keep anyone from trying a model that is here already.
     load_with_round(MODEL, data=None, round="mirage_r16", clients=3)
 

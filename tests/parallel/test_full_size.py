@@ -27,7 +27,7 @@ def test_a_closed_loop_block_of_two_clients_lowers_for_four_v5e_chips():
     """It must use the fused kernel, and have no scores of a chip's heads between a block's tokens and any keys."""
     chip = AbstractDevice(device_kind="TPU v5 lite", num_cores=1, platform="tpu")
     mesh = AbstractMesh((1, 4), (CLIENT, TENSOR), (AxisType.Auto,) * 2, abstract_device=chip)
-    traced = roofline.traced_block(workload.shapes_of_preset("paper", None, fp8=False), mesh, clients=2)
+    traced = roofline.traced_block(workload.shapes_of_preset("paper", None, eight_bits=None), mesh, clients=2)
     text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "tpu_custom_call" in text
     assert "all_reduce" in text

@@ -13,7 +13,8 @@ from wc_jax.errors import InputError
 from wc_jax.game import COUNTER_STRIKE
 from wc_jax.models import presets, serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
-from wc_jax.models.spec import ModelSpec
+from wc_jax.models.quantized import Format
+from wc_jax.models.spec import ModelConfig, ModelSpec
 from wc_jax.parallel import devices
 from wc_jax.parallel.mesh import TENSOR, client_mesh
 
@@ -33,11 +34,13 @@ class Needs:
     other_bytes: float  # The state model and the depth head.
 
     @classmethod
-    def of_release(cls, decoder: AutoencoderConfig, *, fp8: bool) -> "Needs":
-        """Returns the needs of the authors' model, with that `decoder`."""
-        spec = ModelSpec(**vars(presets.PAPER), stage=4, game=COUNTER_STRIKE, latent_shape=decoder.latent_shape)
+    def of_release(
+        cls, decoder: AutoencoderConfig, *, eight_bits: Format | None, model: ModelConfig = presets.PAPER
+    ) -> "Needs":
+        """Returns the needs of a `model` of the released size, with that `decoder`."""
+        spec = ModelSpec(**vars(model), stage=4, game=COUNTER_STRIKE, latent_shape=decoder.latent_shape)
         prompt = jax.ShapeDtypeStruct((1, 1, spec.generator.text_dim), jnp.float32)
-        for_clients = functools.partial(serving.for_clients, spec.generator, fp8=fp8)
+        for_clients = functools.partial(serving.for_clients, spec.generator, eight_bits=eight_bits)
         stored = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.bfloat16), spec.param_shapes())
         autoencoder = Autoencoder(decoder, decoder.param_shapes())
         return cls(spec, jax.eval_shape(for_clients, stored, prompt), autoencoder, _STATE_MODEL_BYTES)
@@ -57,13 +60,15 @@ class Needs:
         )
         frames = 1 + max(spec.sampling.recent + 2 * spec.block, spec.block * spec.sampling.opening_blocks)
         cache = 2 * sizes.layers * frames * math.prod(spec.token_grid) * sizes.dim * jnp.dtype(sizes.dtype).itemsize
-        generating = clients * cache * (1 / chips + _WORKING)
+        caches = clients * cache / chips
+        carried = caches if spec.sampling.prefill_every > 1 else 0
+        generating = caches - carried + clients * cache * _WORKING
         return {
             "generator": tree_bytes(shards),
             "state model and depth head": self.other_bytes,
             "autoencoder": tree_bytes(jax.eval_shape(Autoencoder.narrowed, self.autoencoder)),
             "the decoder's states": clients * self._decoder_state,
-            "KV caches, or else decoding": max(generating, _DECODING * self._decoder_state),
+            "KV caches and work, or decoding": carried + max(generating, _DECODING * self._decoder_state),
         }
 
     def _on_this_mesh(self, clients: int, chips: int) -> float:
@@ -79,7 +84,9 @@ class Needs:
         """Raises an error unless that many `clients` fit the devices."""
         if (needed := self._on_this_mesh(clients, chips)) > (room := devices.memory_bytes()):
             fitting = self.most_clients(clients, chips)
-            remedy = f"pass --clients {fitting}" if fitting else "decode with taew2_2, or split the model with --chips"
+            remedy = (
+                f"pass --clients {fitting}" if fitting else "decode with taew2_2, or pass --quantize auto or --chips"
+            )
             raise InputError(
                 f"--model: {clients} client(s) need about {needed / 1e9:.1f} GB of a device, and this "
                 f"{jax.local_devices()[0].device_kind} has {room / 1e9:.1f}; {remedy}"

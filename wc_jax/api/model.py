@@ -35,6 +35,7 @@ from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.conditions import FieldMode, bind
 from wc_jax.models.generator import Generator
 from wc_jax.models.inputs import without_padding
+from wc_jax.models.quantized import Format, Quantization, format_for
 from wc_jax.models.spec import ModelSpec
 from wc_jax.models.state.spec import TrackingMode
 from wc_jax.parallel import compiler, devices, hosts
@@ -51,7 +52,11 @@ States = Literal["predicted", "recorded"]
 SceneMode = MemoryRule | Literal["off"]
 """Whether clients retrieve each other's blocks, and by which rule."""
 
+FASTEST = "fastest"
+"""Stands for the quickest decoder that is at hand."""
+
 _MAX_CHIPS = 64
+_MOST_CARRIED = 64
 
 
 @functools.cache
@@ -86,7 +91,7 @@ class WorldModel:
         state_model_name: The state bundle that clients use, if it is not the shipped one.
         autoencoder_name: The autoencoder that replaces the bundle's own, if one does.
         few_steps: Whether it is a stage-3 model that is sampled as if it were distilled.
-        fp8: Whether clients multiply by the large matrices in FP8.
+        eight_bits: The format in which clients multiply by the large matrices, if it has eight bits.
         chips: The devices over which each client's generator is split.
         tracking: How clients in the closed loop keep their positions.
     """
@@ -97,7 +102,7 @@ class WorldModel:
     state_model_name: str | None = None
     autoencoder_name: str | None = None
     few_steps: bool = False
-    fp8: bool = False
+    eight_bits: Format | None = None
     chips: int = 1
     tracking: TrackingMode = "auto"
     _on_mesh: dict = dataclasses.field(default_factory=dict, init=False)
@@ -171,7 +176,8 @@ class WorldModel:
     def generator_weights(self) -> Weights:
         """The generator's weights and its prompt, in the form in which clients take them."""
         prompt = without_padding(self.bundle.prompt)
-        return Weights(serving.for_clients(self.spec.generator, self.bundle.params, prompt, fp8=self.fp8), prompt)
+        generator = serving.for_clients(self.spec.generator, self.bundle.params, prompt, eight_bits=self.eight_bits)
+        return Weights(generator, prompt)
 
     def dit(self, batch: Window, params: Params | None = None) -> Generator:
         """Returns the DiT alone, given the controls, cameras and players of a batch from `wc_jax.read_windows`.
@@ -402,17 +408,18 @@ def _with_steps(spec: ModelSpec, steps: int) -> ModelSpec:
         return dataclasses.replace(spec, stage=4, schedule=dataclasses.replace(spec.schedule, steps=even_steps(steps)))
     if steps == 1:
         raise InputError(f"steps: a model from stage {spec.stage} takes 2 or more; raise it")
-    return dataclasses.replace(spec, sampling=dataclasses.replace(spec.sampling, solver_steps=steps))
+    return spec.sampled(solver_steps=steps)
 
 
 def load(
     name: str | os.PathLike = "doom",
     *,
     state_model: str | os.PathLike | None = None,
-    autoencoder: str | os.PathLike | None = None,
+    autoencoder: str | os.PathLike | None = FASTEST,
     steps: int | None = None,
     few_steps: bool = False,
-    fp8: bool = False,
+    prefill_every: int | None = None,
+    quantize: Quantization = "off",
     chips: int = 1,
     tracking: TrackingMode = "auto",
     clients: int = 0,
@@ -423,10 +430,14 @@ def load(
         name: "doom" for the shipped model, a bundle's folder such as a run's `model`, or "hf://OWNER/NAME". A model
             from the Hub is downloaded and converted once.
         state_model: A state bundle. By default it is the model's own, or else the shipped one.
-        autoencoder: Another decoder for the same latents, such as taew2_2's file.
+        autoencoder: Another decoder for the same latents, such as taew2_2's file, or None for the model's own. By
+            default, a small one that is in the cache's `decoders` folder replaces Wan2.2's.
         steps: The denoising steps for each block. By default it is the number that the model was made for.
         few_steps: Samples a stage-3 model as if it were distilled, instead of with UniPC.
-        fp8: Multiplies by the generator's large matrices in FP8. Its error on the authors' model is not known.
+        prefill_every: Carries the KV cache and the memory for this many blocks, which is quicker. By default it is the
+            number that the model was trained with.
+        quantize: Multiplies by the generator's large matrices in eight bits. "auto" chooses "int8" or "fp8" by the
+            device. The error on the authors' model is not known.
         chips: Splits each client's generator over this many of a host's devices, which then need less memory each.
         tracking: With "steady", walls stop a player and corrections glide. "plain" is the paper's filter, and
             "uncorrected" is "steady" without the state model. "auto" is "plain" for the authors' model, else "steady".
@@ -443,14 +454,18 @@ def load(
     if chips > (count := jax.local_device_count()):
         raise InputError(f"chips: is {chips}, but this host has {count} device(s); lower it")
     _require_choice("tracking", tracking, typing.get_args(TrackingMode))
-    if fp8 and jax.default_backend() == "gpu" and not devices.has_tensor_cores("fp8"):
+    _require_choice("quantize", quantize, typing.get_args(Quantization))
+    eight_bits = format_for(quantize, devices.capability())
+    if eight_bits == "fp8" and jax.default_backend() == "gpu" and not devices.has_tensor_cores("fp8"):
         print("This GPU cannot multiply in FP8, which here saves memory and costs time.", file=sys.stderr)
     decoder = os.fspath(autoencoder) if autoencoder else None
+    fastest = sources.fastest_decoder() if decoder == FASTEST else None
+    decoder = None if decoder == FASTEST else decoder
 
     def require_memory(stored: int) -> None:
         if clients and stored >= release.GENERATOR_BYTES:
-            config = sources.autoencoder(decoder).config if decoder else WanVae()
-            Needs.of_release(config, fp8=fp8).require(clients, chips)
+            config = sources.autoencoder(file).config if (file := decoder or fastest) else WanVae()
+            Needs.of_release(config, eight_bits=eight_bits).require(clients, chips)
 
     loaded = bundle.load(sources.model(name, before_download=require_memory))
     spec = loaded.spec
@@ -461,7 +476,13 @@ def load(
         print(f"{name} was distilled to {spec.denoising_steps} step(s), and has not learnt {steps}.", file=sys.stderr)
     if few_steps:
         spec = dataclasses.replace(spec, stage=4)
+    if prefill_every is not None:
+        require_integer("prefill_every", prefill_every, 1, _MOST_CARRIED)
+        spec = spec.sampled(prefill_every=prefill_every)
     loaded = dataclasses.replace(loaded, spec=spec if steps is None else _with_steps(spec, steps))
+    if autoencoder == FASTEST and isinstance(loaded.autoencoder.config, WanVae):
+        decoder = fastest
+        hosts.say(f"Decoding with {decoder}." if decoder else "Decoding with Wan2.2's VAE, as no faster one is here.")
     if decoder:
         other = sources.autoencoder(decoder, loaded.autoencoder.config.size)
         if other.fingerprint != loaded.autoencoder.fingerprint:
@@ -474,7 +495,7 @@ def load(
         state_model_name=os.fspath(state_model) if state_model else None,
         autoencoder_name=decoder,
         few_steps=few_steps,
-        fp8=fp8,
+        eight_bits=eight_bits,
         chips=chips,
         tracking=tracking,
     )

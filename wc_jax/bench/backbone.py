@@ -73,15 +73,15 @@ def seconds_per_player(work: Workload, players: int, *, jointly: bool) -> float:
     return timing.jitted_seconds(flow, *arguments) / players
 
 
-def time_diffusers(work: Workload, layers: int) -> tuple[float, float]:
-    """Returns the two times of `time_dit` for Diffusers' model."""
+def time_diffusers(work: Workload, layers: int, precision: str) -> tuple[float, float]:
+    """Returns the two times of `time_dit` for Diffusers' model in that `precision`."""
     import diffusers
     import torch
 
     c = work.spec.generator
     height, width, channels = work.spec.latent_shape
     device = "cpu" if jax.default_backend() == "cpu" else "cuda"
-    dtype = getattr(torch, c.dtype)
+    dtype = getattr(torch, precision)
     model: Any = diffusers.WanTransformer3DModel(
         (1, c.patch, c.patch), c.heads, c.dim // c.heads, channels, channels, c.text_dim, c.freq_dim, c.ffn_dim, layers
     )

@@ -99,7 +99,7 @@ def check_kernels(preset: str) -> Figures:
 def check_block(preset: str) -> Figures:
     """Runs the benchmark of a closed-loop block, on one device."""
     work = jax.device_put(workload.of_preset(preset, None).changed(1, None))
-    found = {key: x for row in measure(lambda _: work, ["block"], clients=1, fp8=False) for key, x in row.items()}
+    found = {key: x for row in measure(lambda _: work, ["block"], clients=1) for key, x in row.items()}
     return {key: found[key] for key in ("block_ms", "decoding_ms", "realtime_factor", "peak_gib", "matmul_tflops")}
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from wc_jax.bench import backbone, blocks, retrieval
 from wc_jax.bench.workload import Workload
+from wc_jax.models.quantized import Format
 from wc_jax.system import machine, timing
 from wc_jax.training.planning import cost
 
@@ -35,32 +36,34 @@ def _setting(work: Workload, clients: int) -> Figures:
     }
 
 
-def _fp8_error(exact: Workload, rounded: Workload, clients: int) -> float:
-    """Returns the error that FP8 weights cause in a block's latents, relative to the latents' norm."""
+def _rounding_error(exact: Workload, rounded: Workload, clients: int) -> float:
+    """Returns the error that eight bits cause in a block's latents, relative to the latents' norm."""
     step, arguments = blocks.generator_block(exact, clients)
     want, got = (np.asarray(step(work.weights, *arguments)) for work in (exact, rounded))
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
-def measure(load: Callable[[bool], Workload], parts: Sequence[str], *, clients: int, fp8: bool) -> Iterator[Figures]:
+def measure(
+    load: Callable[[Format | None], Workload], parts: Sequence[str], *, clients: int, eight_bits: Format | None = None
+) -> Iterator[Figures]:
     """Yields the figures as they come. The closed loop goes first, so that the peak of memory is its own.
 
-    `load` returns the workload on the device, with or without FP8.
+    `load` returns the workload on the device, in a format of eight bits or in none.
     """
-    work = load(fp8)
+    work = load(eight_bits)
     spec = work.spec
-    yield _setting(work, clients) | {"fp8": fp8}
+    yield _setting(work, clients) | {"quantize": eight_bits or "off"}
     if "block" in parts:
         seconds = blocks.closed_loop(work, clients)
         realtime = spec.clock.block_seconds / seconds["block"]
         yield in_ms(seconds) | {"realtime_factor": realtime, "peak_gib": timing.peak_bytes() / 2**30}
-    if fp8:
-        yield {"fp8_error": _fp8_error(load(False), work, clients)}
+    if eight_bits:
+        yield {"quantize_error": _rounding_error(load(None), work, clients)}
     ceiling = timing.matmul_ceiling(spec.generator.dtype)
     yield {"matmul_tflops": ceiling / 1e12}
     if "generator" in parts:
         seconds = blocks.generator_parts(work, clients)
-        flops = cost.block_flops(spec, blocks.window_frames(work))
+        flops = cost.block_flops(spec.sampled(prefill_every=1), blocks.window_frames(work))
         share = clients * flops / seconds["generator"] / ceiling
         yield in_ms(seconds) | {"block_tflop": flops / 1e12, "block_share_of_matmul": share}
     if "retrieval" in parts:
@@ -70,9 +73,11 @@ def measure(load: Callable[[bool], Workload], parts: Sequence[str], *, clients: 
     if "diffusers" in parts and backbone.comparable(spec):
         # Without rematerialisation, and with both frameworks on the device, few of the paper's layers fit.
         layers = min(spec.generator.layers, 4)
-        pairs = zip(backbone.time_dit(work, layers), backbone.time_diffusers(work, layers), strict=True)
-        for name, (ours, theirs) in zip(("forward", "train_step"), pairs, strict=True):
-            yield in_ms({name: ours, f"diffusers_{name}": theirs}) | {f"{name}_vs_diffusers": theirs / ours}
+        ours = backbone.time_dit(work, layers)
+        theirs = {dtype: backbone.time_diffusers(work, layers, dtype) for dtype in ("float32", "bfloat16")}
+        for index, name in enumerate(("forward", "train_step")):
+            yield in_ms({name: ours[index]} | {f"diffusers_{dtype}_{name}": x[index] for dtype, x in theirs.items()})
+            yield {f"{name}_vs_diffusers": min(x[index] for x in theirs.values()) / ours[index]}
     elif "diffusers" in parts:
         yield {"forward_vs_diffusers": None, "train_step_vs_diffusers": None}
     for players in (2, 4, 8, 16) if "crowd" in parts else ():

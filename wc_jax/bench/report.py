@@ -15,8 +15,9 @@ from wc_jax.bench.measure import Figures, in_ms, measure
 from wc_jax.bench.workload import Workload
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.wan import WanVae
+from wc_jax.models.quantized import Format, Quantization, format_for
 from wc_jax.parallel import absent
-from wc_jax.parallel.devices import DEVICES
+from wc_jax.parallel.devices import DEVICES, capability
 from wc_jax.parallel.topology import Topology
 
 
@@ -27,39 +28,41 @@ class Choice(NamedTuple):
     model: str | None
     clients: int
     precision: str | None
-    fp8: bool
+    quantize: Quantization
+    prefill_every: int | None
 
 
 def timings(choice: Choice, parts: Sequence[str]) -> Iterator[Figures]:
     """Yields the figures of the benchmark's `parts` as they come."""
-    preset, name, clients, precision, fp8 = choice
+    preset, name, clients, precision, quantize, prefill_every = choice
     yield {"preset": name or preset}
     if "training" in parts:  # First, because the scripts need the devices, which this process has not yet taken.
         yield from scripts.training_steps("" if name else preset)
     model = load(name or "doom") if name or preset == "doom" else None
 
-    def on_device(fp8: bool) -> Workload:
+    def on_device(eight_bits: Format | None) -> Workload:
         if model is None:
-            work = workload.of_preset(preset, precision, fp8=fp8)
+            work = workload.of_preset(preset, precision, eight_bits=eight_bits)
         else:
-            work = Workload(*dataclasses.replace(model, fp8=fp8).client(), model.bundle.autoencoder)
-        return jax.device_put(work.changed(clients, precision))
+            work = Workload(*dataclasses.replace(model, eight_bits=eight_bits).client(), model.bundle.autoencoder)
+        return jax.device_put(work.changed(clients, precision, prefill_every))
 
-    yield from measure(on_device, parts, clients=clients, fp8=fp8)
+    yield from measure(on_device, parts, clients=clients, eight_bits=format_for(quantize, capability()))
     if "api" in parts:
         yield in_ms({"api_step": sessions.api_step_seconds(model, clients)}) if model else {"api_step_ms": None}
 
 
 def floors(choice: Choice, devices: str) -> Iterator[Figures]:
     """Yields the roofline of a block on some absent `devices`, such as "h100" or "h100:4"."""
-    preset, _, clients, precision, fp8 = choice
+    preset, _, clients, precision, quantize, prefill_every = choice
     topology = Topology.parse(f"{devices}:1" if devices.lower() in DEVICES else devices)
     absent.leave_accelerators_alone()
-    shapes = workload.shapes_of_preset(preset, precision, fp8=fp8).changed(clients, precision)
-    if preset == "paper":
-        shapes = shapes.replace(autoencoder=Autoencoder(WanVae(), WanVae().param_shapes()))
+    eight_bits = format_for(quantize, DEVICES[topology.kind].capability)
+    shapes = workload.shapes_of_preset(preset, precision, eight_bits=eight_bits)
+    shapes = shapes.changed(clients, precision, prefill_every)
+    others = {"wan": Autoencoder(WanVae(), WanVae().param_shapes())} if preset == "paper" else {}
     print("Compiling; the times are floors, and not measurements ...", file=sys.stderr, flush=True)
-    yield {"preset": preset} | roofline.report(shapes, topology, clients)
+    yield {"preset": preset} | roofline.report(shapes, topology, clients, others)
 
 
 def _rounded(value: object) -> object:

@@ -1,6 +1,7 @@
 """The least time that a closed-loop block can take on a GPU, by part, from the program that XLA compiles for it."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from wc_jax.parallel.topology import Topology
 # The fractions of a GPU's stated rates that its best kernels sustain. For an H100 they are 798 TFLOP/s and 3.0 TB/s.
 _ARITHMETIC = 0.807
 _BANDWIDTH = 0.896
+_LAUNCH_MS = 0.002  # What each kernel costs besides its work. That is the least of the usual 2 to 4 microseconds.
 
 
 def traced_block(work: Workload, mesh: Mesh | AbstractMesh, clients: int) -> jax.stages.Traced:
@@ -73,8 +75,11 @@ def _part(kernel: hlo.Kernel, weights: set[int], cache: int) -> str:
     return "weight_copies" if weights.intersection(kernel.sizes) else "other_copies"
 
 
-def report(work: Workload, topology: Topology, clients: int) -> Figures:
-    """Returns the floors of a block whose `clients` share all devices of `topology`. Transfers count as free."""
+def report(work: Workload, topology: Topology, clients: int, decoders: Mapping[str, Autoencoder]) -> Figures:
+    """Returns the floors of a block whose `clients` share all devices of `topology`. Transfers count as free.
+
+    With a carried KV cache they are means over its blocks. There are totals for the workload's decoder and for others.
+    """
     chips = topology.count
     serving.require_chips(work.spec.generator, chips)
     device = DEVICES[topology.kind]
@@ -91,15 +96,20 @@ def report(work: Workload, topology: Topology, clients: int) -> Figures:
     parts = ("products", "attention", "elementwise", "weight_copies", "cache_copies", "cache_writes", "other_copies")
     figures: Figures = dict.fromkeys([f"{part}_ms" for part in ("roofline", *parts)], 0.0)
     figures |= {"weight_and_cache_copies_gb": 0.0, "kernels": 0}
-    for kernel in hlo.Module.parse(compiled.as_text() or "", devices=chips).kernels():
+    prefills = 1 / work.spec.sampling.prefill_every
+    shares = {"due_prefill": prefills, "between_prefills": 1 - prefills}
+    for kernel in hlo.Module.parse(compiled.as_text() or "", devices=chips, shares=shares).kernels():
         part = _part(kernel, weights, cache)
         for key in ("roofline_ms", f"{part}_ms"):
             figures[key] += 1e3 * kernel.seconds(sustained)
         figures["weight_and_cache_copies_gb"] += kernel.times * kernel.traffic / 1e9 * (part in parts[3:5])
-        figures["kernels"] += round(kernel.times)
-    decoder = _compiled_decoder(work, mesh, device, clients)
-    decoding = hlo.Module.parse(decoder.as_text() or "", devices=chips).kernels()
-    figures["decoding_ms"] = 1e3 * clients * sum(kernel.seconds(sustained) for kernel in decoding)
-    figures["peak_gb"] = absent.peak_bytes(compiled) / 1e9
-    figures["peak_with_decoder_gb"] = _peak_with_decoder(compiled, decoder, clients) / 1e9
+        figures["kernels"] += kernel.times
+    figures |= {"launches_ms": _LAUNCH_MS * figures["kernels"], "peak_gb": absent.peak_bytes(compiled) / 1e9}
+    for prefix, autoencoder in {"": work.autoencoder, **{f"{name}_": x for name, x in decoders.items()}}.items():
+        decoder = _compiled_decoder(work.replace(autoencoder=autoencoder), mesh, device, clients)
+        kernels = hlo.Module.parse(decoder.as_text() or "", devices=chips).kernels()
+        decoding = clients * sum(1e3 * kernel.seconds(sustained) + _LAUNCH_MS * kernel.times for kernel in kernels)
+        figures[f"{prefix}decoding_ms"] = decoding
+        figures[f"{prefix}total_ms"] = figures["roofline_ms"] + figures["launches_ms"] + decoding
+        figures[f"{prefix}peak_with_decoder_gb"] = _peak_with_decoder(compiled, decoder, clients) / 1e9
     return {"compiled_for": f"{chips} x {device.kind}", **figures}

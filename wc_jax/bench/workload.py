@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import flax.struct
 import jax
@@ -17,6 +16,7 @@ from wc_jax.game import COUNTER_STRIKE, DEATHMATCH, DOOM, Game
 from wc_jax.models import presets, serving
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.autoencoders.tae import TinyVae
+from wc_jax.models.quantized import Format
 from wc_jax.models.random_weights import random_params
 from wc_jax.models.spec import ModelSpec
 from wc_jax.models.state.cells import CellTable
@@ -41,21 +41,22 @@ class Workload(flax.struct.PyTreeNode):
         """The generator's spec."""
         return self.client.spec
 
-    def changed(self, clients: int, precision: str | None) -> "Workload":
-        """Returns a copy with slots for that many `clients`, no opening blocks, and any other `precision`."""
-        spec = self.spec
+    def changed(self, clients: int, precision: str | None, prefill_every: int | None = None) -> "Workload":
+        """Returns a copy with slots for that many `clients`, no opening blocks, and any other settings."""
+        spec = self.spec.sampled(opening_blocks=0, prefill_every=prefill_every)
         state_spec = self.client.state_spec
         game = dataclasses.replace(spec.game, players=max(spec.game.players, clients))
         generator = dataclasses.replace(spec.generator, dtype=precision or spec.generator.dtype)  # type: ignore[arg-type]
-        sampling = dataclasses.replace(spec.sampling, opening_blocks=0)
-        spec = dataclasses.replace(spec, game=game, generator=generator, sampling=sampling)
+        spec = dataclasses.replace(spec, game=game, generator=generator)
         client = dataclasses.replace(
             self.client, spec=spec, state_spec=state_spec and dataclasses.replace(state_spec, game=game)
         )
         return dataclasses.replace(self, client=client)
 
 
-def of_preset(name: str, precision: str | None, *, fp8: bool = False, draw: Callable = random_params) -> Workload:
+def of_preset(
+    name: str, precision: str | None, *, eight_bits: Format | None = None, draw: Callable = random_params
+) -> Workload:
     """Returns a preset's workload, with the weights that `draw` makes of their shapes in the form that clients take.
 
     `mid` is `paper` with a smaller generator and 6 x 10 tokens.
@@ -72,15 +73,14 @@ def of_preset(name: str, precision: str | None, *, fp8: bool = False, draw: Call
         game = DEATHMATCH
         autoencoder = presets.MINI_AUTOENCODER
     else:
-        model = presets.PAPER
+        model = presets.MODELS.get(name, presets.PAPER)
         state_spec = StateConfig()
         game = COUNTER_STRIKE
         autoencoder = TinyVae()
     if name == "mid":
-        dtype: Any = precision or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
-        sizes = dataclasses.replace(model.generator, dim=1536, heads=12, ffn_dim=7168, layers=4, dtype=dtype)
+        sizes = dataclasses.replace(model.generator, dim=1536, heads=12, ffn_dim=7168, layers=4)
         model = dataclasses.replace(model, generator=sizes)
-        autoencoder = TinyVae(size=(192, 320), dtype=dtype)
+        autoencoder = TinyVae(size=(192, 320), dtype="float32" if jax.default_backend() == "cpu" else "bfloat16")
     world: dict = {
         "game": game,
         "latent_shape": autoencoder.latent_shape,
@@ -93,7 +93,7 @@ def of_preset(name: str, precision: str | None, *, fp8: bool = False, draw: Call
     text = spec.generator.text_dim
     sizes = dataclasses.replace(spec.generator, dtype=precision or spec.generator.dtype)  # type: ignore[arg-type]
     prompt = jax.random.normal(jax.random.key(0), (1, PROMPT_ROWS, text)) if text else None
-    generator = serving.for_clients(sizes, draw(spec.param_shapes(), sizes.dtype), prompt, fp8=fp8)
+    generator = serving.for_clients(sizes, draw(spec.param_shapes(), sizes.dtype), prompt, eight_bits=eight_bits)
     weights = Weights(generator, prompt, draw(state.param_shapes()))
     return Workload(
         Client(spec, state, predicts_states=True, shares_scene=True),
@@ -102,13 +102,13 @@ def of_preset(name: str, precision: str | None, *, fp8: bool = False, draw: Call
     )
 
 
-def shapes_of_preset(name: str, precision: str | None, *, fp8: bool) -> Workload:
+def shapes_of_preset(name: str, precision: str | None, *, eight_bits: Format | None) -> Workload:
     """Returns `of_preset` with only the shapes of its weights."""
 
     def zeros(shapes: Params, dtype: str = "float32") -> Params:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, dtype), shapes)
 
-    return jax.eval_shape(functools.partial(of_preset, name, precision, fp8=fp8, draw=zeros))
+    return jax.eval_shape(functools.partial(of_preset, name, precision, eight_bits=eight_bits, draw=zeros))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

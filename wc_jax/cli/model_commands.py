@@ -14,6 +14,7 @@ from wc_jax.cli.options import (
     Index,
     Local,
     ModelOptions,
+    Quantization,
     ScoringOptions,
     Seconds,
     Seed,
@@ -103,12 +104,13 @@ def play(
         join: Take the seat of this invitation.
         seed: The seed of the noise.
     """
-    from wc_jax.api.model import load_with_round
+    from wc_jax.api.model import FASTEST, load_with_round
     from wc_jax.parallel import devices
     from wc_jax.play import game
 
     devices.share_gpus()
-    load = functools.partial(load_with_round, **model.arguments, data=data)
+    arguments = model.arguments | {"autoencoder": model.autoencoder or FASTEST}
+    load = functools.partial(load_with_round, **arguments, data=data)
     hosting = game.Hosting(invite or [], address, listen)
     game.play(load, hosting, round=round, players=players, host=host, port=port, join=join, seed=seed)
 
@@ -213,12 +215,13 @@ def evaluate(
 
 def bench(
     *,
-    preset: Literal["doom", "mini", "mid", "paper"] | None = None,
+    preset: Literal["doom", "mini", "mid", "paper", "paper_fast"] | None = None,
     model: str | None = None,
     parts: Annotated[list[BenchPart] | None, Parameter(consume_multiple=True)] = None,
     clients: Clients | None = None,
     precision: Literal["float32", "bfloat16"] | None = None,
-    fp8: bool = False,
+    quantize: Quantization = "off",
+    prefill_every: Count | None = None,
     compile_for: Annotated[str | None, Parameter(name="--compile_for")] = None,
     minutes: Count | None = None,
     json: bool = False,
@@ -230,8 +233,9 @@ def bench(
         model: A bundle to time instead of a preset.
         parts: What to time. By default it is the first five.
         clients: How many share the one device. By default it is 1, and for doom 2.
-        precision: By default it is the model's own, and for mid on a CPU float32.
-        fp8: Multiply by the large matrices in FP8, and report the error.
+        precision: By default it is the model's own.
+        quantize: Multiply by the large matrices in eight bits, and report the error.
+        prefill_every: Carry the KV cache for this many blocks.
         compile_for: GPU[:COUNT]. Instead, print the least time of a block of paper on an absent GPU.
         minutes: Instead, play the shipped model for this long, and report on each minute.
         json: Print one JSON object instead of a table.
@@ -240,11 +244,12 @@ def bench(
 
     if model and (preset or compile_for):
         raise InputError("--model excludes --preset and --compile_for; leave one out")
-    if minutes and (preset or model or parts or precision or fp8 or compile_for):
+    if minutes and (preset or model or parts or precision or quantize != "off" or prefill_every or compile_for):
         raise InputError("--minutes takes only --clients; leave the other options out")
     if minutes:
         return sessions.play_for(minutes, clients or 1)
     preset = preset or ("paper" if compile_for else "doom")
-    choice = report.Choice(preset, model, clients or (2 if preset == "doom" and not model else 1), precision, fp8)
+    clients = clients or (2 if preset == "doom" and not model else 1)
+    choice = report.Choice(preset, model, clients, precision, quantize, prefill_every)
     chosen = parts or get_args(BenchPart)[:5]
     report.show(report.floors(choice, compile_for) if compile_for else report.timings(choice, chosen), as_json=json)

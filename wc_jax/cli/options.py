@@ -32,6 +32,7 @@ Clients = Annotated[int, between(1, MAX_CLIENTS)]
 Seconds = Annotated[float, Parameter(validator=Number(gte=0.1, lte=86_400))]
 Size = Annotated[tuple[int, int], Parameter(validator=Number(gte=8, lte=2048))]
 Local = Annotated[Path, Parameter(converter=lambda _, tokens: local_path(tokens[0].value))]
+Quantization = Literal["off", "auto", "int8", "fp8"]
 OptionalValue = Parameter(consume_multiple=(0, 1))
 Unparsed = Annotated[str, Parameter(allow_leading_hyphen=True, show=False)]
 
@@ -49,7 +50,10 @@ class ModelOptions:
     """Another decoder for the same latents, such as taew2_2's file."""
     steps: Annotated[int, between(1, 1000)] | None = None
     """Denoising steps for each block. By default it is the model's own number."""
-    fp8: Annotated[bool, Parameter(show=False)] = False  # Its error on the authors' model is not known.
+    prefill_every: Annotated[int, between(1, 64)] | None = None
+    """Carry the KV cache and the memory for this many blocks. By default it is the model's own number."""
+    quantize: Quantization = "off"
+    """Multiply by the large matrices in eight bits. auto chooses the format by the device."""
     chips: Count = 1
     """Split each client's generator over this many devices."""
     tracking: Literal["auto", "steady", "plain", "uncorrected"] = "auto"

@@ -11,6 +11,7 @@ from wc_jax.cli.options import (
     Index,
     Local,
     OptionalValue,
+    Quantization,
     ScoringOptions,
     Seed,
     Size,
@@ -194,29 +195,39 @@ def convert(
 
 def plan(
     *config: Unparsed,
-    devices: Count,
-    device: Literal["h100", "a100", "4090", "v4", "v5e", "v5p", "v6e"] = "h100",
+    devices: Count = 1,
+    device: str = "h100",
     utilisation: Annotated[float, Parameter(validator=Number(gte=0.01, lte=1))] = 0.4,
     serve: Count | None = None,
-    fp8: bool = False,
+    preset: Literal["paper", "paper_fast"] = "paper",
+    quantize: Quantization = "off",
+    prefill_every: Count | None = None,
+    decoder: Literal["wan", "taew2_2"] = "wan",
 ) -> None:
     """Say whether a stage fits, by part. It takes a training script's --config=FILE[:PRESET] and --config.KEY=VALUE.
 
     Args:
         devices: How many there are, over all hosts.
-        device: Their kind.
+        device: Their kind: h100, a100, 4090, v4, v5e, v5p or v6e. For clients, also other cards such as 3090 or l4.
         utilisation: The fraction of their peak rate to assume.
-        serve: Instead, plan for this many clients of the paper's model.
-        fp8: They are served in FP8.
+        serve: Instead, say whether this many clients fit and can run in real time. The options below are for them.
+        preset: Their model.
+        quantize: Whether they multiply in eight bits.
+        prefill_every: For how many blocks they carry their KV cache.
+        decoder: What decodes their video.
     """
     from wc_jax.bench import serving_plan
+    from wc_jax.parallel.devices import CARDS, DEVICES
     from wc_jax.training import config_files
     from wc_jax.training.planning import report
 
+    if device not in (known := CARDS if serve else DEVICES):
+        raise InputError(f"--device: is {device!r}; choose from {', '.join(known)}")
+    choice = serving_plan.Choice(preset, quantize, prefill_every, decoder)
     if serve and not config:
-        return serving_plan.print_plan(serve, devices=devices, kind=device, utilisation=utilisation, fp8=fp8)
-    if serve or fp8:
-        raise InputError("--serve and --fp8 are for clients, and --config for training; leave one out")
+        return serving_plan.print_plan(serve, choice, devices=devices, kind=device, utilisation=utilisation)
+    if serve or choice != serving_plan.Choice():
+        raise InputError("--serve and its options are for clients, and --config for training; leave one out")
     report.print_plan(config_files.read_config(config), devices=devices, kind=device, utilisation=utilisation)
 
 

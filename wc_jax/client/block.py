@@ -2,19 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
 
 import chex
 import flax.struct
 import jax
 import jax.numpy as jnp
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
 from wc_jax.arrays import Array, Latents
-from wc_jax.client import denoising
+from wc_jax.client import carrying, denoising
+from wc_jax.client.carrying import Prefill
 from wc_jax.client.window import Memory, Shown, SlidingWindow
 from wc_jax.models.generator import Generator
-from wc_jax.models.kv_cache import KVCache
 from wc_jax.models.spec import ModelSpec
 from wc_jax.world.controls import Controls
 from wc_jax.world.frames import Frames, PlayerInfo, Window, concatenate, take
@@ -40,13 +39,6 @@ class PlayerInputs(flax.struct.PyTreeNode):
     controls: Controls
     visible: Bool[Array, "F P"]  # The closed loop ignores it, and judges visibility from depth.
     recorded: Array = None  # The recording's latents, which only the ablation with recorded memory is given.
-
-
-class Prefill(NamedTuple):
-    """The part of a block's work that is kept if the block is generated again with other controls."""
-
-    cache: KVCache
-    anchor: Float[jax.Array, "4 4"]  # The camera to which the cached frames' rays are relative.
 
 
 def _frames(spec: ModelSpec, info: PlayerInfo, latents: jax.Array, inputs: PlayerInputs, table: PlayerTable) -> Frames:
@@ -77,6 +69,7 @@ class NextBlock:
 
     spec: ModelSpec
     bind: Callable[..., Generator]  # `conditions.bind`, with the model given.
+    rule: SlidingWindow
     context: Context
     target: Frames
     shown: Shown  # As a batch of one.
@@ -102,40 +95,42 @@ class NextBlock:
         held = jnp.minimum(spec.block * context.kept, rule.room)
         shown = rule.show(Window(context.info, context.first), recent, target, held, noise, memory)
         shown = shown._replace(window=take(shown.window, None), timesteps=shown.timesteps[None])
-        return cls(spec, bind, context, target, shown, noise.steps[None])
+        return cls(spec, bind, rule, context, target, shown, noise.steps[None])
 
-    def _bound(self, window: Window, anchor: jax.Array, only: jax.Array | None) -> Generator:
-        return self.bind(window, denoising.context_of(self.shown), anchor=anchor, only=only)
-
-    def _prefilled(self) -> tuple[Generator, Prefill]:
-        anchor = self.shown.window.frames.cameras[0, self.shown.anchor]
-        generator = self._bound(self.shown.window, anchor, only=None)
-        return generator, Prefill(denoising.prefill(generator, self.shown), anchor)
+    def _bound(self, window: Window, anchor: jax.Array) -> Generator:
+        return self.bind(window, denoising.context_of(self.shown), anchor=anchor, only=self.shown.position)
 
     def prefill(self) -> Prefill:
         """Returns the work on the context, which every version of this block can share."""
-        return self._prefilled()[1]
+        return carrying.anew(self.bind, self.shown)[1]
 
-    def draft(self, prefill: Prefill | None = None, retest: Callable[[jax.Array], jax.Array] | None = None) -> Context:
-        """Generates the block, and returns the context with it as its `latest`.
+    def carried_on(self, earlier: Prefill, is_due: jax.Array) -> Prefill:
+        """Returns that work from the `earlier` block's, unless a new prefill `is_due`."""
+        return carrying.carried_on(self.bind, self.rule, self.shown, earlier, self.context.kept, is_due)
+
+    def draft(
+        self, prefill: Prefill | None = None, retest: Callable[[jax.Array], jax.Array] | None = None
+    ) -> tuple[Context, Prefill]:
+        """Generates the block. Returns the context with it as its `latest`, and the prefill, whose cache it has used.
 
         `retest` returns who is visible [K, P] in the first step's prediction, for the later steps of a distilled model.
         """
         window, _, position, _ = self.shown
         if prefill is None:
-            generator, prefill = self._prefilled()
+            generator, prefill = carrying.anew(self.bind, self.shown)
         else:
-            generator = self._bound(window, prefill.anchor, only=position)
+            generator = self._bound(window, prefill.anchor)
 
         def revise(estimate: Latents) -> Generator:
             assert retest is not None
             visible = jax.lax.dynamic_update_slice_in_dim(window.frames.visible, retest(estimate[0])[None], position, 1)
-            return self._bound(window.replace(frames=window.frames.replace(visible=visible)), prefill.anchor, position)
+            return self._bound(window.replace(frames=window.frames.replace(visible=visible)), prefill.anchor)
 
         solve = denoising.block_solver(self.spec)
         revises = retest and self.spec.distilled
-        latents, _, _ = denoising.denoise(generator, prefill.cache, solve, self.noise, revise if revises else None)
+        latents, _, cache = denoising.denoise(generator, prefill.cache, solve, self.noise, revise if revises else None)
         context = self.context
         latest = self.target.replace(latents=latents[0])
         recent = concatenate(take(context.recent, slice(self.spec.block, None)), latest)
-        return context.replace(blocks=context.blocks + 1, kept=context.kept + 1, recent=recent, latest=latest)
+        context = context.replace(blocks=context.blocks + 1, kept=context.kept + 1, recent=recent, latest=latest)
+        return context, prefill._replace(cache=cache)

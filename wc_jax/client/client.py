@@ -5,6 +5,7 @@ For each block, a driver calls these in order:
     hear       with the others' tallies, if the players fight
     publish    and then exchanges the players' states
     retrieve   and then fetches those frames from their owners
+    prefill    if the client carries its KV cache, and keeps the result in its state
     generate   and then exchanges the bank updates
     receive
 
@@ -23,7 +24,8 @@ from jaxtyping import PyTree
 
 from wc_jax.arrays import Array, Params
 from wc_jax.client import block, closed_loop, fighting, idle, scene, view_geometry
-from wc_jax.client.block import Context, NextBlock, PlayerInputs, Prefill
+from wc_jax.client.block import Context, NextBlock, PlayerInputs
+from wc_jax.client.carrying import Prefill
 from wc_jax.client.depths import DepthCache
 from wc_jax.client.scene import BankUpdate, SceneState
 from wc_jax.client.window import Memory, SlidingWindow
@@ -54,6 +56,7 @@ class ClientState(NamedTuple):
     loop: closed_loop.ClosedLoopState | None = None
     scene: SceneState | None = None
     fight: fighting.Fight | None = None
+    prefill: Prefill | None = None  # If the client carries its KV cache.
 
 
 class Draft(NamedTuple):
@@ -62,6 +65,7 @@ class Draft(NamedTuple):
     context: Context  # With the block as its `latest`.
     ahead: view_geometry.ViewGeometry | None  # The block's geometry, in the closed loop.
     victims: Array = None  # Whom it hits in each video frame, if the players fight.
+    prefill: Prefill | None = None  # With the cache as the denoising has left it, if the client carries that.
 
 
 def _is_finite(tree: PyTree) -> jax.Array:
@@ -98,6 +102,11 @@ class Client:
         return self.shares_scene
 
     @property
+    def carries(self) -> bool:
+        """Whether it carries its KV cache from block to block."""
+        return self.spec.sampling.prefill_every > 1
+
+    @property
     def fights(self) -> bool:
         """Whether the game's combat rule says who is alive. Given states say that themselves."""
         return self.predicts_states and self.spec.game.combat is not None
@@ -121,20 +130,26 @@ class Client:
         """Returns the state of one of `owners` clients at frame 0, which `latent`, `inputs` and `table` describe."""
         sampling = self.spec.sampling
         state = ClientState(block.start(self.spec, info, latent, inputs, table, seed=seed))
-        if self.state_spec is None:
-            return state
-        depth_of = functools.partial(self.state_spec.depth, weights.state)
-        depths = DepthCache.start(depth_of, latent, recent=sampling.recent, block=self.spec.block)
-        state = state._replace(depths=depths)
-        if self.predicts_states:
+        if self.state_spec:
+            depth_of = functools.partial(self.state_spec.depth, weights.state)
+            depths = DepthCache.start(depth_of, latent, recent=sampling.recent, block=self.spec.block)
+            state = state._replace(depths=depths)
+        if self.state_spec and self.predicts_states:
             loop = closed_loop.start(
                 self.state_spec, weights.state, state.context, recent=sampling.recent, floors=weights.floors
             )
             state = state._replace(loop=loop, fight=fighting.start(self.spec, depths, loop) if self.fights else None)
-        if self.shares_scene:
+        if self.state_spec and self.shares_scene:
             empty = scene.start(state.context, owners=owners, bound=sampling.bank, grid=self.state_spec.depth_grid)
             state = state._replace(scene=empty)
-        return state
+        return state._replace(prefill=self._blank_prefill(weights, state)) if self.carries else state
+
+    def _blank_prefill(self, weights: Weights, state: ClientState) -> Prefill:
+        latest = state.context.latest
+        inputs = PlayerInputs(latest.controls, latest.visible)
+        memory = (scene.latest_block(state.context), jnp.array(False)) if self.shares_scene else None
+        next_block, _ = self._next_block(weights, state, inputs, latest.players.replace(history=None), memory)
+        return Prefill.blank(lambda: next_block.prefill()._replace(memory=memory))
 
     def _seen_depth(self, depths: DepthCache) -> tuple[jax.Array, jax.Array]:
         return depths.seen()
@@ -146,7 +161,8 @@ class Client:
         """Returns the state after the hits that the others claim. The player may have died, or respawned."""
         assert state.fight and state.depths and state.loop
         fight = fighting.hear(self.spec, state.context, state.fight, heard)
-        return ClientState(*fighting.after_hearing(fight, state.context, state.depths, state.loop), state.scene, fight)
+        context, depths, loop = fighting.after_hearing(fight, state.context, state.depths, state.loop)
+        return state._replace(context=context, depths=depths, loop=loop, fight=fight)
 
     def review(self, state: ClientState) -> ClientState:
         """Returns the state with what the closed loop has learnt from the last block's depth."""
@@ -196,11 +212,24 @@ class Client:
         bound = functools.partial(bind, self.spec, weights.generator, weights.prompt, field=self.field)
         return NextBlock.of(self.spec, bound, self.window, state.context, inputs, table, memory), ahead
 
+    def prefill_is_due(self, state: ClientState) -> jax.Array:
+        """Returns whether the next block has a new prefill, and so a new memory. Clients take turns with theirs."""
+        if not (self.carries and state.prefill):
+            return jnp.array(True)
+        context = state.context
+        has_turn = (context.blocks + context.info.slot) % self.spec.sampling.prefill_every == 0
+        return has_turn | state.prefill.is_stale(context.kept)
+
     def prefill(
         self, weights: Weights, state: ClientState, inputs: PlayerInputs, table: PlayerTable, memory: Memory | None
     ) -> Prefill:
         """Returns the work that all drafts of the next block can share. Without it, `draft` does that work too."""
-        return self._next_block(weights, state, inputs, table, memory)[0].prefill()
+        if not (self.carries and state.prefill):
+            return self._next_block(weights, state, inputs, table, memory)[0].prefill()
+        is_due = self.prefill_is_due(state)
+        memory = jax.tree.map(functools.partial(jnp.where, is_due), memory, state.prefill.memory)
+        next_block, _ = self._next_block(weights, state, inputs, table, memory)
+        return next_block.carried_on(state.prefill, is_due)._replace(memory=memory)
 
     def draft(
         self,
@@ -212,16 +241,18 @@ class Client:
         prefill: Prefill | None = None,
     ) -> Draft:
         """Generates a version of the next block, from its own `inputs` and the `table` that all have published."""
+        memory = prefill.memory if prefill and self.carries else memory
         next_block, ahead = self._next_block(weights, state, inputs, table, memory)
 
         def retest(latents: jax.Array) -> jax.Array:
             assert self.state_spec and ahead
             return view_geometry.visible(self.spec.game, ahead, self.state_spec.depth(weights.state, latents))
 
-        context = next_block.draft(prefill, retest if ahead else None)
+        context, prefill = next_block.draft(prefill, retest if ahead else None)
+        draft = Draft(context, ahead, prefill=prefill if self.carries else None)
         if state.fight and state.loop and ahead:
-            return Draft(context, ahead, fighting.victims(self.spec, state.fight, context, state.loop, ahead))
-        return Draft(context, ahead)
+            return draft._replace(victims=fighting.victims(self.spec, state.fight, context, state.loop, ahead))
+        return draft
 
     def _is_idle(self, before: Context, after: Context) -> jax.Array:
         return idle.is_idle(self.spec, before, after)
@@ -233,8 +264,8 @@ class Client:
 
         A block that is idle or not finite is neither stored nor published. `recorded` is as in `PlayerInputs`.
         """
-        context, ahead, victims = draft
-        _, depths, loop, _, fight = state
+        context, ahead, victims, prefill = draft
+        _, depths, loop, _, fight, _ = state
         is_idle = jnp.array(False)
         if self.state_spec and loop and ahead:
             loop = closed_loop.correct(self.state_spec, weights.state, context, loop, ahead)
@@ -248,7 +279,7 @@ class Client:
         finite = _is_finite((context.latest.latents.astype(jnp.float16), loop and (loop.corrected, loop.body)))
         restarted = ClientState(_restarted(state.context, context), state.depths, state.loop)
         new = jax.tree.map(lambda a, b: jax.lax.select(finite, a, b), ClientState(context, depths, loop), restarted)
-        new = new._replace(fight=fight and fighting.with_hits(fight, victims))
+        new = new._replace(fight=fight and fighting.with_hits(fight, victims), prefill=prefill or state.prefill)
         if state.scene is None:
             return new, None
         stored = new.context
@@ -268,7 +299,8 @@ class Client:
         self, weights: Weights, state: ClientState, inputs: PlayerInputs, table: PlayerTable, memory: Memory | None
     ) -> tuple[ClientState, BankUpdate | None]:
         """Returns the `commit` of the first `draft`."""
-        return self.commit(weights, state, self.draft(weights, state, inputs, table, memory), inputs.recorded)
+        draft = self.draft(weights, state, inputs, table, memory, state.prefill if self.carries else None)
+        return self.commit(weights, state, draft, inputs.recorded)
 
     def receive(self, state: ClientState, slots: jax.Array, updates: BankUpdate) -> ClientState:
         """Applies the bank `updates` [owners, ...] of the players in `slots`, the client's own among them."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
@@ -10,12 +10,14 @@ from jax.sharding import PartitionSpec as P
 
 from wc_jax.arrays import Array
 from wc_jax.client import world
+from wc_jax.client.carrying import Prefill
 from wc_jax.client.client import Client, ClientState, Weights
 from wc_jax.client.opening import client_at
 from wc_jax.client.world import BlockInputs, BlockOutput
 from wc_jax.models import serving
+from wc_jax.models.kv_cache import ClientCache
 from wc_jax.parallel import compiler
-from wc_jax.parallel.mesh import CLIENT
+from wc_jax.parallel.mesh import CLIENT, TENSOR
 from wc_jax.world.frames import PlayerInfo
 
 
@@ -28,6 +30,19 @@ class ClientFunctions(NamedTuple):
 
 
 _INPUTS_LAYOUT = BlockInputs(P(CLIENT), P(CLIENT), P())  # type: ignore[arg-type]
+
+
+def prefill_layout(*clients: str) -> Prefill:
+    """Returns how a prefill is split over a mesh. That of several clients has their axis in front."""
+    whole: Any = P(*clients)
+    return Prefill(ClientCache(P(*clients, None, TENSOR), whole), whole, whole, whole)
+
+
+def state_layout(client: Client) -> ClientState:
+    """Returns how the state of N clients is split over a mesh."""
+    by_client: Any = P(CLIENT)
+    layout = ClientState._make([by_client] * len(ClientState._fields))
+    return layout._replace(prefill=prefill_layout(CLIENT)) if client.spec.sampling.prefill_every > 1 else layout
 
 
 def with_weights(function: Callable, mesh: Mesh | AbstractMesh, inputs: tuple, outputs: object) -> Callable:
@@ -46,15 +61,15 @@ def with_weights(function: Callable, mesh: Mesh | AbstractMesh, inputs: tuple, o
 @functools.lru_cache(maxsize=16)
 def jitted_functions(client: Client, mesh: Mesh | AbstractMesh) -> ClientFunctions:
     """Returns the jitted functions of `client` on `mesh`. They are cached, so later sessions do not compile again."""
-
-    def on_mesh(function: Callable, *layouts: object) -> Callable:
-        return with_weights(function, mesh, layouts, P(CLIENT))
-
-    step = on_mesh(functools.partial(world.step, client), P(CLIENT), _INPUTS_LAYOUT)
+    state = state_layout(client)
+    start = with_weights(
+        functools.partial(world.start, client), mesh, (P(), P(CLIENT), P(CLIENT), _INPUTS_LAYOUT), state
+    )
+    step = with_weights(functools.partial(world.step, client), mesh, (state, _INPUTS_LAYOUT), (state, P(CLIENT)))
     return ClientFunctions(
-        start=jax.jit(on_mesh(functools.partial(world.start, client), P(), P(CLIENT), P(CLIENT), _INPUTS_LAYOUT)),
+        start=jax.jit(start),
         step=jax.jit(step, donate_argnums=1, compiler_options=compiler.client_options(mesh)),
-        inspect=jax.jit(on_mesh(jax.vmap(client.inspect, (None, 0)), P(CLIENT))),
+        inspect=jax.jit(with_weights(jax.vmap(client.inspect, (None, 0)), mesh, (state,), P(CLIENT))),
     )
 
 

@@ -42,6 +42,10 @@ class OpeningClient(Client):
         return False
 
     @property
+    def carries(self) -> bool:
+        return False
+
+    @property
     def window(self) -> SlidingWindow:
         return GrowingWindow(self.spec, self.spec.kept_frames)
 

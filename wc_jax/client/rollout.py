@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.arrays import Latents
-from wc_jax.client import denoising
+from wc_jax.client import carrying, denoising
+from wc_jax.client.carrying import Prefill
 from wc_jax.client.opening import GrowingWindow
 from wc_jax.client.window import Memory, Noise, Shown, SlidingWindow
 from wc_jax.diffusion.samplers import BlockSolver
@@ -86,19 +87,36 @@ def roll_out(
     opening = model.sampling.opening_blocks if opening_blocks is None else opening_blocks
     opening = 0 if blocks else min(opening, count)
 
-    def prepare(rule: SlidingWindow, latents: Latents, number: jax.Array) -> tuple[Generator, Shown, Noise]:
+    def show(rule: SlidingWindow, latents: Latents, number: jax.Array, retrieved: jax.Array) -> tuple[Shown, Noise]:
         noise = draw(rule, number)
         so_far = batch.replace(frames=batch.frames.replace(latents=jax.lax.stop_gradient(latents)))
-        shown = _shown(rule, so_far, number, noise, memory(number) if memory else None)
+        return _shown(rule, so_far, number, noise, memory(retrieved) if memory else None), noise
+
+    def prepare(rule: SlidingWindow, latents: Latents, number: jax.Array) -> tuple[Generator, Shown, Noise]:
+        shown, noise = show(rule, latents, number, number)
         return bind(shown.window, denoising.context_of(shown), anchor=shown.anchor), shown, noise
+
+    def denoise(done: Rollout, number: jax.Array, generator: Generator, cache: KVCache, noise: Noise) -> tuple:
+        *results, cache = denoising.denoise(generator, cache, solve, noise.steps)
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=1 + block * number, axis=1)
+        return Rollout._make(map(write, done, results)), cache
 
     def advance(rule: SlidingWindow, carry: tuple[Rollout, KVCache | None], number: jax.Array) -> tuple:
         done, earlier = carry
         generator, shown, noise = prepare(rule, done.latents, number)
-        cache = denoising.prefill(generator, shown, earlier)
-        *results, cache = denoising.denoise(generator, cache, solve, noise.steps)
-        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=1 + block * number, axis=1)
-        return Rollout._make(map(write, done, results)), None if earlier is None else cache
+        done, cache = denoise(done, number, generator, denoising.prefill(generator, shown, earlier), noise)
+        return done, None if earlier is None else cache
+
+    def carry_on(index: jax.Array, carry: tuple[Rollout, Prefill]) -> tuple[Rollout, Prefill]:
+        """Prefills in the same blocks as the client in slot 0 does."""
+        done, earlier = carry
+        number = start + index
+        prefilled = jnp.maximum(number - number % model.sampling.prefill_every, start)
+        shown, noise = show(sliding, done.latents, number, prefilled)
+        prefill = carrying.carried_on(bind, sliding, shown, earlier, number, number == prefilled)
+        generator = bind(shown.window, denoising.context_of(shown), anchor=prefill.anchor, only=shown.position)
+        done, cache = denoise(done, number, generator, prefill.cache, noise)
+        return done, prefill._replace(cache=cache)
 
     is_given = jnp.arange(batch.frames.latents.shape[1]) <= (block * blocks.first if blocks else 0)
     done = Rollout._make([jnp.where(is_given[:, None, None, None], batch.frames.latents, first)] * 2)
@@ -109,8 +127,11 @@ def roll_out(
             generator, shown, _ = prepare(growing, done.latents, jnp.array(0))
             cache = generator.prefill(denoising.context_of(shown)[:, :1], shown.timesteps[:, :1], spare=growing.room)
         done, _ = jax.lax.fori_loop(0, opening, lambda n, carry: advance(growing, carry, n), (done, cache))
-    if opening < count:
-        sliding = SlidingWindow(model, model.sampling.recent)
-        start, length = blocks or (opening, count - opening)
-        done, _ = jax.lax.fori_loop(0, length, lambda n, carry: advance(sliding, carry, start + n), (done, None))
-    return done
+    sliding = SlidingWindow(model, model.sampling.recent)
+    start, length = blocks or (opening, count - opening)
+    if opening == count:
+        return done
+    if model.sampling.prefill_every == 1:
+        return jax.lax.fori_loop(0, length, lambda n, carry: advance(sliding, carry, start + n), (done, None))[0]
+    shown, _ = show(sliding, done.latents, *jnp.zeros(2, int))
+    return jax.lax.fori_loop(0, length, carry_on, (done, Prefill.blank(lambda: carrying.anew(bind, shown)[1])))[0]

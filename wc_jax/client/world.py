@@ -15,8 +15,9 @@ from jaxtyping import Float, Int
 from wc_jax.arrays import Array
 from wc_jax.client import fighting, scene
 from wc_jax.client.block import PlayerInputs
+from wc_jax.client.carrying import Prefill
 from wc_jax.client.client import Client, ClientState, Weights
-from wc_jax.client.window import MemoryBlock
+from wc_jax.client.window import Memory, MemoryBlock
 from wc_jax.parallel.mesh import CLIENT
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.frames import PlayerInfo, take
@@ -33,7 +34,7 @@ class BlockInputs(flax.struct.PyTreeNode):
 
 
 class Retrieved(NamedTuple):
-    """The block from which each client's memory, or the first frame of it, came. Both are -1 if it had none."""
+    """The block from which each client's memory, or the first frame of it, came. Both are -1 if it has no new one."""
 
     owner: Array  # The slot of the player who generated it.
     block: Array  # Its number, counting from 0.
@@ -94,6 +95,25 @@ def _heard(fights: fighting.Fight, slots: jax.Array) -> fighting.Heard:
     return jax.tree.map(lambda rows, own: rows.at[slots].set(own), nothing, sent)
 
 
+def _prefilled_in_turn(
+    client: Client,
+    weights: Weights,
+    state: ClientState,
+    inputs: PlayerInputs,
+    table: PlayerTable,
+    memory: Memory | None,
+) -> ClientState:
+    """Returns the state with each client's next prefill. Under `vmap`, all would pay for the one whose turn it is."""
+
+    def prefill(index: jax.Array, prefills: Prefill) -> Prefill:
+        own, own_inputs, own_memory = take((state._replace(prefill=prefills), inputs, memory), index)
+        new = client.prefill(weights, own, own_inputs, table, own_memory)
+        return jax.tree.map(lambda rows, row: jax.lax.dynamic_update_index_in_dim(rows, row, index, 0), prefills, new)
+
+    inputs = jax.tree.map(jnp.asarray, inputs)
+    return state._replace(prefill=jax.lax.fori_loop(0, len(state.context.blocks), prefill, state.prefill))
+
+
 def step(client: Client, weights: Weights, state: ClientState, block: BlockInputs) -> tuple[ClientState, BlockOutput]:
     """Advances the clients by one block."""
     slots = _from_all(state.context.info.slot)
@@ -110,7 +130,10 @@ def step(client: Client, weights: Weights, state: ClientState, block: BlockInput
         choice = jax.lax.map(lambda row: client.retrieve(*row), (state, own))
         owner, number, _ = take(choice, jnp.s_[:, 0])
         memory = _fetch(state.scene, choice), owner != NOTHING
-        retrieved = Retrieved(jnp.where(owner != NOTHING, slots[owner], NOTHING), number)
+        is_shown = (owner != NOTHING) & jax.vmap(client.prefill_is_due)(state)
+        retrieved = Retrieved(*jnp.where(is_shown, jnp.stack([slots[owner], number]), NOTHING))
+    if client.carries:
+        state = _prefilled_in_turn(client, weights, state, block.inputs, table, memory)
 
     generate = jax.vmap(functools.partial(client.generate, weights), (0, 0, None, 0))
     state, update = generate(state, block.inputs, table, memory)

@@ -164,13 +164,12 @@ def make(
     if len({replay.inputs.controls.weapon.tobytes() for replay in replays}) != 1:
         raise InputError("starts: must have at least one entry, and give an agent the same weapon in all of them")
     client, weights = model.client(players=players, scene=scene, field=field)
-    sampling = client.spec.sampling
-    sampling = dataclasses.replace(sampling, bank=min(sampling.bank, max_steps))  # An episode cannot fill more.
+    spec = client.spec.sampled(bank=min(client.spec.sampling.bank, max_steps))  # An episode cannot fill more.
     return PureEnv(
         weights=jax.device_put(weights),
         autoencoder=model.autoencoder if decode else None,
         starts=jax.device_put(stack((x.infos, x.first_latents, x.at(slice(1))) for x in replays)),
-        client=dataclasses.replace(client, spec=dataclasses.replace(client.spec, sampling=sampling)),
+        client=dataclasses.replace(client, spec=spec),
         encoder=ActionEncoder(client.spec.game, replays[0], yaw_gain=model.bundle.yaw_gain),
         task=reward,
         max_steps=max_steps,

@@ -151,7 +151,9 @@ def weights_hash(model: WorldModel) -> str:
         model.bundle.autoencoder.params,
         state_model and (state_model.params, state_model.floors),
     )
-    return tensors.digest(weights, settings=(model.spec, model.fp8, model.tracking, state_model and state_model.spec))
+    return tensors.digest(
+        weights, settings=(model.spec, model.eight_bits, model.tracking, state_model and state_model.spec)
+    )
 
 
 def round_hashes(recordings: Recordings, names: Iterable[str]) -> dict[str, str]:

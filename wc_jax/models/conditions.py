@@ -1,6 +1,5 @@
 """Turns windows into the generator's conditions, with their Plücker rays and their player state field."""
 
-import functools
 from typing import Literal
 
 import chex
@@ -116,14 +115,16 @@ def bind(
         prompt: The embedded prompt, if the model has cross-attention.
         batch: Windows, with B in front of every array. Their own latents are not read.
         context: The latents of their first frames, as the generator is given them.
-        anchor: The camera [4, 4] to which rays are relative, or the frame that has it. With None there are no rays.
+        anchor: The camera to which rays are relative, as [4, 4], [B, 4, 4] or a frame. With None there are no rays.
         field: Whether the player state field is drawn as usual, or as one of the ablations.
         only: As in `Conditions`.
     """
     chex.assert_tree_shape_prefix(batch.frames.replace(latents=None), batch.frames.visible.shape[:2])
-    conditions = jax.vmap(functools.partial(window_conditions, spec, params, anchor=anchor, field=field))(
-        batch, context
-    )
+
+    def of_window(window: Window, context: jax.Array, anchor: jax.Array | int | None) -> Conditions:
+        return window_conditions(spec, params, window, context, anchor=anchor, field=field)
+
+    conditions = jax.vmap(of_window, (0, 0, 0 if getattr(anchor, "ndim", 0) == 3 else None))(batch, context, anchor)
     return Generator.bind(
         spec.generator,
         len(spec.game.weapons),

@@ -1,5 +1,6 @@
 """The KV cache: stacked as in training, or with arrays for each layer that a client writes in place."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.struct
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from wc_jax.arrays import Heads
+from wc_jax.models.layers import apply_rope, rope_table
 from wc_jax.parallel.attention import as_attended
 from wc_jax.parallel.mesh import HEADS, constrain
 
@@ -71,6 +73,25 @@ class KVCache(flax.struct.PyTreeNode):
         """Returns the `layers` after a call that has given the `new` keys and values."""
         return jax.tree.map(lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, self.length, 3), self.layers, new)
 
+    def closed_up(self, start: jax.Array, gap: jax.Array, frames: int) -> "KVCache":
+        """Drops `gap` frames from `start` on, and moves the `frames` that follow them into their place.
+
+        RoPE depends only on differences, so turning the moved keys back is all that their new positions need.
+        """
+        rope = rope_table(-gap[None], (1, 1), jax.tree.leaves(self.layers)[0].shape[-1])
+
+        def move(path: tuple, cached: jax.Array) -> jax.Array:
+            moved = jax.lax.dynamic_slice_in_dim(cached, start + gap, frames, _FRAME_AXIS)
+            moved = apply_rope(moved, rope) if path[-1].idx == 0 else moved
+            return jax.lax.dynamic_update_slice_in_dim(cached, moved, start, _FRAME_AXIS)
+
+        layers = jax.tree.map_with_path(move, self.layers) if frames else self.layers
+        return self.replace(layers=layers, length=self.length - gap)
+
+    def changed_if(self, wanted: jax.Array, change: Callable[["KVCache"], "KVCache"]) -> "KVCache":
+        """Returns the cache after a `change` that is made only if it is `wanted`."""
+        return jax.lax.cond(wanted, change, lambda cache: cache, self)
+
     def in_place(self) -> "KVCache":
         """Returns the cache in a form whose memory all the denoising steps of a block share."""
         return self
@@ -94,6 +115,10 @@ class ClientCache(KVCache):
 
     def appended(self, new: KeysValues | None) -> tuple:
         return self.frozen().layers
+
+    def changed_if(self, wanted: jax.Array, change: Callable[[KVCache], KVCache]) -> KVCache:
+        with jax.named_scope("at_most_once"):  # For the roofline. A conditional would copy the cache.
+            return jax.lax.fori_loop(0, wanted.astype(int), lambda _, cache: change(cache), self)
 
     def in_place(self) -> KVCache:
         if isinstance(self.layers[0], Buffers):

@@ -15,6 +15,14 @@ from wc_jax.world.field import FieldConfig
 PAPER = ModelConfig(schedule=Schedule(round_timesteps=True))
 """The released model."""
 
+PAPER_FAST = dataclasses.replace(
+    PAPER,
+    conditioning=ConditioningConfig(rays_in_distillation=True, history_in_training=True),
+    schedule=dataclasses.replace(PAPER.schedule, steps=(1000,)),
+    sampling=SamplingConfig(opening_blocks=0, prefill_every=4),
+)
+"""The released model in one step, with a carried KV cache. It is distilled on exactly what its clients see."""
+
 PAPER_NOSCENE = dataclasses.replace(
     PAPER,
     generator=GeneratorConfig(signal_hidden=0, ray_hidden=0),
@@ -58,7 +66,9 @@ MINI = ModelConfig(
 
 MINI_AUTOENCODER = PatchAutoencoder(size=(120, 160), video_per_latent=1, patch=20, channels=64)
 
-MINI_NOSCENE = dataclasses.replace(MINI, sampling=dataclasses.replace(MINI.sampling, bank=0))
+MINI_NOSCENE = MINI.sampled(bank=0)
+
+MINI_FAST = dataclasses.replace(MINI.sampled(prefill_every=4), schedule=Schedule(steps=(1000,)))
 
 MINI_GPU = dataclasses.replace(
     MINI,
@@ -123,7 +133,7 @@ DOOM = ModelConfig(
 
 DOOM_AUTOENCODER = PatchAutoencoder(size=(120, 160), video_per_latent=1, patch=20, channels=96)
 
-DOOM_NOSCENE = dataclasses.replace(DOOM, sampling=dataclasses.replace(DOOM.sampling, bank=0))
+DOOM_NOSCENE = DOOM.sampled(bank=0)
 
 DOOM_DEATHMATCH = dataclasses.replace(
     DOOM,
@@ -150,8 +160,10 @@ TINY = dataclasses.replace(
 
 MODELS = {
     "paper": PAPER,
+    "paper_fast": PAPER_FAST,
     "paper_noscene": PAPER_NOSCENE,
     "mini": MINI,
+    "mini_fast": MINI_FAST,
     "mini_noscene": MINI_NOSCENE,
     "mini_gpu": MINI_GPU,
     "doom": DOOM,

@@ -16,14 +16,14 @@ from wc_jax.errors import InputError
 from wc_jax.models.conditioning import embed_text
 from wc_jax.models.config import DiTConfig
 from wc_jax.models.dit import Attention
-from wc_jax.models.fp8 import Fp8Kernel, in_fp8
 from wc_jax.models.gathering import MATRIX_MODULES, cast_matrices, gathered, gathered_to_keep
 from wc_jax.models.prompt import FoldedPrompt, folded, is_short
+from wc_jax.models.quantized import Format, QuantizedKernel, quantize
 from wc_jax.models.stack import Unstacked
 from wc_jax.parallel.mesh import TENSOR, is_distributed
 from wc_jax.world.frames import take
 
-_IN_FP8 = {"self_attn": ("q", "k", "v", "o"), "cross_attn": ("q",), "ffn": ("hidden", "out")}
+_QUANTIZED = {"self_attn": ("q", "k", "v", "o"), "cross_attn": ("q",), "ffn": ("hidden", "out")}
 _IN_FLOAT32 = "time_embedding", "time_projection", "control_adaln", "head"
 _IN_EACH_BLOCK = "controls", "ray_embedding"  # The embeddings with large matrices.
 _SPLIT_BY_INPUT = "o", "out"  # The other matrices are split by their outputs, so a layer sums only these products.
@@ -42,7 +42,9 @@ def _widened(modules: Params) -> Params:
     return modules | jax.tree.map(lambda x: x.astype("float32"), {k: modules[k] for k in _IN_FLOAT32 if k in modules})
 
 
-def for_clients(config: DiTConfig, params: Params, prompt: Array | None = None, *, fp8: bool = False) -> Params:
+def for_clients(
+    config: DiTConfig, params: Params, prompt: Array | None = None, *, eight_bits: Format | None = None
+) -> Params:
     """Returns a bundle's `params` with `Unstacked` layers. A mapped file of the right type is not copied.
 
     A short `prompt` never changes, so its keys and values replace the matrices that make them. On a training mesh,
@@ -59,9 +61,9 @@ def for_clients(config: DiTConfig, params: Params, prompt: Array | None = None, 
         if text is not None and is_short(config, text):
             cross = layer["cross_attn"]
             layer["cross_attn"] = {"q": cross["q"], "norm_q": cross["norm_q"], "prompt": _folded(config, cross, text)}
-        for module in _IN_FP8.keys() & layer.keys() if fp8 else ():
-            for weights in (layer[module][name] for name in _IN_FP8[module]):
-                weights["kernel"] = in_fp8(weights["kernel"])
+        for module in _QUANTIZED.keys() & layer.keys() if eight_bits else ():
+            for weights in (layer[module][name] for name in _QUANTIZED[module]):
+                weights["kernel"] = quantize(weights["kernel"], eight_bits)
         layers.append(cast_matrices(_widened(layer), config.types.operand))
     params = cast_matrices(_widened(params), config.types.operand, _IN_EACH_BLOCK)
     return params | {"blocks": Unstacked(tuple(layers))}
@@ -79,18 +81,18 @@ def layouts(weights: PyTree) -> PyTree[P]:
     As in Megatron, a device has some of each layer's attention heads and hidden units. All else is replicated.
     """
 
-    def layout(path: tuple, leaf: Array | Fp8Kernel | FoldedPrompt) -> PyTree[P]:
+    def layout(path: tuple, leaf: Array | QuantizedKernel | FoldedPrompt) -> PyTree[P]:
         keys = [getattr(part, "key", None) for part in path]
         if isinstance(leaf, FoldedPrompt):
             return jax.tree.map(lambda x: P() if x.ndim == 1 else P(None, TENSOR), leaf)
         if "blocks" not in keys or keys[-3] not in MATRIX_MODULES:
             return P()
         inputs, outputs = (TENSOR, None) if keys[-2] in _SPLIT_BY_INPUT else (None, TENSOR)
-        if isinstance(leaf, Fp8Kernel):
+        if isinstance(leaf, QuantizedKernel):
             return leaf.replace(values=P(outputs, inputs), scale=P(outputs))
         return P(outputs) if leaf.ndim == 1 else P(inputs, outputs)
 
-    return jax.tree.map_with_path(layout, weights, is_leaf=lambda x: isinstance(x, Fp8Kernel | FoldedPrompt))
+    return jax.tree.map_with_path(layout, weights, is_leaf=lambda x: isinstance(x, QuantizedKernel | FoldedPrompt))
 
 
 def shardings(weights: PyTree, mesh: Mesh | AbstractMesh) -> PyTree[NamedSharding]:

@@ -1,7 +1,7 @@
 """`ModelSpec`: all that is needed, besides weights, to run a generator."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +34,14 @@ class SamplingConfig:
     bank: int = 64  # Entries in a client's local bank. A model without scene state has 0.
     retrieval: Literal["holes", "first"] = "holes"  # The paper's rule, or first sights. See `wc_jax.world.retrieval`.
     context_level: float = 16.0  # The timestep to which context is noised.
+    prefill_every: int = 1  # In blocks. Between two prefills a client carries its KV cache, its memory and its anchor.
     solver_steps: int = 20  # UniPC's steps, which are used until the model is distilled.
 
     def __post_init__(self) -> None:
         if self.solver_steps < 2 or min(self.opening_blocks, self.bank) < 0:
             raise ValueError("solver_steps must be 2 or more, and opening_blocks and bank must not be negative")
+        if self.prefill_every < 1:
+            raise ValueError(f"prefill_every must be at least 1, not {self.prefill_every}")
         if self.bank > _MAX_BANK:  # A local bank's memory grows with the square of its size.
             raise ValueError(f"bank must be at most {_MAX_BANK}, not {self.bank}")
 
@@ -60,6 +63,11 @@ class ModelConfig:
     def block(self) -> int:
         """The number of latent frames in a block."""
         return self.generator.frames_per_block
+
+    def sampled(self, **changes: Any) -> Self:
+        """Returns a copy with some settings of `sampling` changed. Those given as None stay as they are."""
+        given = {key: value for key, value in changes.items() if value is not None}
+        return dataclasses.replace(self, sampling=dataclasses.replace(self.sampling, **given))
 
     @property
     def kept_frames(self) -> int:

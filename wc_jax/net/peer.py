@@ -21,6 +21,7 @@ from jax.sharding import PartitionSpec as P
 
 from wc_jax.client.client import Client, Draft, Weights
 from wc_jax.client.fighting import Heard
+from wc_jax.client.mesh_driver import prefill_layout
 from wc_jax.client.opening import client_at
 from wc_jax.client.replay import Replay
 from wc_jax.client.world import BlockInputs
@@ -72,6 +73,7 @@ class Peer:
         exchange: Its side of the protocol. Its `links` must be open while the peer plays.
         state: Its client's state, without the scene state.
         scene: That scene state, if it has one.
+        prefill: Its last prefill, if it carries that.
         last: The number of the last block that it has committed.
         committed: How many it has committed.
     """
@@ -109,7 +111,9 @@ class Peer:
         first = take((start.infos, start.first_latents, start.at(slice(1)).inputs), 0)
         table = take(start.players, slice(1))
         started = programs.start(client, self.weights, *first, table, owners=len(self.owners), seed=config.seed)
-        self.state, self.scene = jax.device_put(started, NamedSharding(self.mesh, P()))
+        self.state, self.scene = jax.device_put(started[:2], NamedSharding(self.mesh, P()))
+        layout = jax.tree.map(functools.partial(NamedSharding, self.mesh), prefill_layout())
+        self.prefill = started[2] and jax.device_put(started[2], layout)
         walls = self.state.loop and self.state.loop.walls
         self.floor = jax.tree.map(jnp.copy, walls) if isinstance(walls, Floor) else None
 
@@ -157,7 +161,9 @@ class OpenBlock:
         heard = exchange.tallies(turn.number) if client.fights else None
         self._reviewed = self._run.review(peer.state, turn.number, heard)
         own = self._plan(inputs)
-        choose = functools.partial(self._chosen, own) if client.retrieves else None
+        earlier = peer.prefill if client.carries else None
+        is_due = not earlier or client.prefill_is_due(self._planned._replace(prefill=earlier))
+        choose = functools.partial(self._chosen, own) if client.retrieves and is_due else None
         self._fetched = exchange.wait_for_peers(turn.number, turn.began, choose)
         time.sleep(max(turn.began + lag * client.spec.clock.block_seconds - time.monotonic(), 0))
 
@@ -173,7 +179,9 @@ class OpenBlock:
         if client.retrieves:
             payload = self._fetched.payload or exchange.codec.blank(Kind.BLOCK)
             self._memory = messages.memory_from_payload(payload, self._inputs.controls), bool(self._fetched.payload)
-        self._prefill = jax.block_until_ready(self._run.prefill(*self._arguments()))
+        weights, *arguments = self._arguments()
+        self._prefill = jax.block_until_ready(self._run.prefill(weights, earlier, *arguments))
+        peer.prefill = self._prefill if earlier else peer.prefill
 
     def _plan(self, inputs: BlockInputs) -> PlayerTable:
         """Takes `inputs` as the block's, and publishes and returns the player's rows of the table that follow."""

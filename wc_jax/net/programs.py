@@ -10,22 +10,18 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from wc_jax.arrays import Array
-from wc_jax.client.block import Prefill
+from wc_jax.client.carrying import Prefill
 from wc_jax.client.client import Client, ClientState, Draft, Weights
 from wc_jax.client.fighting import Heard
-from wc_jax.client.mesh_driver import with_weights
+from wc_jax.client.mesh_driver import prefill_layout, with_weights
 from wc_jax.client.scene import BankUpdate, SceneState, latest_block
-from wc_jax.models.kv_cache import ClientCache
 from wc_jax.parallel import compiler
-from wc_jax.parallel.mesh import TENSOR
 from wc_jax.world.retrieval import Choice
 from wc_jax.world.table import PlayerTable
 
-_PREFILL_LAYOUT = Prefill(ClientCache(P(None, TENSOR), P()), P())  # type: ignore[arg-type]
-
 
 class Programs(NamedTuple):
-    """A client's programs. The scene state is large, so it is an argument of its own, of those that need it."""
+    """A client's programs. The scene state and a carried prefill are large, so only those that need them get them."""
 
     review: Callable
     plan: Callable
@@ -36,13 +32,16 @@ class Programs(NamedTuple):
 
 
 def _apart(state: ClientState) -> tuple[ClientState, SceneState | None]:
-    return state._replace(scene=None), state.scene
+    return state._replace(scene=None, prefill=None), state.scene
 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames="owners")
-def start(client: Client, *arguments: Any, owners: int, seed: int) -> tuple[ClientState, SceneState | None]:
-    """Returns `Client.start`, and its scene state apart from it."""
-    return _apart(client.start(*arguments, owners=owners, seed=seed))
+def start(
+    client: Client, *arguments: Any, owners: int, seed: int
+) -> tuple[ClientState, SceneState | None, Prefill | None]:
+    """Returns `Client.start`, with its scene state and its prefill apart from it."""
+    state = client.start(*arguments, owners=owners, seed=seed)
+    return *_apart(state), state.prefill
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
@@ -76,12 +75,19 @@ def of(client: Client, mesh: Mesh) -> Programs:
         context = state.context
         return *_apart(state), (context.latest.latents, context.restarts, update, latest_block(context))
 
+    def prefill(weights: Weights, earlier: Prefill | None, state: ClientState, *arguments: Any) -> Prefill:
+        return client.prefill(weights, state._replace(prefill=earlier), *arguments)
+
+    def draft(*arguments: Any) -> Draft:
+        return client.draft(*arguments)._replace(prefill=None)  # Another draft may follow, so the first one is kept.
+
+    carried = prefill_layout() if client.carries else P()
     jit: Callable = functools.partial(jax.jit, compiler_options=compiler.client_options(mesh))
     return Programs(
         review=jit(review),
         plan=jit(client.plan),
         retrieve=jit(retrieve),
-        prefill=jit(with_weights(client.prefill, mesh, (P(),) * 4, _PREFILL_LAYOUT)),
-        draft=jit(with_weights(client.draft, mesh, (*(P(),) * 4, _PREFILL_LAYOUT), P())),
+        prefill=jit(with_weights(prefill, mesh, (carried, *(P(),) * 4), prefill_layout()), donate_argnums=1),
+        draft=jit(with_weights(draft, mesh, (*(P(),) * 4, prefill_layout()), P())),
         commit=jit(commit, donate_argnums=2),
     )

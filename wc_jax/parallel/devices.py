@@ -27,17 +27,32 @@ class Device(NamedTuple):
     flops: float  # FLOP/s, for dense bfloat16 matrix products.
     bandwidth: float  # The memory's bandwidth, in bytes a second.
     capability: float = 0.0  # A GPU's compute capability.
+    int8: float = 2.0  # How many times as fast as in bfloat16 it multiplies 8-bit integers.
 
 
 DEVICES = {
     "h100": Device("gpu", "NVIDIA H100 80GB HBM3", 80e9, 989e12, 3.35e12, 9.0),
     "a100": Device("gpu", "NVIDIA A100-SXM4-80GB", 80e9, 312e12, 2.04e12, 8.0),
-    "4090": Device("gpu", "NVIDIA GeForce RTX 4090", 24e9, 165e12, 1.01e12, 8.9),
-    "v4": Device("tpu", "TPU v4", 32e9, 275e12, 1.2e12),
+    "4090": Device("gpu", "NVIDIA GeForce RTX 4090", 24e9, 165e12, 1.01e12, 8.9, int8=4),
+    "v4": Device("tpu", "TPU v4", 32e9, 275e12, 1.2e12, int8=1),
     "v5e": Device("tpu", "TPU v5 lite", 16e9, 197e12, 0.82e12),
     "v5p": Device("tpu", "TPU v5", 95e9, 459e12, 2.77e12),
     "v6e": Device("tpu", "TPU v6 lite", 32e9, 918e12, 1.64e12),
 }
+"""The devices for which a run can be planned and compiled."""
+
+CARDS = DEVICES | {
+    "3060": Device("gpu", "NVIDIA GeForce RTX 3060", 12e9, 25.6e12, 0.36e12, 8.6, int8=4),
+    "3090": Device("gpu", "NVIDIA GeForce RTX 3090", 24e9, 71e12, 0.94e12, 8.6, int8=4),
+    "4070": Device("gpu", "NVIDIA GeForce RTX 4070", 12e9, 58e12, 0.5e12, 8.9, int8=4),
+    "4080": Device("gpu", "NVIDIA GeForce RTX 4080", 16e9, 97e12, 0.72e12, 8.9, int8=4),
+    "5070": Device("gpu", "NVIDIA GeForce RTX 5070", 12e9, 62e12, 0.67e12, 12.0, int8=4),
+    "5080": Device("gpu", "NVIDIA GeForce RTX 5080", 16e9, 113e12, 0.96e12, 12.0, int8=4),
+    "5090": Device("gpu", "NVIDIA GeForce RTX 5090", 32e9, 210e12, 1.79e12, 12.0, int8=4),
+    "l4": Device("gpu", "NVIDIA L4", 24e9, 121e12, 0.3e12, 8.9),
+    "l40s": Device("gpu", "NVIDIA L40S", 48e9, 362e12, 0.86e12, 8.9),
+}
+"""Those and the usual others, for which clients can be planned."""
 
 _SAME_SPEED = {"H200": "h100", "A100": "a100", "TPU v5e": "v5e", "TPU v6": "v6e"}
 """Maps a substring of some other `device_kind` to the device in `DEVICES` that has the same FLOP/s."""
@@ -55,12 +70,18 @@ def platform() -> str:
     return device.platform if device else jax.default_backend()
 
 
-def has_tensor_cores(dtype: Literal["bfloat16", "fp8"]) -> bool:
-    """Returns whether the GPU that a function is traced for multiplies in `dtype`, as Ampere and Ada first did."""
+def capability() -> float:
+    """Returns the compute capability of the GPU that a function is traced for, or 0 for any other device."""
+    if platform() != "gpu":
+        return 0.0
     device = jax.sharding.get_abstract_mesh().abstract_device
     known = {x.kind: x.capability for x in DEVICES.values()}
-    capability = known.get(device.device_kind if device else "") or jax.local_devices()[0].compute_capability
-    return float(capability) >= {"bfloat16": 8.0, "fp8": 8.9}[dtype]
+    return float(known.get(device.device_kind if device else "") or jax.local_devices()[0].compute_capability)
+
+
+def has_tensor_cores(dtype: Literal["bfloat16", "fp8"]) -> bool:
+    """Returns whether the GPU that a function is traced for multiplies in `dtype`, as Ampere and Ada first did."""
+    return capability() >= {"bfloat16": 8.0, "fp8": 8.9}[dtype]
 
 
 @functools.cache

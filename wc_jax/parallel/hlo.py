@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from wc_jax.parallel.devices import Device
@@ -98,10 +98,12 @@ class Kernel(NamedTuple):
     traffic: int  # The bytes that it reads and writes.
     times: float  # How often it runs in one call of the program.
     sizes: list[int]  # The number of values in each of its results, and then of its operands.
+    is_int8: bool  # Its `flops` are then as counted, because devices differ in what they gain.
 
     def seconds(self, device: Device) -> float:
         """Returns the time of all its runs, at the peak of arithmetic or of memory."""
-        return self.times * max(self.flops / device.flops, self.traffic / device.bandwidth)
+        rate = device.flops * (device.int8 if self.is_int8 else 1)
+        return self.times * max(self.flops / rate, self.traffic / device.bandwidth)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,9 +114,12 @@ class Module:
     entry: str
     devices: int
     unknown_trips: float  # The trip count that is assumed for a loop whose length depends on data.
+    shares: Mapping[str, float]  # By the name of its scope, the share of calls in which an `at_most_once` loop runs.
 
     @classmethod
-    def parse(cls, text: str, *, devices: int, unknown_trips: float = 1.0) -> "Module":
+    def parse(
+        cls, text: str, *, devices: int, unknown_trips: float = 1.0, shares: Mapping[str, float] | None = None
+    ) -> "Module":
         """Parses the HLO `text` of a program that was compiled for that many `devices`."""
         computations: dict[str, Computation] = collections.defaultdict(dict)
         entry = current = ""
@@ -126,7 +131,7 @@ class Module:
                 name, results, operation, rest = found.groups()
                 operands = re.findall(r"%([\w.\-]+)", rest.partition(")")[0])
                 computations[current][name] = Instruction(name, _arrays(results), operation, operands, rest)
-        return cls(dict(computations), entry, devices, unknown_trips)
+        return cls(dict(computations), entry, devices, unknown_trips, shares or {})
 
     def _executed(self, name: str, times: float = 1.0) -> Iterator[tuple[Instruction, Computation, float]]:
         """Yields each instruction that does work, and how often it runs. A conditional takes its longest branch."""
@@ -134,7 +139,8 @@ class Module:
         for instruction in computation.values():
             operation = instruction.operation
             if operation == "while":
-                unknown = 1 if 'at_most_once/while"' in instruction.attributes else self.unknown_trips
+                scope = instruction.find(r'([^/"]*)/at_most_once/while"')
+                unknown = self.shares.get(scope, 1) if scope else self.unknown_trips
                 trips = float(instruction.find(r'known_trip_count":\{"n":"(\d+)"') or unknown)
                 yield from self._executed(instruction.find(r"body=%?([\w.\-]+)"), times * trips)
             elif operation == "conditional":
@@ -233,7 +239,9 @@ class Module:
             if instruction.operation.startswith(COLLECTIVES):
                 continue
             parts = [(instruction, computation), *self._fused(instruction)]
-            flops = sum(count * _COST_OF_TYPE.get(dtype, 1) for count, dtype in itertools.starmap(self._flops, parts))
+            work = list(itertools.starmap(self._flops, parts))
+            flops = sum(count * _COST_OF_TYPE.get(dtype, 1) for count, dtype in work)
+            is_int8 = any(dtype == "s8" for _, dtype in work)
             # Arithmetic on a few indices, and filling with a constant, do not make a copy anything else.
             large = (x for x, _ in parts if x.results and math.prod(x.results[0].shape) > _FEW)
             kind: Any = "copy" if all(x.operation in (*_MOVES, "broadcast") for x in large) else "elementwise"
@@ -241,4 +249,4 @@ class Module:
                 kind = "attention" if "fmha" in instruction.attributes else "products"
             arrays = (x for name in (instruction.name, *instruction.operands) for x in computation[name].results)
             sizes = [math.prod(array.shape) for array in arrays]
-            yield Kernel(instruction.name, kind, flops, self._traffic(instruction, computation), times, sizes)
+            yield Kernel(instruction.name, kind, flops, self._traffic(instruction, computation), times, sizes, is_int8)

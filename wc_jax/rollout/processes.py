@@ -43,6 +43,8 @@ def run_clients(folders: dict[int, Path], model: WorldModel, *, data: Path, summ
         "state-model": model.state_model_name,
         "autoencoder": model.autoencoder_name,
         "steps": model.spec.denoising_steps,
+        "prefill-every": model.spec.sampling.prefill_every,
+        "quantize": model.eight_bits,
         "chips": model.chips,
         "tracking": model.tracking,
         "data": data,
@@ -55,8 +57,6 @@ def run_clients(folders: dict[int, Path], model: WorldModel, *, data: Path, summ
             write_secret(scratch / f"{slot}.key", keys[slot])
             own = {"slot": slot, "key": scratch / f"{slot}.key", "out": folder, "device": index % devices * model.chips}
             flags = [f"--{name}={value}" for name, value in (options | own).items() if value is not None]
-            if model.fp8:
-                flags.append("--fp8")
             log = stack.enter_context((scratch / f"{slot}.log").open("w"))
             command = [sys.executable, "-m", "wc_jax.cli.main", "client", str(scratch / "session.json"), *flags]
             processes[slot] = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log))

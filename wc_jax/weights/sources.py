@@ -39,3 +39,9 @@ def autoencoder(name: str, size: tuple[int, int] = WanVae.size) -> Autoencoder:
         return bundle.load(folder).autoencoder
     (path,) = hub.fetch([convert.autoencoder_file(name)])
     return jax.tree.map(lambda x: np.asarray(x, np.float32), infer_config.autoencoder(tensors.read(path), path, size))
+
+
+def fastest_decoder() -> str | None:
+    """Returns the file of the quickest small decoder that the user has put into the cache, if there is one."""
+    paths = (cache_folder() / "decoders" / f"{name}.safetensors" for name in ("taew2_2", "taew2_2_super"))
+    return next((str(path) for path in paths if path.is_file()), None)

@@ -103,8 +103,15 @@ class Distillation:
             conditioning = dataclasses.replace(spec.conditioning, clip_turns=student.conditioning.clip_turns)
             spec = dataclasses.replace(spec, conditioning=conditioning)
 
-            def bound(params: Params, batch: Window, context: Latents, *, anchor: jax.Array | int) -> Generator:
-                return bind(spec, params, prompt, batch, context, anchor=anchor if has_rays else None)
+            def bound(
+                params: Params,
+                batch: Window,
+                context: Latents,
+                *,
+                anchor: jax.Array | int,
+                only: jax.Array | None = None,
+            ) -> Generator:
+                return bind(spec, params, prompt, batch, context, anchor=anchor if has_rays else None, only=only)
 
             return lambda params: functools.partial(bound, params)
 

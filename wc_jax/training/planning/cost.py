@@ -48,10 +48,15 @@ def block_flops(spec: ModelSpec, frames: int) -> float:
     """Returns the FLOPs with which a client generates the last block of a window of `frames` latent frames.
 
     They count the prefill of the KV cache and every denoising step in full, without any work that a client can skip.
+    For a carried cache they are the mean over its blocks.
     """
     block = spec.block
     step = Pass(block, block * frames)
-    return forward_flops(spec, _causal(frames - block, block)) + len(spec.schedule.steps) * forward_flops(spec, step)
+    prefill, write = (
+        forward_flops(spec, x) for x in (_causal(frames - block, block), Pass(block, block * (frames - block)))
+    )
+    context = write + (prefill - write) / spec.sampling.prefill_every
+    return context + len(spec.schedule.steps) * forward_flops(spec, step)
 
 
 def flow_passes(config: StageConfig) -> list[tuple[float, Pass]]:
