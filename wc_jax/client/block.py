@@ -102,11 +102,12 @@ class NextBlock:
 
     def prefill(self) -> Prefill:
         """Returns the work on the context, which every version of this block can share."""
-        return carrying.anew(self.bind, self.shown)[1]
+        return carrying.anew(self.bind, self.shown)[1].at_rest()
 
     def carried_on(self, earlier: Prefill, is_due: jax.Array) -> Prefill:
         """Returns that work from the `earlier` block's, unless a new prefill `is_due`."""
-        return carrying.carried_on(self.bind, self.rule, self.shown, earlier, self.context.kept, is_due)
+        kept = self.context.kept
+        return carrying.carried_on(self.bind, self.rule, self.shown, earlier.in_use(), kept, is_due).at_rest()
 
     def draft(
         self, prefill: Prefill | None = None, retest: Callable[[jax.Array], jax.Array] | None = None
@@ -119,6 +120,7 @@ class NextBlock:
         if prefill is None:
             generator, prefill = carrying.anew(self.bind, self.shown)
         else:
+            prefill = prefill.in_use()
             generator = self._bound(window, prefill.anchor)
 
         def revise(estimate: Latents) -> Generator:
@@ -133,4 +135,4 @@ class NextBlock:
         latest = self.target.replace(latents=latents[0])
         recent = concatenate(take(context.recent, slice(self.spec.block, None)), latest)
         context = context.replace(blocks=context.blocks + 1, kept=context.kept + 1, recent=recent, latest=latest)
-        return context, prefill._replace(cache=cache)
+        return context, prefill._replace(cache=cache).at_rest()

@@ -32,6 +32,17 @@ class Prefill(NamedTuple):
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(like))
         return zeros._replace(kept=jnp.array(-2))
 
+    def at_rest(self) -> "Prefill":
+        """Returns it with keys and values as [B, F, S, heads, d], in which form it passes from program to program.
+
+        That is the order in which a GPU's attention reads them, so neither program transposes them there.
+        """
+        return self._replace(cache=self.cache.with_axis_moved(-4, -2))
+
+    def in_use(self) -> "Prefill":
+        """Undoes `at_rest`."""
+        return self._replace(cache=self.cache.with_axis_moved(-2, -4))
+
     def is_stale(self, kept: Array) -> jax.Array:
         """Returns whether a client that has `kept` so many blocks must prefill, as at first and after a respawn."""
         return (kept != self.kept) & (kept != self.kept + 1)

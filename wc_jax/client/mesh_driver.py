@@ -33,9 +33,9 @@ _INPUTS_LAYOUT = BlockInputs(P(CLIENT), P(CLIENT), P())  # type: ignore[arg-type
 
 
 def prefill_layout(*clients: str) -> Prefill:
-    """Returns how a prefill is split over a mesh. That of several clients has their axis in front."""
+    """Returns how a prefill at rest is split over a mesh. That of several clients has their axis in front."""
     whole: Any = P(*clients)
-    return Prefill(ClientCache(P(*clients, None, TENSOR), whole), whole, whole, whole)
+    return Prefill(ClientCache(P(*clients, None, None, None, TENSOR), whole), whole, whole, whole)
 
 
 def state_layout(client: Client) -> ClientState:

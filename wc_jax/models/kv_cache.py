@@ -73,6 +73,10 @@ class KVCache(flax.struct.PyTreeNode):
         """Returns the `layers` after a call that has given the `new` keys and values."""
         return jax.tree.map(lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, self.length, 3), self.layers, new)
 
+    def with_axis_moved(self, source: int, destination: int) -> "KVCache":
+        """Returns the cache with an axis of its keys and values in another place."""
+        return self.replace(layers=jax.tree.map(lambda x: jnp.moveaxis(x, source, destination), self.layers))
+
     def closed_up(self, start: jax.Array, gap: jax.Array, frames: int) -> "KVCache":
         """Drops `gap` frames from `start` on, and moves the `frames` that follow them into their place.
 
