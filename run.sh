@@ -2,7 +2,7 @@
 # ./run.sh                         set up .venv, then run the demo
 # ./run.sh setup                   only set up .venv
 # ./run.sh test [pytest arguments]
-# ./run.sh train [mini|mini_gpu|doom|tiny] [--data RECORDINGS | --allow-open-port]
+# ./run.sh train [mini|mini_gpu|doom|doom_deathmatch|tiny] [--data RECORDINGS | --allow-open-port]
 #                                  record, prepare, train all stages and evaluate, in runs/PRESET; resumes
 # WC_JAX_BUILD=cpu|cuda12|cuda13|tpu chooses the build of JAX, and WC_JAX_RUNS another folder than runs.
 set -eo pipefail
@@ -94,8 +94,9 @@ train() {
       fit=(10000 --size 240 320 --recent 12 "${small_latents[@]}")
       ;;
     doom) matches=32 seconds=30 fit=(300) kind=() decoder=(--steps=1200 --rounds=10) ;;
+    doom_deathmatch) matches=64 seconds=30 fit=(600) kind=(--deathmatch) decoder=(--steps=1200 --rounds=10) ;;
     tiny) matches=3 seconds=20 fit=(10) kind=() decoder=(--steps=10 --rounds=1) ;;
-    *) fail "train knows the presets mini, mini_gpu, doom and tiny, not $preset; docs/training.md has the commands for others" ;;
+    *) fail "train knows the presets mini, mini_gpu, doom, doom_deathmatch and tiny, not $preset; docs/training.md has the commands for others" ;;
   esac
   setup
   if [ "$1" = --data ]; then

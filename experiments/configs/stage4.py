@@ -23,6 +23,7 @@ PRESETS = {
     "mini_noscene": "the same without scene state",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`, to one step",
+    "doom_deathmatch": "the same for deathmatches",
     "doom_noscene": "the same without scene state",
     "tiny": "a shrunken run that checks an installation",
 }
@@ -86,6 +87,8 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.ema.decay = 0.9
     config.model.schedule.steps = (1000,)
     config.model.sampling.context_level = 250.0  # One step draws little noise of its own, and paint is read better.
+    if preset == "doom_deathmatch":
+        config.update(data="", init="", teacher="", synthetic_game="deathmatch")
     if preset == "tiny":
         config.update(init="", teacher="", steps=11, frames=5, val_batches=1)
     return config

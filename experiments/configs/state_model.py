@@ -19,6 +19,7 @@ PRESETS = {
     "mini": "the state model of `mini`",
     "mini_gpu": "the same",
     "doom": "the recipe of the shipped `doom`",
+    "doom_deathmatch": "the same for deathmatches",
     "tiny": "a short run that checks an installation",
 }
 
@@ -34,8 +35,9 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.update(latent_noise=0.3, depth_frames=2, synthetic_game="doom", val_batches=4)
     config.optimizer.update(lr=3e-3, warmup_steps=50, weight_decay=0.1)
     config.model.update(dataclasses.asdict(presets.DOOM_STATE))
-    if preset.startswith("mini"):
+    if preset not in ("doom", "tiny"):
         config.update(data="", synthetic_game="deathmatch")
+    if preset.startswith("mini"):
         config.latent_noise = 0.45  # Its latents are twice as large.
     if preset == "tiny":
         config.update(steps=200, batch_size=8, log_every=20)

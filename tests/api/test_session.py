@@ -1,11 +1,13 @@
 """The Python API on the shipped model, with two players throughout, so that it compiles once."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import chex
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from pettingzoo.test import parallel_api_test, parallel_seed_test
 from PIL import Image
 
 import wc_jax
@@ -13,7 +15,9 @@ from tests.readme import EXAMPLE
 from tests.small import SHIPPED_CLOCK, shipped_model, shipped_round
 from wc_jax import Action, InputError, Start
 from wc_jax.evaluation.pictures import frame_error, psnr
+from wc_jax.world.bank import NOTHING
 from wc_jax.world.field import CHANNELS
+from wc_jax.world.retrieval import Choice
 
 WALK = [Action(["forward"], yaw=30), Action()]
 
@@ -129,6 +133,8 @@ def test_buttons_may_come_from_a_generator():
         ({"frame": __file__}, "no picture"),
         ({"frame": Image.new("F", (160, 120), 0.5)}, "mode F"),
         ({"latent": np.full((6, 8, 96), np.nan)}, "not finite"),
+        ({"pose": (5000, 0, 0, 0, 0)}, "its x of 5000 is off the map"),
+        ({"pose": (0, 0, 90, 0, 0)}, "its z of 90 is off the map"),
         ({"pose": (0, 0, 90)}, "five numbers"),
         ({"pose": (0, 0, 0, 0, 30)}, "pitch of 30"),
         ({"team": "red"}, "no team 'red'; choose from 2, 3"),
@@ -178,55 +184,29 @@ def test_players_beyond_the_rounds_start_at_other_places():
     np.testing.assert_array_equal(starts[1].pose, shipped_model().starts(2)[1].pose)
 
 
-def test_the_environment_passes_pettingzoos_tests():
-    parallel_api_test(wc_jax.env.parallel_env(model="doom", players=2), num_cycles=3)
-    parallel_seed_test(lambda: wc_jax.env.parallel_env(shipped_model(), max_cycles=2), num_cycles=2)
+@pytest.mark.slow
+def test_a_rule_of_your_own_chooses_the_memory():
+    def the_other_players_first_block(game, bank, query):
+        block = jnp.where((bank.entries.block[1] == 0).any(), 0, NOTHING)
+        return Choice(jnp.full(4, jnp.where(block == NOTHING, NOTHING, 1)), jnp.full(4, block), jnp.arange(4))
+
+    session = shipped_model().session(players=2, scene=the_other_players_first_block)
+    memories = [session.step(WALK).memory for _ in range(3)]
+    assert [(*memory.owner, *memory.block) for memory in memories] == [(-1,) * 4, (1, 1, 0, 0), (1, 1, 0, 0)]
 
 
-def test_the_environment_is_a_session_with_rewards():
-    env = wc_jax.env.parallel_env(
-        shipped_model(), starts=face_to_face(), reward=lambda step: step.poses[:, -1, 1], max_cycles=1
-    )
-    observations, _ = env.reset(seed=5)
-    assert env.observation_space("player_0").contains(observations["player_0"])
-    start, picture = env.session.snapshot(), env.render()
-    left = {"buttons": [0, 0, 1, 0], "turn": [10, 0]}
-    observations, rewards, _, truncations, infos = env.step({"player_0": left, "player_1": Action()})
-    want = shipped_model().session(starts=face_to_face(), seed=5).step([Action(["move_left"], yaw=10), Action()])
-    np.testing.assert_array_equal(observations["player_1"]["frames"], want.frames[1])
-    np.testing.assert_array_equal(infos["player_1"]["depth"], want.depth[1])
-    assert list(rewards.values()) == want.poses[:, -1, 1].tolist()
-    assert env.observation_space("player_0").contains(observations["player_0"])
-    assert (list(truncations.values()), env.agents, env.render().shape) == ([True, True], [], (120, 320, 3))
-
-    env.session.restore(start)
-    np.testing.assert_array_equal(env.render(), picture)
-    chex.assert_trees_all_equal(env.step({"player_0": left, "player_1": Action()})[0], observations)
-
-
-def test_an_episode_may_begin_in_another_round():
-    env = wc_jax.env.parallel_env(shipped_model(), starts=face_to_face())
-    observations, _ = env.reset(options={"round": "2-arena-r01"})
-    want = shipped_model().starts(2, round="2-arena-r01")[1].pose
-    np.testing.assert_allclose(observations["player_1"]["pose"], want)
-
-
-def holding(buttons):
-    return lambda env: env.step({agent: {"buttons": buttons, "turn": [0, 0]} for agent in env.agents})
-
-
-@pytest.mark.parametrize(
-    ("mistake", "message"),
-    [
-        (holding([0.99, 0.01, 0.01, 0.01]), "0 or 1"),
-        (holding([np.nan] * 4), "0 or 1"),
-        (lambda env: env.reset(seed=-1), "seed: is -1"),
-        (lambda env: env.session.restore(None), "snapshot: is None"),
-        (lambda env: wc_jax.env.parallel_env(env.model, max_steps=3), "max_steps: is no option"),
-    ],
-)
-def test_a_mistake_with_the_environment_is_refused_at_once(mistake, message):
-    env = wc_jax.env.parallel_env(shipped_model(), starts=face_to_face())
-    env.reset()
-    with pytest.raises(InputError, match=message):
-        mistake(env)
+def test_an_interrupted_step_says_to_restore_and_two_threads_take_turns(monkeypatch):
+    session = shipped_model().session(players=2)
+    saved = session.snapshot()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("wc_jax.client.decoding.Decoder.dispatch", mock.Mock(side_effect=KeyboardInterrupt))
+        session.step(WALK)
+    for call in (lambda: session.step(WALK), session.snapshot):
+        with pytest.raises(InputError, match="restore a snapshot"):
+            call()
+    session.restore(saved)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(session.step, [WALK] * 4))
+    together = session.latest
+    session.restore(saved)
+    np.testing.assert_array_equal([session.step(WALK) for _ in range(4)][-1].frames, together.frames)

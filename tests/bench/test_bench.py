@@ -46,11 +46,23 @@ def test_the_report_turns_known_times_into_the_right_shares(monkeypatch):
     assert (figures["realtime_factor"], figures["block_share_of_matmul"]) == pytest.approx((4, 0.8578), abs=1e-4)
 
 
-def test_four_small_chips_are_planned_to_serve_a_client_and_one_is_not(capsys):
-    main(["plan", "--serve", "1", "--devices", "4", "--device", "v5e"])
-    assert capsys.readouterr().out.endswith(" 4.\n")
-    with pytest.raises(SystemExit, match="do not fit"):
-        main(["plan", "--serve", "1", "--devices", "1", "--device", "v5e"])
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [
+        ("--devices 4 --device v5e", "With --chips 4 it fits.* can run in real time"),
+        ("--device 4090", "it fits.* cannot run in real time"),
+        ("--device 4070 --preset paper_fast --quantize auto --decoder taew2_2", "it fits.* can run in real time"),
+    ],
+)
+def test_a_plan_for_clients_ends_in_a_verdict(capsys, options, verdict):
+    main(["plan", "--serve", "1", *options.split()])
+    assert re.search(verdict, capsys.readouterr().out.splitlines()[-1])
+
+
+@pytest.mark.parametrize(("device", "message"), [("v5e", "do not fit"), ("2080", "choose from h100")])
+def test_a_plan_for_clients_that_cannot_be_is_refused(device, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["plan", "--serve", "1", "--device", device])
 
 
 def with_small_presets(folder, *arguments):

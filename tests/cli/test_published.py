@@ -25,8 +25,9 @@ from wc_jax.models.autoencoders.tae import TinyVae
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.models.state.spec import Tracking
 from wc_jax.parallel import devices, pod
+from wc_jax.system.paths import cache_folder
 from wc_jax.training.jobs.parents import load_parent
-from wc_jax.weights import bundle, convert, hub, release, sources, state_bundle, tensors
+from wc_jax.weights import bundle, convert, hub, release, sources, state_bundle, tensors, torch_names
 
 SIZE = (384, 672)
 MODEL = f"hf://{release.REPO}"
@@ -318,3 +319,14 @@ def test_adapters_distil_from_the_hub_and_merge_into_a_model_that_exports(downlo
     assert all(wc_jax.load(name).client()[0].predicts_states for name in names)  # With the parent's state model.
     main(["convert", str(run / "model"), "--out", str(tmp_path / "theirs")])
     assert (tmp_path / "theirs" / GENERATOR).exists()
+
+
+def test_a_small_decoder_in_the_cache_is_used_and_named_unless_the_models_own_is_wanted(downloads, capsys):
+    assert isinstance(wc_jax.load(MODEL).bundle.autoencoder.config, WanVae)
+    assert "Decoding with Wan2.2's VAE" in "".join(capsys.readouterr())
+    (folder := cache_folder() / "decoders").mkdir()
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, np.float16), TinyVae().param_shapes())
+    tensors.write(folder / "taew2_2.safetensors", torch_names.export(zeros, renames=torch_names.AUTOENCODER))
+    assert isinstance(wc_jax.load(MODEL).bundle.autoencoder.config, TinyVae)
+    assert "taew2_2.safetensors" in "".join(capsys.readouterr())
+    assert isinstance(wc_jax.load(MODEL, autoencoder=None).bundle.autoencoder.config, WanVae)

@@ -64,17 +64,20 @@ def doom():
 
 
 def played(client, weights, first, frames):
-    """The four players' windows with the latents that clients generate, and what each block retrieved."""
+    """The four players' windows with the latents that clients generate, and the `Choice` of each block's memory."""
     source = replay(frames, clock=client.spec.clock)
     driver = MeshDriver(client, weights, client_mesh(1))
     state = driver.start(source.infos, first, source.at(slice(1)), seed=0)
+    retrieve = jax.jit(lambda *rows: jax.lax.map(lambda row: client.retrieve(*row), rows))
     outputs = []
+    choices = []
     for index, inputs in enumerate(source.by_block()):
+        choices += [jax.device_get(retrieve(state, inputs.own))] if client.shares_scene else []
         state, output = driver.step(state, inputs, index)
         outputs.append(jax.tree.map(np.array, output))
     batch = windows(frames, client.spec.clock)
     latents = np.concatenate([first, *(output.latents for output in outputs)], 1)
-    return batch.replace(frames=batch.frames.replace(latents=latents)), stack(x.retrieved for x in outputs)
+    return batch.replace(frames=batch.frames.replace(latents=latents)), choices and stack(choices)
 
 
 def without_the_answer(batch):
@@ -82,13 +85,19 @@ def without_the_answer(batch):
     return batch.replace(frames=batch.frames.replace(latents=latents))
 
 
-@pytest.mark.parametrize(("model", "blocks"), [(mini, 4), (doom, 6), (paper, 8)])
+def carried():
+    """With a longer window, and rays whose anchor must stay."""
+    sampling = {"recent": 8, "prefill_every": 3, "retrieval": "first"}
+    return small(small_spec(4, sampling=sampling, conditioning={"ray_anchor": "window"}))
+
+
+@pytest.mark.parametrize(("model", "blocks"), [(mini, 4), (doom, 6), (paper, 8), (carried, 6)])
 def test_a_rollout_equals_a_clients_past_its_window_and_with_memory(model, blocks):
     client, weights, params, first = model()
     spec = client.spec
-    batch, retrieved = played(client, weights, first, 1 + 4 * blocks)
+    batch, chosen = played(client, weights, first, 1 + 4 * blocks)
     assert 4 * (blocks - 1) > spec.kept_frames
-    assert ((retrieved.owner != NOTHING) & (retrieved.owner != np.arange(4))).any()
+    assert ((chosen.owner != NOTHING) & (chosen.owner != np.arange(4)[:, None])).any()
 
     @jax.jit
     def trained(batch, keys, memory, has_memory):
@@ -97,12 +106,44 @@ def test_a_rollout_equals_a_clients_past_its_window_and_with_memory(model, block
         shown = {"memory": lambda n: (take(memory, (n, None)), has_memory[n])}
         return roll_out(spec, bound, block_solver(spec), batch, draw, **shown).latents
 
-    for slot in range(4):
-        entries = list(zip(*np.maximum(take(retrieved, np.s_[:, slot]), 0), strict=True))
-        memory = stack(memory_block(take(batch.frames, np.s_[own, 1 + 4 * n : 5 + 4 * n]), own) for own, n in entries)
+    by_player = jax.vmap(memory_block)(batch.frames, np.arange(4))
+    for slot in range(0, 4, spec.sampling.prefill_every):  # The others prefill in other blocks.
+        owner, block, frame = take(chosen, np.s_[:, slot])
+        memory = take(jax.device_get(by_player), (owner, 1 + 4 * block + frame))
         memory = memory.replace(latents=memory.latents.astype(np.float16))
         own = take((without_the_answer(batch), KEYS), slice(slot, slot + 1))
-        assert_close(trained(*own, memory, retrieved.owner[:, slot] != NOTHING)[0], batch.frames.latents[slot], 1e-3)
+        assert_close(trained(*own, memory, owner[:, 0] != NOTHING)[0], batch.frames.latents[slot], 1e-3)
+
+
+@pytest.mark.parametrize(("layers", "alike"), [(1, 5), pytest.param(2, 3, marks=pytest.mark.slow)])
+def test_a_carried_cache_equals_a_new_one_while_its_keys_have_the_same_context(layers, alike):
+    """A first layer's keys depend on their own frame alone. A later one's also depend on frames that have left."""
+    sampling = {"recent": 8, "context_level": 0.0, "prefill_every": 64}
+    spec = small_spec(4, sampling=sampling, generator={"layers": layers, "control_history": 1})
+    _, weights, _, first = small(spec)
+    got, want = (played(Client(x), weights, first, 21)[0].frames.latents for x in (spec, spec.sampled(prefill_every=1)))
+    assert_close(got[:, : 1 + 4 * alike], want[:, : 1 + 4 * alike], 1e-3)
+    assert alike == 5 or np.abs(got - want).max() > 0.01
+
+
+def test_clients_take_turns_to_prefill_and_an_hour_later_do_the_same():
+    spec = small_spec(4, generator={"layers": 1}, sampling={"prefill_every": 4, "context_level": 0.0})
+    _, weights, _, first = small(spec)
+    client = Client(spec)
+    source = replay(25)
+    driver = MeshDriver(client, weights, client_mesh(2))
+
+    def play(hour):
+        state = driver.start(source.infos, first, source.at(slice(1)), seed=0)
+        state = state._replace(context=state.context.replace(kept=state.context.kept + 4 + hour))
+        for index, inputs in enumerate(source.by_block()):
+            due = np.array(jax.vmap(client.prefill_is_due)(state))
+            state, output = driver.step(state, inputs, index)
+            yield due, np.array(output.latents)
+
+    (due, early), (_, late) = (stack(play(hour)) for hour in (0, 16_000))
+    assert due.sum(1).tolist() == [4, 1, 1, 1, 1, 1]
+    np.testing.assert_array_equal(early, late)
 
 
 @pytest.mark.slow
@@ -133,8 +174,9 @@ def test_validation_and_both_passes_of_self_forcing_give_what_clients_do():
     assert_close(after_two_blocks(without_the_answer(batch)), (window.latents, window.cameras), 1e-3)
 
 
-def test_the_gradient_of_self_forcing_reaches_the_memory_block():
-    spec = small_spec(4, generator={"layers": 2}, schedule={"steps": (1000,)})
+@pytest.mark.parametrize("every", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_gradient_of_self_forcing_reaches_the_memory_block(every):
+    spec = small_spec(4, generator={"layers": 2}, schedule={"steps": (1000,)}, sampling={"prefill_every": every})
     student = functools.partial(bind, spec, random_params(spec), None)
     batch = windows(9)
     block = jax.vmap(memory_block)(take(batch.frames, np.s_[::-1, 1:5]), batch.info.slot[::-1])

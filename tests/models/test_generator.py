@@ -137,7 +137,7 @@ def test_one_row_of_padding_stands_for_all_of_it(inputs):
     assert_close(loss(params, without_padding(padded)), loss(params, padded), 1e-5)
 
 
-def test_a_clients_weights_give_the_same_flow_and_in_fp8_nearly_so(inputs):
+def test_a_clients_weights_give_the_same_flow_and_in_eight_bits_nearly_so(inputs):
     spec = small_spec(3, generator={"text_dim": 8, "text_len": 40})
     params = random_params(spec)
     prompt = normal(1, 3, 8)
@@ -150,9 +150,13 @@ def test_a_clients_weights_give_the_same_flow_and_in_fp8_nearly_so(inputs):
         return generator.cached(generator.write(cache, x[:, 5:9], t[0, :, 5:9]), x[:, 9:], t[1, :, 9:])
 
     exact = last_block(params)
-    same, rounded = (last_block(for_clients(spec.generator, params, prompt, fp8=fp8)) for fp8 in (False, True))
+    same, *rounded = (
+        last_block(for_clients(spec.generator, params, prompt, eight_bits=x)) for x in (None, "int8", "fp8")
+    )
     assert_close(same, exact)
-    assert 1e-3 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1
+    of_int8, of_fp8 = (np.linalg.norm(x - exact) / np.linalg.norm(exact) for x in rounded)
+    assert 1e-3 < of_int8 < 0.03
+    assert 2 * of_int8 < of_fp8 < 0.1
 
 
 def test_a_client_holds_a_trained_models_matrices_in_bfloat16(monkeypatch):

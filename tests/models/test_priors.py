@@ -18,9 +18,10 @@ from tests.small import (
 )
 from wc_jax.client.window import memory_block, memory_frames
 from wc_jax.evaluation.detector import body_boxes
-from wc_jax.game import DOOM
+from wc_jax.game import DEATHMATCH, DOOM
 from wc_jax.models.conditions import window_conditions
 from wc_jax.models.extensions import body_image, map_image
+from wc_jax.models.extensions.recall import Columns, Recall
 from wc_jax.world import geometry
 from wc_jax.world.frames import take
 
@@ -101,6 +102,32 @@ def test_a_body_is_hidden_by_a_nearer_body_or_wall():
     assert middle([200, 100, -100]) > 0.7
     assert middle([100, 200, -100]) < -0.7
     assert middle([100, 200, -100], wall=80) == 0
+
+
+def test_with_poses_a_body_fires_falls_and_stays_down():
+    view = standing([[0, 0, 0, 0, 0, 1], [150, 0, 0, 0, 0, 1], *FAR_AWAY[2:]])
+    frames = jax.tree.map(np.array, take(view.frames, np.zeros(10, int)))
+    frames.players.states.alive[2:, 1] = False
+    buttons = np.zeros((*frames.players.ticks.valid.shape, 5), np.float32)
+    buttons[1, 1, :, DEATHMATCH.buttons.index("attack")] = 1
+    players = frames.players.replace(ticks=frames.players.ticks.replace(buttons=buttons))
+    view = view._replace(game=DEATHMATCH, frames=frames.replace(players=players))
+    nearest = take(body_image.bodies_in_view(view, poses=True), np.s_[:, -1])
+    assert nearest.shown.all()
+    assert nearest.gait.tolist() == [0, 2] + [0] * 8
+    assert nearest.fallen.tolist() == [0, 0, 1, 2, 3, 4, 5, 6, 6, 6]
+
+
+@pytest.mark.parametrize(("in_order", "share"), [(False, 0.2), (True, 0.97)])
+def test_recall_in_order_reads_a_place_from_the_first_frame_that_shows_it(in_order, share):
+    """Five frames show one place, and only the first has any colour."""
+    index = np.zeros((1, 9, 1, 5), int)
+    columns = Columns(np.zeros((1, 9, 1, 2)), np.zeros((1, 9, 1, 2)), index, index + 0.2)
+    seen = np.zeros((1, 5, 1, 1, 3), np.float32)
+    module = Recall(4, block=4, in_order=in_order)
+    params = jax.tree.map(np.zeros_like, module.init(jax.random.key(0), columns, seen))
+    params["params"]["colour"]["kernel"][0] = seen[0, 0] = 1
+    assert module.apply(params, columns, seen)[0, -1, 0, 0] == pytest.approx(share, abs=0.01)
 
 
 def test_no_body_is_drawn_with_the_field_off_or_in_a_memory_block():

@@ -13,7 +13,6 @@ from tests.small import (
     OTHER_CLOCKS,
     assert_close,
     client_weights,
-    for_clocks,
     normal,
     replay,
     small_spec,
@@ -28,16 +27,24 @@ from wc_jax.rollout.peer import play
 from wc_jax.world.bank import NOTHING
 
 
-def client_of(clock):
-    spec = small_spec(4, clock, sampling={"bank": 3, "opening_blocks": 0, "recent": clock.block})
+def client_of(clock, **sampling):
+    spec = small_spec(4, clock, sampling={"bank": 3, "opening_blocks": 0, "recent": clock.block} | sampling)
     return Client(spec, small_state_spec(clock), predicts_states=True, shares_scene=True)
 
 
-@for_clocks(OTHER_CLOCKS[1])  # tests/play/test_together.py has the shipped model's.
-def test_peers_in_lockstep_play_the_closed_loop_as_the_mesh_does(clock):
-    client = client_of(clock)
+@pytest.mark.parametrize(
+    ("clock", "sampling", "blocks"),
+    [
+        pytest.param(OTHER_CLOCKS[1], {}, 3, id="short blocks"),  # tests/play/test_together.py has the shipped model's.
+        pytest.param(
+            OTHER_CLOCKS[0], {"prefill_every": 2, "retrieval": "first"}, 5, id="carried", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_peers_in_lockstep_play_the_closed_loop_as_the_mesh_does(clock, sampling, blocks):
+    client = client_of(clock, **sampling)
     weights = client_weights(client.spec, client.state_spec)
-    source = replay(1 + 3 * clock.block, slots=(0, 1), clock=clock)
+    source = replay(1 + blocks * clock.block, slots=(0, 1), clock=clock)
     source = dataclasses.replace(source, first_latents=normal(2, 1, *LATENT_SHAPE))
     config, keys = session(2, mode="lockstep")
     starts = [source.only(slot) for slot in config.slots]
@@ -52,6 +59,7 @@ def test_peers_in_lockstep_play_the_closed_loop_as_the_mesh_does(clock):
         state, output = driver.step(state, inputs, index)
         assert output.players.path.shape == (2, clock.block, 4, clock.video_per_latent, 3)
         assert_close(np.stack([blocks[index].latents for blocks in played]), output.latents, 1e-3)
+        assert [blocks[index].retrieved for blocks in played] == list(zip(*output.retrieved, strict=True))
         assert_close(played[0][index].players.path, output.players.path[0], 1e-3)
     assert any(block.retrieved[0] != NOTHING for blocks in played for block in blocks)
 

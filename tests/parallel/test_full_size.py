@@ -36,20 +36,25 @@ def test_a_closed_loop_block_of_two_clients_lowers_for_four_v5e_chips():
 
 @pytest.mark.slow
 @pytest.mark.skipif(Topology("h100", 1).missing_compiler is not None, reason="needs [rehearsal]")
-def test_a_block_on_an_h100_copies_neither_weights_nor_cache():
-    code = """
+@pytest.mark.parametrize(("preset", "copies"), [("paper", 0.12), ("paper_fast", 0.2)])
+def test_a_block_on_an_h100_copies_neither_weights_nor_cache(preset, copies):
+    """One copy of the three layers' caches would be 0.39 GB. A carried cache moves some of its recent frames."""
+    code = f"""
 import dataclasses
 from wc_jax.models import presets
 from wc_jax.cli.main import main
-presets.PAPER = dataclasses.replace(presets.PAPER, generator=dataclasses.replace(presets.PAPER.generator, layers=3))
-main("bench --compile_for=h100 --json".split())
+model = presets.MODELS["{preset}"]
+presets.MODELS["{preset}"] = dataclasses.replace(model, generator=dataclasses.replace(model.generator, layers=3))
+main("bench --compile_for=h100 --preset {preset} --json".split())
 """
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     done = subprocess.run([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE, check=True)
     figures = json.loads(done.stdout)
-    assert figures["weight_and_cache_copies_gb"] < 0.12  # One copy of the three layers' caches would be 0.39.
+    assert figures["weight_and_cache_copies_gb"] < copies
     assert figures["products_ms"] + figures["attention_ms"] > 0.8 * figures["roofline_ms"]
-    assert figures["peak_with_decoder_gb"] - figures["peak_gb"] < 4.5  # In float32 and channels first, it would be 8.
+    assert figures["total_ms"] > figures["roofline_ms"] + 0.002 * figures["kernels"]
+    if preset == "paper":  # In float32 and channels first, Wan's decoder would add 8 GB.
+        assert figures["wan_peak_with_decoder_gb"] - figures["peak_gb"] < 4.5
 
 
 def test_plain_attention_would_show_such_scores():

@@ -62,6 +62,11 @@ IN_EVERY_STAGE |= {"optimizer.decay_share": 0, "optimizer.muon_lr": 0, "short_sh
 IN_EVERY_STAGE |= {"model.schedule.shift": 5, "model.schedule.steps": (1000, 750, 500, 250), "lora.rank": 0}
 IN_EVERY_STAGE |= {"model.generator.dim": 3072, "model.generator.layers": 30, "model.generator.dtype": "bfloat16"}
 FOR_ADAPTERS = "lora", "optimizer", "critic_optimizer", "ema", "steps", "batch_size", "init", "recipe"
+FOR_SPEED = (
+    *("recipe", "init", "teacher", "frames", "lead_frames", "growing_cache", "memory.share", "model.schedule.steps"),
+    *("model.sampling.prefill_every", "model.sampling.opening_blocks", "model.conditioning.rays_in_distillation"),
+    "model.conditioning.history_in_training",
+)
 
 SIZES = """
     steps batch_size frames short_share detach_first memory.recent model.sampling.recent model.generator.dim
@@ -97,8 +102,10 @@ def test_every_paper_preset_has_the_authors_values():
         stage = path.stem.removeprefix("stage")
         for preset in (name for name in runpy.run_path(str(path))["PRESETS"] if name.startswith("paper")):
             config = load_config(stage, preset)
-            if preset == "paper_lora":  # The authors have none, and it changes only how the weights are trained.
-                assert not differences(*map(dataclasses.asdict, (config, load_config(stage))), FOR_ADAPTERS)
+            if preset.endswith(("_lora", "_fast")):  # The authors have neither, and each changes only what it is for.
+                base, _, change = preset.rpartition("_")
+                both = map(dataclasses.asdict, (config, load_config(stage, base)))
+                assert not differences(*both, FOR_ADAPTERS if change == "lora" else FOR_SPEED)
                 continue
             values = wanted.pop((stage, preset))
             assert {key: operator.attrgetter(key)(config) for key in values} == values, (stage, preset)

@@ -128,7 +128,7 @@ DOOM = ModelConfig(
         history_in_training=True,
     ),
     # Without much noise on the context, a player who stands still copies its own errors until they grow.
-    sampling=SamplingConfig(recent=4, opening_blocks=0, context_level=500.0, solver_steps=8),
+    sampling=SamplingConfig(recent=4, opening_blocks=0, retrieval="first", context_level=500.0, solver_steps=8),
 )
 
 DOOM_AUTOENCODER = PatchAutoencoder(size=(120, 160), video_per_latent=1, patch=20, channels=96)
@@ -138,7 +138,14 @@ DOOM_NOSCENE = DOOM.sampled(bank=0)
 DOOM_DEATHMATCH = dataclasses.replace(
     DOOM,
     generator=dataclasses.replace(
-        DOOM.generator, dim=128, ffn_dim=320, layers=3, injector_hidden=0, body_poses=True, dtype="bfloat16"
+        DOOM.generator,
+        dim=128,
+        ffn_dim=320,
+        layers=3,
+        injector_hidden=0,
+        body_poses=True,
+        recall_in_order=True,
+        dtype="bfloat16",
     ),
 )
 """`DOOM` for deathmatches. Its DiT is larger, as it draws the weapon. It has no field, which the priors make idle."""

@@ -112,13 +112,24 @@ def generator(found: Tensors, source: object) -> tuple[Tensors, GeneratorConfig]
         raise InputError(f"{source}: is no model of the Wan2.2 family ({error}); check the file") from None
 
 
+def _numbered_in_order(found: Tensors) -> Tensors:
+    """Renames the decoder's modules `decoder.0`, `decoder.1` and so on, in the order of the numbers in their names."""
+    modules = {name.rpartition(".")[0] for name in found if name.startswith("decoder.")}
+    ordered = sorted(modules, key=lambda module: list(map(int, re.findall(r"\d+", module))))
+    renamed = {f"{old}.{kind}": f"decoder.{n}.{kind}" for n, old in enumerate(ordered) for kind in ("weight", "bias")}
+    return {renamed.get(name, name): value for name, value in found.items()}
+
+
 def autoencoder(found: Tensors, source: object, size: tuple[int, int]) -> Autoencoder:
     """Returns the autoencoder in `found`, for video frames of `size` pixels.
 
-    It is taew2_2, or the Wan2.2 VAE as Wan or Diffusers names it.
+    It is taew2_2, taew2_2_super, or the Wan2.2 VAE as Wan or Diffusers names it.
     """
     config: WanVae | TinyVae
-    if "decoder.1.weight" in found:
+    if any(value.shape[1:] == (1, 7, 7) for value in found.values()):
+        config = TinyVae(size=size, is_super=True)
+        found = _numbered_in_order(found)
+    elif "decoder.1.weight" in found:
         config = TinyVae(size=size)
         found = dict(found)
         for name, rows in (
