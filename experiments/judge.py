@@ -61,7 +61,7 @@ def main(
     """
     require_new(out)
     weights = resnet.load(network)
-    model = wc_jax.load(name)
+    model = wc_jax.load(name, autoencoder=None)
     model.require_causal()
     recordings = model.open_recordings(data)
     segments = list(segments_of(model, recordings, seconds=2, stretches=stretches).values())
@@ -73,7 +73,9 @@ def main(
         "autoencoded": np.concatenate([model.autoencoder.decode(x[None])[0] for e in examples for x in e.latents]),
     }
     for sampler in samplers or SAMPLERS:
-        videos[sampler] = generate(wc_jax.load(name, **SAMPLERS[sampler]), tqdm(examples, sampler, unit="segment"))
+        videos[sampler] = generate(
+            wc_jax.load(name, autoencoder=None, **SAMPLERS[sampler]), tqdm(examples, sampler, unit="segment")
+        )
 
     features = {
         row: np.concatenate([resnet.features(weights, view[JUDGED]) for view in views]).reshape(-1, 256)

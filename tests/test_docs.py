@@ -41,6 +41,12 @@ def test_the_combat_pages_example_prints_what_it_says(capsys):
 
 
 @pytest.mark.slow
+def test_the_agents_pages_examples_run(capsys):
+    assert all(run_examples("agents.md")["truncations"].values())
+    assert f"# {capsys.readouterr().out.strip()}\n" in (ROOT / "docs" / "agents.md").read_text()
+
+
+@pytest.mark.slow
 def test_the_api_pages_examples_run(tmp_path, monkeypatch, training_set):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
@@ -48,7 +54,6 @@ def test_the_api_pages_examples_run(tmp_path, monkeypatch, training_set):
     names = run_examples("api.md")
     assert (tmp_path / "views.gif").stat().st_size > 10_000
     assert (names["left"].poses[0, -1, 3] - names["right"].poses[0, -1, 3]) % 360 == pytest.approx(60, abs=0.1)
-    assert all(names["truncations"].values())
     assert names["clean"].shape == (2, 9, 6, 8, 96)
     assert names["video"].shape == (2, 9, 120, 160, 3)
     assert names["value"] == pytest.approx(0.2, abs=0.1)

@@ -50,6 +50,8 @@ def timings(choice: Choice, parts: Sequence[str]) -> Iterator[Figures]:
     yield from measure(on_device, parts, clients=clients, eight_bits=format_for(quantize, capability()))
     if "api" in parts:
         yield in_ms({"api_step": sessions.api_step_seconds(model, clients)}) if model else {"api_step_ms": None}
+    if "worlds" in parts:
+        yield {"world_steps_per_second": model and sessions.world_steps_per_second(model, clients)}
 
 
 def floors(choice: Choice, devices: str) -> Iterator[Figures]:

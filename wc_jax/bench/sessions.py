@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 
 from wc_jax.api.actions import Action
@@ -11,9 +12,12 @@ from wc_jax.api.model import WorldModel, load
 from wc_jax.api.session import Step
 from wc_jax.api.starts import Start
 from wc_jax.data import made_up
+from wc_jax.env.pure import PureEnv, make
 from wc_jax.game.clock import Clock
 from wc_jax.rollout.inputs import replay_of
 from wc_jax.system import timing
+
+_WORLDS = 8
 
 
 def api_step_seconds(model: WorldModel, clients: int) -> float:
@@ -28,6 +32,14 @@ def api_step_seconds(model: WorldModel, clients: int) -> float:
     for _ in range(max(model.spec.sampling.bank, model.spec.sampling.opening_blocks)):
         session.step(actions)
     return timing.median_seconds(lambda: session.step(actions).frames)
+
+
+def world_steps_per_second(model: WorldModel, players: int) -> float:
+    """Returns the steps of all worlds in a second, for a batch of them on latents and without scene state."""
+    env = make(model, players, starts=1, scene="off")
+    _, states = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), _WORLDS))
+    actions = {"buttons": np.eye(players, len(model.game.buttons), dtype=bool), "turn": np.ones((players, 2))}
+    return _WORLDS / timing.jitted_seconds(jax.vmap(PureEnv.step_env, (None, 0, None)), env, states, actions)
 
 
 def by_minute(clock: Clock, steps: Iterator[Step]) -> Iterator[dict[str, float]]:

@@ -23,7 +23,7 @@ from wc_jax.cli.options import (
 from wc_jax.errors import InputError
 from wc_jax.system.files import numbered_folder, require_new
 
-BenchPart = Literal["block", "generator", "retrieval", "diffusers", "training", "crowd", "api"]
+BenchPart = Literal["block", "generator", "retrieval", "diffusers", "training", "crowd", "worlds", "api"]
 
 
 def demo(*, out: Local | None = None) -> None:

@@ -169,7 +169,7 @@ class Study:
             for seed in range(seeds):
                 for name, how in rows.items():
                     folder = self.out / name / f"scores{seed}"
-                    model = load(self._model(name, seed), state_model=state_model)
+                    model = load(self._model(name, seed), state_model=state_model, autoencoder=None)
                     if folder.exists() and not self._still_holds(
                         read_json(folder / METRICS, dict), model, how, scoring
                     ):
