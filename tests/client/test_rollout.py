@@ -91,7 +91,9 @@ def carried():
     return small(small_spec(4, sampling=sampling, conditioning={"ray_anchor": "window"}))
 
 
-@pytest.mark.parametrize(("model", "blocks"), [(mini, 4), (doom, 6), (paper, 8), (carried, 6)])
+@pytest.mark.parametrize(
+    ("model", "blocks"), [(mini, 4), (doom, 6), (paper, 8), pytest.param(carried, 6, marks=pytest.mark.slow)]
+)
 def test_a_rollout_equals_a_clients_past_its_window_and_with_memory(model, blocks):
     client, weights, params, first = model()
     spec = client.spec
@@ -126,6 +128,7 @@ def test_a_carried_cache_equals_a_new_one_while_its_keys_have_the_same_context(l
     assert alike == 5 or np.abs(got - want).max() > 0.01
 
 
+@pytest.mark.slow
 def test_clients_take_turns_to_prefill_and_an_hour_later_do_the_same():
     spec = small_spec(4, generator={"layers": 1}, sampling={"prefill_every": 4, "context_level": 0.0})
     _, weights, _, first = small(spec)

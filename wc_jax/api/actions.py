@@ -155,8 +155,11 @@ class ActionEncoder:
             *stack(encode(game, *player, clock.video_per_latent, yaw_gain=self._yaw_gain) for player in by_frame)
         )
 
-    def of_arrays(self, buttons: jax.Array, turn: jax.Array) -> BlockInputs:
-        """Returns the inputs of a block from `buttons` [N, buttons] and its yaw and pitch [N, 2], which are clipped."""
+    def of_arrays(self, buttons: jax.Array, turn: jax.Array, usual: Controls) -> BlockInputs:
+        """Returns the inputs of a block from `buttons` [N, buttons] and its yaw and pitch [N, 2], which are clipped.
+
+        `usual` [N] is as in `encode`, so that one encoder serves worlds whose players hold other weapons.
+        """
         game = self._game
         frames = self._clock.block_frames
         limits = np.array([game.max_pitch_per_frame, game.max_yaw_per_frame])
@@ -168,7 +171,7 @@ class ActionEncoder:
             held, degrees, weapons = (x[None].repeat(frames, 0) for x in (held, degrees, usual.weapon[-1]))
             return _encode_arrays(game, held, degrees, weapons, usual, self._clock.video_per_latent, self._yaw_gain)
 
-        return self._inputs(*jax.vmap(player)(buttons, turn, stack(self._usual)))
+        return self._inputs(*jax.vmap(player)(buttons, turn, usual))
 
     def _inputs(self, controls: Controls, ticks: TickInput) -> BlockInputs:
         own: PlayerTable = self._own.replace(ticks=ticks, weapons=controls.weapon[..., -1])

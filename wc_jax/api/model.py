@@ -59,17 +59,6 @@ _MAX_CHIPS = 64
 _MOST_CARRIED = 64
 
 
-@functools.cache
-def _first_process() -> int:
-    """Returns the id of the process that first used a model. A fork inherits it."""
-    return os.getpid()
-
-
-def _require_no_fork() -> None:
-    if _first_process() != os.getpid():
-        raise InputError("this process is a fork of one that uses JAX, and would hang; start workers with 'spawn'")
-
-
 def _require_choice(name: str, value: object, choices: tuple) -> None:
     if value not in choices:
         raise InputError(f"{name}: is {value!r}; choose from {', '.join(map(repr, choices))}")
@@ -232,7 +221,7 @@ class WorldModel:
         map: str | None = None,
     ) -> Replay:
         """Checks these arguments of `session`, and returns the frame 0 that they describe."""
-        _require_no_fork()
+        devices.require_no_fork()
         maps = [m.name for m in self.game.maps]
         if starts is None:
             game_round = self.open_round(data, round)
@@ -268,7 +257,7 @@ class WorldModel:
 
         `data` and `map` are as in `session`.
         """
-        _require_no_fork()
+        devices.require_no_fork()
         require_integer("players", players, 1, MAX_CLIENTS)
         require_integer("seed", seed, 0, 2**31 - 1)
         map = self._named_map(map)
@@ -447,7 +436,7 @@ def load(
         InputError: If a file is missing or does not suit the others. The message says what to do.
     """
     name = os.fspath(name)
-    _require_no_fork()
+    devices.require_no_fork()
     devices.use_most_of_gpus()
     compiler.keep_programs()
     require_integer("chips", chips, 1, _MAX_CHIPS)

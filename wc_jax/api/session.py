@@ -18,7 +18,7 @@ from wc_jax.client.replay import Replay
 from wc_jax.client.world import BlockInputs, BlockOutput, Retrieved
 from wc_jax.errors import InputError
 from wc_jax.game import Game
-from wc_jax.parallel import hosts
+from wc_jax.parallel import devices, hosts
 from wc_jax.weights import tensors
 from wc_jax.weights.bundle import Bundle
 from wc_jax.world.bank import NOTHING
@@ -149,6 +149,7 @@ class Session:
     @contextlib.contextmanager
     def _in_turn(self) -> Iterator[None]:
         """Lets one thread at a time use the state, and only if no step has been cut short."""
+        devices.require_no_fork()
         with self._busy:
             if not self._is_whole:
                 raise InputError("session: its last step was interrupted; restore a snapshot, or start another")

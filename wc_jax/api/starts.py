@@ -195,13 +195,13 @@ def random_starts(
     """Returns starts for `count` players who join the teams in turn, each where one of that team was at some time."""
     game = game_round.game
     starts: list[Start] = []
-    for _ in range(_DRAWS * count):
+    for _ in range(_DRAWS * count if game_round.views else 0):
         team = game.teams[len(starts) % len(game.teams)].id
         slots = [slot for slot in game_round.views if game_round.ticks[slot].team == team] or list(game_round.views)
         slot = int(rng.choice(slots))
         start = _start_at(game_round, slot, int(rng.choice(_lived(game_round, slot, clock))), clock, autoencoder)
         if all(math.dist(start.pose[:3], other.pose[:3]) > _START_GAP * game.body_width for other in starts):
-            starts.append(dataclasses.replace(start, team=team, weapon=None))
+            starts.append(dataclasses.replace(start, team=team))
         if len(starts) == count:
             return starts
     raise InputError(f"players: round {game_round.id} has no room for {count}; ask for fewer, or pass starts")

@@ -25,7 +25,7 @@ from wc_jax.errors import InputError
 from wc_jax.game import MAX_CLIENTS
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.conditions import FieldMode
-from wc_jax.world.frames import PlayerInfo, stack
+from wc_jax.world.frames import PlayerInfo, stack, take
 from wc_jax.world.retrieval import Rule
 
 Observation = dict[str, jax.Array]
@@ -111,7 +111,9 @@ class PureEnv(flax.struct.PyTreeNode):
         buttons = jnp.asarray(actions["buttons"])
         if jnp.issubdtype(buttons.dtype, jnp.floating):
             raise InputError("buttons: are floats; pass booleans, such as by sampling them")
-        clients, output = self._next_block(state, self.encoder.of_arrays(buttons != 0, jnp.asarray(actions["turn"])))
+        usual = take(state.clients.context.first.controls, np.s_[:, 0])
+        inputs = self.encoder.of_arrays(buttons != 0, jnp.asarray(actions["turn"]), usual)
+        clients, output = self._next_block(state, inputs)
         poses = output.players.states[0, -1].pose()
         situation = Situation.of(game, poses, output.outcome and output.outcome.health, state.situation.teams)
         rewards, ended = map(jnp.asarray, self.task(state.situation, situation))
@@ -161,8 +163,8 @@ def make(
         require_integer("starts", starts, 1, _MOST_SEEDS)
         starts = [model.random_starts(players, seed=seed, data=data, map=map) for seed in range(starts)]
     replays = [model.first_frame(players, starts=each, map=map) for each in starts]
-    if len({replay.inputs.controls.weapon.tobytes() for replay in replays}) != 1:
-        raise InputError("starts: must have at least one entry, and give an agent the same weapon in all of them")
+    if not replays:
+        raise InputError("starts: must have at least one entry; pass a number for random ones")
     client, weights = model.client(players=players, scene=scene, field=field)
     spec = client.spec.sampled(bank=min(client.spec.sampling.bank, max_steps))  # An episode cannot fill more.
     return PureEnv(

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import jax
 
+from wc_jax.errors import InputError
 from wc_jax.system import machine
 
 USABLE_MEMORY = 0.9
@@ -91,6 +92,18 @@ def cpu_has_bfloat16() -> bool:
     x86's flags, `avx512_bf16` and `amx_bf16`, do not count, because XLA's use of those instructions is untested.
     """
     return _CPU_INFO.exists() and "bf16" in _CPU_INFO.read_text().split()
+
+
+@functools.cache
+def _first_process() -> int:
+    """Returns the id of the process that first asked. A fork inherits it."""
+    return os.getpid()
+
+
+def require_no_fork() -> None:
+    """Raises an error in a fork of a process that has called this before, because JAX would hang there."""
+    if _first_process() != os.getpid():
+        raise InputError("this process is a fork of one that uses JAX, and would hang; start workers with 'spawn'")
 
 
 def use_most_of_gpus() -> None:
