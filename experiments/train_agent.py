@@ -89,7 +89,7 @@ def train(play: Play, latent_shape: tuple[int, ...], updates: int, seed: int, ti
     rewards = []
     for number in (bar := trange(updates, desc=title, unit="update")):
         start_key, play_key, update_key = jax.random.split(jax.random.fold_in(key, number), 3)
-        starts = np.asarray(jax.random.randint(start_key, WORLDS, 0, STARTS))
+        starts = np.asarray(jax.random.randint(start_key, (WORLDS,), 0, STARTS))
         played = play(params, starts, jax.random.split(play_key, WORLDS))
         params, state = policy.update(params, state, played, update_key)
         history.append(params)

@@ -109,7 +109,7 @@ def play(
     from wc_jax.play import game
 
     devices.share_gpus()
-    arguments = model.arguments | {"autoencoder": model.autoencoder or FASTEST}
+    arguments: dict = model.arguments | {"autoencoder": model.autoencoder or FASTEST}
     load = functools.partial(load_with_round, **arguments, data=data)
     hosting = game.Hosting(invite or [], address, listen)
     game.play(load, hosting, round=round, players=players, host=host, port=port, join=join, seed=seed)

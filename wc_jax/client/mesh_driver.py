@@ -35,7 +35,8 @@ _INPUTS_LAYOUT = BlockInputs(P(CLIENT), P(CLIENT), P())  # type: ignore[arg-type
 def prefill_layout(*clients: str) -> Prefill:
     """Returns how a prefill at rest is split over a mesh. That of several clients has their axis in front."""
     whole: Any = P(*clients)
-    return Prefill(ClientCache(P(*clients, None, None, None, TENSOR), whole), whole, whole, whole)
+    by_head: Any = P(*clients, None, None, None, TENSOR)
+    return Prefill(ClientCache(by_head, whole), whole, whole, whole)
 
 
 def state_layout(client: Client) -> ClientState:

@@ -79,7 +79,7 @@ def _fetch(scenes: scene.SceneState, choices: Choice) -> MemoryBlock:
 
 
 def start(
-    client: Client, weights: Weights, seed: Array, infos: PlayerInfo, latents: jax.Array, first: BlockInputs
+    client: Client, weights: Weights, seed: int, infos: PlayerInfo, latents: jax.Array, first: BlockInputs
 ) -> ClientState:
     """Returns the clients' state at frame 0, whose `latents` are [N, 1, H, W, C]."""
     owners = len(latents) * jax.lax.axis_size(CLIENT)

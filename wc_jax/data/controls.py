@@ -97,4 +97,4 @@ def state_model_input(
     """Returns `Controls.state_input`. A missing tick is a row of zeros, and an error if `gap` forbids it."""
     span = video_per_latent * game.substeps
     rows, exists = owned_rows(ticks, game, frame_ends(game, start, latent_frames, span), span, gap)
-    return _tick_input(ticks, game.state_model_buttons, rows, exists).columns()
+    return np.asarray(_tick_input(ticks, game.state_model_buttons, rows, exists).columns())

@@ -26,6 +26,7 @@ from wc_jax.game import MAX_CLIENTS
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.conditions import FieldMode
 from wc_jax.world.frames import PlayerInfo, stack, take
+from wc_jax.world.players import PlayerState
 from wc_jax.world.retrieval import Rule
 
 Observation = dict[str, jax.Array]
@@ -38,6 +39,10 @@ Transition = tuple[Observation, "State", jax.Array, jax.Array, dict[str, jax.Arr
 """The observation, the state, the rewards [N], whether the episode is over, and further information."""
 
 _MOST_SEEDS = 2**31 - 1
+
+
+def _poses(states: PlayerState) -> jax.Array:
+    return jnp.column_stack([states.position, states.yaw, states.pitch])
 
 
 class State(flax.struct.PyTreeNode):
@@ -85,7 +90,7 @@ class PureEnv(flax.struct.PyTreeNode):
         seed = jax.random.randint(seed_key, (), 0, _MOST_SEEDS)
         infos, latents, first = jax.tree.map(lambda x: jnp.asarray(x)[start], self.starts)
         clients = world.on_one_device(world.start, self.client, self.weights, seed, infos, latents, first)
-        situation = Situation.of(self.client.spec.game, first.own.states[:, 0].pose(), None, infos.teams[0])
+        situation = Situation.of(self.client.spec.game, _poses(first.own.states[:, 0]), None, infos.teams[0])
         observation, decoder = self._observe(latents, situation.poses, None)
         return observation, State(start, seed, jnp.zeros((), int), situation, clients, decoder)
 
@@ -114,7 +119,7 @@ class PureEnv(flax.struct.PyTreeNode):
         usual = take(state.clients.context.first.controls, np.s_[:, 0])
         inputs = self.encoder.of_arrays(buttons != 0, jnp.asarray(actions["turn"]), usual)
         clients, output = self._next_block(state, inputs)
-        poses = output.players.states[0, -1].pose()
+        poses = _poses(output.players.states[0, -1])
         situation = Situation.of(game, poses, output.outcome and output.outcome.health, state.situation.teams)
         rewards, ended = map(jnp.asarray, self.task(state.situation, situation))
         observation, decoder = self._observe(output.latents, poses, state.decoder)

@@ -68,6 +68,7 @@ def find(task: TaskName | Task | None, game: Game) -> Task:
         return task
     if task == "deathmatch" and not game.combat:
         raise InputError(f"task: {game.name} has no combat rule, which a deathmatch needs; see docs/combat.md")
-    if task not in (None, "aim", "deathmatch"):
+    named: dict[str | None, Task] = {None: _no_reward, "aim": aim, "deathmatch": deathmatch}
+    if task not in named:
         raise InputError(f"task: is {task!r:.60}; choose 'aim' or 'deathmatch', or pass a function")
-    return {None: _no_reward, "aim": aim, "deathmatch": deathmatch}[task]
+    return named[task]

@@ -74,7 +74,7 @@ def tuned_options(platform: str, kind: str, *, deterministic: bool = False) -> O
 
 def keep_programs() -> None:
     """Has JAX keep compiled programs in the user's cache, unless it has been told where to keep them."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)  # Many small ones add up to seconds.
         compilation_cache.reset_cache()  # Anything that has been compiled so far has found none.

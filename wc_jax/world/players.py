@@ -5,6 +5,7 @@ from typing import Any
 import chex
 import flax.struct
 import jax
+import numpy as np
 from jaxtyping import Float
 
 from wc_jax.arrays import Array
@@ -34,7 +35,7 @@ class PlayerState(flax.struct.PyTreeNode):
         """Returns each player's camera, [..., 4, 4]."""
         return geometry.camera(self.position, self.yaw, self.pitch, game.eye_height)
 
-    def pose(self) -> Array:
+    def pose(self) -> np.ndarray:
         """Returns x, y, z, yaw and pitch as [..., 5]."""
         return self.columns()[..., :-1]
 
@@ -44,10 +45,10 @@ class PlayerState(flax.struct.PyTreeNode):
         chex.assert_shape([columns], (..., 6))
         return cls(columns[..., :3], columns[..., 3], columns[..., 4], columns[..., 5] > 0.5)
 
-    def columns(self) -> Array:
+    def columns(self) -> np.ndarray:
         """Packs the states into the float32 array that `from_columns` reads."""
-        xp = self.position.__array_namespace__()
-        return xp.concatenate([self.position, xp.stack([self.yaw, self.pitch, self.alive], -1)], -1, dtype="float32")
+        scalars = np.stack([self.yaw, self.pitch, self.alive], -1)
+        return np.concatenate([self.position, scalars], -1, dtype=np.float32)
 
 
 class TickInput(flax.struct.PyTreeNode):

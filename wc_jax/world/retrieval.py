@@ -53,7 +53,8 @@ def _expected_depth(game: Game, query: Query, cameras: jax.Array, depth: jax.Arr
     """
     viewer = query.cameras[-1:]
     recent = bank.reproject(game, query.recent_cameras, query.recent_depth, viewer)[0]
-    stored = jax.vmap(lambda *frame: z_buffers.reproject(game, *frame, viewer)[0])(cameras[:, None], depth[:, None])
+    reproject = jax.vmap(functools.partial(z_buffers.reproject, game, viewers=viewer))
+    stored = reproject(cameras[:, None], depth[:, None])[:, 0]
     return jnp.where(jnp.isfinite(recent), recent, jnp.isfinite(stored).sum(0) / (1 / stored).sum(0))
 
 
