@@ -103,7 +103,7 @@ def import_tree(found: Tensors, expected: Params, source: object, renames: Renam
         first = np.asarray(found[names[0]]).transpose(order)
         stacked = np.empty((len(names), *first.shape), first.dtype)
         for row, name in zip(stacked, names, strict=True):
-            row[...] = np.asarray(found[name]).transpose(order)
+            row[...] = tensors.contiguous(np.asarray(found[name]).transpose(order))
         return stacked
 
     params = {}
