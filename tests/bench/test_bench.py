@@ -49,7 +49,7 @@ def test_the_report_turns_known_times_into_the_right_shares(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "verdict"),
     [
-        ("--devices 4 --device v5e", "With --chips 4 it fits.* can run in real time"),
+        ("--devices 4 --device v5e --decoder taew2_2", "With --chips 4 it fits.* can run in real time"),
         ("--device 4090", "it fits.* cannot run in real time"),
         ("--device 4070 --preset paper_fast --quantize auto --decoder taew2_2", "it fits.* can run in real time"),
     ],

@@ -88,7 +88,7 @@ from wc_jax.cli.main import main
 main(["record", "--matches", "1", "--out", "{tmp_path}/out"])
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stderr.splitlines()[-1].startswith("error: recording needs ViZDoom")
+    assert done.stderr.splitlines()[-1].startswith("error: the real game needs ViZDoom")
     assert not (tmp_path / "out").exists()
 
 
