@@ -64,9 +64,9 @@ def test_plain_attention_would_show_such_scores():
     assert SCORES.search(traced.lower(lowering_platforms=("tpu",)).as_text())
 
 
-@pytest.mark.parametrize("stage", ["2s", 3, 4])
-def test_adapters_are_planned_to_train_on_one_h100(capsys, stage):
-    main(["plan", f"--config={paper.CONFIGS}/stage{stage}.py:paper_lora", "--devices", "1"])
+@pytest.mark.parametrize(("stage", "preset"), [("2s", "paper"), (3, "paper"), (4, "paper"), (4, "paper_fast")])
+def test_adapters_are_planned_to_train_on_one_h100(capsys, stage, preset):
+    main(["plan", f"--config={paper.CONFIGS}/stage{stage}.py:{preset}_lora", "--devices", "1"])
     assert "It fits" in capsys.readouterr().out
 
 

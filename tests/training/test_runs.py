@@ -111,3 +111,14 @@ def test_a_healthy_critic_does_not_hide_a_student_whose_gradient_is_not_finite(t
     with pytest.raises(SystemExit, match=r"generator_\w+ has stopped being finite by step 4\d"):
         train(4, tmp_path / "run", "mini", **SMALL, **UNSEEN, data="synthetic", synthetic_game="doom", steps=100)
     assert all(np.isfinite(row["critic_loss"]) for row in runs.logged(tmp_path / "run"))
+
+
+@pytest.mark.slow
+def test_the_fast_recipe_trains_with_a_carried_cache_and_its_bundle_says_so(train, tmp_path):
+    settings = {"steps": 4, "generator_every": 1, "frames": 9, "lead_frames": 8, "data": "synthetic"}
+    train(4, tmp_path / "run", "mini_fast", **SMALL | UNSEEN | settings)
+    norms = [row["generator_grad_norm"] for row in runs.logged(tmp_path / "run") if "generator_grad_norm" in row]
+    assert np.isfinite(norms).all()
+    assert max(norms) > 0
+    spec = bundle.load(tmp_path / "run" / "model").spec
+    assert (spec.sampling.prefill_every, spec.denoising_steps) == (4, 1)

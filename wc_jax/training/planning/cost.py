@@ -89,8 +89,9 @@ def gradient_pass(config: DistillConfig) -> Pass:
     if config.growing_cache:
         return _teacher_forced(config.frames, 0, config.model.block)
     blocks, prefill, step = _sliding(config)
-    frames = blocks * (prefill.frames + step.frames)
-    return Pass(frames, blocks * (prefill.pairs + step.pairs), blocks * int(prefill.frames))
+    steps = 1 + (config.model.sampling.prefill_every > 1)  # A carried cache keeps room for a prefill and for a write.
+    frames = blocks * (prefill.frames + steps * step.frames)
+    return Pass(frames, blocks * (prefill.pairs + steps * step.pairs), blocks * int(prefill.frames))
 
 
 def _flow_flops(spec: ModelSpec, work: Pass, backward: int) -> float:
