@@ -2,14 +2,12 @@
 
     python -m tests.full_size runs/full_size
 
-It needs 25 GB of disk, and is too long for CI. It prints each command's time and the most memory that any has used.
+It needs 25 GB of disk, and is too long for CI. It prints each command's time and peak memory, with mapped files.
 """
 
-import resource
+import os
 import shutil
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -41,10 +39,12 @@ def write_random_bundle(folder, decoder):
 
 
 def run(*arguments):
-    began = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "wc_jax.cli.main", *map(str, arguments)], check=True)
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    print(f"{arguments[0]}: {time.perf_counter() - began:.0f} s, and {used.ru_maxrss / 1e6:.1f} GB so far", flush=True)
+    command = [sys.executable, "-m", "wc_jax.cli.main", *map(str, arguments)]
+    _, status, used = os.wait4(os.spawnv(os.P_NOWAIT, sys.executable, command), 0)
+    assert not status
+    print(
+        f"{arguments[0]}: {used.ru_utime + used.ru_stime:.0f} core-seconds, {used.ru_maxrss / 1e6:.1f} GB", flush=True
+    )
 
 
 def main(out):
@@ -55,8 +55,7 @@ def main(out):
     run("convert", out / "random", "--out", out / "published")
     shutil.rmtree(out / "random")
     run("convert", out / "published", "--autoencoder", decoder, "--out", out / "model")
-    data = out / "examples" / "data"
-    run("rollout", "--model", out / "model", "--data", data, "--quantize=auto", "--seconds=2", "--out", out / "rollout")
+    run("rollout", "--model", out / "model", "--data", out, "--quantize=auto", "--seconds=2", "--out", out / "rollout")
     latents = np.load(out / "rollout" / "client_0" / "latents.npy")
     assert len(latents) == 9
     assert np.isfinite(latents).all()
