@@ -1,6 +1,7 @@
 """The environments for agents, on the shipped model and in the real game."""
 
 import contextlib
+import dataclasses
 import os
 import pickle
 
@@ -189,3 +190,17 @@ def test_a_deathmatch_ends_with_the_same_rewards_in_both_worlds():
                 gains.append(list(rewards.values()))
             assert all(terminations.values())
             assert_close(np.sum(gains, 0), np.array([1, -1]))
+
+
+@pytest.mark.slow
+def test_a_world_with_opening_blocks_and_a_carried_cache_equals_a_session():
+    doom = shipped_model()
+    spec = doom.spec.sampled(opening_blocks=1, prefill_every=4)
+    model = dataclasses.replace(doom, bundle=dataclasses.replace(doom.bundle, spec=spec))
+    env = wc_jax.env.make(model, players=1, starts=[face_to_face()[:1]], scene="off")
+    _, state = jax.jit(env.reset)(jax.random.key(0))
+    session = model.session(starts=face_to_face()[:1], seed=int(state.seed), scene="off")
+    step = jax.jit(env.step_env)
+    for _ in range(3):
+        observation, state, *_ = step(state, {"buttons": np.eye(1, 4, dtype=bool), "turn": np.array([[10.0, 0]])})
+        assert_close(observation["latents"], session.step([Action(["forward"], yaw=10)]).latents, 1e-3)

@@ -42,8 +42,12 @@ def test_a_block_on_several_devices_equals_one_on_a_single_device():
     assert_close(play(driver(4), replay(5)), play(driver(1), replay(5)))
 
 
-def test_a_client_that_is_split_over_four_devices_equals_one_on_a_single_device():
-    spec = small_spec(4, generator={"heads": 4, "text_dim": 8, "text_len": 40, "layers": 1})
+@pytest.mark.parametrize(
+    ("sampling", "frames"),
+    [({}, 9), pytest.param({"opening_blocks": 1, "prefill_every": 4}, 13, marks=pytest.mark.slow)],
+)
+def test_a_client_that_is_split_over_four_devices_equals_one_on_a_single_device(sampling, frames):
+    spec = small_spec(4, generator={"heads": 4, "text_dim": 8, "text_len": 40, "layers": 1}, sampling=sampling)
     prompt = normal(1, 3, 8)
     weights = Weights(serving.for_clients(spec.generator, random_params(spec), prompt), prompt)
     meshes = [client_mesh(1, chips=chips) for chips in (4, 1)]
@@ -51,7 +55,7 @@ def test_a_client_that_is_split_over_four_devices_equals_one_on_a_single_device(
     drivers = [MeshDriver(Client(spec), *pair) for pair in zip(placed, meshes, strict=True)]
     hidden = placed[0].generator["blocks"].layers[0]["ffn"]["hidden"]["kernel"]
     assert hidden.addressable_shards[0].data.size == hidden.size // 4
-    assert_close(*(play(own, replay(9, slots=(1,))) for own in drivers))
+    assert_close(*(play(own, replay(frames, slots=(1,))) for own in drivers))
 
 
 def test_a_peers_messages_say_what_the_recording_would():
