@@ -1,10 +1,13 @@
 import re
 import subprocess
 import sys
+import typing
 
 import pytest
 
+from wc_jax.cli import model_commands
 from wc_jax.cli.main import app, main
+from wc_jax.client.scene import MemoryRule
 
 
 @pytest.mark.parametrize(
@@ -50,3 +53,8 @@ def test_help_and_mistakes_import_nothing_slow(arguments):
     assert "cyclopts" in imported
     assert not imported & {"jax", "numpy"}
     assert ("sage: wc-jax" in done.stdout) == ("--help" in arguments)
+
+
+def test_evaluate_offers_every_rule_of_memory():
+    offered, _ = typing.get_args(typing.get_type_hints(model_commands.evaluate)["scene"])
+    assert set(typing.get_args(offered)) == {"off", *typing.get_args(MemoryRule)}

@@ -169,7 +169,7 @@ def evaluate(
     model: ModelOptions = USUAL_MODEL,
     data: str | None = None,
     states: Literal["recorded", "predicted"] = "recorded",
-    scene: Literal["on", "off", "own", "least", "recorded"] | None = None,
+    scene: Literal["on", "off", "first", "holes", "own", "least", "recorded"] | None = None,
     field: Literal["on", "off", "dropped", "ungated"] = "on",
     scoring: ScoringOptions = USUAL_SCORING,
     seed: Seed = 0,
@@ -184,7 +184,7 @@ def evaluate(
         out: The output folder.
         data: A folder of recordings. By default it is those that come with the model.
         states: Whether clients are given the recorded positions, or find their own.
-        scene: Whether clients retrieve each other's blocks, as they do if they can. The last three are ablations.
+        scene: Whether clients retrieve each other's blocks, as they do if they can, and by which rule.
         field: The field as usual, empty, without its injector, or showing players through walls.
         seed: The seed of the noise.
         against: An evaluation of the same segments, for paired differences.
