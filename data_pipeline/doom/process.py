@@ -24,8 +24,8 @@ def require_engine(*, may_open_port: bool, option: str) -> None:
     """Raises an error unless ViZDoom is installed and may open its UDP port, as the user can allow by `option`."""
     if not importlib.util.find_spec("vizdoom"):
         raise InputError(
-            "the real game needs ViZDoom, which is not installed; run `pip install vizdoom`, which on macOS 14 or earlier "
-            "builds it from source"
+            "the real game needs ViZDoom, which is not installed; run `pip install vizdoom`, which on macOS 14 or "
+            "earlier builds it from source"
         )
     if not may_open_port:
         raise InputError(
