@@ -61,7 +61,7 @@ class Needs:
         frames = 1 + max(spec.sampling.recent + 2 * spec.block, spec.block * spec.sampling.opening_blocks)
         cache = 2 * sizes.layers * frames * math.prod(spec.token_grid) * sizes.dim * jnp.dtype(sizes.dtype).itemsize
         caches = clients * cache / chips
-        carried = caches if spec.sampling.prefill_every > 1 else 0
+        carried = caches if spec.carries_cache else 0
         generating = caches - carried + clients * cache * _WORKING
         return {
             "generator": tree_bytes(shards),

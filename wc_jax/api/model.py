@@ -55,6 +55,8 @@ SceneMode = MemoryRule | Literal["off"]
 FASTEST = "fastest"
 """Stands for the quickest decoder that is at hand."""
 
+MAX_SEED = 2**31 - 1
+
 _MAX_CHIPS = 64
 _MOST_CARRIED = 64
 
@@ -259,7 +261,7 @@ class WorldModel:
         """
         devices.require_no_fork()
         require_integer("players", players, 1, MAX_CLIENTS)
-        require_integer("seed", seed, 0, 2**31 - 1)
+        require_integer("seed", seed, 0, MAX_SEED)
         map = self._named_map(map)
         recordings = self.open_recordings(data)
         if not (ids := [round_id for round_id in recordings.ids if round_id.map == map]):
@@ -318,7 +320,7 @@ class WorldModel:
 
         With `local`, it uses only this host's devices.
         """
-        require_integer("seed", seed, 0, 2**31 - 1)
+        require_integer("seed", seed, 0, MAX_SEED)
         client, weights = self.client(players=len(replay.teams), states=states, scene=scene, field=field)
         mesh = client_mesh(len(replay.first_latents), chips=self.chips, local=local)
         driver = MeshDriver(client, self.on_mesh(weights, mesh), mesh)

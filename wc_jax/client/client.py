@@ -104,7 +104,7 @@ class Client:
     @property
     def carries(self) -> bool:
         """Whether it carries its KV cache from block to block."""
-        return self.spec.sampling.prefill_every > 1
+        return self.spec.carries_cache
 
     @property
     def fights(self) -> bool:

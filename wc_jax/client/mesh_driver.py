@@ -43,7 +43,7 @@ def state_layout(client: Client) -> ClientState:
     """Returns how the state of N clients is split over a mesh."""
     by_client: Any = P(CLIENT)
     layout = ClientState._make([by_client] * len(ClientState._fields))
-    return layout._replace(prefill=prefill_layout(CLIENT)) if client.spec.sampling.prefill_every > 1 else layout
+    return layout._replace(prefill=prefill_layout(CLIENT)) if client.spec.carries_cache else layout
 
 
 def with_weights(function: Callable, mesh: Mesh | AbstractMesh, inputs: tuple, outputs: object) -> Callable:

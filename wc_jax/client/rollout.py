@@ -131,7 +131,7 @@ def roll_out(
     start, length = blocks or (opening, count - opening)
     if opening == count:
         return done
-    if model.sampling.prefill_every == 1:
+    if not model.carries_cache:
         return jax.lax.fori_loop(0, length, lambda n, carry: advance(sliding, carry, start + n), (done, None))[0]
     shown, _ = show(sliding, done.latents, *jnp.zeros(2, int))
     return jax.lax.fori_loop(0, length, carry_on, (done, Prefill.blank(lambda: carrying.anew(bind, shown)[1])))[0]

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from wc_jax.api.actions import ActionEncoder
-from wc_jax.api.model import SceneMode, WorldModel, load, require_integer
+from wc_jax.api.model import MAX_SEED, SceneMode, WorldModel, load, require_integer
 from wc_jax.api.starts import Start
 from wc_jax.arrays import Array
 from wc_jax.client import world
@@ -38,7 +38,7 @@ Actions = Mapping[str, Array]
 Transition = tuple[Observation, "State", jax.Array, jax.Array, dict[str, jax.Array]]
 """The observation, the state, the rewards [N], whether the episode is over, and further information."""
 
-_MOST_SEEDS = 2**31 - 1
+_MOST_COUNTED = np.iinfo(np.int32).max  # A state holds its steps and its start as such integers.
 
 
 def _poses(states: PlayerState) -> jax.Array:
@@ -87,7 +87,7 @@ class PureEnv(flax.struct.PyTreeNode):
         """Begins an episode with new noise, at a random start or at the one of that index."""
         start_key, seed_key = jax.random.split(key)
         start = jax.random.randint(start_key, (), 0, len(self.starts[1])) if start is None else jnp.asarray(start)
-        seed = jax.random.randint(seed_key, (), 0, _MOST_SEEDS)
+        seed = jax.random.randint(seed_key, (), 0, MAX_SEED)
         infos, latents, first = jax.tree.map(lambda x: jnp.asarray(x)[start], self.starts)
         clients = world.on_one_device(world.start, self.client, self.weights, seed, infos, latents, first)
         situation = Situation.of(self.client.spec.game, _poses(first.own.states[:, 0]), None, infos.teams[0])
@@ -162,10 +162,10 @@ def make(
     """
     model = model if isinstance(model, WorldModel) else load(model)
     require_integer("players", players, 1, MAX_CLIENTS)
-    require_integer("max_steps", max_steps, 1, _MOST_SEEDS)
+    require_integer("max_steps", max_steps, 1, _MOST_COUNTED)
     reward = tasks.find(task, model.game)
     if not isinstance(starts, Sequence):
-        require_integer("starts", starts, 1, _MOST_SEEDS)
+        require_integer("starts", starts, 1, _MOST_COUNTED)
         starts = [model.random_starts(players, seed=seed, data=data, map=map) for seed in range(starts)]
     replays = [model.first_frame(players, starts=each, map=map) for each in starts]
     if not replays:

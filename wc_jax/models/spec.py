@@ -64,6 +64,11 @@ class ModelConfig:
         """The number of latent frames in a block."""
         return self.generator.frames_per_block
 
+    @property
+    def carries_cache(self) -> bool:
+        """Whether its clients carry their KV cache from block to block."""
+        return self.sampling.prefill_every > 1
+
     def sampled(self, **changes: Any) -> Self:
         """Returns a copy with some settings of `sampling` changed. Those given as None stay as they are."""
         given = {key: value for key, value in changes.items() if value is not None}

@@ -269,7 +269,7 @@ class DistillConfig(StageConfig):
             raise ValueError("generator_every must be at least 1, and score_shift must not be negative")
         if self.growing_cache and self.memory.share:
             raise ValueError("a growing cache has no memory, so memory.share needs growing_cache=False")
-        if self.growing_cache and self.model.sampling.prefill_every > 1:
+        if self.growing_cache and self.model.carries_cache:
             raise ValueError("model.sampling.prefill_every is a rule of the sliding window, so set growing_cache=False")
         if self.lead_frames < 0 or self.lead_frames % self.model.block:
             raise ValueError(f"lead_frames must be whole blocks of {self.model.block}, not {self.lead_frames}")

@@ -89,7 +89,7 @@ def gradient_pass(config: DistillConfig) -> Pass:
     if config.growing_cache:
         return _teacher_forced(config.frames, 0, config.model.block)
     blocks, prefill, step = _sliding(config)
-    steps = 1 + (config.model.sampling.prefill_every > 1)  # A carried cache keeps room for a prefill and for a write.
+    steps = 1 + config.model.carries_cache  # A carried cache keeps room for a prefill and for a write.
     frames = blocks * (prefill.frames + steps * step.frames)
     return Pass(frames, blocks * (prefill.pairs + steps * step.pairs), blocks * int(prefill.frames))
 
