@@ -51,7 +51,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.loss.update(timestep_weight=False, foreground_gain=3.0)
     config.model.generator.spread_hidden = 0  # Stage 2s adds it, once the guess has settled.
     if preset == "doom_deathmatch":
-        config.update(data="", init="", synthetic_game="deathmatch", steps=30_000, checkpoint_every=250)
+        config.update(data="", init="", synthetic_game="deathmatch", steps=18_000, checkpoint_every=250)
     if preset == "tiny":
         config.update(init="", steps=400, batch_size=4, short_share=1.0)
     return config

@@ -55,7 +55,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     # Without recent frames, every repainted panel in the target must be read from the memory.
     config.memory.update(share=0.6, recent=0)
     if preset == "doom_deathmatch":
-        config.update(data="", init="", synthetic_game="deathmatch", steps=3600)
+        config.update(data="", init="", synthetic_game="deathmatch", steps=7200)
     if preset == "tiny":
         config.update(init="", steps=20, short_share=0.0, batch_size=4, log_every=10, sample_every=0)
         config.memory.share = 1.0

@@ -61,7 +61,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.loss.update(timestep_weight=False, foreground_gain=3.0, context_levels=(50.0, 500.0))
     config.memory.update(share=0.0 if preset == "doom_noscene" else 0.6, recent=4)
     if preset == "doom_deathmatch":
-        config.update(data="", init="", synthetic_game="deathmatch", steps=3600)
+        config.update(data="", init="", synthetic_game="deathmatch", steps=7200)
     if preset == "tiny":
         config.update(init="", steps=100, batch_size=4, sample_every=0)
         config.memory.share = 1.0

@@ -111,7 +111,8 @@ def counting_and_watched(config, seen):
 
     class Watching(Gaussian):
         def bidirectional(self, x, t):
-            jax.debug.callback(lambda x, t: seen.append(x.mean((0, 2, 3, 4)) / (1 - t.mean(0) / 1000)), x, t)
+            # The callback itself must not compute with JAX, which can deadlock.
+            jax.debug.callback(seen.append, x.mean((0, 2, 3, 4)) / (1 - t.mean(0) / 1000))
             return super().bidirectional(x, t)
 
     return distill.Distillation(config, *map(unconditioned, (Counting, Watching, Watching)))
