@@ -21,7 +21,8 @@ from tqdm import tqdm, trange
 
 import wc_jax
 from data_pipeline.doom.env import DoomEnv
-from wc_jax.api.model import WorldModel, require_integer
+from wc_jax.api.arguments import require_integer
+from wc_jax.api.model import WorldModel
 from wc_jax.api.starts import Start
 from wc_jax.arrays import Params
 from wc_jax.cli import process

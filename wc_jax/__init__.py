@@ -18,7 +18,8 @@ from wc_jax.errors import InputError
 if TYPE_CHECKING:
     from wc_jax import env
     from wc_jax.api.actions import Action
-    from wc_jax.api.model import WorldModel, load
+    from wc_jax.api.loading import load
+    from wc_jax.api.model import WorldModel
     from wc_jax.api.session import Session, Snapshot, Step
     from wc_jax.api.starts import Start
     from wc_jax.api.windows import read_windows
@@ -32,7 +33,7 @@ _MODULES = {
     "Start": "starts",
     "Step": "session",
     "WorldModel": "model",
-    "load": "model",
+    "load": "loading",
     "read_windows": "windows",
 }
 

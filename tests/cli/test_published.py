@@ -17,8 +17,8 @@ from tests import counter_strike as cs
 from tests import hub as mock
 from tests import runs
 from tests.paper import load_config
+from wc_jax.api.loading import load_with_round
 from wc_jax.api.memory import Needs
-from wc_jax.api.model import load_with_round
 from wc_jax.cli.main import main
 from wc_jax.data import layout, published
 from wc_jax.models.autoencoders.tae import TinyVae

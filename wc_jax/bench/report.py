@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-from wc_jax.api.model import load
+from wc_jax.api.loading import load
 from wc_jax.bench import roofline, scripts, sessions, workload
 from wc_jax.bench.measure import Figures, in_ms, measure
 from wc_jax.bench.workload import Workload

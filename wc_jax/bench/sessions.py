@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from wc_jax.api.actions import Action
-from wc_jax.api.model import WorldModel, load
+from wc_jax.api.loading import load
+from wc_jax.api.model import WorldModel
 from wc_jax.api.session import Step
 from wc_jax.api.starts import Start
 from wc_jax.data import made_up

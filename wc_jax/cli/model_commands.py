@@ -61,7 +61,7 @@ def rollout(
         seed: The seed of the noise.
         transport: With network, each client is a process of its own.
     """
-    from wc_jax.api.model import load_with_round
+    from wc_jax.api.loading import load_with_round
     from wc_jax.parallel import devices, hosts, launchers
     from wc_jax.rollout.run import write_rollout
 
@@ -104,7 +104,7 @@ def play(
         join: Take the seat of this invitation.
         seed: The seed of the noise.
     """
-    from wc_jax.api.model import FASTEST, load_with_round
+    from wc_jax.api.loading import FASTEST, load_with_round
     from wc_jax.parallel import devices
     from wc_jax.play import game
 
@@ -138,7 +138,7 @@ def client(
         listen: HOST:PORT, where to listen if the peer's address is forwarded.
         device: Which of this machine's devices to use.
     """
-    from wc_jax.api.model import load_with_round
+    from wc_jax.api.loading import load_with_round
     from wc_jax.net import session_config
     from wc_jax.parallel import devices
     from wc_jax.rollout.peer import write_peer_rollout

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from wc_jax.api.model import WorldModel, load
+from wc_jax.api.loading import load
+from wc_jax.api.model import WorldModel
 from wc_jax.api.session import Session, Step
 from wc_jax.env.parallel import BlockEnv
 from wc_jax.env.tasks import Task, TaskName

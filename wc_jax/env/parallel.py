@@ -10,7 +10,7 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 from wc_jax.api.actions import Action, BlockAction
-from wc_jax.api.model import require_integer
+from wc_jax.api.arguments import require_integer
 from wc_jax.env import tasks
 from wc_jax.env.tasks import Situation, Task, TaskName
 from wc_jax.errors import InputError

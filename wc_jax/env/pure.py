@@ -12,7 +12,9 @@ import numpy as np
 from jaxtyping import PyTree
 
 from wc_jax.api.actions import ActionEncoder
-from wc_jax.api.model import MAX_SEED, SceneMode, WorldModel, load, require_integer
+from wc_jax.api.arguments import require_integer
+from wc_jax.api.loading import load
+from wc_jax.api.model import MAX_SEED, SceneMode, WorldModel
 from wc_jax.api.starts import Start
 from wc_jax.arrays import Array
 from wc_jax.client import world

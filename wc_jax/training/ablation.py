@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from wc_jax import formats
-from wc_jax.api.model import WorldModel, load
+from wc_jax.api.loading import load
+from wc_jax.api.model import WorldModel
 from wc_jax.errors import InputError
 from wc_jax.evaluation import intervals, report
 from wc_jax.evaluation.evaluate import METRICS, differences, evaluate, round_hashes, segments_of, weights_hash
