@@ -117,7 +117,7 @@ class DiTBlock(nn.Module):
         x = (x + gate * attended).astype(dtype)
 
         if cond.text is not None:
-            normed = nn.LayerNorm(config.eps, jnp.float32, name="norm3")(x)
+            normed = nn.LayerNorm(config.eps, jnp.float32, use_fast_variance=False, name="norm3")(x)
             x = (x + Attention(config, name="cross_attn").cross_attention(normed, cond.text)).astype(dtype)
 
         hidden = config.ffn_dim // tensor_ways()

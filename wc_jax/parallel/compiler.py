@@ -22,6 +22,7 @@ _ANY_GPU: Options = {
 _GPU_CLIENT: Options = _ANY_GPU | {
     "xla_gpu_enable_cublaslt": True,  # It adds the bias and applies GELU within a product.
     "xla_gpu_force_conv_nhwc": True,  # Else the decoder's 3D convolutions transpose every activation.
+    "xla_allow_excess_precision": False,  # Else the residual goes from kernel to kernel in float32.
 }
 # This effort lets the gather of the next layer's weights, and the scatter of the last one's gradient, overlap this
 # layer. Unlike XLA's separate flags for that, it keeps its name, and unrolls only the loops that have transfers.
