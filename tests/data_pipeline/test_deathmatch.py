@@ -3,6 +3,7 @@ import shutil
 from itertools import pairwise
 
 import chex
+import cv2
 import jax
 import numpy as np
 import pyarrow.parquet as pq
@@ -17,7 +18,7 @@ from wc_jax.cli.main import main
 from wc_jax.data import dataset, raycast
 from wc_jax.data.clips import CLIP_FRAMES
 from wc_jax.data.recordings import Recordings
-from wc_jax.evaluation import held_out
+from wc_jax.evaluation import fights, held_out
 from wc_jax.evaluation.combat import summarise
 from wc_jax.evaluation.detector import Counts, body_boxes, count_players
 from wc_jax.evaluation.mosaic import FloorPlan, Mosaic
@@ -116,6 +117,21 @@ def test_others_see_the_flash_in_the_same_frames(match):
     firing, agrees = np.transpose(right)
     assert agrees[firing].mean() > 0.6  # A flash may be behind a pillar, or be dimmed by distance.
     assert agrees[~firing].all()
+
+
+@needs_engine
+def test_a_fight_scores_when_it_is_blurred_and_not_when_it_is_late(match):
+    game_round, segment, videos = match
+    videos = videos.round().astype(np.uint8)
+
+    def scores(change):
+        views = ((change(video), video, segment.states, slot) for slot, video in enumerate(videos))
+        top, bottom = sum(fights.terms(DEATHMATCH, game_round.mesh, *view) for view in views).T
+        return dict(zip(fights.MEASURES, top / bottom, strict=True))
+
+    assert min(scores(lambda video: np.stack([cv2.blur(frame, (3, 3)) for frame in video])).values()) > 0.75
+    assert max(scores(lambda video: np.roll(video, 60, 0)).values()) < 0.4
+    assert scores(lambda video: np.roll(video, 4, 0))["falls"] < 0.4
 
 
 @needs_engine

@@ -21,10 +21,12 @@ SUITS = {
 }
 """Whether pixels, with values from 0 to 1, have each suit's colour."""
 
+MIN_HEIGHT = 1 / 6
+"""The height of the smallest player that is scored, as a fraction of the picture's."""
+
 _SIZE = (48, 64)  # The frame size for which the sizes in pixels below are stated.
 _SMOOTHING = (3, 2)  # The box filter's height and width.
 _MIN_BLOB = 2  # The area of the smallest blob.
-_MIN_HEIGHT = 8  # The height of the smallest player that is scored.
 _MIN_FILL = 0.3  # The fraction of its box that a scored player must fill.
 
 
@@ -68,9 +70,7 @@ def count_players(
     boxes = body_boxes(game, states, slot, size)
     centres = (boxes[..., :2] + boxes[..., 2:]) / 2
     extent = boxes[..., 2:] - boxes[..., :2]
-    scored = (extent[..., 1] >= _MIN_HEIGHT * size[0] / _SIZE[0]) & (
-        share * np.prod(size) >= _MIN_FILL * extent.prod(-1)
-    )
+    scored = (extent[..., 1] >= MIN_HEIGHT * size[0]) & (share * np.prod(size) >= _MIN_FILL * extent.prod(-1))
     rows, columns = np.maximum(np.multiply(_SMOOTHING, size) // _SIZE, 1).tolist()
 
     counts = Counts(*np.zeros((2, *scored.shape), bool), *np.zeros((2, len(video)), int))

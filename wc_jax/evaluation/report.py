@@ -51,6 +51,10 @@ MEASURES = {
         f"agree_on_{name}": Measure(f"Agree on {name}", "higher", f"If one of two views has a wall {name}, both have.")
         for name in PAINTS
     },
+    "own_flashes": Measure("Own flashes", "higher", "F1 of the flashes of a view's weapon, against the recording's."),
+    "flashes": Measure("Flashes", "higher", "The same for the other players' weapons."),
+    "falls": Measure("Falls", "higher", "The share of the recording's deaths that show within four frames."),
+    "corpses": Measure("Corpses", "higher", "The share of the recording's corpses that are drawn lying there."),
     "hit_precision": Measure("Hit precision", "higher", "The share of the combat rule's hits that the engine had too."),
     "hit_recall": Measure("Hit recall", "higher", "The share of the engine's hits that the combat rule has too."),
     "right_deaths": Measure("Right deaths", "higher", "The share of deaths that the rule has within four frames."),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wc_jax.evaluation import agreement, intervals, paint, pictures
+from wc_jax.evaluation import agreement, fights, intervals, paint, pictures
 from wc_jax.evaluation.detector import Counts
 from wc_jax.evaluation.intervals import ByMatch, Terms, mean_terms
 from wc_jax.system.files import Record
@@ -27,6 +27,7 @@ class SegmentMeasures(NamedTuple):
     features: np.ndarray | None = None  # [clips, width]
     f1_by_chance: tuple[int, int] = (0, 0)  # `f1_terms` of frames that are scored against the states of another time.
     pairs: np.ndarray = np.zeros((0, 3))  # The `matching.PairScore` of each pair of views that was matched.
+    fights: np.ndarray = np.zeros((len(fights.MEASURES), 2), int)  # `fights.terms`, summed over the views.
 
     def at_latent_frames(self, frames: np.ndarray) -> np.ndarray:
         """Returns the values of `frames` [T] at which latent frames end."""
@@ -84,6 +85,7 @@ def by_segment(segments: Sequence[SegmentMeasures], frames: np.ndarray | None = 
     for name in paint.PAINTS:
         whole[f"agree_on_{name}"] = [paint.agreement_terms(s.sights, name) for s in segments]
     whole |= {key: [mean_terms(s.pairs[:, n]) for s in segments] for n, key in enumerate(("matched_pixels", "inliers"))}
+    whole |= {key: [s.fights[n].tolist() for s in segments] for n, key in enumerate(fights.MEASURES)}
     return {name: [row[name] for row in rows] for name in rows[0]} | (whole if frames is None else {})
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from wc_jax.arrays import Array
 from wc_jax.data import raycast
-from wc_jax.evaluation import agreement, entities, matching, paint, pictures, positions, scores
+from wc_jax.evaluation import agreement, entities, fights, matching, paint, pictures, positions, scores
 from wc_jax.evaluation.detector import Counts, count_players
 from wc_jax.evaluation.held_out import EvalExample
 from wc_jax.evaluation.pretrained import ClipFeatures, Perceptual, PersonDetector
@@ -98,6 +98,16 @@ class Scorer:
             return take(judged.counts, slice(1, None))
 
         return judge(found), judge([found[time] for time in shifted])
+
+    def _fights(self, video: Video) -> np.ndarray:
+        """Returns the `fights.terms` of all views. Those of a closed loop cannot be laid over the recording."""
+        game_round, slots, _, recorded, _ = self._example
+        game = self._game
+        total = np.zeros((len(fights.MEASURES), 2), int)
+        if game.combat and any(team.suit for team in game.teams) and video.published is None:
+            for view, slot in enumerate(slots):
+                total += fights.terms(game, game_round.mesh, video.pictures[view], recorded[view], self._states, slot)
+        return total
 
     def _given(self, video: Video) -> PlayerState:
         """Returns the states [T, P] on which `video` was conditioned."""
@@ -218,6 +228,7 @@ class Scorer:
             features,
             scores.f1_terms(by_chance),
             self._matches(video),
+            self._fights(video),
         )
 
     def track(self, published: PlayerState) -> scores.TrackingMeasures:
