@@ -202,6 +202,13 @@ def test_a_bot_fires_in_bursts_at_an_enemy_but_not_at_a_teammate_or_through_a_pi
     assert firing([2, 2], 0, 0) == firing([2, 3], x, y) == 0
 
 
+def test_a_bot_holds_its_fire_at_one_who_has_just_respawned():
+    bot = Bot(DEATHMATCH, 0, np.array([2, 3]))
+    plans = [bot.act(states_of([[0, 0, 0, 0, 0, 1], [130, 0, 0, 0, 0, block > 0]]), 4) for block in range(30)]
+    first_shot = next(block for block, plan in enumerate(plans) if plan.frames_down.get("attack"))
+    assert 2.5 <= first_shot * 4 / DEATHMATCH.fps < 4
+
+
 def test_the_first_two_seats_are_opponents_who_see_each_other():
     game_round = shipped_round()
     first, second, *_ = opening.seat_order(game_round)

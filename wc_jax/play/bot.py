@@ -18,6 +18,7 @@ _BOT_FRAMES = 16  # A bot's habits are given for this many video frames.
 _AIMED = 12.0  # It fires at a rival who is within so many degrees of its aim,
 _FIRING = 0.5  # in this share of its blocks,
 _SHAKE = 4.0  # and misjudges the turn by about so many degrees.
+_GRACE = 2.5  # The seconds for which it holds its fire at one who has just respawned, always in the same place.
 _ROAMING = 6.0  # About how far it walks to look for a rival, in body widths.
 _LOOKOUTS = 12  # The places that it considers for that.
 _GIVING_UP = 0.02  # The probability in each frame that it chooses another.
@@ -56,6 +57,7 @@ class Bot:
         self._floor = floor
         self._rng = np.random.default_rng(slot)
         self._rival = slot
+        self._spared = np.zeros(len(teams))  # The seconds for which it will not yet fire at each player.
         self._goal: np.ndarray | None = None  # Where it is going, while it sees nobody.
 
     def _sees(self, start: np.ndarray, end: np.ndarray) -> bool:
@@ -88,7 +90,8 @@ class Bot:
         if rng.random() < 0.4:
             down[str(rng.choice(sides))] = 4
         down = {name: int(count * frames / _BOT_FRAMES + rng.random()) for name, count in down.items()}
-        if (rule := self._game.combat) and self._enemies[self._rival] and abs(bearing) < _AIMED:
+        is_target = self._enemies[self._rival] and self._spared[self._rival] <= 0
+        if (rule := self._game.combat) and is_target and abs(bearing) < _AIMED:
             down[rule.button] = frames * (rng.random() < _FIRING)
             bearing += rng.normal(0, _SHAKE)
         return BlockPlan(down, yaw=bearing)
@@ -96,6 +99,7 @@ class Bot:
     def act(self, states: PlayerState, frames: int) -> BlockPlan:
         """Returns the plan for the next `frames` video frames, given everyone's last `states` [P]."""
         fastest = frames * _FASTEST_TURN
+        self._spared = np.where(states.alive, self._spared - frames / self._game.fps, _GRACE)
         others = in_play(self._game, states, self._slot) & (np.arange(len(states.alive)) != self._slot)
         rivals = np.flatnonzero(others & self._enemies if (others & self._enemies).any() else others)
         places = np.asarray(states.position[:, :2])
