@@ -14,7 +14,6 @@ from wc_jax.client.client import Client
 from wc_jax.game import COUNTER_STRIKE
 from wc_jax.models import presets
 from wc_jax.models.spec import ModelSpec
-from wc_jax.system import timing
 from wc_jax.training.planning import cost
 
 ABSENT = "av grain huggingface_hub ml_collections pydantic safetensors tensorflow_datasets tqdm zmq"
@@ -39,7 +38,7 @@ def test_the_report_turns_known_times_into_the_right_shares(monkeypatch):
     spec = ModelSpec(**vars(presets.PAPER), stage=4, game=COUNTER_STRIKE, latent_shape=(24, 42, 48))
     monkeypatch.setattr(blocks, "closed_loop", lambda *_: {"block": 0.25})
     monkeypatch.setattr(blocks, "generator_parts", lambda *_: {"generator": 0.2})
-    monkeypatch.setattr(timing, "matmul_ceiling", lambda _: 1000e12)
+    monkeypatch.setattr(measure, "matmul_ceiling", lambda _: 1000e12)
     work = workload.Workload(Client(spec, shares_scene=True), None, None)
     found = measure.measure(lambda _: work, ["block", "generator"], clients=2)
     figures = {key: value for row in found for key, value in row.items()}

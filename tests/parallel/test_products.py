@@ -53,7 +53,9 @@ def error(program, *inputs):
     return worst_error(*(jax.jit(program(dtype))(*inputs) for dtype in ("bfloat16", "float32")))
 
 
-@pytest.mark.parametrize("shape", [(1, 64, 32), (3, 5, 7), (8, 1, 8), (8, 8, 1), (96, 262, 64), (1200, 32, 72)])
+@pytest.mark.parametrize(
+    "shape", [(1, 64, 32), (3, 5, 7), (8, 1, 8), (8, 8, 1), (96, 262, 64), (1200, 32, 72), (601, 1031, 523)]
+)
 def test_a_product_and_its_gradients_agree_with_float32(shape):
     rows, inputs, outputs = shape
     assert 0 < error(dense, normal(1, rows, inputs), normal(inputs, outputs, seed=1)) < ROUNDING
@@ -68,7 +70,7 @@ def test_products_run_under_vmap(axes):
     assert error(lambda dtype: jax.vmap(dense(dtype), axes), *(normal(*shape) for shape in shapes)) < ROUNDING
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(48, 48), (192, 432), (1, 7)])
+@pytest.mark.parametrize(("queries", "keys"), [(48, 48), (192, 720), (1, 7)])
 def test_attention_agrees_with_float32_for_clients_that_have_their_own_lengths(queries, keys):
     def clients(dtype):
         return jax.vmap(lambda q, k, v, length: attend(dtype, length)(q, k, v), (0, 0, None, 0))
@@ -123,7 +125,7 @@ def test_muon_agrees_with_float32_and_has_the_same_state():
 
 @pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 instructions")
 def test_xla_widens_no_operand():
-    for program, shapes in (dense, [(480, 64), (64, 96)]), (attend, [(2, 3, 96, 64)] * 3):
+    for program, shapes in (dense, [(480, 768), (768, 96)]), (attend, [(2, 3, 96, 64)] * 3):
         text = jax.jit(program("bfloat16")).lower(*(normal(*shape) for shape in shapes)).compile().as_text()
         operands = re.findall(r" dot\(%(\S+), %(\S+)\)", text)
         assert {re.search(rf"%{re.escape(name)} = (\w+)", text)[1] for pair in operands for name in pair} == {"bf16"}

@@ -74,14 +74,18 @@ def seconds_per_player(work: Workload, players: int, *, jointly: bool) -> float:
 
 
 def time_diffusers(work: Workload, layers: int, precision: str) -> tuple[float, float]:
-    """Returns the two times of `time_dit` for Diffusers' model in that `precision`."""
+    """Returns the two times of `time_dit` for Diffusers' model, in "float32" or "bfloat16".
+
+    On a CPU only the products are in bfloat16, as ours are. PyTorch's attention in that type takes minutes on Arm.
+    """
     import diffusers
     import torch
 
     c = work.spec.generator
     height, width, channels = work.spec.latent_shape
     device = "cpu" if jax.default_backend() == "cpu" else "cuda"
-    dtype = getattr(torch, precision)
+    dtype = torch.float32 if device == "cpu" else getattr(torch, precision)
+    torch.set_float32_matmul_precision("highest" if precision == "float32" else "medium")
     model: Any = diffusers.WanTransformer3DModel(
         (1, c.patch, c.patch), c.heads, c.dim // c.heads, channels, channels, c.text_dim, c.freq_dim, c.ffn_dim, layers
     )

@@ -23,7 +23,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from wc_jax.bench import kernels, workload
-from wc_jax.bench.measure import Figures, measure
+from wc_jax.bench.measure import Figures, matmul_ceiling, measure
 from wc_jax.client.decoding import Decoder
 from wc_jax.models.autoencoders.autoencoder import Autoencoder
 from wc_jax.models.autoencoders.wan import WanVae
@@ -47,7 +47,7 @@ def check_devices(preset: str) -> Figures:
     rates = []
     for device in jax.local_devices():
         with jax.default_device(device):
-            rates.append(timing.matmul_ceiling("float32" if device.platform == "cpu" else "bfloat16") / 1e12)
+            rates.append(matmul_ceiling("bfloat16") / 1e12)
     count = jax.device_count()
     numbers = jax.device_put(np.arange(count), NamedSharding(client_mesh(count), PartitionSpec("client")))
     _require(numbers.sum() == sum(range(count)), "a sum over the devices is wrong")

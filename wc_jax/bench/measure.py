@@ -10,6 +10,7 @@ import numpy as np
 from wc_jax.bench import backbone, blocks, retrieval
 from wc_jax.bench.workload import Workload
 from wc_jax.models.quantized import Format
+from wc_jax.parallel import products
 from wc_jax.system import machine, timing
 from wc_jax.training.planning import cost
 
@@ -18,6 +19,13 @@ Figures = dict[str, Any]
 
 def in_ms(seconds: dict[str, float]) -> Figures:
     return {f"{name}_ms": 1e3 * value for name, value in seconds.items()}
+
+
+def matmul_ceiling(dtype: str) -> float:
+    """Returns the FLOP/s of the fastest of several large square matmuls, made as a model of that `dtype` makes them."""
+    side = 2048 if jax.default_backend() == "cpu" else 8192
+    matrix = jax.random.normal(jax.random.key(0), (side, side), products.types(dtype).operand)
+    return 2 * side**3 / min(timing.repeated_seconds(jax.jit(lambda x: products.matmul(x, x, dtype)), matrix))
 
 
 def _setting(work: Workload, clients: int) -> Figures:
@@ -59,7 +67,7 @@ def measure(
         yield in_ms(seconds) | {"realtime_factor": realtime, "peak_gib": timing.peak_bytes() / 2**30}
     if eight_bits:
         yield {"quantize_error": _rounding_error(load(None), work, clients)}
-    ceiling = timing.matmul_ceiling(spec.generator.dtype)
+    ceiling = matmul_ceiling(spec.generator.dtype)
     yield {"matmul_tflops": ceiling / 1e12}
     if "generator" in parts:
         seconds = blocks.generator_parts(work, clients)
@@ -77,6 +85,7 @@ def measure(
         theirs = {dtype: backbone.time_diffusers(work, layers, dtype) for dtype in ("float32", "bfloat16")}
         for index, name in enumerate(("forward", "train_step")):
             yield in_ms({name: ours[index]} | {f"diffusers_{dtype}_{name}": x[index] for dtype, x in theirs.items()})
+            yield {f"{name}_vs_diffusers_float32": theirs["float32"][index] / ours[index]}
             yield {f"{name}_vs_diffusers": min(x[index] for x in theirs.values()) / ours[index]}
     elif "diffusers" in parts:
         yield {"forward_vs_diffusers": None, "train_step_vs_diffusers": None}

@@ -15,7 +15,8 @@ from jax.typing import DTypeLike
 from wc_jax.parallel import devices
 
 _TILE = 8
-_PART_ROWS = 384  # A product that sums over many more rows than this no longer fits a core's cache.
+_MOST_TERMS = 512  # A product that sums more terms than this no longer fits a core's cache, and takes twice as long.
+_PART_ROWS = 384  # About how many of a batch's rows go into each part of a kernel's gradient.
 
 
 class Types(NamedTuple):
@@ -56,10 +57,17 @@ def mixed_product(a: jax.Array, b: jax.Array, *, transpose_a: bool = False, tran
     if transpose_a and a.size > b.size:  # The transpose is a copy, so it is made of the smaller operand.
         return mixed_product(b, a, transpose_a=not transpose_b).mT
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    axis_of_a = -2 if transpose_a else -1
+    count = max(math.ceil(a.shape[axis_of_a] / _MOST_TERMS), 1)
+    parts = jnp.array_split(a, count, axis_of_a), jnp.array_split(b, count, -1 if transpose_b else -2)
     axes = "...mk,...nk->...mn" if transpose_b else "...mk,...kn->...mn"
-    product = jnp.einsum(axes, _transposed(a) if transpose_a else a, b, preferred_element_type=jnp.float32)
-    # XLA would fold a later transpose into the product too, and then have no kernel for it when the program runs.
-    return jax.lax.optimization_barrier(product)
+
+    def multiply(left: jax.Array, right: jax.Array) -> jax.Array:
+        product = jnp.einsum(axes, _transposed(left) if transpose_a else left, right, preferred_element_type="float32")
+        # XLA would fold a later transpose into the product too, and then have no kernel for it when the program runs.
+        return jax.lax.optimization_barrier(product)
+
+    return functools.reduce(jnp.add, map(multiply, *parts))
 
 
 @jax.custom_vjp

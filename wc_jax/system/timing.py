@@ -1,4 +1,4 @@
-"""Measures the time of compiled functions and of compilation, the device's matmul rate, and peak memory."""
+"""Measures the time of compiled functions and of compilation, and peak memory."""
 
 import resource
 import sys
@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 _MIN_REPEATS = 3
@@ -54,13 +53,6 @@ def median_seconds(function: Callable, *arguments: object) -> float:
 def jitted_seconds(function: Callable, *arguments: object) -> float:
     """Returns the median time of a call of the jitted `function`, with its `arguments` already on the device."""
     return median_seconds(jax.jit(function), *jax.device_put(arguments))
-
-
-def matmul_ceiling(dtype: str) -> float:
-    """Returns the FLOP/s of the fastest of several large square matmuls."""
-    side = 2048 if jax.default_backend() == "cpu" else 8192
-    matrix = jax.random.normal(jax.random.key(0), (side, side), dtype)
-    return 2 * side**3 / min(repeated_seconds(jax.jit(jnp.matmul), matrix, matrix))
 
 
 def peak_bytes() -> int:
