@@ -89,6 +89,8 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.model.sampling.context_level = 250.0  # One step draws little noise of its own, and paint is read better.
     if preset == "doom_deathmatch":
         config.update(data="", init="", teacher="", synthetic_game="deathmatch")
+        # At 1000 the model ignores its noise, and draws the paints' mean. A little lower, the noise chooses a paint.
+        config.model.schedule.steps = (750,)
     if preset == "tiny":
         config.update(init="", teacher="", steps=11, frames=5, val_batches=1)
     return config
