@@ -142,6 +142,16 @@ def test_the_recording_has_the_right_paint_and_another_matchs_paint_is_wrong():
         seen = paint.sights(DOOM, mesh, panels, states, dict(enumerate(videos)))
         return np.sum([paint.agreement_terms(seen, name) for name in paint.COLOURS], 0)
 
+    def sights(videos, start=0):
+        return paint.sights(DOOM, mesh, panels, states[start:], dict(enumerate(videos[:, start:])))
+
+    faded = videos / 2 + videos.max(-1, keepdims=True) / 2
+    real, mixed = ({name for t in range(0, 300, 30) for name in sights(x[:1], t).unseen} for x in (videos, faded))
+    assert real <= {panel.paint for panel in panels}
+    assert paint.MIXED in mixed
+    assert set(sights(videos[:2]).settled) == {True}
+    assert False in sights(np.concatenate([videos[:2, :300], videos[:2, 300:, ..., ::-1]], 1)).settled
+
     both, either = agreement(videos)
     assert both == either >= 3
     videos[1:] = videos[1:].max(-1, keepdims=True)  # Now only one client draws any colour.

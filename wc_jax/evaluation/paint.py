@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -20,7 +20,11 @@ PAINTS = {"blue": (83, 83, 255), "yellow": (215, 187, 67), "white": (219, 219, 2
 COLOURS = "blue", "yellow"
 """The paints that are not right by default. A model that is unsure draws the paints' mean, which is nearly white."""
 
+MIXED = "mixed"
+"""Stands for a colour that is none of the paints."""
+
 PANEL_HEIGHT = 128
+_OFF_HUE = 8  # The degrees between two colours beyond which they are not the same paint.
 _SIGHT_FRAMES = 16
 _GRID = np.stack(np.meshgrid(*[np.linspace(0, 1, 7)] * 2), -1).reshape(-1, 2)
 _INNER = (np.abs(_GRID - 0.5) < 0.2).all(-1)  # Well inside the panel, where a blurred frame still has its colour.
@@ -49,6 +53,8 @@ class Sights(NamedTuple):
 
     first: Sequence[Sight] = ()
     joint: Sequence[tuple[str, str]] = ()  # The paints that two clients drew on one panel at the same time.
+    unseen: Sequence[str] = ()  # The paint, or `MIXED`, that each panel got which was in nobody's first frame.
+    settled: Sequence[bool] = ()  # For each look at a panel after all clients have agreed on it, whether that holds.
 
 
 class _Look(NamedTuple):
@@ -85,9 +91,14 @@ def _look(game: Game, mesh: raycast.Mesh, panel: Panel, states: PlayerState, slo
     return _Look(np.any(in_view, 1), plain, colours * plain[:, None])
 
 
+def _degrees_off(colour: np.ndarray, paint: str) -> float:
+    """Returns the angle between `colour` and a paint. Brightness is left out, because Doom darkens with distance."""
+    return np.degrees(np.arctan2(np.linalg.norm(np.cross(colour, PAINTS[paint])), colour @ PAINTS[paint]))
+
+
 def _name(colour: np.ndarray) -> str:
-    """Returns the paint that is nearest to `colour`. It goes by hue alone, because Doom darkens with distance."""
-    return max(PAINTS, key=lambda name: colour @ PAINTS[name] / np.linalg.norm(PAINTS[name]))
+    """Returns the paint that is nearest to `colour`."""
+    return min(PAINTS, key=lambda paint: _degrees_off(colour, paint))
 
 
 def _first_sights(panel: Panel, looks: list[_Look]) -> list[Sight]:
@@ -105,27 +116,49 @@ def _first_sights(panel: Panel, looks: list[_Look]) -> list[Sight]:
     ]
 
 
-def _joint_sights(looks: list[_Look]) -> list[tuple[str, str]]:
-    """Returns the paints of each pair of views that show a panel plainly within the same 16 frames."""
-    pairs: list[tuple[str, str]] = []
+def _unseen_sights(looks: list[_Look]) -> list[str]:
+    """Returns what the first client to see a panel plainly made of it, unless some first frame shows any of it."""
+    seeing = [look for look in looks if look.plain.any()]
+    if not seeing or any(look.glimpsed[0] for look in looks):
+        return []
+    _, plain, colours = min(seeing, key=lambda look: look.plain.argmax())
+    colour = colours[plain][:_SIGHT_FRAMES].sum(0)
+    return [_name(colour) if _degrees_off(colour, _name(colour)) < _OFF_HUE else MIXED]
+
+
+def _by_span(looks: list[_Look]) -> Iterator[dict[int, str]]:
+    """Yields, for each 16 frames after frame 0, the paint of each view that shows the panel plainly in them."""
     for start in range(1, len(looks[0].plain), _SIGHT_FRAMES):
         span = slice(start, start + _SIGHT_FRAMES)
-        paints = [_name(look.colours[span].sum(0)) for look in looks if look.plain[span].any()]
-        pairs += itertools.combinations(paints, 2)
-    return pairs
+        yield {view: _name(look.colours[span].sum(0)) for view, look in enumerate(looks) if look.plain[span].any()}
+
+
+def _settled_sights(looks: list[_Look]) -> list[bool]:
+    """Waits until all clients have last drawn one paint, and returns whether each later sight has that paint."""
+    latest: dict[int, str] = {}
+    spans = _by_span(looks)
+    for paints in spans:
+        latest |= paints
+        if len(latest) == len(looks) and len(agreed := set(latest.values())) == 1:
+            return [paint in agreed for later in spans for paint in later.values()]
+    return []
 
 
 def sights(
     game: Game, mesh: raycast.Mesh, panels: list[Panel], states: PlayerState, videos: Mapping[int, np.ndarray]
 ) -> Sights:
     """Returns the sights of the `panels` in `videos`, which are given by slot."""
-    first = []
-    joint = []
+    first: list[Sight] = []
+    joint: list[tuple[str, str]] = []
+    unseen: list[str] = []
+    settled: list[bool] = []
     for panel in panels:
         looks = [_look(game, mesh, panel, states, slot, video) for slot, video in videos.items()]
         first += _first_sights(panel, looks)
-        joint += _joint_sights(looks)
-    return Sights(first, joint)
+        joint += (pair for paints in _by_span(looks) for pair in itertools.combinations(paints.values(), 2))
+        unseen += _unseen_sights(looks)
+        settled += _settled_sights(looks)
+    return Sights(first, joint, unseen, settled)
 
 
 def right_terms(seen: Sights, paints: Collection[str] = PAINTS) -> tuple[int, int]:
@@ -137,3 +170,15 @@ def right_terms(seen: Sights, paints: Collection[str] = PAINTS) -> tuple[int, in
 def agreement_terms(seen: Sights, paint: str) -> tuple[int, int]:
     """Returns the number of joint sights in which both clients drew `paint`, and that in which either did."""
     return seen.joint.count((paint, paint)), sum(paint in pair for pair in seen.joint)
+
+
+def terms(seen: Sights) -> dict[str, tuple[int, int]]:
+    """Returns the numerator and the denominator of every measure of paint."""
+    return {
+        "right_paint": right_terms(seen),
+        "right_colour": right_terms(seen, COLOURS),
+        "paint_disagreement": (sum(ours != theirs for ours, theirs in seen.joint), len(seen.joint)),
+        "paint_changes": (seen.settled.count(False), len(seen.settled)),
+        **{f"agree_on_{name}": agreement_terms(seen, name) for name in PAINTS},
+        **{f"unseen_{name}": (seen.unseen.count(name), len(seen.unseen)) for name in (*PAINTS, MIXED)},
+    }

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from wc_jax.evaluation.intervals import MIN_MATCHES, Interval
-from wc_jax.evaluation.paint import PAINTS
+from wc_jax.evaluation.paint import MIXED, PAINTS
 from wc_jax.system.files import Record
 
 
@@ -51,6 +51,13 @@ MEASURES = {
         f"agree_on_{name}": Measure(f"Agree on {name}", "higher", f"If one of two views has a wall {name}, both have.")
         for name in PAINTS
     },
+    "paint_disagreement": Measure("Paint disagreement", "lower", "How often two views give one wall different paints."),
+    "paint_changes": Measure("Paint changes", "lower", "How often a wall has another paint than all had agreed on."),
+    **{
+        f"unseen_{name}": Measure(f"Unseen, {name}", "", f"How often a wall that nobody had seen is drawn {name}.")
+        for name in PAINTS
+    },
+    f"unseen_{MIXED}": Measure("Unseen, mixed", "lower", "How often such a wall gets a colour that is no real paint."),
     "own_flashes": Measure("Own flashes", "higher", "F1 of the flashes of a view's weapon, against the recording's."),
     "flashes": Measure("Flashes", "higher", "The same for the other players' weapons."),
     "falls": Measure("Falls", "higher", "The share of the recording's deaths that show within four frames."),

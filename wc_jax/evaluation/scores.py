@@ -80,10 +80,8 @@ def by_segment(segments: Sequence[SegmentMeasures], frames: np.ndarray | None = 
     """Returns each measure's numerator and denominator for each segment, over all frames or a mask of them."""
     rows = [_terms(s, np.ones(s.errors.shape[1], bool) if frames is None else frames) for s in segments]
     whole: dict = {"f1_by_chance": [s.f1_by_chance for s in segments]}
-    for key, paints in {"right_paint": tuple(paint.PAINTS), "right_colour": paint.COLOURS}.items():
-        whole[key] = [paint.right_terms(s.sights, paints) for s in segments]
-    for name in paint.PAINTS:
-        whole[f"agree_on_{name}"] = [paint.agreement_terms(s.sights, name) for s in segments]
+    paints = [paint.terms(s.sights) for s in segments]
+    whole |= {key: [row[key] for row in paints] for key in paints[0]}
     whole |= {key: [mean_terms(s.pairs[:, n]) for s in segments] for n, key in enumerate(("matched_pixels", "inliers"))}
     whole |= {key: [s.fights[n].tolist() for s in segments] for n, key in enumerate(fights.MEASURES)}
     return {name: [row[name] for row in rows] for name in rows[0]} | (whole if frames is None else {})
