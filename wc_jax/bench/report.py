@@ -78,6 +78,6 @@ def show(found: Iterable[Figures], *, as_json: bool) -> None:
     for key, value in (row for some in found for row in some.items()):
         figures[key] = _rounded(value)
         text = "not run" if value is None else figures[key]
-        print(f"{key:30}{text}", file=sys.stderr if as_json else None, flush=True)
+        print(f"{key:32} {text}", file=sys.stderr if as_json else None, flush=True)
     if as_json:
         print(json.dumps(figures))
