@@ -138,12 +138,12 @@ def test_the_recording_has_the_right_paint_and_another_matchs_paint_is_wrong():
     assert right[0] == right[1] >= 3
     assert wrong[0] == 0
 
-    def agreement(videos):
-        seen = paint.sights(DOOM, mesh, panels, states, dict(enumerate(videos)))
-        return np.sum([paint.agreement_terms(seen, name) for name in paint.COLOURS], 0)
-
     def sights(videos, start=0):
         return paint.sights(DOOM, mesh, panels, states[start:], dict(enumerate(videos[:, start:])))
+
+    def agreement(videos):
+        seen = sights(videos)
+        return np.sum([paint.agreement_terms(seen, name) for name in paint.COLOURS], 0)
 
     faded = videos / 2 + videos.max(-1, keepdims=True) / 2
     real, mixed = ({name for t in range(0, 300, 30) for name in sights(x[:1], t).unseen} for x in (videos, faded))

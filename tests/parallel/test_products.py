@@ -70,7 +70,7 @@ def test_products_run_under_vmap(axes):
     assert error(lambda dtype: jax.vmap(dense(dtype), axes), *(normal(*shape) for shape in shapes)) < ROUNDING
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(48, 48), (192, 720), (1, 7)])
+@pytest.mark.parametrize(("queries", "keys"), [(48, 48), (192, 432), (192, 720), (1, 7)])
 def test_attention_agrees_with_float32_for_clients_that_have_their_own_lengths(queries, keys):
     def clients(dtype):
         return jax.vmap(lambda q, k, v, length: attend(dtype, length)(q, k, v), (0, 0, None, 0))
@@ -125,7 +125,8 @@ def test_muon_agrees_with_float32_and_has_the_same_state():
 
 @pytest.mark.skipif(not HAS_BFLOAT16, reason="this CPU has no bfloat16 instructions")
 def test_xla_widens_no_operand():
-    for program, shapes in (dense, [(480, 768), (768, 96)]), (attend, [(2, 3, 96, 64)] * 3):
+    cases = (dense, [(480, 64), (64, 96)]), (dense, [(480, 768), (768, 96)]), (attend, [(2, 3, 96, 64)] * 3)
+    for program, shapes in cases:
         text = jax.jit(program("bfloat16")).lower(*(normal(*shape) for shape in shapes)).compile().as_text()
         operands = re.findall(r" dot\(%(\S+), %(\S+)\)", text)
         assert {re.search(rf"%{re.escape(name)} = (\w+)", text)[1] for pair in operands for name in pair} == {"bf16"}

@@ -76,7 +76,7 @@ def seconds_per_player(work: Workload, players: int, *, jointly: bool) -> float:
 def time_diffusers(work: Workload, layers: int, precision: str) -> tuple[float, float]:
     """Returns the two times of `time_dit` for Diffusers' model, in "float32" or "bfloat16".
 
-    On a CPU only the products are in bfloat16, as ours are. PyTorch's attention in that type takes minutes on Arm.
+    On a CPU only the products are in bfloat16, as ours are. A whole model in that type is far slower on Arm.
     """
     import diffusers
     import torch
