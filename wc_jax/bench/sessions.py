@@ -13,12 +13,13 @@ from wc_jax.api.model import WorldModel
 from wc_jax.api.session import Step
 from wc_jax.api.starts import Start
 from wc_jax.data import made_up
-from wc_jax.env.pure import PureEnv, make
+from wc_jax.env.pure import Actions, Observation, PureEnv, State, make
 from wc_jax.game.clock import Clock
 from wc_jax.rollout.inputs import replay_of
 from wc_jax.system import timing
 
 _WORLDS = 8
+_STEPS = 5
 
 
 def api_step_seconds(model: WorldModel, clients: int) -> float:
@@ -36,11 +37,19 @@ def api_step_seconds(model: WorldModel, clients: int) -> float:
 
 
 def world_steps_per_second(model: WorldModel, players: int) -> float:
-    """Returns the steps of all worlds in a second, for a batch of them on latents and without scene state."""
-    env = make(model, players, starts=1, scene="off")
+    """Returns the steps of all worlds in a second, for a batch of episodes on latents and without scene state."""
+    env = make(model, players, task="aim", starts=1, scene="off")
     _, states = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), _WORLDS))
     actions = {"buttons": np.eye(players, len(model.game.buttons), dtype=bool), "turn": np.ones((players, 2))}
-    return _WORLDS / timing.jitted_seconds(jax.vmap(PureEnv.step_env, (None, 0, None)), env, states, actions)
+
+    def episode(env: PureEnv, state: State, actions: Actions) -> tuple[Observation, jax.Array]:
+        def step(state: State, _: None) -> tuple[State, tuple[Observation, jax.Array]]:
+            observation, state, rewards, _, _ = env.step_env(state, actions)
+            return state, (observation, rewards)
+
+        return jax.lax.scan(step, state, length=_STEPS)[1]
+
+    return _WORLDS * _STEPS / timing.jitted_seconds(jax.vmap(episode, (None, 0, None)), env, states, actions)
 
 
 def by_minute(clock: Clock, steps: Iterator[Step]) -> Iterator[dict[str, float]]:

@@ -98,7 +98,7 @@ def bodies_in_view(view: WindowView, *, poses: bool = False) -> Bodies:
         facing=jnp.round(side * _FACINGS).astype(int) % _FACINGS,
         fallen=fallen,
     )
-    _, chosen = jax.lax.top_k(everyone.shown / everyone.distance, min(_DRAWN, game.players))
+    _, chosen = jax.lax.top_k(everyone.shown / everyone.distance, min(_DRAWN, max(game.players - 1, 1)))
     return jax.tree.map(lambda x: x[np.arange(len(x))[:, None], chosen[:, ::-1]], everyone)
 
 
@@ -140,7 +140,9 @@ class BodyImage(nn.Module):
         clear = ((walls / bodies.distance[..., None] - 1) / _WALL_SOFTNESS + 1).clip(0, 1) * bodies.shown[..., None]
         across = _resampling(bodies.centre[..., 1], bodies.half[..., 1], columns, width) * clear[:, :, None]
         down = _resampling(bodies.centre[..., 0], bodies.half[..., 0], rows, height)
-        drawn = jnp.einsum("fbir,fbicx->frcx", down, jnp.einsum("fbicj,fbjx->fbicx", sprites, across))
+        stretched = jax.lax.collapse(sprites, 2, 4) @ across
+        down = jax.lax.collapse(down, 1, 3)  # A plain product of matrices is far quicker on a CPU than an einsum.
+        drawn = (down.mT @ stretched.reshape(*down.shape[:2], -1)).reshape(frames, rows, -1, columns)
         features, weight, opacity = jnp.split(drawn, [channels, channels + 1], 2)
         cover = jnp.minimum(opacity, 1)
         return (1 - cover) * image + cover / (weight + 1e-3) * features

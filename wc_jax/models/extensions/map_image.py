@@ -209,10 +209,10 @@ class MapImage(nn.Module):
         codes = _GRID_GAIN * _hashed_codes(grids, rays, distance, config.map_cells)
         shade = jnp.log(distance / rays.stops[:, _STOPS // 2, None])[..., None]
         facing = rays.heading / jnp.maximum(jnp.linalg.norm(rays.heading, axis=-1, keepdims=True), 1e-9)
-        mlp = Mlp(_STRIP_HIDDEN, _STRIP_HEIGHTS * config.image_channels, name="strip")
+        mlp = Mlp(_STRIP_HIDDEN, _STRIP_HEIGHTS * config.image_channels, config.dtype, name="strip")
         codes = jnp.concatenate([codes, shade, facing], -1)
         if seen is not None:
             codes = jnp.concatenate([codes, self._recall(rays, distance, codes, seen)], -1)
         rays, distance, codes = pick((rays, distance, codes))
-        strips = mlp(codes)
+        strips = mlp(codes).astype(jnp.float32)
         return read_strips(strips.reshape(*distance.shape, _STRIP_HEIGHTS, -1), rays, distance)

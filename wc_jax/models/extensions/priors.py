@@ -21,7 +21,7 @@ from wc_jax.models.extensions.gaussian_head import Normal
 from wc_jax.models.extensions.hook import Hook, WindowView
 from wc_jax.models.extensions.map_image import MapImage, MapRays, map_rays
 from wc_jax.models.inputs import Conditions, Embeddings
-from wc_jax.models.layers import FAN_IN, ZEROS, Mlp
+from wc_jax.models.layers import FAN_IN, ZEROS, Linear, Mlp
 from wc_jax.world.frames import Tree, take
 
 _SPREAD_GAIN = 4.0
@@ -65,10 +65,11 @@ class ImageEmbedding(nn.Module):
         rows, columns = (side // cells for side in wall_distance.shape[1:])
         patches = image.reshape(*lead, rows, -1, columns, cells).swapaxes(3, 4).reshape(*lead, rows * columns, -1)
         init = FAN_IN if config.from_scratch else ZEROS
-        tokens = nn.Dense(config.dim, dtype=config.dtype, kernel_init=init, name="tokens")(patches)
+        tokens = Linear(config.dim, dtype=config.dtype, kernel_init=init, name="tokens")(patches)
         if not config.prior_skip:
             return tokens, None
-        guess = nn.Dense(config.patch**2 * inputs.latent_channels, kernel_init=FAN_IN, name="guess")(patches)
+        width = config.patch**2 * inputs.latent_channels
+        guess = Linear(width, dtype=config.dtype, kernel_init=FAN_IN, name="guess")(patches).astype(jnp.float32)
         guess = guess.reshape(*lead, rows, columns, config.patch, config.patch, -1).swapaxes(3, 4)
         return tokens, guess.reshape(*lead, rows * config.patch, columns * config.patch, -1)
 
