@@ -9,6 +9,8 @@ import chex
 import jax
 import numpy as np
 import pytest
+from gymnasium import wrappers
+from gymnasium.utils.env_checker import check_env
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pettingzoo.test import parallel_api_test, parallel_seed_test
 
@@ -114,6 +116,21 @@ def test_supersuits_wrappers_give_a_vector_environment():
     assert vector.reset(seed=0)[0].shape == (4, 24, 32, 3)
     steps = [vector.step({"buttons": np.ones((4, 4), int), "turn": np.zeros((4, 2))}) for _ in range(2)]
     assert [bool(np.all(step[3])) for step in steps] == [False, True]
+
+
+def test_one_agent_passes_gymnasiums_checks_and_takes_its_wrappers():
+    world = wc_jax.env.parallel_env(shipped_model(), task="aim", last_frame=True)
+    check_env(wc_jax.env.SingleAgent(world), skip_render_check=True)
+    env = wc_jax.env.SingleAgent(world, others=lambda picture: wc_jax.Action(yaw=10))
+    env = wrappers.FrameStackObservation(wrappers.GrayscaleObservation(wrappers.TimeLimit(env, 2)), 3)
+    env = wrappers.RecordEpisodeStatistics(wrappers.RenderCollection(env))
+    assert env.reset(seed=0)[0].shape == (3, 120, 160)
+    first = world.session.latest.poses[1, -1, 3]
+    steps = [env.step(env.action_space.sample()) for _ in range(2)]
+    assert [step[3] for step in steps] == [False, True]
+    assert steps[1][4]["episode"]["r"] == pytest.approx(steps[0][1] + steps[1][1])
+    assert (world.session.latest.poses[1, -1, 3] - first) % 360 == pytest.approx(20, abs=0.1)
+    assert np.shape(env.render()) == (3, 120, 320, 3)
 
 
 @pytest.mark.parametrize(("yaw", "reward"), [(0, 1), (20, np.exp(-1)), (340, np.exp(-1)), (180, 0)])

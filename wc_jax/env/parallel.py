@@ -3,7 +3,7 @@
 import abc
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
@@ -37,8 +37,6 @@ class BlockEnv(ParallelEnv, abc.ABC):
     which is the block's degrees of yaw and pitch. An `Action`, or a list of them, serves too.
     """
 
-    metadata: ClassVar[dict] = {"name": "worldcast_v0", "render_modes": ["rgb_array"]}
-
     def __init__(
         self,
         game: Game,
@@ -54,6 +52,7 @@ class BlockEnv(ParallelEnv, abc.ABC):
         """Takes the frames, the height and the width of a block's video. `WorldEnv` explains the options."""
         require_integer("players", players, 1, MAX_CLIENTS)
         self.game = game
+        self.metadata = {"name": "worldcast_v0", "render_modes": ["rgb_array"], "render_fps": game.fps / video_shape[0]}
         self.max_cycles = max_cycles
         self.render_mode = render_mode
         self.possible_agents = [f"player_{index}" for index in range(players)]
