@@ -1,25 +1,29 @@
-"""How the shipped model's clients fare as messages are delayed and lost.
+"""How a model's clients fare as messages are delayed and lost.
 
     python experiments/network.py --out runs/network
 
-It plays in real time for about five minutes, which takes two cores, and writes `network.json` and `network.png`.
+Three peers play every held-out round with its recorded controls, in real time. That takes two cores for about five
+minutes, and writes `network.json` and `network.png`.
 """
 
 import contextlib
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from cyclopts import Parameter, validators
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import wc_jax
 from wc_jax.cli import process
-from wc_jax.cli.options import Local
+from wc_jax.cli.options import Local, Seconds
 from wc_jax.data import raycast
 from wc_jax.data.rounds import Round
-from wc_jax.evaluation import intervals, positions
+from wc_jax.errors import InputError
+from wc_jax.evaluation import intervals, paint, positions
 from wc_jax.evaluation.detector import count_players
 from wc_jax.evaluation.scores import f1_terms
 from wc_jax.net.peer import Peer, PeerOutput
@@ -31,16 +35,38 @@ from wc_jax.world import frames
 from wc_jax.world.bank import NOTHING
 from wc_jax.world.table import video_states
 
-DELAYS = [NetworkSimulation(delay, round(delay / 3, 3)) for delay in (0.0, 0.15, 0.3)]
+
+def delayed(seconds: float) -> NetworkSimulation:
+    """Returns a network with that delay, and a third of it as jitter."""
+    return NetworkSimulation(seconds, round(seconds / 3, 3))
+
+
+DELAYS = [delayed(seconds) for seconds in (0.0, 0.15, 0.3)]
 LOSSES = [NetworkSimulation(0.3, 0.1, loss) for loss in (0.0, 0.3, 0.6)]
 PLAYERS = 3
+PAINT_MEASURES = "paint_disagreement", "paint_changes"
 
 
-def session(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulation) -> list[Record]:
-    """Returns a row for each client of a session. It is scored against where the others said they were."""
+def decoded(model: wc_jax.WorldModel, first: np.ndarray, outputs: list[PeerOutput]) -> np.ndarray:
+    """Returns the frames of a peer's blocks, which follow the latents `first` [1, 1, H, W, C]."""
+    _, state = model.autoencoder.decode(first)
+    blocks = []
+    for output in outputs:
+        pictures, state = model.autoencoder.decode(output.latents[None], state)
+        blocks.append(pictures[0])
+    return np.concatenate(blocks)
+
+
+def session(
+    model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimulation, seconds: float
+) -> tuple[list[Record], Record]:
+    """Returns a row for each client of a session, and the terms of their agreement on the paints.
+
+    A view is scored against where the others said they were.
+    """
     game = dataclasses.replace(game_round.game, players=PLAYERS)
     members = tuple(Member(*row) for row in enumerate(free_addresses(PLAYERS)))
-    config = SessionConfig(members, round=str(game_round.id), simulate=simulation)
+    config = SessionConfig(members, round=str(game_round.id), seconds=seconds, simulate=simulation)
     replay, blocks = replay_for_peers(game_round, model, config)
     replay = replay.crowded(PLAYERS)  # Nobody else is there, so every player that is drawn has come over the network.
     starts = [replay.only(slot) for slot in config.slots]
@@ -64,9 +90,9 @@ def session(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimu
     assert game_round.mesh is not None
     walls = game_round.mesh.floor_plan(game.eye_height)
     rows = []
+    videos = {}
     for slot, outputs in enumerate(sessions):
-        latents = np.concatenate([starts[slot].first_latents[0], *(output.latents for output in outputs)])
-        video = np.asarray(model.autoencoder.decode(latents[None])[0])[0, 1:]
+        videos[slot] = video = decoded(model, starts[slot].first_latents, outputs)
         share = raycast.screen_share(game, game_round.mesh, said, slot)
         counts = count_players(game, video, said, teams=replay.teams, slot=slot, share=share)
         places = np.asarray(drawn[slot].position)
@@ -82,16 +108,19 @@ def session(model: wc_jax.WorldModel, game_round: Round, simulation: NetworkSimu
             "longest_step": float(steps.max()),
         }
         rows.append(terms | peers[slot].exchange.traffic(blocks * model.clock.block_seconds))
-    return rows
+    panels = paint.read_panels(game_round.id.folder(game_round.root))
+    return rows, paint.terms(paint.sights(game, game_round.mesh, panels, said, videos))
 
 
-def summarise(simulation: NetworkSimulation, rows: list[Record]) -> Record:
-    """Returns the means of a setting's rows, with intervals."""
+def summarise(simulation: NetworkSimulation, sessions: list[tuple[list[Record], Record]]) -> Record:
+    """Returns the means of a setting's sessions, with intervals."""
+    rows = [row for clients, _ in sessions for row in clients]
+    paints = {name: intervals.ratio([terms[name] for _, terms in sessions]) for name in PAINT_MEASURES}
     rates = {name: intervals.ratio([row[name] for row in rows]) for name in ("f1", "disagreement", "from_peers")}
     means = {name: np.mean([row[name] for row in rows]).round(4) for name in ("pushed_mbps", "fetched_mbps")}
     totals = {name: sum(row[name] for row in rows) for name in ("late_blocks", "off_floor")}
     longest = {"longest_step": max(row["longest_step"] for row in rows)}
-    return dataclasses.asdict(simulation) | rates | means | totals | longest
+    return dataclasses.asdict(simulation) | rates | paints | means | totals | longest
 
 
 def plot(path: Path, results: dict[NetworkSimulation, Record]) -> None:
@@ -115,21 +144,42 @@ def plot(path: Path, results: dict[NetworkSimulation, Record]) -> None:
     figure.savefig(path, dpi=90)
 
 
-def main(*, out: Local) -> None:
-    """Plays every setting, and writes the results into the new folder `out`."""
+def main(
+    *,
+    out: Local,
+    model: str = "doom",
+    data: str | None = None,
+    seconds: Seconds = 20,
+    delay: Annotated[float | None, Parameter(validator=validators.Number(gte=0, lte=1))] = None,
+) -> None:
+    """Plays every setting, and writes the results into the new folder `out`.
+
+    Args:
+        model: A model that two cores can run three times over in real time.
+        data: A folder of recordings. By default it is those that come with the model.
+        seconds: The length of each game.
+        delay: Play only with this many seconds of delay, and draw no picture.
+    """
     require_new(out)
-    model = wc_jax.load("doom")
-    recordings = model.open_recordings()
+    world = wc_jax.load(model)
+    recordings = world.open_recordings(data)
     rounds = [recordings.round(round_id) for round_id in recordings.split(held_out=True)]
+    if not rounds:
+        raise InputError("--data: has no held-out round; name other recordings")
+    simulations = dict.fromkeys(DELAYS + LOSSES) if delay is None else [delayed(delay)]
     results = {}
-    for simulation in tqdm(dict.fromkeys(DELAYS + LOSSES), "Playing", unit="setting"):
-        results[simulation] = summarise(
-            simulation, [row for game_round in rounds for row in session(model, game_round, simulation)]
-        )
+    with tqdm(desc="Playing", total=len(simulations) * len(rounds), unit="game") as bar:
+        for simulation in simulations:
+            sessions = []
+            for game_round in rounds:
+                sessions.append(session(world, game_round, simulation, seconds))
+                bar.update()
+            results[simulation] = summarise(simulation, sessions)
     with atomic_folder(out) as draft:
         write_json(draft / "network.json", {"sessions": list(results.values())})
-        plot(draft / "network.png", results)
-    print(f"Wrote {out / 'network.png'}")
+        if delay is None:
+            plot(draft / "network.png", results)
+    print(f"Wrote {out}")
 
 
 if __name__ == "__main__":
