@@ -14,7 +14,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.update(steps=6000, keep_steps=())
         config.optimizer.clip = "per_group"
     elif preset == "mini":
-        config.update(steps=3000, batch_size=16, accumulate=2)
+        config.update(steps=1400, batch_size=8, accumulate=1)
         config.model.sampling.solver_steps = 4
     else:
         config.update(steps=2400 if preset == "doom" else 50, batch_size=4, short_share=1.0, frames=5)

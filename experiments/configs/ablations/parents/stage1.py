@@ -12,7 +12,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     if preset == "paper":
         config.init = "ablation:parents/backbone"
     if preset == "mini":
-        config.update(steps=1000, batch_size=16, accumulate=2, sample_every=0)
+        config.update(steps=1000, batch_size=8, accumulate=1, sample_every=0)
     if preset == "doom":
         config.update(steps=1200, batch_size=4, detach_first=0.5, sample_every=0)
     return config
