@@ -174,7 +174,8 @@ class SavedRun(Run):
     def _clocks(self) -> np.ndarray:
         """Returns the seconds so far that were not spent compiling, those spent waiting for data, and all cores'."""
         waited = sum(stream.waited for stream in self._streams)
-        return np.array([time.perf_counter() - self.pod.compile_seconds, waited, time.process_time()])
+        busy = time.process_time() * jax.process_count()  # Every host has as much to do as this one.
+        return np.array([time.perf_counter() - self.pod.compile_seconds, waited, busy])
 
     def _save_is_due(self, step: int) -> bool:
         config = self.config
