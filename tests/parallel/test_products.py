@@ -89,6 +89,15 @@ def test_products_run_on_meshes():
     assert worst_error((jax.jit(by_client)(x, kernel),), exact[:1]) < ROUNDING
 
 
+def test_a_kernels_gradient_needs_no_rows_of_another_device():
+    x = normal(2, 1000, 8)  # All rows together would make an odd number of parts.
+    with jax.set_mesh(training_mesh(MeshShape(2, 1, 1), jax.devices()[:2])):
+        inputs = jax.device_put(x, BATCH), normal(8, 8, seed=1)
+        program = jax.jit(dense("bfloat16")).lower(*inputs).compile()
+        assert "all-gather" not in program.as_text()
+        assert worst_error(program(*inputs), dense("float32")(*inputs)) < ROUNDING
+
+
 def test_adapters_agree_with_float32():
     def adapted(dtype):
         def apply(x, *matrices):

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from wc_jax.parallel import devices
+from wc_jax.parallel import devices, mesh
 
 _TILE = 8
 _MOST_TERMS = 512  # A product that sums more terms than this no longer fits a core's cache, and takes twice as long.
@@ -83,9 +83,12 @@ def _backward(saved: tuple, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]
     """Rounds the cotangent too. JAX's own rule would multiply it in float32."""
     x, kernel = saved
     by_x = mixed_product(cotangent, kernel, transpose_b=True)
+    # No part spans two devices, or each would gather the other's rows.
+    ways = math.gcd(len(x), jax.sharding.get_abstract_mesh().size) if mesh.is_distributed() else 1
+    rows = len(x) // ways
     # With no fewer rows in a part than the kernel has, the parts' products take no more memory than the cotangent.
-    most = max(len(x) // max(_PART_ROWS, len(kernel)), 1)
-    parts = max(count for count in range(1, most + 1) if len(x) % count == 0)
+    most = max(rows // max(_PART_ROWS, len(kernel)), 1)
+    parts = ways * max(count for count in range(1, most + 1) if rows % count == 0)
     x_parts, cotangent_parts = (y.reshape(parts, len(y) // parts, y.shape[1]) for y in (x, cotangent))
     by_kernel = mixed_product(x_parts, cotangent_parts, transpose_a=True).sum(0)
     return by_x.astype(x.dtype), by_kernel.astype(kernel.dtype)
