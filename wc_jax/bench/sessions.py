@@ -43,7 +43,7 @@ def world_steps_per_second(model: WorldModel, players: int) -> float:
     actions = {"buttons": np.eye(players, len(model.game.buttons), dtype=bool), "turn": np.ones((players, 2))}
 
     def episode(env: PureEnv, state: State, actions: Actions) -> tuple[Observation, jax.Array]:
-        def step(state: State, _: None) -> tuple[State, tuple[Observation, jax.Array]]:
+        def step(state: State, _step: None) -> tuple[State, tuple[Observation, jax.Array]]:
             observation, state, rewards, _, _ = env.step_env(state, actions)
             return state, (observation, rewards)
 
