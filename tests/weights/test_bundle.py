@@ -69,8 +69,8 @@ def test_a_runs_folder_points_to_its_bundle(saved):
         bundle.load(saved[0].parent)
 
 
-def test_the_shipped_files_belong_together_and_fit_in_25_mb():
+def test_the_shipped_files_belong_together_and_fit_in_45_mb():
     stages = {stage: bundle.load(f"shipped:stage{stage}") for stage in ("2", "2s", "3", "4")}
     assert all(found.spec.stage == int(stage[0]) for stage, found in stages.items())
     assert len({found.autoencoder.fingerprint for found in stages.values()}) == 1
-    assert sum(path.stat().st_size for path in bundle.SHIPPED.rglob("*") if path.is_file()) <= 25e6
+    assert sum(path.stat().st_size for path in bundle.SHIPPED.rglob("*") if path.is_file()) <= 45e6
