@@ -18,7 +18,7 @@ from wc_jax.data.layout import RoundId
 from wc_jax.data.recordings import Recordings
 from wc_jax.data.ticks import Ticks
 from wc_jax.errors import InputError
-from wc_jax.game import COUNTER_STRIKE, DOOM, Game
+from wc_jax.game import COUNTER_STRIKE, DEATHMATCH, DOOM, Game
 from wc_jax.models import presets
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.autoencoders.wan import WanVae
@@ -29,6 +29,7 @@ _ROUNDS_IN_PART = 8
 _ROUNDS_FOR_MOVEMENT = 32
 _USUAL_AUTOENCODERS = {
     DOOM.name: bundle.DEFAULT,
+    DEATHMATCH.name: "mini",
     COUNTER_STRIKE.name: hub.SCHEME + release.WAN_DIFFUSERS,
 }
 

@@ -1,6 +1,6 @@
-"""Replaces a shipped model's bundles with those of a finished `./run.sh train doom`, in float16.
+"""Replaces a shipped model's bundles with those of a finished `./run.sh train mini` or `doom`, in float16.
 
-python experiments/ship.py runs/doom
+python experiments/ship.py runs/mini
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from wc_jax.weights import bundle, shipped, state_bundle
 Stored = TypeVar("Stored", bundle.Bundle, state_bundle.StateBundle)
 
 BUNDLES = {
+    shipped.MODELS["mini"]: {"mini/teacher": "stage2s/model", "mini/stage3": "stage3/model"},
     shipped.MODELS["doom"]: {
         "stage2": "stage2/model",
         "stage2s": "stage2s/model",

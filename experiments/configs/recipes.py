@@ -38,7 +38,7 @@ def in_miniature(config: ConfigDict, preset: str, *, steps: int, rate: float = 1
     config.accumulate = 16 if is_large else 4  # For a card of 24 GB. A CPU is fastest on eight windows at a time.
     config.update(log_every=20, validate_every=500, val_batches=4, checkpoint_every=100, sample_every=2000)
     config.update(synthetic_game="deathmatch-320" if is_large else "deathmatch")
-    config.update(init="", data="")
+    config.update(init="", data="" if is_large else "shipped:mini/rounds")
     config.memory.recent = model.sampling.recent
     if config.stage < 4:
         config.ema.decay = 0.0  # The rates fall to zero, which leaves nothing to average.

@@ -17,7 +17,7 @@ recipes = config_files.beside(__file__, "recipes")
 PRESETS = {
     "paper": "the paper's first run, from Wan2.2-TI2V-5B",
     "paper_long": "its second, on longer windows",
-    "mini": "the paper's run in miniature",
+    "mini": "the paper's run in miniature, which made the shipped `mini`",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`",
     "doom_deathmatch": "the same model for deathmatches, trained for longer",

@@ -1,7 +1,7 @@
 """Stage 2s, from stage 2: still bidirectional, now with a teammate's block. It runs with `stage2_player_state.py`.
 
 `paper` adds the rays and the observer signals. The authors began it from step 20,000 of stage 2, and have published
-only step 25,000, which is the default here. Without `--config.init`, `doom` goes on from the shipped stage-2 bundle.
+only step 25,000, which is the default here. Without `--config.init`, `doom` and `mini` start from shipped bundles.
 
     python experiments/stage2_player_state.py --config=experiments/configs/stage2s.py:doom --workdir=runs/stage2s \\
         --config.data=runs/doom/data --config.init=runs/stage2/model
@@ -20,7 +20,7 @@ recipes = config_files.beside(__file__, "recipes")
 PRESETS = {
     "paper": "the paper's settings, by default from the published stage 2",
     "paper_lora": "adapters on the published stage 2s, for one GPU",
-    "mini": "the paper's run in miniature",
+    "mini": "the paper's run in miniature, which made the shipped `mini`",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`",
     "doom_deathmatch": "the same model for deathmatches, trained for longer",
@@ -39,7 +39,8 @@ def get_config(preset: str = "paper") -> ConfigDict:
         config.loss.foreground_gain = 2.0
         config.memory.update(share=0.8, recent=32)
         if preset.startswith("mini"):
-            recipes.in_miniature(config, preset, steps=1100, rate=0.5)
+            recipes.in_miniature(config, preset, steps=650, rate=0.5)
+            config.init = "" if preset == "mini_gpu" else "shipped:mini/teacher"
             return config
         config.init = config_files.published("2" if preset == "paper" else "2s")
         return config if preset == "paper" else recipes.with_lora(config, steps=1000)

@@ -1,4 +1,4 @@
-"""Stage 3, from stage 2s. Without `--config.init`, `paper` starts from the published one and `doom` from the shipped.
+"""Stage 3, from stage 2s. Without `--config.init`, that is the published or the shipped one.
 
 The `_noscene` presets train without memory windows. `paper_noscene` starts from stage 2.
 
@@ -20,7 +20,7 @@ PRESETS = {
     "paper": "the paper's run",
     "paper_noscene": "the same without scene state, from stage 2",
     "paper_lora": "adapters on the published stage 3, for one GPU",
-    "mini": "the paper's run in miniature",
+    "mini": "the paper's run in miniature, which made the shipped `mini`",
     "mini_noscene": "the same without scene state",
     "mini_gpu": "the same with 100M weights at 320 x 240, for one GPU",
     "doom": "the recipe of the shipped `doom`",
@@ -45,7 +45,8 @@ def get_config(preset: str = "paper") -> ConfigDict:
             config.loss.context_levels = (16.0, 32.0)
             config.memory.share = 0.8
         if preset.startswith("mini"):
-            recipes.in_miniature(config, preset, steps=1100, rate=0.5)
+            recipes.in_miniature(config, preset, steps=1120, rate=0.5)
+            config.init = "" if preset == "mini_gpu" else "shipped:mini/teacher"
             return config
         config.init = config_files.published({"paper": "2s", "paper_noscene": "2", "paper_lora": "3"}[preset])
         return recipes.with_lora(config, steps=1000) if preset == "paper_lora" else config

@@ -66,6 +66,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
                 config.update(frames=17, lead_frames=24)
                 config.memory.share = 0.5
             if preset != "mini_gpu":
+                config.update(init="shipped:mini/stage3", teacher="shipped:mini/teacher")
                 config.update(batch_size=4, accumulate=1, val_batches=8)
         return config
 

@@ -16,7 +16,7 @@ from wc_jax.training.config import OptimizerConfig, StateRunConfig
 
 PRESETS = {
     "paper": "the released sizes, with a recipe of ours",
-    "mini": "the state model of `mini`",
+    "mini": "the recipe of the shipped `mini`",
     "mini_gpu": "the same",
     "doom": "the recipe of the shipped `doom`",
     "doom_deathmatch": "the same for deathmatches",
@@ -36,7 +36,7 @@ def get_config(preset: str = "paper") -> ConfigDict:
     config.optimizer.update(lr=3e-3, warmup_steps=50, weight_decay=0.1)
     config.model.update(dataclasses.asdict(presets.DOOM_STATE))
     if preset not in ("doom", "tiny"):
-        config.update(data="", synthetic_game="deathmatch")
+        config.update(data="shipped:mini/rounds" if preset == "mini" else "", synthetic_game="deathmatch")
     if preset.startswith("mini"):
         config.latent_noise = 0.45  # Its latents are twice as large.
     if preset == "tiny":

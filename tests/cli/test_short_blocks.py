@@ -23,7 +23,8 @@ def test_a_model_with_two_frames_to_a_latent_and_blocks_of_one_goes_from_recordi
 
     common = {"data": data, "steps": 2, "validate_every": 0}
     settings = {"model.generator.frames_per_block": 1, "model.sampling.recent": 2, "frames": 3, "sample_every": 0}
-    train(3, tmp_path / "stage3", "mini", **SMALL | common | settings | {"memory.recent": 2, "memory.share": 1.0})
+    settings |= {"init": "", "memory.recent": 2, "memory.share": 1.0}
+    train(3, tmp_path / "stage3", "mini", **SMALL | common | settings)
     train("state", tmp_path / "state", "tiny", **common)
     names = ["--model", str(tmp_path / "stage3" / "model"), "--state-model", str(tmp_path / "state" / "model")]
     main(["evaluate", *names, "--seconds=1", "--stretches=1", "--states=predicted", "--out", str(tmp_path / "scores")])

@@ -131,7 +131,10 @@ def test_mini_gpu_has_about_100_million_weights_at_320_by_240():
 
 @pytest.mark.parametrize(
     ("name", "stage", "preset"),
-    [("stage4", "4", "doom"), ("stage3", "3", "doom"), ("stage2s", "2s", "doom")],
+    [
+        *[("stage4", "4", "doom"), ("stage3", "3", "doom"), ("stage2s", "2s", "doom")],
+        *[("mini/stage3", "3", "mini"), ("mini/teacher", "2s", "mini")],
+    ],
 )
 def test_a_shipped_bundle_is_what_its_preset_makes(name, stage, preset):
     config = load_config(stage, preset)

@@ -22,6 +22,7 @@ from wc_jax.weights import bundle
 
 SMALL = runs.SMALL | {"frames": 5, "optimizer.warmup_steps": 0}
 UNSEEN = {"validate_every": 0, "sample_every": 0}
+ORPHAN = {"init": "", "teacher": "", "data": "synthetic"}
 
 
 @pytest.mark.slow
@@ -97,7 +98,7 @@ def test_a_teacher_whose_output_is_not_finite_stops_even_a_short_run(train, tmp_
     overflowing = params | {"head": jax.tree.map(lambda x: np.full_like(x, 3e38), params["head"])}
     for name, weights in ("teacher", overflowing), ("critic", params):
         bundle.save(tmp_path / name, dataclasses.replace(shipped, spec=spec, params=weights))
-    models = {name: tmp_path / name for name in ("teacher", "critic")}
+    models = {"init": ""} | {name: tmp_path / name for name in ("teacher", "critic")}
     with pytest.raises(SystemExit, match=r"generator_\w+ was never finite"):
         train(
             4, tmp_path / "run", "mini", **SMALL, **UNSEEN, **models, data="synthetic", synthetic_game="doom", steps=3
@@ -109,14 +110,14 @@ def test_a_teacher_whose_output_is_not_finite_stops_even_a_short_run(train, tmp_
 def test_a_healthy_critic_does_not_hide_a_student_whose_gradient_is_not_finite(train, tmp_path, monkeypatch):
     monkeypatch.setattr(losses, "dmd_gradient", lambda schedule, teacher, critic, sample, _: np.inf * sample)
     with pytest.raises(SystemExit, match=r"generator_\w+ has stopped being finite by step 4\d"):
-        train(4, tmp_path / "run", "mini", **SMALL, **UNSEEN, data="synthetic", synthetic_game="doom", steps=100)
+        train(4, tmp_path / "run", "mini", **SMALL | UNSEEN | ORPHAN, synthetic_game="doom", steps=100)
     assert all(np.isfinite(row["critic_loss"]) for row in runs.logged(tmp_path / "run"))
 
 
 @pytest.mark.slow
 def test_the_fast_recipe_trains_with_a_carried_cache_and_its_bundle_says_so(train, tmp_path):
-    settings = {"steps": 4, "generator_every": 1, "frames": 9, "lead_frames": 8, "data": "synthetic"}
-    train(4, tmp_path / "run", "mini_fast", **SMALL | UNSEEN | settings)
+    settings = {"steps": 4, "generator_every": 1, "frames": 9, "lead_frames": 8}
+    train(4, tmp_path / "run", "mini_fast", **SMALL | UNSEEN | ORPHAN | settings)
     norms = [row["generator_grad_norm"] for row in runs.logged(tmp_path / "run") if "generator_grad_norm" in row]
     assert np.isfinite(norms).all()
     assert max(norms) > 0

@@ -69,8 +69,14 @@ def test_a_runs_folder_points_to_its_bundle(saved):
         bundle.load(saved[0].parent)
 
 
-def test_the_shipped_files_belong_together_and_fit_in_45_mb():
-    stages = {stage: bundle.load(f"shipped:stage{stage}") for stage in ("2", "2s", "3", "4")}
-    assert all(found.spec.stage == int(stage[0]) for stage, found in stages.items())
-    assert len({found.autoencoder.fingerprint for found in stages.values()}) == 1
+@pytest.mark.parametrize(
+    "stages", [{"stage2": 2, "stage2s": 2, "stage3": 3, "stage4": 4}, {"mini/teacher": 2, "mini/stage3": 3}]
+)
+def test_a_shipped_models_bundles_belong_together(stages):
+    bundles = {name: bundle.load(f"shipped:{name}") for name in stages}
+    assert {name: found.spec.stage for name, found in bundles.items()} == stages
+    assert len({found.autoencoder.fingerprint for found in bundles.values()}) == 1
+
+
+def test_the_shipped_files_fit_in_45_mb():
     assert sum(path.stat().st_size for path in bundle.SHIPPED.rglob("*") if path.is_file()) <= 45e6

@@ -21,7 +21,7 @@ from wc_jax.models.quantized import Quantization, format_for
 from wc_jax.models.spec import ModelSpec
 from wc_jax.models.state.spec import TrackingMode
 from wc_jax.parallel import compiler, devices, hosts
-from wc_jax.weights import bundle, hub, release, sources
+from wc_jax.weights import bundle, hub, release, shipped, sources
 
 FASTEST = "fastest"
 """Stands for the quickest decoder that is at hand."""
@@ -58,13 +58,13 @@ def load(
     """Loads a model.
 
     Args:
-        name: "doom" for the shipped model, a bundle's folder such as a run's `model`, or "hf://OWNER/NAME". A model
-            from the Hub is downloaded and converted once.
+        name: "doom" or "mini" for a shipped model, a bundle's folder such as a run's `model`, or "hf://OWNER/NAME". A
+            model from the Hub is downloaded and converted once.
         state_model: A state bundle. By default it is the model's own, or else the shipped one.
         autoencoder: Another decoder for the same latents, such as taew2_2's file, or None for the model's own. By
             default, a small one that is in the cache's `decoders` folder replaces Wan2.2's.
         steps: The denoising steps for each block. By default it is the number that the model was made for.
-        few_steps: Samples a stage-3 model as if it were distilled, instead of with UniPC.
+        few_steps: Samples a stage-3 model as if it were distilled, instead of with UniPC. "mini" always is.
         prefill_every: Carries the KV cache and the memory for this many blocks, which is quicker. By default it is the
             number that the model was trained with.
         quantize: Multiplies by the generator's large matrices in eight bits. "auto" chooses "int8" or "fp8" by the
@@ -100,6 +100,7 @@ def load(
 
     loaded = bundle.load(sources.model(name, before_download=require_memory))
     spec = loaded.spec
+    few_steps = few_steps or (name in shipped.MODELS and not spec.distilled)
     serving.require_chips(spec.generator, chips)
     if few_steps and not spec.block_causal:
         raise InputError(f"{name}: is from stage {spec.stage}, and cannot take few steps; name one from stage 3")

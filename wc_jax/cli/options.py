@@ -43,7 +43,7 @@ class ModelOptions:
     """The arguments of `wc_jax.load`."""
 
     model: str = "shipped:stage4"
-    """doom, a bundle's folder, or hf://OWNER/NAME."""
+    """doom, mini, a bundle's folder, or hf://OWNER/NAME."""
     state_model: str | None = None
     """A state bundle. By default it is the model's own, or the shipped one."""
     autoencoder: str | None = None

@@ -234,8 +234,8 @@ def plan(
 def ablate(
     *names: str,
     out: Local,
-    preset: Literal["paper", "mini", "doom", "tiny"] = "doom",
-    data: str = "shipped:rounds",
+    preset: Literal["paper", "mini", "doom", "tiny"] = "mini",
+    data: str | None = None,
     training_set: str | None = None,
     seeds: Count = 1,
     given: list[str] | None = None,
@@ -248,7 +248,7 @@ def ablate(
     Args:
         names: Files of experiments/configs/ablations, without .py.
         out: The folder for all runs and scores.
-        data: A folder of recordings, to train on and to score.
+        data: A folder of recordings, to train on and to score. By default it is the preset's shipped ones.
         training_set: The same recordings, if they are prepared already.
         seeds: Runs of each, which are pooled.
         given: NAME=BUNDLE, a trained model to use for a parent or a row.
@@ -259,13 +259,14 @@ def ablate(
     from wc_jax.cli.experiment import script
     from wc_jax.training import ablation
     from wc_jax.training.jobs import start
+    from wc_jax.weights import shipped
 
     start.prepare_process()
     models = dict(text.partition("=")[::2] for text in given or [])
     study = ablation.Study(
         out,
         preset=preset,
-        data=data,
+        data=data or shipped.MODELS.get(preset, shipped.MODELS["doom"]).rounds,
         training_set=training_set,
         given=models,
         settings=set or [],

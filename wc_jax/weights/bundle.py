@@ -138,7 +138,7 @@ def load(name: str | Path, *, params: Params | None = None) -> Bundle:
     """Loads the bundle `name` on the host, and checks its tensors against its spec. `params` replace its weights."""
     folder = locate(name)
     if not is_bundle(folder):
-        remedy = "name doom or a run's `model` folder, or make one with `wc-jax convert`"
+        remedy = "name doom, mini or a run's `model` folder, or make one with `wc-jax convert`"
         remedy = f"use {folder / 'model'}" if is_bundle(folder / "model") else remedy
         raise InputError(f"{name}: not a bundle (no {_MANIFEST}); {remedy}")
     manifest = formats.read(folder / _MANIFEST, "bundle", _Manifest)

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from wc_jax.game import DOOM, Game
+from wc_jax.game import DEATHMATCH, DOOM, Game
 from wc_jax.weights import bundle
 
 
@@ -18,6 +18,7 @@ class Shipped(NamedTuple):
 
 MODELS = {
     "doom": Shipped(DOOM, bundle.DEFAULT, "shipped:state", bundle.ROUNDS),
+    "mini": Shipped(DEATHMATCH, "shipped:mini/stage3", "shipped:mini/state", "shipped:mini/rounds"),
 }
 """They are listed by the names that stand for them wherever a bundle can be named."""
 
@@ -32,6 +33,11 @@ def for_game(game: Game) -> Shipped:
     return next((shipped for shipped in MODELS.values() if shipped.game.name == game.name), MODELS["doom"])
 
 
-def is_rounds(name: str) -> bool:
-    """Returns whether `name` stands for some shipped recordings."""
-    return any(re.sub(r"^shipped@\w+", "shipped", name) == shipped.rounds for shipped in MODELS.values())
+def model_of_rounds(name: str) -> str | None:
+    """Returns the bundle that was shipped with the recordings `name`, or None if those are not shipped ones."""
+    source, _, folder = name.partition(":")
+    if re.fullmatch(r"shipped(@\w+)?", source):
+        for shipped in MODELS.values():
+            if shipped.rounds == f"shipped:{folder}":
+                return shipped.model.replace("shipped", source)
+    return None

@@ -6,7 +6,7 @@ from wc_jax.training import config_files
 
 PARENTS = {
     "paper": "hf://ZiyangYe/WorldCast",
-    "mini": "ablation:parents/stage3",
+    "mini": "shipped:mini/stage3",
     "doom": "shipped:stage3",
     "tiny": "ablation:parents/stage3",
 }

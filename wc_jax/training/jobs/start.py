@@ -94,10 +94,8 @@ def _open_data(config: Config, init: Bundle | None, prepare: Prepare) -> Iterato
     name = config.data
     if name == SYNTHETIC:
         yield _synthetic(config, init)
-    elif shipped.is_rounds(name) or hub.is_address(name):  # A few rounds, which are quick to prepare each time.
-        autoencoder = None
-        if shipped.is_rounds(name):  # That of the parent, or else of the model that was shipped with them.
-            autoencoder = getattr(config, "init", "") or name.replace(":rounds", ":stage4")
+    elif (model := shipped.model_of_rounds(name)) or hub.is_address(name):  # A few rounds are quick to prepare.
+        autoencoder = (getattr(config, "init", "") or model) if model else None
         with tempfile.TemporaryDirectory() as scratch:
             prepare(name, Path(scratch), autoencoder=autoencoder)
             yield TrainingSet.open(Path(scratch))
