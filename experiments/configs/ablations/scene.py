@@ -7,9 +7,8 @@ from wc_jax.training import config_files
 
 def get_config(preset: str = "paper") -> ConfigDict:
     config = config_files.load(__file__, "../stage4", preset)
+    config.init = "ablation:parents/stage3"
     config.model.sampling.retrieval = "holes"
     config.scoring.control = "scene"
-    if preset != "mini":  # Its shipped parents take ten hours to train.
-        config.init = "ablation:parents/stage3"
-        config.teacher = "ablation:parents/stage2" if preset == "paper" else "ablation:parents/stage2s"
+    config.teacher = "ablation:parents/stage2" if preset == "paper" else "ablation:parents/stage2s"
     return config
