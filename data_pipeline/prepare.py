@@ -18,18 +18,17 @@ from wc_jax.data.layout import RoundId
 from wc_jax.data.recordings import Recordings
 from wc_jax.data.ticks import Ticks
 from wc_jax.errors import InputError
-from wc_jax.game import COUNTER_STRIKE, DEATHMATCH, DOOM, Game
+from wc_jax.game import COUNTER_STRIKE, Game
 from wc_jax.models import presets
 from wc_jax.models.autoencoders.autoencoder import Autoencoder, AutoencoderConfig
 from wc_jax.models.autoencoders.wan import WanVae
 from wc_jax.system.files import lock_workdir, parse, read_json
-from wc_jax.weights import bundle, hub, release, sources
+from wc_jax.weights import bundle, hub, release, shipped, sources
 
 _ROUNDS_IN_PART = 8
 _ROUNDS_FOR_MOVEMENT = 32
 _USUAL_AUTOENCODERS = {
-    DOOM.name: bundle.DEFAULT,
-    DEATHMATCH.name: "mini",
+    **{names.game.name: names.model for names in shipped.MODELS.values()},
     COUNTER_STRIKE.name: hub.SCHEME + release.WAN_DIFFUSERS,
 }
 
