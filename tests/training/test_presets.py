@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict
 
 from tests.paper import CONFIGS, load_config
 from wc_jax.system.files import differences
+from wc_jax.training.config_files import read_config
 from wc_jax.training.feeding.stand_ins import assumed_spec
 from wc_jax.weights import bundle
 
@@ -110,6 +111,12 @@ def test_every_paper_preset_has_the_authors_values():
             values = wanted.pop((stage, preset))
             assert {key: operator.attrgetter(key)(config) for key in values} == values, (stage, preset)
     assert not wanted
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("sta*.py")), ids=lambda path: path.stem)
+def test_every_listed_preset_is_a_valid_config(path):
+    for preset in runpy.run_path(str(path))["PRESETS"]:
+        assert read_config([f"--config={path}:{preset}"]).recipe.endswith(preset)
 
 
 @pytest.mark.parametrize("preset", ["mini", "mini_gpu"])

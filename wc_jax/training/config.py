@@ -211,11 +211,11 @@ class StageConfig(RunConfig):
         if self.memory.share and self.memory.recent % self.model.block:
             raise ValueError(f"memory.recent must be a multiple of a block's {self.model.block} frames")
         steps = self.model.schedule.steps
-        if steps[0] != NUM_TRAIN_TIMESTEPS or list(steps) != sorted(set(steps), reverse=True):
+        if steps[0] <= NUM_TRAIN_TIMESTEPS // 2 or list(steps) != sorted(set(steps), reverse=True):
             count = steps[0] if len(steps) == 1 and steps[0] <= 8 else len(steps)
             example = str(even_steps(count)).replace(" ", "")
             raise ValueError(
-                f"model.schedule.steps lists timesteps that fall from {NUM_TRAIN_TIMESTEPS}, "
+                f"model.schedule.steps lists timesteps that fall from {NUM_TRAIN_TIMESTEPS} or a little less, "
                 f'so {count} step(s) are "{example}"'
             )
 
