@@ -89,6 +89,15 @@ def _by_windows(model: WorldModel, *, states: States, field: FieldMode) -> Video
     return generate
 
 
+def video_maker(
+    model: WorldModel, *, states: States = "recorded", scene: SceneMode = "on", field: FieldMode = "on"
+) -> VideoMaker:
+    """Returns the function with which `model` generates held-out examples."""
+    if model.spec.block_causal:
+        return _by_clients(model, states=states, scene=scene, field=field)
+    return _by_windows(model, states=states, field=field)
+
+
 def _baselines(example: EvalExample, autoencoder: Autoencoder) -> dict[str, Video]:
     """Returns the recording, its autoencoded copy, and its first frame held still."""
 
@@ -216,10 +225,7 @@ def evaluate(
         raise InputError(
             f"--against: {against} scored other segments or other files; use its --data, --seconds and --stretches"
         )
-    if model.spec.block_causal:
-        generate = _by_clients(model, states=states, scene=scene, field=field)
-    else:
-        generate = _by_windows(model, states=states, field=field)
+    generate = video_maker(model, states=states, scene=scene, field=field)
     metric_models = MetricModels(
         model.state_model if model.has_state_model else None,
         pretrained.Perceptual(perceptual) if perceptual else None,
