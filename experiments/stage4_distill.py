@@ -1,6 +1,6 @@
 """Stage 4: distils the block-causal model to a few denoising steps, by distribution matching on its own rollouts.
 
-python experiments/stage4_distill.py --config=experiments/configs/stage4.py:doom --workdir=runs/stage4
+python experiments/stage4_distill.py --config=experiments/configs/stage4.py:mini --workdir=runs/stage4
 python experiments/stage4_distill.py --config=experiments/configs/stage4.py:paper --compile_for=h100:64
 """
 

@@ -8,6 +8,9 @@ from wc_jax.models.presets import MODELS
 from wc_jax.training import config_files
 from wc_jax.training.config import OptimizerConfig
 
+LARGE_RATE = 0.3
+"""The learning rates of `mini_gpu`, as a share of `mini`'s."""
+
 
 def with_lora(config: ConfigDict, *, steps: int) -> ConfigDict:
     """Turns a paper's config into one that trains adapters on one GPU, in place, and returns it."""
@@ -27,7 +30,7 @@ def in_miniature(config: ConfigDict, preset: str, *, steps: int, rate: float = 1
     """
     model = MODELS[preset]
     is_large = preset == "mini_gpu"
-    rate *= 0.3 if is_large else 1
+    rate *= LARGE_RATE if is_large else 1
     optimizer = OptimizerConfig(3e-3 * rate, muon_lr=1e-2 * rate, b1=0.9, b2=0.99, warmup_steps=100, decay_share=0.5)
     optimizer = dataclasses.replace(optimizer, muon_modules=("blocks", "ray_embedding"))  # The rays' MLP holds the map.
     config.model = config_files.model_of(preset)

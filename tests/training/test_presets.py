@@ -75,7 +75,7 @@ SIZES = """
     model.generator.control_hidden model.generator.weapon_dim model.generator.adaln_rank model.generator.signal_hidden
     model.generator.ray_hidden model.generator.injector_hidden
 """
-TRAINING_FROM_SCRATCH = "optimizer critic_optimizer ema model.generator.from_scratch"
+TRAINING_FROM_SCRATCH = "optimizer critic_optimizer generator_every ema model.generator.from_scratch"
 NO_EFFECT_ON_RESULTS = """
     recipe data synthetic_game init teacher log_every validate_every val_batches checkpoint_every sample_every
     keep_steps accumulate model.generator.remat model.generator.unroll
