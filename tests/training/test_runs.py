@@ -109,7 +109,7 @@ def test_a_teacher_whose_output_is_not_finite_stops_even_a_short_run(train, tmp_
 @pytest.mark.slow
 def test_a_healthy_critic_does_not_hide_a_student_whose_gradient_is_not_finite(train, tmp_path, monkeypatch):
     monkeypatch.setattr(losses, "dmd_gradient", lambda schedule, teacher, critic, sample, _: np.inf * sample)
-    with pytest.raises(SystemExit, match=r"generator_\w+ has stopped being finite by step 4\d"):
+    with pytest.raises(SystemExit, match=r"generator_\w+ has stopped being finite by step 19;"):  # Its tenth update.
         train(4, tmp_path / "run", "mini", **SMALL | UNSEEN | ORPHAN, synthetic_game="doom", steps=100)
     assert all(np.isfinite(row["critic_loss"]) for row in runs.logged(tmp_path / "run"))
 
