@@ -32,7 +32,7 @@ flags.FLAGS.mark_as_parsed()
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 RUN_FOR_LONG = """
     api/ cli/test_evaluate cli/test_rollout client/test_closed_loop data_pipeline/ evaluation/ play/
-    test_docs models/test_autoencoder parity/test_autoencoders training/test_adapters
+    test_docs models/test_autoencoder parity/test_autoencoders training/test_adapters training/test_verdict
 """
 
 
