@@ -78,9 +78,10 @@ def two_hosts(launch, folder):
     try:
         yield list(zip(processes, logs, strict=True))
     finally:
-        for process in processes:
+        for process, log in zip(processes, logs, strict=True):
             process.kill()
             process.wait()
+            print(f"The end of {log}:", log.read_text()[-6000:], sep="\n")  # Pytest shows it if the test fails.
 
 
 on_loopback = pytest.mark.skipif(
