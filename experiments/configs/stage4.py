@@ -19,6 +19,8 @@ PRESETS = {
     "paper_fast_lora": "the same with adapters, for one GPU",
     "mini": "the paper's run in miniature",
     "mini_noscene": "the same without scene state",
+    "mini_two_steps": "`mini`, distilled to two steps",
+    "mini_one_step": "`mini`, distilled to one step",
     "mini_gpu": "`mini` with 100M weights at 320 x 240, for one GPU",
     "mini_fast": "the recipe of `paper_fast` in miniature",
     "doom": "the recipe of the shipped `doom`, to one step",
@@ -63,6 +65,9 @@ def _mini(preset: str) -> ConfigDict:
     config.critic_optimizer.update(lr=3e-4 * rate, b1=0.9, b2=0.99, decay_share=0.5)
     config.ema.update(decay=0.9, start=0)
     config.update(log_every=10, validate_every=80, checkpoint_every=80, sample_every=0)
+    if len(config.model.schedule.steps) <= 2:  # These students begin blurred, which shows only under little noise.
+        config.update(score_shift=2.0, random_exit=False)
+        config.optimizer.lr = 1e-4
     if preset == "mini_fast":
         _with_carried_cache(config)
     if preset != "mini_gpu":

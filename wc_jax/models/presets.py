@@ -68,7 +68,12 @@ MINI_AUTOENCODER = PatchAutoencoder(size=(120, 160), video_per_latent=1, patch=2
 
 MINI_NOSCENE = MINI.sampled(bank=0)
 
-MINI_FAST = dataclasses.replace(MINI.sampled(prefill_every=4), schedule=Schedule(steps=(1000,)))
+MINI_TWO_STEPS = dataclasses.replace(MINI, schedule=Schedule(steps=(1000, 250)))
+
+MINI_ONE_STEP = dataclasses.replace(MINI, schedule=Schedule(steps=(600,)))
+"""`mini` in one step. At 1000 its head passes no noise to its output, and it takes noise to draw a texture."""
+
+MINI_FAST = MINI_ONE_STEP.sampled(prefill_every=4)
 
 MINI_GPU = dataclasses.replace(
     MINI,
@@ -170,6 +175,8 @@ MODELS = {
     "paper_fast": PAPER_FAST,
     "paper_noscene": PAPER_NOSCENE,
     "mini": MINI,
+    "mini_two_steps": MINI_TWO_STEPS,
+    "mini_one_step": MINI_ONE_STEP,
     "mini_fast": MINI_FAST,
     "mini_noscene": MINI_NOSCENE,
     "mini_gpu": MINI_GPU,
